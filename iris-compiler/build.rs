@@ -1,0 +1,29 @@
+//! Records what the kernel cache's key and the search for libLLVM need from build time.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::Path;
+use std::process::Command;
+use std::{env, fs, io};
+
+fn main() -> io::Result<()> {
+    println!("cargo::rerun-if-changed=src");
+    let mut hasher = DefaultHasher::new();
+    hash_tree(Path::new("src"), &mut hasher)?;
+    println!("cargo::rustc-env=IRIS_SOURCE_HASH={:016x}", hasher.finish());
+
+    let rustc = env::var_os("RUSTC").unwrap_or("rustc".into());
+    let sysroot = Command::new(rustc).args(["--print", "sysroot"]).output()?.stdout;
+    println!("cargo::rustc-env=IRIS_BUILD_SYSROOT={}", String::from_utf8_lossy(&sysroot).trim_end());
+    Ok(())
+}
+
+fn hash_tree(path: &Path, hasher: &mut impl Hasher) -> io::Result<()> {
+    path.hash(hasher);
+    if !path.is_dir() {
+        fs::read(path)?.hash(hasher);
+        return Ok(());
+    }
+    let mut entries = fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+    entries.sort();
+    entries.iter().try_for_each(|entry| hash_tree(entry, hasher))
+}

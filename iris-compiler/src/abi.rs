@@ -1,0 +1,99 @@
+//! What compiled code and the runtime agree on.
+//!
+//! A kernel takes a pointer to an [`Environment`], then its parameters. The launcher holds each parameter
+//! in the low bytes of one `u64`.
+
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+/// Bundles outlive releases, and their code is used only if it has this number. Change it with anything here, or in
+/// the ring's records or the host's services, that old code would misread.
+pub const VERSION: u32 = 2;
+
+/// The most ranks on one host.
+pub const MAX_RANKS: usize = 256;
+
+/// The most ranks in a world that spans hosts. A power of two, so that a translation can index its table before the
+/// rank has been checked.
+pub const MAX_WORLD_SIZE: usize = 16_384;
+
+/// The most lanes in a tile.
+pub const MAX_TILE_LANES: usize = 65_536;
+
+/// The most programs along each axis of a grid: what every supported GPU can launch.
+pub const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
+
+/// How long a wait lasts before it sets [`Status::long_wait`].
+pub const LONG_WAIT_NS: u64 = 300_000_000;
+
+/// The hidden block of every kernel: one for each rank, in the device's memory.
+#[repr(C)]
+#[derive(Debug)]
+pub struct Environment {
+    /// The rank that runs the kernel.
+    pub rank: u64,
+    /// The number of ranks.
+    pub world_size: u64,
+    /// How long one wait may last, in nanoseconds.
+    pub timeout_ns: u64,
+    /// Ticks of the GPU's wall clock in a millisecond. Only AMD code reads it; other clocks count nanoseconds.
+    pub clock_khz: u64,
+    /// The device's address of this rank's [`Status`].
+    pub status: u64,
+    /// The device's address of the ring that log lines and trace records go to, in host memory.
+    pub ring: u64,
+    /// Zero until a fault claims the [`Status`]. It is here because not every bus carries atomic updates.
+    pub fault_claim: AtomicU32,
+    /// Indexed by rank. Those of other hosts, and those past the world's end, are all zeros.
+    pub peers: [Peer; MAX_WORLD_SIZE],
+}
+
+impl Environment {
+    /// One with zero in every field. It is too large for a stack, and pages that nobody writes cost nothing.
+    pub fn zeroed() -> Box<Self> {
+        // SAFETY: it holds nothing but integers.
+        unsafe { Box::new_zeroed().assume_init() }
+    }
+}
+
+/// How a kernel reaches one rank's heap, in one word so that it takes one load: an even offset, whose lowest bit is set
+/// to say that there is such a heap.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Peer(u64);
+
+impl Peer {
+    pub(crate) const IS_HERE: u64 = 1;
+
+    /// A rank of this host, with this [`heap_offset`](Self::heap_offset).
+    pub fn at(heap_offset: u64) -> Self {
+        assert!(heap_offset & Self::IS_HERE == 0, "heaps are aligned");
+        Self(heap_offset | Self::IS_HERE)
+    }
+
+    /// What to add, wrapping, to an address in this rank's heap to reach the same place in the peer's.
+    pub fn heap_offset(self) -> u64 {
+        self.0 & !Self::IS_HERE
+    }
+
+    /// The table's length, or zero. So one comparison with it refuses both a rank out of range and one on another host.
+    pub fn reach(self) -> usize {
+        (self.0 & Self::IS_HERE) as usize * MAX_WORLD_SIZE
+    }
+}
+
+/// The words that the host and running kernels share, in host memory that the device maps.
+#[repr(C)]
+#[derive(Debug, Default)]
+pub struct Status {
+    /// The host sets this to make every waiting program leave.
+    pub abort: AtomicU32,
+    /// One more than the index of the first fault in [`Kernel::faults`](crate::ir::Kernel::faults), or zero.
+    /// Stored last, with release ordering.
+    pub fault: AtomicU32,
+    /// The [`Kernel::fingerprint`](crate::ir::Kernel::fingerprint) of the kernel that faulted.
+    pub kernel: AtomicU64,
+    /// The two values that the fault's [`Cause`](crate::ir::Cause) describes.
+    pub details: [AtomicU64; 2],
+    /// A wait that has lasted [`LONG_WAIT_NS`] sets this, again and again. The host clears it.
+    pub long_wait: AtomicU32,
+}

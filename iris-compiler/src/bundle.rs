@@ -1,0 +1,194 @@
+//! Kernels compiled ahead of time, in one file, for machines with no LLVM.
+//!
+//! The file is the line `iris-bundle 1`, a BLAKE3 hash of the rest, one line of JSON that lists the kernels, and their
+//! code in that order. Unlike the cache it is the user's data: a damaged one is an error, and every version that has
+//! been released must stay readable.
+
+use std::collections::BTreeMap;
+use std::fs::{File, Permissions};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use crate::ir::Kernel;
+use crate::{Compiled, CpuLevel, Error, Provenance, Result, Target, abi};
+
+const MAGIC: &str = "iris-bundle ";
+const VERSION: u32 = 1;
+
+/// Compiled kernels, found by what they do. Moving a kernel's lines, or building it elsewhere, does not lose it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Bundle {
+    /// By digest and target.
+    kernels: BTreeMap<(String, String), (Listing, Vec<u8>)>,
+}
+
+/// What a bundle says of one kernel.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Listing {
+    /// The kernel with its generic arguments, for people.
+    pub title: String,
+    /// The target's name. It stays text, so that a target which this release does not know spoils nothing.
+    pub target: String,
+    /// The length of the code.
+    pub bytes: usize,
+    digest: String,
+    /// The extensions that CPU code needs, which for `host` the name does not tell.
+    cpu_features: Vec<String>,
+    abi: u32,
+    entry: String,
+    fingerprint: u64,
+    threads: u32,
+    scratch_bytes: usize,
+    shared_bytes: usize,
+}
+
+impl Bundle {
+    /// Reads and checks a whole file.
+    pub fn read(path: &Path) -> Result<Self> {
+        Self::parse(path).map_err(|cause| Error::Bundle {
+            action: "read",
+            path: path.into(),
+            cause: cause.to_string(),
+        })
+    }
+
+    fn parse(path: &Path) -> Result<Self, Box<dyn std::error::Error>> {
+        let (mut file, mut first) = (BufReader::new(File::open(path)?), Vec::new());
+        file.by_ref().take(32).read_until(b'\n', &mut first)?;
+        let first = String::from_utf8_lossy(&first);
+        match first.strip_prefix(MAGIC).and_then(|version| version.trim_end().parse::<u32>().ok()) {
+            Some(VERSION) => {}
+            Some(other) => {
+                Err(format!("its format is version {other}, and this Iris reads {VERSION}; upgrade Iris"))?
+            }
+            None => Err("it is not a file that `iris bundle` made")?,
+        }
+        let mut rest = Vec::new();
+        file.read_to_end(&mut rest)?;
+        let damaged = "it is truncated or altered; copy it again";
+        let (checksum, mut contents) = rest.split_first_chunk::<{ blake3::OUT_LEN }>().ok_or(damaged)?;
+        if blake3::hash(contents) != *checksum {
+            Err(damaged)?;
+        }
+        let mut index = String::new();
+        contents.read_line(&mut index)?;
+        let mut bundle = Self::default();
+        for listing in serde_json::from_str::<Vec<Listing>>(&index)? {
+            let code = contents.split_off(..listing.bytes).ok_or(damaged)?;
+            bundle.insert(listing, code.to_vec());
+        }
+        Ok(bundle)
+    }
+
+    /// Replaces the file whole, or leaves it as it was.
+    pub fn write(&self, path: &Path) -> Result<()> {
+        let write = || -> std::io::Result<()> {
+            let mut contents = serde_json::to_vec(&self.listings().collect::<Vec<_>>())?;
+            contents.push(b'\n');
+            self.kernels.values().for_each(|(_, code)| contents.extend(code));
+            let path = std::path::absolute(path)?;
+            let mut file = tempfile::Builder::new()
+                .permissions(Permissions::from_mode(0o644))
+                .tempfile_in(path.parent().unwrap_or(&path))?;
+            writeln!(file, "{MAGIC}{VERSION}")?;
+            file.write_all(blake3::hash(&contents).as_bytes())?;
+            file.write_all(&contents)?;
+            Ok(file.persist(&path).map(drop)?)
+        };
+        write().map_err(|cause| Error::Bundle {
+            action: "write",
+            path: path.into(),
+            cause: cause.to_string(),
+        })
+    }
+
+    /// Adds `compiled`, which must be the code of `kernel`.
+    pub fn add(&mut self, kernel: &Kernel, compiled: Compiled) {
+        let Compiled { target, code, entry, fingerprint, threads, scratch_bytes, shared_bytes, .. } =
+            compiled;
+        let listing = Listing {
+            title: kernel.title(),
+            target: target.name().into(),
+            bytes: code.len(),
+            digest: Self::digest(kernel),
+            cpu_features: target
+                .cpu_level()
+                .into_iter()
+                .flat_map(CpuLevel::features)
+                .map(Into::into)
+                .collect(),
+            abi: abi::VERSION,
+            entry,
+            fingerprint,
+            threads,
+            scratch_bytes,
+            shared_bytes,
+        };
+        self.insert(listing, code);
+    }
+
+    /// Adds the kernels of `other`, in place of any that both have.
+    pub fn merge(&mut self, other: Self) {
+        self.kernels.extend(other.kernels);
+    }
+
+    fn insert(&mut self, listing: Listing, code: Vec<u8>) {
+        self.kernels.insert((listing.digest.clone(), listing.target.clone()), (listing, code));
+    }
+
+    /// Every kernel, once for each of its targets.
+    pub fn listings(&self) -> impl Iterator<Item = &Listing> {
+        self.kernels.values().map(|(listing, _)| listing)
+    }
+
+    /// The best code for `kernel` that a device whose own target is `device` can run.
+    pub fn find(&self, kernel: &Kernel, device: Target) -> Option<Compiled> {
+        let digest = Self::digest(kernel);
+        substitutes(device).into_iter().find_map(|target| {
+            let (listing, code) = self.kernels.get(&(digest.clone(), target.name().into()))?;
+            let &Listing { ref entry, fingerprint, threads, scratch_bytes, shared_bytes, .. } = listing;
+            let runs =
+                listing.abi == abi::VERSION && listing.cpu_features.iter().all(|it| CpuLevel::Host.has(it));
+            runs.then(|| Compiled {
+                target,
+                code: code.clone(),
+                entry: entry.clone(),
+                fingerprint,
+                threads,
+                scratch_bytes,
+                shared_bytes,
+                provenance: Provenance::Bundle,
+            })
+        })
+    }
+
+    /// Stands for all that decides what a kernel does, and for nothing else.
+    pub fn digest(kernel: &Kernel) -> String {
+        let mut placeless = kernel.clone();
+        placeless.locations.clear();
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(placeless.to_string().as_bytes());
+        // The text does not tell NaNs apart, nor give the numbers by which code names its faults.
+        for constant in kernel.values.iter().filter_map(|value| value.constant) {
+            hasher.update(&constant.bits.to_le_bytes());
+        }
+        for site in &kernel.faults {
+            hasher.update(format!("{:?}\n", site.cause).as_bytes());
+        }
+        hasher.finalize().to_hex().to_string()
+    }
+}
+
+/// The targets whose code a device may run, the best first.
+fn substitutes(device: Target) -> Vec<Target> {
+    match device {
+        Target::Cpu(_) => [CpuLevel::Host, CpuLevel::V3, CpuLevel::V2].map(Target::Cpu).into(),
+        Target::Nvidia(card) => {
+            crate::Sm::ALL.iter().rev().filter(|&&sm| sm <= card).map(|&sm| Target::Nvidia(sm)).collect()
+        }
+        Target::Simt(_) | Target::Amd(_) => vec![device],
+    }
+}

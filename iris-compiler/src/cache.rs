@@ -1,0 +1,140 @@
+//! Compiled kernels on disk, one file each.
+//!
+//! An entry is [`MAGIC`], a checksum of its key and of the rest, a line of JSON, and the code. The cache only saves
+//! time: an entry that cannot be read is a miss, and one that cannot be written is dropped.
+
+use std::fs::{DirBuilder, File, Metadata};
+use std::hash::{Hash, Hasher};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use rustix::process::{getegid, geteuid};
+use serde::{Deserialize, Serialize};
+
+use crate::{Compiled, Error, Provenance, Result, Target};
+
+/// Ends with the version of the format.
+const MAGIC: &[u8] = b"iris-kernel 1\n";
+
+/// The place of one kernel in a cache.
+pub(crate) struct Entry<'a> {
+    folder: &'a Path,
+    key: blake3::Hash,
+    target: Target,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Header {
+    entry: String,
+    fingerprint: u64,
+    threads: u32,
+    scratch_bytes: usize,
+    shared_bytes: usize,
+}
+
+impl<'a> Entry<'a> {
+    /// `inputs` is everything that decides the code, apart from the target and the compiler itself.
+    pub fn new(folder: &'a Path, target: Target, inputs: impl Hash) -> Result<Self> {
+        check_private(folder)?;
+        // Host code is tuned for the model, and ranks on different machines may share a home folder.
+        let model = (target == Target::HOST).then(|| std::arch::x86_64::__cpuid(1).eax);
+        let mut bytes = KeyBytes(Vec::new());
+        (env!("IRIS_SOURCE_HASH"), target, target.features(), model, inputs).hash(&mut bytes);
+        Ok(Self { folder, key: blake3::hash(&bytes.0), target })
+    }
+
+    pub fn load(&self) -> Option<Compiled> {
+        let mut file = File::open(self.path()).ok()?;
+        // The folder may have been open to others once, or swapped since it was checked.
+        if other_writer(&file.metadata().ok()?).is_some() {
+            return None;
+        }
+        let mut bytes = Vec::new();
+        file.read_to_end(&mut bytes).ok()?;
+        let (checksum, contents) = bytes.strip_prefix(MAGIC)?.split_first_chunk::<{ blake3::OUT_LEN }>()?;
+        if self.checksum(contents) != *checksum {
+            return None;
+        }
+        let (header, code) = contents.split_at(contents.iter().position(|&byte| byte == b'\n')? + 1);
+        let Header { entry, fingerprint, threads, scratch_bytes, shared_bytes } =
+            serde_json::from_slice(header).ok()?;
+        let (target, code) = (self.target, code.to_vec());
+        Some(Compiled {
+            target,
+            code,
+            entry,
+            fingerprint,
+            threads,
+            scratch_bytes,
+            shared_bytes,
+            provenance: Provenance::Cache,
+        })
+    }
+
+    /// Readers see the old entry, none, or all of the new one.
+    pub fn store(&self, compiled: &Compiled) -> io::Result<()> {
+        let &Compiled { ref entry, fingerprint, threads, scratch_bytes, shared_bytes, .. } = compiled;
+        let mut contents = serde_json::to_vec(&Header {
+            entry: entry.clone(),
+            fingerprint,
+            threads,
+            scratch_bytes,
+            shared_bytes,
+        })?;
+        contents.push(b'\n');
+        contents.extend(&compiled.code);
+
+        DirBuilder::new().recursive(true).mode(0o700).create(self.folder)?;
+        let mut file = tempfile::NamedTempFile::new_in(self.folder)?;
+        file.write_all(&[MAGIC, self.checksum(&contents).as_bytes(), &contents].concat())?;
+        file.persist(self.path())?;
+        Ok(())
+    }
+
+    fn path(&self) -> PathBuf {
+        self.folder.join(format!("{}.{}", self.key.to_hex(), self.target))
+    }
+
+    fn checksum(&self, contents: &[u8]) -> blake3::Hash {
+        blake3::keyed_hash(self.key.as_bytes(), contents)
+    }
+}
+
+/// Refuses a folder in which someone else could put code.
+pub(crate) fn check_private(folder: &Path) -> Result<()> {
+    match folder.metadata().ok().filter(Metadata::is_dir).as_ref().and_then(other_writer) {
+        Some(cause) => Err(Error::CacheNotPrivate { path: folder.into(), cause }),
+        None => Ok(()),
+    }
+}
+
+/// Who, apart from this user and root, can write the file.
+fn other_writer(file: &Metadata) -> Option<String> {
+    let (user, group) = (geteuid().as_raw(), getegid().as_raw());
+    // Systems that give each user a group of their own also set a umask that lets it write.
+    let own_group = file.gid() == group && group == user && user != 0;
+    if file.uid() != user && file.uid() != 0 {
+        Some(format!("it belongs to user {}", file.uid()))
+    } else if file.mode() & 0o002 != 0 {
+        Some("it is writable by all users".into())
+    } else if file.mode() & 0o020 != 0 && !own_group {
+        Some(format!("it is writable by the members of group {}", file.gid()))
+    } else {
+        None
+    }
+}
+
+/// Collects what `Hash` feeds it, for a stronger hash than 64 bits.
+struct KeyBytes(Vec<u8>);
+
+impl Hasher for KeyBytes {
+    fn write(&mut self, bytes: &[u8]) {
+        self.0.extend_from_slice(bytes);
+    }
+
+    fn finish(&self) -> u64 {
+        let [a, b, c, d, e, f, g, h, ..] = *blake3::hash(&self.0).as_bytes();
+        u64::from_le_bytes([a, b, c, d, e, f, g, h])
+    }
+}

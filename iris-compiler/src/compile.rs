@@ -1,0 +1,154 @@
+//! From a kernel's IR to machine code, by way of the cache.
+
+use std::env;
+use std::path::PathBuf;
+
+use inkwell::targets::FileType;
+use serde::{Deserialize, Serialize};
+
+use crate::cache::{self, Entry};
+use crate::ir::Kernel;
+use crate::llvm::{self, Backend, LibraryFile, Linker, LlvmVersion};
+use crate::lower::{Lowered, lower};
+use crate::passes::{self, Optimize};
+use crate::{Result, Target};
+
+/// Compiles kernels. It holds only settings, and any number of threads can use it at once.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Compiler {
+    /// The libLLVM to use in place of the Rust toolchain's. A process can open only one.
+    pub llvm: Option<PathBuf>,
+    /// The linker to use in place of the Rust toolchain's `rust-lld`.
+    pub lld: Option<PathBuf>,
+    /// Where compiled kernels are kept. With `None`, every call compiles.
+    pub cache_dir: Option<PathBuf>,
+    /// Whether the passes on tile IR do more than the lowerings need.
+    pub optimize: Optimize,
+}
+
+/// A kernel's machine code, and what its launcher must know.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Compiled {
+    /// What it runs on.
+    pub target: Target,
+    /// A shared library for the CPU, PTX text with no final NUL for NVIDIA, or a code object for AMD.
+    pub code: Vec<u8>,
+    /// The symbol to launch.
+    pub entry: String,
+    /// What names the kernel in the faults that this code records.
+    pub fingerprint: u64,
+    /// The threads in each program's block.
+    pub threads: u32,
+    /// The working memory that a program needs from its launcher.
+    pub scratch_bytes: usize,
+    /// The shared memory of each block.
+    pub shared_bytes: usize,
+    /// Where it came from.
+    pub provenance: Provenance,
+}
+
+/// Where a kernel's code came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Provenance {
+    /// LLVM has just made it.
+    Compiler,
+    /// The kernel cache.
+    Cache,
+    /// A [`Bundle`](crate::Bundle).
+    Bundle,
+}
+
+/// The most shared memory that PTX can declare.
+pub(crate) const MOST_STATIC_SHARED_BYTES: usize = 48 << 10;
+
+impl Compiled {
+    /// The shared memory that a launch must ask for. It is zero where the code declares its own.
+    pub fn dynamic_shared_bytes(&self) -> usize {
+        let is_dynamic =
+            matches!(self.target, Target::Nvidia(_)) && self.shared_bytes > MOST_STATIC_SHARED_BYTES;
+        if is_dynamic { self.shared_bytes } else { 0 }
+    }
+}
+
+impl Compiler {
+    /// The usual place for the cache: `iris` in `$XDG_CACHE_HOME`, or in `~/.cache`.
+    pub fn default_cache_dir() -> Option<PathBuf> {
+        let absolute = |path: &PathBuf| path.is_absolute();
+        let chosen = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(absolute);
+        Some(chosen.or_else(|| Some(env::home_dir().filter(absolute)?.join(".cache")))?.join("iris"))
+    }
+
+    /// Compiles `kernel`, unless the cache has it. Only a miss opens LLVM.
+    pub fn compile(&self, kernel: &Kernel, target: Target) -> Result<Compiled> {
+        let Some(folder) = &self.cache_dir else { return self.build(kernel, target) };
+        let library = LibraryFile::find(self.llvm.as_deref())?;
+        let entry =
+            Entry::new(folder, target, (kernel, self.optimize, library.path.file_name(), library.stamp))?;
+        if let Some(compiled) = entry.load() {
+            return Ok(compiled);
+        }
+        let compiled = self.build(kernel, target)?;
+        // A full disk or a read-only folder costs only the next start's time.
+        let _ = entry.store(&compiled);
+        Ok(compiled)
+    }
+
+    /// Opens LLVM now, and tells which file and version it is.
+    pub fn open_llvm(&self) -> Result<(PathBuf, LlvmVersion)> {
+        let file = LibraryFile::find(self.llvm.as_deref())?;
+        llvm::open(&file).map(|version| (file.path, version))
+    }
+
+    /// Runs the linker that CPU and AMD code goes through, and tells which file and version it is.
+    pub fn check_linker(&self) -> Result<(PathBuf, String)> {
+        let linker = Linker::find(self.lld.as_deref())?;
+        linker.version().map(|version| (linker.path, version))
+    }
+
+    /// Fails if [`Compiler::compile`] would refuse the cache's folder.
+    pub fn check_cache(&self) -> Result<()> {
+        self.cache_dir.as_deref().map_or(Ok(()), cache::check_private)
+    }
+
+    fn build(&self, kernel: &Kernel, target: Target) -> Result<Compiled> {
+        let fused = passes::run(kernel, target.model(), self.optimize, &mut |_, _| {})?;
+        let is_ptx = matches!(target, Target::Nvidia(_));
+        let (fingerprint, provenance) = (kernel.fingerprint(), Provenance::Compiler);
+        let mut compiled = self.with_module(kernel, fused, target, move |backend, lowered| {
+            let Lowered { module, entry, threads, scratch_bytes, shared_bytes } = lowered;
+            let code = backend.emit(module, if is_ptx { FileType::Assembly } else { FileType::Object })?;
+            Ok(Compiled {
+                target,
+                code,
+                entry,
+                fingerprint,
+                threads,
+                scratch_bytes,
+                shared_bytes,
+                provenance,
+            })
+        })?;
+        if !is_ptx {
+            compiled.code = Linker::find(self.lld.as_deref())?.link(&compiled.code)?;
+        }
+        Ok(compiled)
+    }
+
+    /// Lowers and optimises `fused`, which is `kernel` after the passes, and hands it to `finish`.
+    pub(crate) fn with_module<T: Send + 'static>(
+        &self,
+        kernel: &Kernel,
+        fused: Kernel,
+        target: Target,
+        finish: impl FnOnce(&Backend, Lowered<'_>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.open_llvm()?;
+        let fingerprint = kernel.fingerprint();
+        llvm::run_isolated(move |context| {
+            let backend = Backend::new(target)?;
+            let lowered = lower(context, &fused, fingerprint, target)?;
+            backend.optimize(&lowered.module)?;
+            finish(&backend, lowered)
+        })
+    }
+}

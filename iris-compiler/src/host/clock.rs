@@ -1,0 +1,123 @@
+//! The clock of host code: `CLOCK_MONOTONIC`, which all processes of a host share.
+
+use std::arch::x86_64::_rdtsc;
+use std::cell::Cell;
+use std::ffi::c_int;
+use std::fs;
+use std::sync::LazyLock;
+
+/// How many ticks of the processor's counter may pass before the system's clock is read again: some 10 µs.
+const HORIZON: u64 = 1 << 15;
+
+/// A reading that took more ticks was interrupted, and says little of what the counter was at that time.
+const LONGEST_READING: u64 = 1 << 10;
+
+/// The counter's rate is measured over at least this long.
+const BASELINE_NS: u64 = 1_000_000;
+
+/// Its nanoseconds.
+pub fn monotonic_ns() -> u64 {
+    const CLOCK_MONOTONIC: c_int = 1;
+    // The C library's, because rustix's own search for the vDSO crashes under valgrind.
+    unsafe extern "C" {
+        safe fn clock_gettime(clock: c_int, seconds_and_nanoseconds: &mut [u64; 2]) -> c_int;
+    }
+    let mut time = [0; 2];
+    clock_gettime(CLOCK_MONOTONIC, &mut time);
+    time[0] * 1_000_000_000 + time[1]
+}
+
+#[derive(Clone, Copy)]
+struct Reading {
+    ns: u64,
+    ticks: u64,
+}
+
+struct Estimate {
+    latest: Cell<Reading>,
+    /// For how many ticks after `latest` the estimate holds: [`HORIZON`], or none.
+    horizon: Cell<u64>,
+    /// In units of 2^-32.
+    ns_per_tick: Cell<u64>,
+    baseline: Cell<Option<Reading>>,
+}
+
+thread_local! {
+    static ESTIMATE: Estimate = const {
+        Estimate {
+            latest: Cell::new(Reading { ns: 0, ticks: 0 }),
+            horizon: Cell::new(0),
+            ns_per_tick: Cell::new(0),
+            baseline: Cell::new(None),
+        }
+    };
+}
+
+/// As [`monotonic_ns`], but up to a few tens of nanoseconds behind, in less than half the time. A traced kernel reads
+/// it twice for each event.
+pub(super) extern "C" fn estimated_ns() -> u64 {
+    ESTIMATE.with(|estimate| {
+        let latest = estimate.latest.get();
+        match ticks().wrapping_sub(latest.ticks) {
+            elapsed if elapsed < estimate.horizon.get() => {
+                latest.ns + (elapsed.wrapping_mul(estimate.ns_per_tick.get()) >> 32)
+            }
+            _ => estimate.renew(),
+        }
+    })
+}
+
+impl Estimate {
+    #[cold]
+    fn renew(&self) -> u64 {
+        /// Linux uses the counter only if it is steady, and the same on every core.
+        static IS_TRUSTED: LazyLock<bool> = LazyLock::new(|| {
+            fs::read("/sys/devices/system/clocksource/clocksource0/current_clocksource")
+                .is_ok_and(|name| name == b"tsc\n")
+        });
+
+        let (is_trusted, before) = (*IS_TRUSTED, ticks());
+        let now = Reading { ns: monotonic_ns(), ticks: ticks() };
+        self.horizon.set(0);
+        if !is_trusted || now.ticks.wrapping_sub(before) > LONGEST_READING {
+            return now.ns;
+        }
+        match self.baseline.get() {
+            Some(start) if now.ns - start.ns < BASELINE_NS => {}
+            start => {
+                let rate = start.and_then(|start| {
+                    (u128::from(now.ns - start.ns) << 32)
+                        .checked_div(now.ticks.checked_sub(start.ticks)?.into())
+                });
+                self.ns_per_tick.set(rate.unwrap_or(0) as u64);
+                self.baseline.set(Some(now));
+            }
+        }
+        self.latest.set(now);
+        self.horizon.set(if self.ns_per_tick.get() == 0 { 0 } else { HORIZON });
+        now.ns
+    }
+}
+
+fn ticks() -> u64 {
+    // SAFETY: every x86-64 processor has the instruction, and it touches no memory.
+    unsafe { _rdtsc() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_estimate_keeps_to_the_systems_clock() {
+        const TOLERANCE_NS: u64 = 1000;
+        let start = monotonic_ns();
+        while monotonic_ns() < start + 20 * BASELINE_NS {
+            let (before, estimate, after) = (monotonic_ns(), estimated_ns(), monotonic_ns());
+            assert!(
+                (before - TOLERANCE_NS..after + TOLERANCE_NS).contains(&estimate),
+                "{before} {estimate} {after}"
+            );
+        }
+    }
+}

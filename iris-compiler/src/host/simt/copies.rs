@@ -1,0 +1,62 @@
+//! NVIDIA's `cp.async`, at its least convenient: a copy spoils its destination at once, and lands only when its
+//! thread waits for it.
+
+use std::collections::VecDeque;
+
+use super::primitives::Thread;
+use super::scheduler::POISON;
+
+const COPY_BYTES: usize = 16;
+
+/// One thread's copies in flight.
+#[derive(Clone, Default)]
+pub(super) struct Copies {
+    pending: VecDeque<Copy>,
+    /// How many groups it has committed.
+    groups: u64,
+}
+
+#[derive(Clone)]
+struct Copy {
+    group: u64,
+    to: *mut u8,
+    data: [u8; COPY_BYTES],
+}
+
+impl Copies {
+    pub fn is_empty(&self) -> bool {
+        self.pending.is_empty()
+    }
+}
+
+impl Thread {
+    fn with_copies(&self, change: impl FnOnce(&mut Copies)) {
+        // SAFETY: the scheduler keeps them for this thread, and looks at them only while it is suspended.
+        change(unsafe { &mut *self.copies })
+    }
+}
+
+/// # Safety
+///
+/// `to` has 16 bytes of the block's shared memory. `from` has as many, or is null for zeros.
+pub(super) unsafe extern "C" fn start(thread: &Thread, to: *mut u8, from: *const u8) {
+    // SAFETY: the caller's promise.
+    let data = unsafe {
+        to.write_bytes(POISON, COPY_BYTES);
+        from.cast::<[u8; COPY_BYTES]>().as_ref().copied().unwrap_or_default()
+    };
+    thread.with_copies(|copies| copies.pending.push_back(Copy { group: copies.groups, to, data }));
+}
+
+pub(super) extern "C" fn commit(thread: &Thread) {
+    thread.with_copies(|copies| copies.groups += 1);
+}
+
+pub(super) extern "C" fn wait(thread: &Thread, latest: u32) {
+    thread.with_copies(|Copies { pending, groups }| {
+        while let Some(copy) = pending.pop_front_if(|copy| copy.group + u64::from(latest) < *groups) {
+            // SAFETY: the promise made to `start`.
+            unsafe { copy.to.cast::<[u8; COPY_BYTES]>().write(copy.data) };
+        }
+    });
+}

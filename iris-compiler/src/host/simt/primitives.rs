@@ -1,0 +1,115 @@
+//! What simt code calls where a GPU has an instruction.
+
+use std::time::Duration;
+
+use corosensei::Yielder;
+
+use super::copies::{self, Copies};
+use super::matrix::Registers;
+use crate::matrix::MatrixInstruction;
+
+/// What a thread reads where a GPU has a special register.
+#[repr(C)]
+pub(crate) struct Thread {
+    pub index: u32,
+    pub program: [u32; 3],
+    pub grid: [u32; 3],
+    pub shared: *mut u8,
+    /// The operands and the result of its matrix instructions.
+    pub registers: *mut Registers,
+    pub primitives: Primitives,
+    pub(super) copies: *mut Copies,
+    pub(super) yielder: *const Yielder<Resume, Event>,
+}
+
+/// The calls that generated code makes. A `site` tells one call in a kernel's text from the others.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(crate) struct Primitives {
+    pub barrier: extern "C" fn(&Thread, site: u32),
+    /// Gives the `word` of the warp's thread whose index differs from this one's by the bits of `mask`.
+    pub shuffle: extern "C" fn(&Thread, site: u32, word: u32, mask: u32) -> u32,
+    pub matrix: extern "C" fn(&Thread, site: u32, MatrixInstruction),
+    pub copy_async: unsafe extern "C" fn(&Thread, to: *mut u8, from: *const u8),
+    pub commit_copies: extern "C" fn(&Thread),
+    pub await_copies: extern "C" fn(&Thread, latest: u32),
+    /// The monotonic clock, in nanoseconds.
+    pub clock: extern "C" fn(&Thread) -> u64,
+    pub back_off: extern "C" fn(&Thread, polls: u32),
+    /// Never returns to the thread.
+    pub misaligned: extern "C" fn(&Thread, address: u64, bytes: u32),
+}
+
+/// Why a thread gives way.
+#[derive(Clone, Copy)]
+pub(super) enum Event {
+    Barrier { site: u32 },
+    Shuffle { site: u32, word: u32, mask: u32 },
+    Matrix { site: u32, instruction: MatrixInstruction },
+    Polling,
+    Misaligned { address: u64, bytes: u32 },
+    Finished,
+}
+
+/// What a thread is told when it runs again.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Resume {
+    pub program: [u32; 3],
+    /// The result of its shuffle.
+    pub word: u32,
+}
+
+impl Primitives {
+    pub(super) const HOST: Self = Self {
+        barrier,
+        shuffle,
+        matrix,
+        copy_async: copies::start,
+        commit_copies: copies::commit,
+        await_copies: copies::wait,
+        clock,
+        back_off,
+        misaligned,
+    };
+}
+
+impl Thread {
+    pub(super) fn suspend(&self, event: Event) -> Resume {
+        // SAFETY: a thread lives on its coroutine's stack, which the yielder outlives.
+        unsafe { &*self.yielder }.suspend(event)
+    }
+}
+
+extern "C" fn barrier(thread: &Thread, site: u32) {
+    thread.suspend(Event::Barrier { site });
+}
+
+extern "C" fn shuffle(thread: &Thread, site: u32, word: u32, mask: u32) -> u32 {
+    thread.suspend(Event::Shuffle { site, word, mask }).word
+}
+
+extern "C" fn matrix(thread: &Thread, site: u32, instruction: MatrixInstruction) {
+    thread.suspend(Event::Matrix { site, instruction });
+}
+
+extern "C" fn clock(_: &Thread) -> u64 {
+    crate::host::monotonic_ns()
+}
+
+/// Lets other ranks run before the block's other threads, so that a peer sees what is not finished yet.
+extern "C" fn back_off(thread: &Thread, polls: u32) {
+    const POLLS_PER_TURN: u32 = 8;
+    const POLLS_BEFORE_SLEEP: u32 = 256;
+    if polls < POLLS_BEFORE_SLEEP {
+        std::thread::yield_now();
+    } else {
+        std::thread::sleep(Duration::from_micros(50));
+    }
+    if polls % POLLS_PER_TURN == POLLS_PER_TURN - 1 {
+        thread.suspend(Event::Polling);
+    }
+}
+
+extern "C" fn misaligned(thread: &Thread, address: u64, bytes: u32) {
+    thread.suspend(Event::Misaligned { address, bytes });
+}

@@ -1,0 +1,68 @@
+//! The operands of a matrix product.
+
+use super::{LoadCache, Scalar, Shape, Value};
+
+/// `acc + a × b`, as an `f32` tile with the rows of `a` and the columns of `b`.
+///
+/// The lanes of a factor outside its first `rows` rows and `cols` columns count as zero, and their products may be
+/// left out: that shows only against an infinity or a NaN, and in the sign of a zero. The order of the additions is
+/// the target's own and never varies. A product may or may not be rounded before it is added.
+///
+/// A tile of one column has the type of a row, which numbers its lanes alike. That goes for all four tiles here.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Dot {
+    /// The element type of both factors: `f32`, `f16` or `bf16`.
+    pub element: Scalar,
+    /// M rows of K columns.
+    pub a: Factor,
+    /// K rows of N columns.
+    pub b: Factor,
+    /// An `f32` tile of M rows and N columns, or a scalar.
+    pub acc: Value,
+}
+
+/// One of the two matrices that a [`Dot`] multiplies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Factor {
+    /// Where its lanes are.
+    pub source: Source,
+    /// Its size as a matrix.
+    pub shape: Shape,
+    /// A `u64` scalar, at most the shape's rows.
+    pub rows: Value,
+    /// A `u64` scalar, at most the shape's columns.
+    pub cols: Value,
+}
+
+/// Where the lanes of a [`Factor`] are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub enum Source {
+    /// A tile, or a scalar that stands for one.
+    Tile(Value),
+    /// The product loads the live lanes itself, from `row * stride + column` elements past `base`.
+    Memory { base: Value, stride: Value, cache: LoadCache },
+}
+
+impl Dot {
+    /// The size of the result as a matrix.
+    pub fn shape(&self) -> Shape {
+        Shape { rows: self.a.shape.rows, cols: self.b.shape.cols }
+    }
+
+    /// Whether it loads a factor itself. If not, it is pure.
+    pub fn reads_memory(&self) -> bool {
+        [self.a, self.b].iter().any(|factor| matches!(factor.source, Source::Memory { .. }))
+    }
+
+    pub(super) fn for_each_operand_mut(&mut self, visit: &mut impl FnMut(&mut Value)) {
+        for Factor { source, rows, cols, .. } in [&mut self.a, &mut self.b] {
+            match source {
+                Source::Tile(tile) => visit(tile),
+                Source::Memory { base, stride, .. } => [base, stride].into_iter().for_each(&mut *visit),
+            }
+            [rows, cols].into_iter().for_each(&mut *visit);
+        }
+        visit(&mut self.acc);
+    }
+}

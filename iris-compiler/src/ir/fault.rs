@@ -1,0 +1,120 @@
+//! Why a kernel can fault.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+
+use super::LocationId;
+
+/// One way in which one line of a kernel can fault.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct FaultSite {
+    /// What went wrong.
+    pub cause: Cause,
+    /// Where.
+    pub location: LocationId,
+}
+
+/// What went wrong. Each cause comes with two `u64` details, which [`Cause::describe`] puts into words.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Cause {
+    /// An integer was divided by zero.
+    DivisionByZero,
+    /// The least value of a signed type was divided by -1.
+    DivisionOverflow,
+    /// Details: the index and the view's length.
+    IndexOutOfRange,
+    /// As `IndexOutOfRange`, where the index is an `i64`.
+    SignedIndexOutOfRange,
+    /// Details: the end of the range asked for and the view's length.
+    SliceOutOfRange,
+    /// Details: the rank and the world size.
+    RankOutOfRange,
+    /// What the host makes of a [`RankOutOfRange`](Self::RankOutOfRange) whose rank is in the world.
+    RankOnAnotherHost,
+    /// Details: the slot and the number of slots.
+    SignalOutOfRange,
+    /// A transfer had more to write than its destination holds. Details: the live lanes of each.
+    Overrun,
+    /// A range had a step of zero.
+    ZeroStep,
+    /// A wait passed its deadline. Details: the bits last seen, and the bits they were compared with.
+    Timeout,
+    /// A loop that polls memory read nothing new until its deadline.
+    Stalled,
+    /// An assertion failed, or the function panicked on the reference device, with this message.
+    Assertion(String),
+    /// A kernel's own fault, whose details it puts into words itself.
+    Described(Description),
+}
+
+/// A kind of fault that a library defines.
+#[derive(Clone, Copy)]
+pub struct Description {
+    /// Stands for it in the IR, and so in the cache's keys. Two kinds need two names.
+    pub name: &'static str,
+    /// Makes the message from the two details.
+    pub describe: fn([u64; 2]) -> String,
+}
+
+// A function's address changes from run to run, so only the name counts.
+impl PartialEq for Description {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name
+    }
+}
+
+impl Eq for Description {}
+
+impl Hash for Description {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.name.hash(state);
+    }
+}
+
+impl fmt::Debug for Description {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.name.fmt(f)
+    }
+}
+
+impl Cause {
+    /// Whether a wait or a spin gave up, at its deadline or on an abort.
+    pub fn is_timeout(&self) -> bool {
+        matches!(self, Self::Timeout | Self::Stalled)
+    }
+
+    /// The cause in words.
+    pub fn describe(&self, [first, second]: [u64; 2]) -> String {
+        match self {
+            Self::DivisionByZero => "division by zero".into(),
+            Self::DivisionOverflow => "division of the type's least value by -1 overflows".into(),
+            Self::IndexOutOfRange => format!("index {first} is out of range for a view of length {second}"),
+            Self::SignedIndexOutOfRange => {
+                format!("index {} is out of range for a view of length {second}", first.cast_signed())
+            }
+            Self::SliceOutOfRange => {
+                format!("a slice ending at {first} does not fit a view of length {second}")
+            }
+            Self::RankOutOfRange => format!("rank {first} is out of range for a world of {second}"),
+            Self::RankOnAnotherHost => format!(
+                "rank {first} is on another host, and kernels reach only the ranks of their own; \
+                 use `ctx.host_ranks()`, or a collective"
+            ),
+            Self::SignalOutOfRange => format!("signal slot {first} is out of range for {second} slots"),
+            Self::Overrun => {
+                format!("the source tile has {first} elements but the destination has room for {second}")
+            }
+            Self::ZeroStep => "a range has a step of zero".into(),
+            Self::Timeout => format!(
+                "a wait timed out: it compared with {second} and last saw {first} (IRIS_TIMEOUT sets the limit)"
+            ),
+            Self::Stalled => {
+                "a loop timed out: the memory that it polls did not change (IRIS_TIMEOUT sets the limit)"
+                    .into()
+            }
+            Self::Assertion(message) => message.clone(),
+            Self::Described(description) => (description.describe)([first, second]),
+        }
+    }
+}

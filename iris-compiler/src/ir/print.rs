@@ -1,0 +1,409 @@
+//! The IR's text form, which is for people to read: nothing parses it.
+//!
+//! ```text
+//! kernel double<BLOCK = 64>(%x: ptr, %len: u64) {  // src/main.rs:3
+//!     %cols: u64 = min %len, 64  // line 4
+//!     %tile: f32[64] = load f32[64] at %x, live %cols
+//!     %0: f32[64] = add %tile, %tile  // line 5
+//!     store %0 to f32[64] at %x, live %cols
+//!     return
+//! }
+//! ```
+//!
+//! Values have the user's names, numbered where they repeat. A source line is shown where it changes, and a label
+//! where a branch names it.
+
+use std::collections::{HashMap, HashSet};
+use std::fmt::{self, Debug, Display, Formatter};
+
+use super::{
+    Access, Addressing, AtomicOp, Cause, Constant, Fault, FaultId, Inst, Kernel, Label, Live, SpinStep,
+};
+use super::{Dot, Factor, Source};
+use super::{Location, LocationId, Op, Permutation, Query, Scalar, Shape, Type, Value, walk};
+
+impl Display for Kernel {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let names = Names::new(self);
+        write!(f, "kernel {}", escaped(&self.name))?;
+        if !self.specialization.is_empty() {
+            let argument =
+                |(name, value): &(String, String)| format!("{} = {}", escaped(name), escaped(value));
+            write!(f, "<{}>", list(self.specialization.iter().map(argument)))?;
+        }
+        write!(f, "({}) {{", names.definitions(&self.params))?;
+        if let Some(location) = self.locations.first() {
+            write!(f, "  // {location}")?;
+        }
+        writeln!(f)?;
+        Printer { f, names: &names, location: LocationId(0) }.block(&self.body, 1)?;
+        writeln!(f, "}}")
+    }
+}
+
+struct Printer<'a, 'f> {
+    f: &'a mut Formatter<'f>,
+    names: &'a Names<'a>,
+    location: LocationId,
+}
+
+impl Printer<'_, '_> {
+    fn block(&mut self, block: &[Inst], depth: usize) -> fmt::Result {
+        let indent = "    ".repeat(depth);
+        for inst in block {
+            let blocks = shown_blocks(&inst.op);
+            write!(self.f, "{indent}{}{}", self.names.inst(inst), if blocks.is_empty() { "" } else { " {" })?;
+            if !inst.op.is_terminator() {
+                self.note_location(inst.location)?;
+            }
+            writeln!(self.f)?;
+            for (index, inner) in blocks.iter().enumerate() {
+                self.block(inner, depth + 1)?;
+                writeln!(self.f, "{indent}}}{}", if index + 1 < blocks.len() { " else {" } else { "" })?;
+            }
+        }
+        Ok(())
+    }
+
+    fn note_location(&mut self, id: LocationId) -> fmt::Result {
+        let locations = &self.names.kernel.locations;
+        let changed = std::mem::replace(&mut self.location, id) != id;
+        match locations.get(id.index()).filter(|_| changed) {
+            Some(location) if location.file == locations[0].file => {
+                write!(self.f, "  // line {}", location.line)
+            }
+            Some(location) => write!(self.f, "  // {location}"),
+            None => Ok(()),
+        }
+    }
+}
+
+/// As in Rust, the end of a branch or a scope goes without saying if it passes nothing, and so does an empty `else`.
+fn shown_blocks(op: &Op) -> Vec<&[Inst]> {
+    let own = op.label().filter(|_| !matches!(op, Op::Loop { .. }));
+    let is_plain_end = |inst: &Inst| matches!(&inst.op, Op::Break { label, values } if Some(*label) == own && values.is_empty());
+    let blocks = op.blocks().into_iter();
+    let mut blocks: Vec<_> = blocks
+        .map(|block| &block[..block.len() - usize::from(block.last().is_some_and(is_plain_end))])
+        .collect();
+    if matches!(blocks[..], [_, []]) {
+        blocks.pop();
+    }
+    blocks
+}
+
+/// What each value and label is called. It copes with broken IR, which the verifier quotes.
+pub(super) struct Names<'a> {
+    kernel: &'a Kernel,
+    values: HashMap<Value, String>,
+    labels: HashMap<Label, usize>,
+}
+
+impl<'a> Names<'a> {
+    pub(super) fn new(kernel: &'a Kernel) -> Self {
+        let (mut defined, mut constructs, mut targets) = (kernel.params.clone(), Vec::new(), HashSet::new());
+        walk(&kernel.body, &mut |inst| {
+            constructs.extend(inst.op.label());
+            for last in shown_blocks(&inst.op).into_iter().filter_map(<[Inst]>::last) {
+                if let Op::Break { label, .. } | Op::Continue { label, .. } = last.op {
+                    targets.insert(label);
+                }
+            }
+            if !matches!(inst.op, Op::Fused { .. }) {
+                defined.extend(&inst.results);
+            }
+            if let Op::Loop { params, .. } = &inst.op {
+                defined.extend(params);
+            }
+        });
+        let (mut values, mut counts) = (HashMap::new(), HashMap::new());
+        for value in defined {
+            let name = kernel.values.get(value.index()).and_then(|info| info.name.as_deref());
+            let count = *counts.entry(name).and_modify(|count| *count += 1).or_insert(0);
+            values.entry(value).or_insert_with(|| match name {
+                None => format!("%{count}"),
+                Some(name) if count == 0 => format!("%{}", identifier(name)),
+                Some(name) => format!("%{}.{count}", identifier(name)),
+            });
+        }
+        let labels = constructs.into_iter().filter(|label| targets.contains(label)).zip(0..).collect();
+        Self { kernel, values, labels }
+    }
+
+    /// An instruction on one line, without its blocks.
+    pub(super) fn inst(&self, inst: &Inst) -> String {
+        match inst.results.as_slice() {
+            [] => self.op(&inst.op),
+            results => format!("{} = {}", self.definitions(results), self.op(&inst.op)),
+        }
+    }
+
+    fn op(&self, op: &Op) -> String {
+        let v = |value: &Value| self.value(*value);
+        let call = |name: &str| format!("{name} {}", self.uses(&op.operands()));
+        match op {
+            Op::Query(Query::ProgramId(axis)) => format!("program_id {axis}"),
+            Op::Query(Query::ProgramCount(axis)) => format!("program_count {axis}"),
+            Op::Query(query) => word(query),
+            Op::Ring => "ring".into(),
+            Op::Clock => "clock".into(),
+            Op::Reach(_) => call("reach"),
+            Op::Translate { address, rank } => format!("translate {} to rank {}", v(address), v(rank)),
+            Op::Offset { address, element, index } => {
+                format!("offset {} by {} {element}", v(address), v(index))
+            }
+            Op::Disjoint(ranges) => {
+                format!(
+                    "disjoint {}",
+                    list(ranges.iter().map(|(at, n)| format!("{} bytes at {}", v(n), v(at))))
+                )
+            }
+            Op::Unary(op, _) => call(&word(op)),
+            Op::Binary(op, ..) => call(&word(op)),
+            Op::Compare(comparison, ..) => call(&word(comparison)),
+            Op::Fma(..) => call("fma"),
+            Op::Cast(_) => call("cast"),
+            Op::Bitcast(_) => call("bitcast"),
+            Op::Select { .. } => call("select"),
+            Op::Iota(axis) => format!("iota {}", word(axis)),
+            Op::Within { rows, cols } => format!("within {} x {}", v(rows), v(cols)),
+            Op::Permute { tile, by: Permutation { offset, row_step, col_step }, .. } => {
+                format!("permute {}[{offset} + {row_step} * row + {col_step} * col]", v(tile))
+            }
+            Op::Reduce { reduction, along, tile, shape, live } => {
+                let along = along.map(|axis| format!(" along {}", word(axis))).unwrap_or_default();
+                format!("reduce.{} {} of {shape}{along}{}", word(reduction), v(tile), self.live(*shape, live))
+            }
+            Op::Dot(Dot { element, a, b, acc }) => {
+                format!(
+                    "dot ({}) by ({}) onto {}",
+                    self.factor(*element, a),
+                    self.factor(*element, b),
+                    v(acc)
+                )
+            }
+            Op::Load { access, cache } => format!("load{cache} {}", self.access(access)),
+            Op::Store { access, value, cache } => {
+                format!("store{cache} {} to {}", v(value), self.access(access))
+            }
+            Op::Atomic { access, op, ordering, scope } => {
+                format!(
+                    "atomic.{}.{} {} {}",
+                    word(ordering),
+                    word(scope),
+                    self.atomic(op),
+                    self.access(access)
+                )
+            }
+            Op::Fence { ordering, scope } => format!("fence.{}.{}", word(ordering), word(scope)),
+            Op::Wait { address, until, value, scope, .. } => {
+                format!("wait.{} at {} until {} {}", word(scope), v(address), word(until), v(value))
+            }
+            Op::Spin { repeated, step } => match step {
+                SpinStep::Read(value) => format!("spin.read #{} {}", repeated.0, v(value)),
+                SpinStep::Repeat(_) => format!("spin.repeat #{}", repeated.0),
+                step => format!("spin.{} #{}", word(step), repeated.0),
+            },
+            Op::Check { failed, fault } => format!("stop if {} with {}", v(failed), self.fault(fault)),
+            Op::Report { failed, lanes, fault } => {
+                let lanes = lanes.map(|(shape, live)| format!(" in {shape}{}", self.live(shape, &live)));
+                format!("report {} if {}{}", self.fault(fault), v(failed), lanes.unwrap_or_default())
+            }
+            Op::Scope { label, .. } => format!("scope{}", self.label(label)),
+            Op::If { label, condition, .. } => format!("if{} {}", self.label(label), v(condition)),
+            Op::Loop { label, params, inits, .. } => {
+                let param =
+                    |(param, init): (&Value, _)| format!("{} = {}", self.definitions(&[*param]), v(init));
+                format!("loop{} ({})", self.label(label), list(params.iter().zip(inits).map(param)))
+            }
+            Op::Break { label, .. } => call(&format!("break{}", self.label(label))).trim_end().into(),
+            Op::Continue { label, .. } => call(&format!("continue{}", self.label(label))).trim_end().into(),
+            Op::Return => "return".into(),
+            Op::Fused { shape, independent, .. } => match self.kernel_constant(*independent) {
+                Some(Constant { bits: 1, .. }) => format!("fused {shape}"),
+                _ => format!("fused {shape}, one pass if {}", v(independent)),
+            },
+            Op::Barrier => "barrier".into(),
+        }
+    }
+
+    fn atomic(&self, op: &AtomicOp) -> String {
+        let (name, operand) = match *op {
+            AtomicOp::Load => return "load".into(),
+            AtomicOp::CompareExchange { expected, new } => {
+                return format!("compare_exchange {} on", self.uses(&[expected, new]));
+            }
+            AtomicOp::Store(x) => ("store", x),
+            AtomicOp::Add(x) => ("add", x),
+            AtomicOp::Sub(x) => ("sub", x),
+            AtomicOp::And(x) => ("and", x),
+            AtomicOp::Or(x) => ("or", x),
+            AtomicOp::Xor(x) => ("xor", x),
+            AtomicOp::Min(x) => ("min", x),
+            AtomicOp::Max(x) => ("max", x),
+            AtomicOp::Exchange(x) => ("exchange", x),
+        };
+        format!("{name} {} on", self.value(operand))
+    }
+
+    fn access(&self, Access { element, base, lanes }: &Access) -> String {
+        let base = self.value(*base);
+        let Some(lanes) = lanes else { return format!("{element} at {base}") };
+        let addressing = match lanes.addressing {
+            Addressing::Rows { .. } if lanes.shape.rows == 1 => String::new(),
+            Addressing::Rows { stride } => format!(", stride {}", self.value(stride)),
+            Addressing::Indexed { indices } => format!("[{}]", self.value(indices)),
+        };
+        format!("{element}{} at {base}{addressing}{}", lanes.shape, self.live(lanes.shape, &lanes.live))
+    }
+
+    fn factor(&self, element: Scalar, &Factor { source, shape, rows, cols }: &Factor) -> String {
+        let source = match source {
+            Source::Tile(tile) => format!("{} of {shape}", self.value(tile)),
+            Source::Memory { base, stride, cache } => {
+                format!("load{cache} {element}{shape} at {}, stride {}", self.value(base), self.value(stride))
+            }
+        };
+        source + &self.extent(shape, rows, cols)
+    }
+
+    /// Leaves out whatever kills no lane.
+    fn live(&self, shape: Shape, live: &Live) -> String {
+        let mut text = self.extent(shape, live.rows, live.cols);
+        if !self.is(live.mask, 1) {
+            text += &format!(", mask {}", self.value(live.mask));
+        }
+        text
+    }
+
+    fn extent(&self, shape: Shape, rows: Value, cols: Value) -> String {
+        if self.is(rows, shape.rows) && self.is(cols, shape.cols) {
+            String::new()
+        } else if shape.rows == 1 && self.is(rows, 1) {
+            format!(", live {}", self.value(cols))
+        } else {
+            format!(", live {} x {}", self.value(rows), self.value(cols))
+        }
+    }
+
+    fn is(&self, value: Value, bits: u32) -> bool {
+        self.kernel_constant(value).is_some_and(|known| known.bits == bits.into())
+    }
+
+    fn fault(&self, Fault { site, details }: &Fault) -> String {
+        match self.cause(*site) {
+            Some(Cause::Assertion(message)) => format!("assertion({message:?})"),
+            Some(cause @ (Cause::DivisionByZero | Cause::DivisionOverflow | Cause::ZeroStep)) => word(cause),
+            Some(cause) => format!("{}({})", word(cause), self.uses(details)),
+            None => format!("<unknown fault {}>", site.0),
+        }
+    }
+
+    fn cause(&self, site: FaultId) -> Option<&Cause> {
+        self.kernel.faults.get(site.index()).map(|site| &site.cause)
+    }
+
+    /// With a space in front, or nothing if no branch names it.
+    fn label(&self, label: &Label) -> String {
+        self.labels.get(label).map(|index| format!(" @{index}")).unwrap_or_default()
+    }
+
+    fn kernel_constant(&self, value: Value) -> Option<Constant> {
+        self.kernel.values.get(value.index())?.constant
+    }
+
+    pub(super) fn value(&self, value: Value) -> String {
+        let name = self.kernel_constant(value).map(|constant| constant.to_string());
+        name.or_else(|| self.values.get(&value).cloned())
+            .unwrap_or_else(|| format!("<undefined {}>", value.0))
+    }
+
+    fn uses(&self, values: &[Value]) -> String {
+        list(values.iter().map(|value| self.value(*value)))
+    }
+
+    fn definitions(&self, values: &[Value]) -> String {
+        list(values.iter().map(|value| match self.kernel.values.get(value.index()) {
+            Some(info) => format!("{}: {}", self.value(*value), info.ty),
+            None => self.value(*value),
+        }))
+    }
+}
+
+fn list(items: impl Iterator<Item = String>) -> String {
+    items.collect::<Vec<_>>().join(", ")
+}
+
+/// The name of a variant that has no fields, in snake case.
+fn word(variant: impl Debug) -> String {
+    let mut word = String::new();
+    for letter in format!("{variant:?}").chars() {
+        if letter.is_uppercase() && !word.is_empty() {
+            word.push('_');
+        }
+        word.push(letter.to_ascii_lowercase());
+    }
+    word
+}
+
+/// Quotes a name that could be taken for anything else, such as a numbered one.
+fn identifier(name: &str) -> String {
+    let is_plain = |part: &str| {
+        part.starts_with(|letter: char| !letter.is_numeric())
+            && part.chars().all(|letter| letter.is_alphanumeric() || letter == '_')
+    };
+    if name.split('.').all(is_plain) { name.into() } else { format!("{name:?}") }
+}
+
+/// Keeps the user's text on one line and free of control characters.
+pub(super) fn escaped(text: &str) -> String {
+    let escape = |letter: char| match letter {
+        '"' | '\'' => letter.to_string(),
+        _ => letter.escape_debug().to_string(),
+    };
+    text.chars().map(escape).collect()
+}
+
+impl Display for Location {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", escaped(&self.file), self.line)
+    }
+}
+
+impl Display for Scalar {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl Display for Shape {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Shape { rows: 1, cols } => write!(f, "[{cols}]"),
+            Shape { rows, cols } => write!(f, "[{rows}, {cols}]"),
+        }
+    }
+}
+
+impl Display for Type {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.scalar)?;
+        self.shape.map_or(Ok(()), |shape| write!(f, "{shape}"))
+    }
+}
+
+/// As a Rust literal. Only `u64`, the type of every index, has no suffix.
+impl Display for Constant {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Constant { scalar, bits } = *self;
+        match (scalar, self.float()) {
+            (Scalar::Bool, _) => write!(f, "{}", bits != 0),
+            (Scalar::U64, _) => write!(f, "{bits}"),
+            (Scalar::Ptr, _) => write!(f, "{bits:#x}_ptr"),
+            (Scalar::F64, Some(value)) => write!(f, "{value:?}_f64"),
+            (_, Some(value)) => write!(f, "{:?}_{scalar}", value as f32),
+            _ if scalar.is_signed() => write!(f, "{}_{scalar}", self.signed()),
+            _ => write!(f, "{bits}_{scalar}"),
+        }
+    }
+}

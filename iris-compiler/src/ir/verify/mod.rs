@@ -1,0 +1,244 @@
+//! The verifier. It checks these invariants, and never panics:
+//!
+//! * Every handle is in its table. Tiles have from one to [`MAX_TILE_LANES`] lanes and hold no addresses.
+//!   Parameters are scalars of at most 64 bits.
+//! * A value that is not a constant is defined once, and used only later in that block or in blocks inside it.
+//!   The results of a fused group are values of its body, which thereby stay in scope.
+//! * A block ends with its only terminator. A fused body has none, and holds only barriers and lane-wise
+//!   operations of the group's shape.
+//! * A label names one construct. `Break` names an enclosing construct and passes its results; `Continue` names
+//!   an enclosing loop and passes its parameters.
+//! * Operands and results have the types that [`Op`] documents. A scalar may stand for a tile, never the reverse.
+//!
+//! [`verify_lowerable`] adds what the lowerings rely on:
+//!
+//! * Every lane-wise operation on tiles is in a fused group.
+//! * No `Exp`, `Log`, `Tanh` or reduction along an axis is left.
+
+mod types;
+
+use super::print::{Names, escaped};
+use super::{Inst, Kernel, Label, Op, Scalar, Shape, UnaryOp, Value};
+use crate::abi::MAX_TILE_LANES;
+
+/// The first broken invariant of a kernel.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("kernel `{kernel}` is not valid{place}: {problem}")]
+pub struct VerifyError {
+    kernel: String,
+    place: String,
+    problem: String,
+}
+
+impl VerifyError {
+    pub(crate) fn new(kernel: &Kernel, problem: String) -> Self {
+        Self { kernel: escaped(&kernel.name), place: String::new(), problem }
+    }
+
+    /// Blames the pass that was given valid IR and made this of it.
+    pub(crate) fn after(mut self, pass: impl std::fmt::Display) -> Self {
+        self.problem += &format!(" (after the pass `{pass}`: this is a bug in Iris, please report it)");
+        self
+    }
+}
+
+/// Checks that `kernel` is well formed, at any stage.
+pub fn verify(kernel: &Kernel) -> Result<(), VerifyError> {
+    Verifier::run(kernel, false)
+}
+
+/// Checks that `kernel` is well formed, and in the form that the passes leave and the lowerings accept.
+pub fn verify_lowerable(kernel: &Kernel) -> Result<(), VerifyError> {
+    Verifier::run(kernel, true)
+}
+
+/// What is wrong, in words.
+type Checked<T = ()> = Result<T, String>;
+
+macro_rules! ensure {
+    ($condition:expr, $($problem:tt)*) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err(format!($($problem)*));
+        }
+    };
+}
+use ensure;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Reach {
+    Undefined,
+    InScope,
+    OutOfScope,
+}
+
+struct Verifier<'a> {
+    kernel: &'a Kernel,
+    lowerable: bool,
+    values: Vec<Reach>,
+    in_scope: Vec<Value>,
+    labels: std::collections::HashSet<Label>,
+    enclosing: Vec<&'a Inst>,
+    current: Option<&'a Inst>,
+}
+
+impl<'a> Verifier<'a> {
+    fn run(kernel: &'a Kernel, lowerable: bool) -> Result<(), VerifyError> {
+        let mut verifier = Verifier {
+            kernel,
+            lowerable,
+            values: vec![Reach::Undefined; kernel.values.len()],
+            in_scope: Vec::new(),
+            labels: Default::default(),
+            enclosing: Vec::new(),
+            current: None,
+        };
+        verifier.kernel().map_err(|problem| {
+            let mut error = VerifyError::new(kernel, problem);
+            if let Some(inst) = verifier.current {
+                if let Some(location) = kernel.locations.get(inst.location.index()) {
+                    error.place = format!(" at {location}");
+                }
+                error.place += &format!(", in `{}`", Names::new(kernel).inst(inst));
+            }
+            error
+        })
+    }
+
+    fn kernel(&mut self) -> Checked {
+        let kernel = self.kernel;
+        ensure!(!kernel.locations.is_empty(), "it has no location");
+        for site in &kernel.faults {
+            ensure!(site.location.index() < kernel.locations.len(), "a fault's location is not in the table");
+        }
+        for info in &kernel.values {
+            if let Some(constant) = info.constant {
+                let most = if constant.scalar == Scalar::Bool { 1 } else { u128::MAX };
+                let fits =
+                    constant.bits <= most && constant == super::Constant::new(constant.scalar, constant.bits);
+                ensure!(
+                    fits && info.ty == constant.scalar.into(),
+                    "the constant {constant} is no {}",
+                    info.ty
+                );
+            }
+        }
+        for &param in &kernel.params {
+            self.define(param)?;
+            let ty = kernel.type_of(param);
+            let fits = ty.shape.is_none() && ty.scalar.bytes() <= 8;
+            ensure!(fits, "the parameter {} is a {ty}, not a scalar of at most 64 bits", self.name(param));
+        }
+        self.block(&kernel.body, &[])
+    }
+
+    fn block(&mut self, block: &'a [Inst], params: &[Value]) -> Checked {
+        let outer = self.in_scope.len();
+        params.iter().try_for_each(|param| self.define(*param))?;
+        let ends = block.iter().position(|inst| inst.op.is_terminator());
+        ensure!(ends.is_some_and(|at| at + 1 == block.len()), "a block must end with its only terminator");
+        for inst in block {
+            self.inst(inst)?;
+            let loose = self.lowerable && self.kernel.lanewise_shape(inst).is_some();
+            ensure!(!loose, "a lane-wise tile operation is outside any fused group");
+        }
+        self.leave(outer);
+        Ok(())
+    }
+
+    fn inst(&mut self, inst: &'a Inst) -> Checked {
+        self.current = Some(inst);
+        ensure!(inst.location.index() < self.kernel.locations.len(), "its location is not in the table");
+        for operand in inst.op.operands() {
+            let known = self.kernel.values.get(operand.index()).is_some_and(|info| info.constant.is_some());
+            let reach = self.values.get(operand.index());
+            ensure!(known || reach == Some(&Reach::InScope), "{} is not in scope", self.name(operand));
+        }
+        let params = if let Op::Loop { params, .. } = &inst.op { params.as_slice() } else { &[] };
+        inst.results.iter().chain(params).try_for_each(|value| self.definable(*value))?;
+        self.types(inst)?;
+        let is_expandable = matches!(
+            inst.op,
+            Op::Unary(UnaryOp::Exp | UnaryOp::Log | UnaryOp::Tanh, _) | Op::Reduce { along: Some(_), .. }
+        );
+        ensure!(!(self.lowerable && is_expandable), "it must be expanded before it is lowered");
+
+        if let Op::Fused { shape, body, .. } = &inst.op {
+            return self.fused(inst, *shape, body);
+        }
+        if let Some(label) = inst.op.label() {
+            ensure!(label.0 < self.kernel.labels, "its label was never handed out");
+            ensure!(self.labels.insert(label), "its label names another construct too");
+            self.enclosing.push(inst);
+            for block in inst.op.blocks() {
+                self.block(block, params)?;
+                self.current = Some(inst);
+            }
+            self.enclosing.pop();
+        }
+        inst.results.iter().try_for_each(|result| self.define(*result))
+    }
+
+    fn fused(&mut self, group: &'a Inst, shape: Shape, body: &'a [Inst]) -> Checked {
+        let outer = self.in_scope.len();
+        for inst in body {
+            self.inst(inst)?;
+            let belongs = inst.op == Op::Barrier || self.kernel.lanewise_shape(inst) == Some(shape);
+            ensure!(belongs, "it is in a fused group but is not a lane-wise operation on {shape}");
+        }
+        self.current = Some(group);
+        let mut inner: std::collections::HashSet<_> = self.in_scope[outer..].iter().copied().collect();
+        self.leave(outer);
+        for result in &group.results {
+            ensure!(inner.remove(result), "{} is not one more value of its body", self.name(*result));
+            self.values[result.index()] = Reach::InScope;
+            self.in_scope.push(*result);
+        }
+        Ok(())
+    }
+
+    fn definable(&self, value: Value) -> Checked {
+        let info =
+            self.kernel.values.get(value.index()).ok_or("it defines a value that is not in the table")?;
+        let is_new = info.constant.is_none() && self.values[value.index()] == Reach::Undefined;
+        ensure!(is_new, "{} is defined twice", self.name(value));
+        if let Some(shape) = info.ty.shape {
+            check_shape(shape)?;
+            ensure!(info.ty.scalar != Scalar::Ptr, "a tile cannot hold addresses");
+        }
+        Ok(())
+    }
+
+    fn define(&mut self, value: Value) -> Checked {
+        self.definable(value)?;
+        self.values[value.index()] = Reach::InScope;
+        self.in_scope.push(value);
+        Ok(())
+    }
+
+    fn leave(&mut self, outer: usize) {
+        for value in self.in_scope.drain(outer..) {
+            self.values[value.index()] = Reach::OutOfScope;
+        }
+    }
+
+    fn target(&self, label: Label) -> Checked<&'a Inst> {
+        let target = self.enclosing.iter().rev().find(|inst| inst.op.label() == Some(label));
+        Ok(target.ok_or("its label names no enclosing construct")?)
+    }
+
+    /// Slow: for errors only.
+    fn name(&self, value: Value) -> String {
+        Names::new(self.kernel).value(value)
+    }
+}
+
+fn check_shape(shape: Shape) -> Checked {
+    let lanes = u64::from(shape.rows) * u64::from(shape.cols);
+    ensure!(lanes > 0, "a tile must have at least one lane, and {shape} has none");
+    ensure!(
+        lanes <= MAX_TILE_LANES as u64,
+        "a tile of {lanes} lanes is over the limit of {MAX_TILE_LANES}: use smaller tiles and more programs, or a loop"
+    );
+    Ok(())
+}

@@ -1,0 +1,250 @@
+//! The types that each operation takes and gives.
+
+use super::{Checked, Verifier, check_shape, ensure};
+use crate::ir::Scalar::{Bool, Ptr, U64};
+use crate::ir::{Access, Addressing, AtomicOp, Axis, BinaryOp, Fault, FaultId, Inst, Live, Op, Ordering};
+use crate::ir::{Dot, Factor, Query, Scalar, Shape, Source, SpinStep, Type, UnaryOp, Value};
+
+impl Verifier<'_> {
+    /// Every value that `inst` names is known to be in the table.
+    pub(super) fn types(&self, inst: &Inst) -> Checked {
+        let expected = match &inst.op {
+            Op::Scope { .. } => return Ok(()),
+            Op::If { condition, .. } => return self.expect(*condition, Bool, None),
+            Op::Loop { params, inits, .. } => return self.passes(inits, params),
+            Op::Fused { shape, independent, .. } => {
+                return check_shape(*shape).and(self.expect(*independent, Bool, None));
+            }
+            Op::Dot(dot) => Some(self.dot(dot)?),
+            op if op.is_arithmetic() => Some(self.arithmetic(op, self.only_result(inst)?)?),
+            op if op.is_pure() => Some(self.pure(op, self.only_result(inst)?)?),
+            op => self.effect(op)?,
+        };
+        match expected {
+            Some(ty) => {
+                ensure!(self.only_result(inst)? == ty, "its result must be a {ty}");
+            }
+            None => {
+                ensure!(inst.results.is_empty(), "it must have no result");
+            }
+        }
+        Ok(())
+    }
+
+    fn arithmetic(&self, op: &Op, result: Type) -> Checked<Type> {
+        let Type { scalar, shape } = result;
+        let all =
+            |values: &[Value], scalar| values.iter().try_for_each(|value| self.expect(*value, scalar, shape));
+        let source = |value| self.kernel.type_of(value).scalar;
+        let is_defined = match *op {
+            Op::Unary(op, a) => all(&[a], scalar).map(|()| unary_takes(op, scalar))?,
+            Op::Binary(op, a, b) => all(&[a, b], scalar).map(|()| binary_takes(op, scalar))?,
+            Op::Compare(_, a, b) => all(&[a, b], source(a)).map(|()| scalar == Bool)?,
+            Op::Fma(a, b, c) => all(&[a, b, c], scalar).map(|()| scalar.is_float())?,
+            Op::Cast(a) => {
+                all(&[a], source(a)).map(|()| scalar != Ptr && (source(a) != Ptr || result == U64.into()))?
+            }
+            Op::Bitcast(a) => {
+                all(&[a], source(a))?;
+                scalar.is_number() && source(a).is_number() && scalar.bytes() == source(a).bytes()
+            }
+            Op::Select { condition, then, otherwise } => {
+                all(&[condition], Bool)?;
+                all(&[then, otherwise], scalar).map(|()| true)?
+            }
+            Op::Iota(_) => scalar.is_integer() && shape.is_some(),
+            Op::Within { rows, cols } => {
+                self.expect(rows, U64, None)?;
+                self.expect(cols, U64, None).map(|()| scalar == Bool && shape.is_some())?
+            }
+            _ => false,
+        };
+        ensure!(is_defined, "this operation cannot give a {result} from these operands");
+        Ok(result)
+    }
+
+    fn pure(&self, op: &Op, result: Type) -> Checked<Type> {
+        match *op {
+            Op::Query(Query::ProgramId(axis) | Query::ProgramCount(axis)) if axis > 2 => {
+                Err(format!("a grid has the axes 0, 1 and 2, and no axis {axis}"))
+            }
+            Op::Translate { address, rank: index } | Op::Offset { address, index, .. } => {
+                self.expect(address, Ptr, None)?;
+                self.expect(index, U64, None).map(|()| Ptr.into())
+            }
+            Op::Disjoint(ranges) => {
+                for (address, bytes) in ranges {
+                    self.expect(address, Ptr, None)?;
+                    self.expect(bytes, U64, None)?;
+                }
+                Ok(Bool.into())
+            }
+            Op::Permute { tile, from, .. } => {
+                check_shape(from)?;
+                ensure!(result.shape.is_some(), "its result must be a tile");
+                self.expect(tile, result.scalar, Some(from)).map(|()| result)
+            }
+            Op::Reduce { along, tile, shape, live, .. } => {
+                let scalar = result.scalar;
+                ensure!(scalar.is_number() && !scalar.is_half(), "{scalar} cannot be reduced");
+                self.live(shape, live)?;
+                self.expect(tile, scalar, Some(shape))?;
+                let kept = along.map(|axis| if axis == Axis::Cols { shape.rows } else { shape.cols });
+                Ok(Type { scalar, shape: kept.map(Shape::line) })
+            }
+            Op::Ring => Ok(Ptr.into()),
+            Op::Reach(rank) => self.expect(rank, U64, None).map(|()| U64.into()),
+            _ => Ok(U64.into()),
+        }
+    }
+
+    fn dot(&self, dot: &Dot) -> Checked<Type> {
+        let Dot { element, a, b, acc } = *dot;
+        ensure!(element == Scalar::F32 || element.is_half(), "tiles of {element} have no matrix product");
+        for Factor { source, shape, rows, cols } in [a, b] {
+            self.extent(shape, rows, cols)?;
+            match source {
+                Source::Tile(tile) => self.expect(tile, element, Some(shape.laid_out()))?,
+                Source::Memory { base, stride, .. } => {
+                    self.expect(base, Ptr, None)?;
+                    self.expect(stride, U64, None)?;
+                }
+            }
+        }
+        ensure!(a.shape.cols == b.shape.rows, "a {} cannot be multiplied by a {}", a.shape, b.shape);
+        let shape = Some(dot.shape().laid_out());
+        self.expect(acc, Scalar::F32, shape).map(|()| Type { scalar: Scalar::F32, shape })
+    }
+
+    fn effect(&self, op: &Op) -> Checked<Option<Type>> {
+        match op {
+            Op::Load { access, .. } => return self.access(access).map(Some),
+            Op::Store { access, value, .. } => {
+                self.expect(*value, access.element, self.access(access)?.shape)?
+            }
+            Op::Atomic { access, op, ordering, .. } => return self.atomic(access, *op, *ordering),
+            Op::Clock => return Ok(Some(U64.into())),
+            Op::Fence { ordering, .. } => {
+                ensure!(*ordering != Ordering::Relaxed, "a fence must acquire or release");
+            }
+            Op::Wait { address, value, timeout, .. } => {
+                let scalar = self.kernel.type_of(*value).scalar;
+                ensure!(is_word(scalar), "a wait takes a 32- or 64-bit integer, not {scalar}");
+                self.expect(*address, Ptr, None)?;
+                self.expect(*value, scalar, None)?;
+                return self.site(*timeout).map(|()| Some(scalar.into()));
+            }
+            Op::Spin { step: SpinStep::Read(value), .. } => self.expect(*value, U64, None)?,
+            Op::Spin { step: SpinStep::Repeat(timeout), .. } => self.site(*timeout)?,
+            Op::Check { failed, fault } => self.fault(*failed, fault, None)?,
+            Op::Report { failed, lanes, fault } => {
+                lanes.map_or(Ok(()), |(shape, live)| self.live(shape, live))?;
+                self.fault(*failed, fault, lanes.map(|(shape, _)| shape))?;
+            }
+            Op::Break { label, values } => self.passes(values, &self.target(*label)?.results)?,
+            Op::Continue { label, values } => match &self.target(*label)?.op {
+                Op::Loop { params, .. } => self.passes(values, params)?,
+                _ => return Err("its label does not name a loop".into()),
+            },
+            _ => {}
+        }
+        Ok(None)
+    }
+
+    fn atomic(&self, access: &Access, mut op: AtomicOp, ordering: Ordering) -> Checked<Option<Type>> {
+        let ty = self.access(access)?;
+        let is_defined = is_word(ty.scalar) || ty.scalar.is_float() && matches!(op, AtomicOp::Add(_));
+        ensure!(is_defined, "this atomic operation is not defined on {}", ty.scalar);
+        let is_store = matches!(op, AtomicOp::Store(_));
+        ensure!(!(op == AtomicOp::Load && ordering.releases()), "an atomic load cannot release");
+        ensure!(!(is_store && ordering.acquires()), "an atomic store cannot acquire");
+        let mut operands = Vec::new();
+        op.for_each_operand_mut(&mut |operand| operands.push(*operand));
+        operands.into_iter().try_for_each(|operand| self.expect(operand, ty.scalar, ty.shape))?;
+        Ok((!is_store).then_some(ty))
+    }
+
+    /// Gives the type of what is read or written.
+    fn access(&self, access: &Access) -> Checked<Type> {
+        ensure!(access.element != Ptr, "addresses cannot be loaded or stored");
+        self.expect(access.base, Ptr, None)?;
+        if let Some(lanes) = access.lanes {
+            self.live(lanes.shape, lanes.live)?;
+            match lanes.addressing {
+                Addressing::Rows { stride } => self.expect(stride, U64, None)?,
+                Addressing::Indexed { indices } => self.expect(indices, U64, Some(lanes.shape))?,
+            }
+        }
+        Ok(Type { scalar: access.element, shape: access.lanes.map(|lanes| lanes.shape) })
+    }
+
+    fn live(&self, shape: Shape, live: Live) -> Checked {
+        self.extent(shape, live.rows, live.cols)?;
+        self.expect(live.mask, Bool, Some(shape))
+    }
+
+    fn extent(&self, shape: Shape, rows: Value, cols: Value) -> Checked {
+        check_shape(shape)?;
+        for (count, most) in [(rows, shape.rows), (cols, shape.cols)] {
+            self.expect(count, U64, None)?;
+            let fits = self.kernel.constant_of(count).is_none_or(|count| count.bits <= most.into());
+            ensure!(fits, "more lanes are live than {shape} has");
+        }
+        Ok(())
+    }
+
+    fn fault(&self, failed: Value, fault: &Fault, shape: Option<Shape>) -> Checked {
+        self.site(fault.site)?;
+        self.expect(failed, Bool, shape)?;
+        fault.details.iter().try_for_each(|detail| self.expect(*detail, U64, shape))
+    }
+
+    fn site(&self, site: FaultId) -> Checked {
+        ensure!(site.index() < self.kernel.faults.len(), "its fault is not in the table");
+        Ok(())
+    }
+
+    fn passes(&self, values: &[Value], to: &[Value]) -> Checked {
+        ensure!(values.len() == to.len(), "its target takes {} values, not {}", to.len(), values.len());
+        values.iter().zip(to).try_for_each(|(value, to)| {
+            let Type { scalar, shape } = self.kernel.type_of(*to);
+            self.expect(*value, scalar, shape)
+        })
+    }
+
+    fn only_result(&self, inst: &Inst) -> Checked<Type> {
+        ensure!(inst.results.len() == 1, "it must have one result");
+        Ok(self.kernel.type_of(inst.results[0]))
+    }
+
+    fn expect(&self, value: Value, scalar: Scalar, shape: Option<Shape>) -> Checked {
+        let found = self.kernel.type_of(value);
+        let fits = found.scalar == scalar && (found.shape.is_none() || found.shape == shape);
+        ensure!(fits, "{} is a {found} where a {} belongs", self.name(value), Type { scalar, shape });
+        Ok(())
+    }
+}
+
+fn is_word(scalar: Scalar) -> bool {
+    scalar.is_integer() && matches!(scalar.bytes(), 4 | 8)
+}
+
+fn unary_takes(op: UnaryOp, scalar: Scalar) -> bool {
+    use UnaryOp::*;
+    match op {
+        Neg | Abs => scalar.is_number(),
+        Not => scalar.is_integer() || scalar == Bool,
+        CountOnes | LeadingZeros | TrailingZeros => scalar.is_integer(),
+        Floor | Ceil | Trunc | Sqrt | Exp | Log | Tanh => scalar.is_float(),
+    }
+}
+
+fn binary_takes(op: BinaryOp, scalar: Scalar) -> bool {
+    use BinaryOp::*;
+    match op {
+        Add | Sub | Mul | Div | Rem | Min | Max => scalar.is_number(),
+        And | Or | Xor => scalar.is_integer() || scalar == Bool,
+        Shl | Shr | SaturatingAdd | SaturatingSub => scalar.is_integer(),
+        Scale => scalar.is_float() && !scalar.is_half(),
+    }
+}

@@ -1,0 +1,156 @@
+//! Verifies, optimises and emits a module, and turns LLVM's ways of failing into errors.
+
+use std::cell::RefCell;
+use std::ffi::{CStr, c_char, c_void};
+use std::sync::mpsc;
+use std::{ptr, thread};
+
+use inkwell::OptimizationLevel;
+use inkwell::attributes::AttributeLoc;
+use inkwell::context::Context;
+use inkwell::llvm_sys::prelude::LLVMDiagnosticInfoRef;
+use inkwell::llvm_sys::{LLVMDiagnosticSeverity, core, error_handling};
+use inkwell::module::Module;
+use inkwell::passes::PassBuilderOptions;
+use inkwell::support::LLVMString;
+use inkwell::targets::{
+    self, CodeModel, FileType, InitializationConfig, RelocMode, TargetMachine, TargetTriple,
+};
+
+use crate::{Error, Result, Target};
+
+/// The lowerings choose vector widths and unrolling themselves, so all that is left is to clean up after them.
+const PIPELINE: &str = "always-inline,\
+    function(sroa,early-cse,simplifycfg,instcombine<no-verify-fixpoint>,loop-mssa(licm),early-cse<memssa>,\
+    simplifycfg,instcombine<no-verify-fixpoint>,adce),\
+    globaldce";
+
+/// Lowering and LLVM both recurse, and the caller's stack may be small.
+const STACK_BYTES: usize = 64 << 20;
+
+type Fail = Box<dyn FnOnce(Error)>;
+
+thread_local! {
+    /// Ends the job of [`run_isolated`] that this thread is running.
+    static FAIL: RefCell<Option<Fail>> = const { RefCell::new(None) };
+    /// The errors that LLVM has reported in that job, and carried on from.
+    static DIAGNOSTICS: RefCell<Vec<String>> = const { RefCell::new(Vec::new()) };
+}
+
+/// An empty module with the target's triple and data layout.
+pub(crate) fn create_module<'ctx>(
+    context: &'ctx Context,
+    name: &str,
+    target: Target,
+) -> Result<Module<'ctx>> {
+    let machine = Backend::new(target)?.machine;
+    let module = context.create_module(name);
+    module.set_triple(&machine.get_triple());
+    module.set_data_layout(&machine.get_target_data().get_data_layout());
+    Ok(module)
+}
+
+/// LLVM's code generator for one target. Use it inside [`run_isolated`].
+pub(crate) struct Backend {
+    target: Target,
+    machine: TargetMachine,
+}
+
+impl Backend {
+    pub fn new(target: Target) -> Result<Self> {
+        let triple = TargetTriple::create(target.triple());
+        let (processor, features) = (target.processor(), target.features());
+        let level = OptimizationLevel::Default;
+        let machine = targets::Target::from_triple(&triple)
+            .map_err(internal)?
+            .create_target_machine(&triple, processor, &features, level, RelocMode::PIC, CodeModel::Default)
+            .ok_or_else(|| Error::Internal(format!("LLVM has no code generator for {target}")))?;
+        Ok(Self { target, machine })
+    }
+
+    pub fn optimize(&self, module: &Module) -> Result<()> {
+        module.verify().map_err(internal)?;
+        if self.target == Target::HOST {
+            let processor = TargetMachine::get_host_cpu_name().to_string();
+            let tuning = module.get_context().create_string_attribute("tune-cpu", &processor);
+            module
+                .get_functions()
+                .for_each(|function| function.add_attribute(AttributeLoc::Function, tuning));
+        }
+        module.run_passes(PIPELINE, &self.machine, PassBuilderOptions::create()).map_err(internal)
+    }
+
+    /// Takes the module because generating code rewrites it.
+    pub fn emit(&self, module: Module, kind: FileType) -> Result<Vec<u8>> {
+        let buffer = self.machine.write_to_memory_buffer(&module, kind).map_err(internal)?;
+        Ok(buffer.as_slice().to_vec())
+    }
+}
+
+fn internal(message: LLVMString) -> Error {
+    Error::Internal(message.to_string_lossy().trim().into())
+}
+
+/// Runs `job` with a fresh context, on a thread of its own. LLVM must be open.
+///
+/// LLVM ends the process when its handler for fatal errors returns, and cannot be unwound through. So the handler
+/// reports to the caller and parks that thread for good.
+pub(crate) fn run_isolated<T: Send + 'static>(
+    job: impl FnOnce(&Context) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let (sender, receiver) = mpsc::channel();
+    let work = move || {
+        let last_words = sender.clone();
+        FAIL.set(Some(Box::new(move |error| drop(last_words.send(Err(error))))));
+        let context = Context::create();
+        // SAFETY: the context is live, and the handler ignores its user data.
+        unsafe { core::LLVMContextSetDiagnosticHandler(context.raw(), Some(on_diagnostic), ptr::null_mut()) };
+        let result = job(&context);
+        // The caller may exit as soon as it hears, which destroys LLVM's globals.
+        drop(context);
+        let diagnostics = DIAGNOSTICS.take();
+        let _ = sender.send(if diagnostics.is_empty() {
+            result
+        } else {
+            Err(Error::Internal(diagnostics.join("; ")))
+        });
+    };
+    let thread = thread::Builder::new().name("iris-compile".into()).stack_size(STACK_BYTES);
+    thread.spawn(work).map_err(|error| Error::Internal(format!("cannot start a thread: {error}")))?;
+    receiver.recv().unwrap_or_else(|_| Err(Error::Internal("the compiler panicked".into())))
+}
+
+/// Registers the back ends and the handler for fatal errors. The library has just been bound.
+pub(super) fn initialize() {
+    let config = InitializationConfig { disassembler: false, ..InitializationConfig::default() };
+    targets::Target::initialize_x86(&config);
+    targets::Target::initialize_nvptx(&config);
+    targets::Target::initialize_amd_gpu(&config);
+    // SAFETY: the handler is a plain function, and this runs once.
+    unsafe { error_handling::LLVMInstallFatalErrorHandler(Some(on_fatal_error)) };
+}
+
+extern "C" fn on_diagnostic(diagnostic: LLVMDiagnosticInfoRef, _: *mut c_void) {
+    // SAFETY: LLVM passes a live diagnostic, and its description is a C string that is ours to free.
+    unsafe {
+        if core::LLVMGetDiagInfoSeverity(diagnostic) == LLVMDiagnosticSeverity::LLVMDSError {
+            let description = core::LLVMGetDiagInfoDescription(diagnostic);
+            let message = CStr::from_ptr(description).to_string_lossy().trim().into();
+            DIAGNOSTICS.with_borrow_mut(|diagnostics| diagnostics.push(message));
+            core::LLVMDisposeMessage(description);
+        }
+    }
+}
+
+extern "C" fn on_fatal_error(reason: *const c_char) {
+    // SAFETY: LLVM passes a C string.
+    let reason = unsafe { CStr::from_ptr(reason) }.to_string_lossy();
+    let Some(fail) = FAIL.take() else {
+        // Another user of the same library: leave it LLVM's usual ending.
+        return eprintln!("LLVM ERROR: {reason}");
+    };
+    fail(Error::Internal(reason.trim().into()));
+    loop {
+        thread::park();
+    }
+}

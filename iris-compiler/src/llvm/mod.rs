@@ -1,0 +1,15 @@
+//! LLVM, opened at run time: finding it, binding to it, and taking a module to machine code.
+
+mod backend;
+mod library;
+mod link;
+mod locate;
+mod symbols;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use backend::{Backend, create_module, run_isolated};
+pub use library::LlvmVersion;
+pub(crate) use library::{OLDEST_VERSION, open};
+pub(crate) use link::Linker;
+pub(crate) use locate::LibraryFile;

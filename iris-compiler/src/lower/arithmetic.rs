@@ -1,0 +1,183 @@
+//! The IR's pure operations, on scalars and on vectors of any width.
+
+use inkwell::values::{BasicValue, FastMathFlags};
+use inkwell::{FloatPredicate, IntPredicate};
+
+use super::emit::{Emitter, Val, lanes_of};
+use crate::ir::{BinaryOp, Comparison, Scalar, UnaryOp};
+
+impl<'c> Emitter<'c> {
+    pub fn unary(&self, op: UnaryOp, scalar: Scalar, x: Val<'c>) -> Val<'c> {
+        // The flag would make zero, or the least integer, give poison.
+        let total = |name| self.intrinsic(name, &[x.get_type()], &[x, self.bool(false)]);
+        match op {
+            UnaryOp::Neg if scalar.is_half() => self.xor(x, 0x8000),
+            UnaryOp::Abs if scalar.is_half() => self.and(x, 0x7fff),
+            _ if scalar.is_half() => self.narrow(scalar, self.unary(op, Scalar::F32, self.widen(scalar, x))),
+            UnaryOp::Neg => match x {
+                Val::FloatValue(float) => self.built(self.builder.build_float_neg(float, ""), x.get_type()),
+                Val::VectorValue(floats) if scalar.is_float() => {
+                    self.built(self.builder.build_float_neg(floats, ""), x.get_type())
+                }
+                _ => self.neg(x),
+            },
+            UnaryOp::Abs if scalar.is_float() => self.lanewise("llvm.fabs", [x]),
+            UnaryOp::Abs if scalar.is_signed() => total("llvm.abs"),
+            UnaryOp::Abs => x,
+            UnaryOp::Not => self.not(x),
+            UnaryOp::CountOnes => self.lanewise("llvm.ctpop", [x]),
+            UnaryOp::LeadingZeros => total("llvm.ctlz"),
+            UnaryOp::TrailingZeros => total("llvm.cttz"),
+            UnaryOp::Floor => self.lanewise("llvm.floor", [x]),
+            UnaryOp::Ceil => self.lanewise("llvm.ceil", [x]),
+            UnaryOp::Trunc => self.lanewise("llvm.trunc", [x]),
+            UnaryOp::Sqrt => self.lanewise("llvm.sqrt", [x]),
+            UnaryOp::Exp | UnaryOp::Log | UnaryOp::Tanh => self.unexpected(format!("{op:?}"), x.get_type()),
+        }
+    }
+
+    pub fn binary(&self, op: BinaryOp, scalar: Scalar, x: Val<'c>, y: Val<'c>) -> Val<'c> {
+        if scalar.is_half() {
+            self.narrow(
+                scalar,
+                self.float_binary(op, Scalar::F32, self.widen(scalar, x), self.widen(scalar, y)),
+            )
+        } else if scalar.is_float() {
+            self.float_binary(op, scalar, x, y)
+        } else {
+            self.integer_binary(op, scalar, x, y)
+        }
+    }
+
+    fn float_binary(&self, op: BinaryOp, scalar: Scalar, x: Val<'c>, y: Val<'c>) -> Val<'c> {
+        // `minnum` would let a signalling NaN win.
+        let either_zero = |name| {
+            let result = self.lanewise(name, [x, y]);
+            let call = result.as_instruction_value();
+            call.map(|call| self.ok(call.set_fast_math_flags(FastMathFlags::NoSignedZeros)));
+            result
+        };
+        match op {
+            BinaryOp::Add => self.fadd(x, y),
+            BinaryOp::Sub => self.fsub(x, y),
+            BinaryOp::Mul => self.fmul(x, y),
+            BinaryOp::Div => self.fdiv(x, y),
+            BinaryOp::Rem => self.each_lane([x, y], |operands| self.float_remainder(scalar, operands)),
+            BinaryOp::Min => either_zero("llvm.minimumnum"),
+            BinaryOp::Max => either_zero("llvm.maximumnum"),
+            BinaryOp::Scale => self.scale(scalar, self.broadcast([x, y])),
+            _ => self.unexpected(format!("{op:?} of floats"), x.get_type()),
+        }
+    }
+
+    /// One instruction with AVX-512. Elsewhere it takes two factors to reach subnormals and infinity.
+    fn scale(&self, scalar: Scalar, [x, power]: [Val<'c>; 2]) -> Val<'c> {
+        let (suffix, fraction_bits, bias) =
+            if scalar == Scalar::F64 { ("pd", 52, 1023) } else { ("ps", 23, 127) };
+        let lanes = lanes_of(x.get_type()).unwrap_or(1);
+        if self.target.vector_bytes() == 64 && lanes * scalar.bytes() == 64 {
+            let (every_lane, current_rounding) = (self.const_int(self.int(lanes), u128::MAX), self.u32(4));
+            let name = format!("llvm.x86.avx512.mask.scalef.{suffix}.512");
+            return self.intrinsic(&name, &[], &[x, power, x, every_lane, current_rounding]);
+        }
+        // Floats of this size have no fraction, so the sum's low bits are the power and both factors' biases.
+        let rounder = self.const_float(x.get_type(), ((3_u64 << (fraction_bits - 1)) + 2 * bias) as f64);
+        let bits = |float| self.reinterpret(float, self.int(8 * scalar.bytes()));
+        let both = self.shl(bits(self.fadd(power, rounder)), fraction_bits);
+        // The last factor goes half of the way to zero or to infinity, which leaves the first product exact.
+        let [down, up] = [bias / 2, bias + bias / 2]
+            .map(|exponent| self.const_int(both.get_type(), (exponent << fraction_bits).into()));
+        let last = self.select(self.slt(bits(power), 0), down, up);
+        [self.sub(both, last), last]
+            .into_iter()
+            .fold(x, |x, factor| self.fmul(x, self.bitcast(factor, x.get_type())))
+    }
+
+    fn integer_binary(&self, op: BinaryOp, scalar: Scalar, x: Val<'c>, y: Val<'c>) -> Val<'c> {
+        let amount = || self.and(y, u64::from(8 * scalar.bytes() - 1));
+        match (op, scalar.is_signed()) {
+            (BinaryOp::Add, _) => self.add(x, y),
+            (BinaryOp::Sub, _) => self.sub(x, y),
+            (BinaryOp::Mul, _) => self.mul(x, y),
+            (BinaryOp::Div | BinaryOp::Rem, _) => self.divide(op, scalar, x, y),
+            (BinaryOp::And, _) => self.and(x, y),
+            (BinaryOp::Or, _) => self.or(x, y),
+            (BinaryOp::Xor, _) => self.xor(x, y),
+            (BinaryOp::Shl, _) => self.shl(x, amount()),
+            (BinaryOp::Shr, true) => self.ashr(x, amount()),
+            (BinaryOp::Shr, false) => self.lshr(x, amount()),
+            (BinaryOp::Min, true) => self.smin(x, y),
+            (BinaryOp::Min, false) => self.umin(x, y),
+            (BinaryOp::Max, true) => self.smax(x, y),
+            (BinaryOp::Max, false) => self.umax(x, y),
+            (BinaryOp::SaturatingAdd, true) => self.lanewise("llvm.sadd.sat", [x, y]),
+            (BinaryOp::SaturatingAdd, false) => self.lanewise("llvm.uadd.sat", [x, y]),
+            (BinaryOp::SaturatingSub, true) => self.lanewise("llvm.ssub.sat", [x, y]),
+            (BinaryOp::SaturatingSub, false) => self.lanewise("llvm.usub.sat", [x, y]),
+            (BinaryOp::Scale, _) => self.unexpected("Scale of integers", x.get_type()),
+        }
+    }
+
+    /// Divides by one wherever the division would trap.
+    fn divide(&self, op: BinaryOp, scalar: Scalar, x: Val<'c>, y: Val<'c>) -> Val<'c> {
+        let mut traps = self.eq(y, 0);
+        if scalar.is_signed() {
+            let least = self.const_int(x.get_type(), 1 << (8 * scalar.bytes() - 1));
+            traps = self.or(traps, self.and(self.eq(x, least), self.eq(self.not(y), 0)));
+        }
+        let y = self.select(self.not(traps), y, 1);
+        if scalar.bytes() == 16 {
+            let quotient = self.each_lane([x, y], |operands| self.wide_quotient(scalar, operands));
+            return if op == BinaryOp::Div { quotient } else { self.sub(x, self.mul(quotient, y)) };
+        }
+        match (op, scalar.is_signed()) {
+            (BinaryOp::Div, true) => self.sdiv(x, y),
+            (BinaryOp::Div, false) => self.udiv(x, y),
+            (_, true) => self.srem(x, y),
+            (_, false) => self.urem(x, y),
+        }
+    }
+
+    pub fn compare(&self, comparison: Comparison, scalar: Scalar, x: Val<'c>, y: Val<'c>) -> Val<'c> {
+        use {FloatPredicate as F, IntPredicate as I};
+        let (float, signed, unsigned) = match comparison {
+            Comparison::Eq => (F::OEQ, I::EQ, I::EQ),
+            Comparison::Ne => (F::UNE, I::NE, I::NE),
+            Comparison::Lt => (F::OLT, I::SLT, I::ULT),
+            Comparison::Le => (F::OLE, I::SLE, I::ULE),
+            Comparison::Gt => (F::OGT, I::SGT, I::UGT),
+            Comparison::Ge => (F::OGE, I::SGE, I::UGE),
+        };
+        if scalar.is_float() {
+            self.fcmp(float, self.widen(scalar, x), self.widen(scalar, y))
+        } else {
+            self.icmp(if scalar.is_signed() { signed } else { unsigned }, x, y)
+        }
+    }
+
+    pub fn fma(&self, scalar: Scalar, operands: [Val<'c>; 3]) -> Val<'c> {
+        let operands = operands.map(|x| self.widen(scalar, x));
+        let lacks_instruction = self.target.cpu_level().is_some_and(|level| !level.has("fma"));
+        if lacks_instruction && scalar != Scalar::F64 {
+            self.narrow(scalar, self.fma_by_doubles(operands))
+        } else {
+            self.narrow(scalar, self.lanewise("llvm.fma", operands))
+        }
+    }
+
+    /// An `f32` FMA in vector instructions, where LLVM would call libm for each lane. The product is exact as an
+    /// `f64`, and an inexact sum is moved to its odd neighbour, so that rounding it again gives the right result.
+    fn fma_by_doubles(&self, operands: [Val<'c>; 3]) -> Val<'c> {
+        let [a, b, c] = self.broadcast(operands).map(|x| self.cast(Scalar::F32, Scalar::F64, x));
+        let product = self.fmul(a, b);
+        let sum = self.fadd(product, c);
+        // Knuth's two-sum.
+        let from_c = self.fsub(sum, product);
+        let error = self.fadd(self.fsub(product, self.fsub(sum, from_c)), self.fsub(c, from_c));
+
+        let [bits, error_bits] = [sum, error].map(|x| self.reinterpret(x, self.int(64)));
+        let towards_zero = self.sub(bits, self.lshr(self.xor(bits, error_bits), 63));
+        let odd = self.select(self.fcmp(FloatPredicate::ONE, error, 0.0), self.or(towards_zero, 1), bits);
+        self.cast(Scalar::F64, Scalar::F32, self.reinterpret(odd, self.ty(Scalar::F64)))
+    }
+}

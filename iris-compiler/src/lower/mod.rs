@@ -1,0 +1,49 @@
+//! Tile IR to LLVM IR.
+//!
+//! [`emit`], [`flow`] and [`memory`] wrap LLVM's builder. [`arithmetic`], [`cast`] and [`division`] give the pure
+//! operations their exact meaning. [`program`] walks a kernel, and leaves tiles and memory to [`cpu`] or [`gpu`].
+
+mod arithmetic;
+mod cast;
+mod cpu;
+mod division;
+mod emit;
+mod flow;
+mod gpu;
+mod lines;
+mod memory;
+mod program;
+mod spin;
+
+use inkwell::context::Context;
+use inkwell::module::Module;
+
+use crate::ir::Kernel;
+use crate::{Result, Target};
+
+/// A kernel as an LLVM module. The other fields are those of [`Compiled`](crate::Compiled).
+pub struct Lowered<'c> {
+    pub module: Module<'c>,
+    pub entry: String,
+    pub threads: u32,
+    pub scratch_bytes: usize,
+    pub shared_bytes: usize,
+}
+
+/// Lowers a kernel that has been through the passes. Its faults will carry `fingerprint`.
+pub fn lower<'c>(
+    context: &'c Context,
+    kernel: &Kernel,
+    fingerprint: u64,
+    target: Target,
+) -> Result<Lowered<'c>> {
+    match target.warp() {
+        Some(warp) => gpu::lower(context, kernel, fingerprint, target, warp.width()),
+        None => cpu::lower(context, kernel, fingerprint, target),
+    }
+}
+
+/// The kernel's name as a symbol that every assembler takes and no library defines.
+fn entry_name(kernel: &Kernel) -> String {
+    format!("iris_kernel_{}", kernel.name.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_"))
+}

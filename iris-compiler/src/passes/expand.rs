@@ -1,0 +1,107 @@
+//! Rewrites the operations that no lowering knows: `exp`, `log`, `tanh` and reductions along an axis.
+
+use crate::ir::{Axis, BinaryOp, Block, Builder, Constant, Inst, Kernel, Live, Op, Permutation, Reduction};
+use crate::ir::{Scalar, Shape, Type, Value};
+use crate::math;
+
+pub(super) fn run(kernel: Kernel) -> Kernel {
+    let (mut builder, body) = Builder::reopen(kernel);
+    expand_block(&mut builder, body);
+    builder.finish()
+}
+
+fn expand_block(builder: &mut Builder, block: Block) {
+    for mut inst in block {
+        for inner in inst.op.blocks_mut() {
+            builder.open_block();
+            expand_block(builder, std::mem::take(inner));
+            *inner = builder.close_block();
+        }
+        builder.location = inst.location;
+        let expansion = match inst.op {
+            Op::Unary(function, x) => math::emit(builder, function, x),
+            Op::Reduce { reduction, along: Some(axis), tile, shape, live } => {
+                Some(reduce_along(builder, reduction, axis, tile, shape, live))
+            }
+            _ => None,
+        };
+        match expansion {
+            Some(value) => define_as(builder, inst, value),
+            None => builder.kernel.body.push(inst),
+        }
+    }
+}
+
+/// Makes `value`, which the last instruction gives, the result of `original`.
+fn define_as(builder: &mut Builder, original: Inst, value: Value) {
+    let is_same_type = builder.kernel.type_of(value) == builder.kernel.type_of(original.results[0]);
+    match builder.kernel.body.last_mut() {
+        Some(last) if is_same_type && last.results == [value] => last.results = original.results,
+        _ => builder.push(Op::Cast(value), original.results),
+    }
+}
+
+/// Halves the tile along `axis` until one lane is left of each row or column: the order of [`Reduction::Sum`].
+fn reduce_along(
+    builder: &mut Builder,
+    reduction: Reduction,
+    axis: Axis,
+    tile: Value,
+    shape: Shape,
+    live: Live,
+) -> Value {
+    let scalar = builder.scalar_of(tile);
+    let (mut length, kept) =
+        if axis == Axis::Cols { (shape.cols, shape.rows) } else { (shape.rows, shape.cols) };
+    if kept == 1 {
+        return builder.value(Op::Reduce { reduction, along: None, tile, shape, live }, scalar);
+    }
+    let [least, greatest] = Constant::extremes(scalar);
+    let (combine, identity) = match reduction {
+        Reduction::Sum if scalar.is_float() => (BinaryOp::Add, Constant::rounded(scalar, -0.0)),
+        Reduction::Sum => (BinaryOp::Add, Constant::new(scalar, 0)),
+        Reduction::Min => (BinaryOp::Min, greatest),
+        Reduction::Max => (BinaryOp::Max, least),
+    };
+    let identity = builder.constant(identity);
+    let shape_of = |length| match axis {
+        Axis::Cols => Shape { rows: kept, cols: length },
+        Axis::Rows => Shape { rows: length, cols: kept },
+    };
+
+    let inside = within(builder, shape, live.rows, live.cols);
+    let is_live = builder.binary(BinaryOp::And, inside, live.mask);
+    let mut tile = builder.select(is_live, tile, identity);
+    loop {
+        let (from, half) = (shape_of(length), length.next_power_of_two().div_ceil(2));
+        // The last round also lays its results out in one row.
+        let to = if half == 1 { Shape::line(kept) } else { shape_of(half) };
+        let (row_step, col_step) = if half == 1 && axis == Axis::Cols { (0, length) } else { (from.cols, 1) };
+        let slice = |builder: &mut Builder, offset| {
+            let by = Permutation { offset, row_step, col_step };
+            builder.value(Op::Permute { tile, from, by }, Type { scalar, shape: Some(to) })
+        };
+        let mut combined = slice(builder, 0);
+        if length > 1 {
+            let mut upper = slice(builder, if axis == Axis::Cols { half } else { half * kept });
+            if length < 2 * half {
+                let real = shape_of(length - half);
+                let [rows, cols] = [real.rows, real.cols].map(|count| builder.constant(u64::from(count)));
+                let is_real = within(builder, to, rows, cols);
+                upper = builder.select(is_real, upper, identity);
+            }
+            combined = builder.binary(combine, combined, upper);
+        }
+        (tile, length) = (combined, half);
+        if length == 1 {
+            break;
+        }
+    }
+    // Where every lane is a NaN, the identity has yet to win.
+    let needs_identity = scalar.is_float() && reduction != Reduction::Sum;
+    if needs_identity { builder.binary(combine, tile, identity) } else { tile }
+}
+
+fn within(builder: &mut Builder, shape: Shape, rows: Value, cols: Value) -> Value {
+    builder.value(Op::Within { rows, cols }, Type { scalar: Scalar::Bool, shape: Some(shape) })
+}

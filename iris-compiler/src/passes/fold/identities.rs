@@ -1,0 +1,255 @@
+//! The rules that replace a pure operation with something simpler. A constant is on the right wherever it can be.
+
+use super::evaluate;
+use super::values::Values;
+use crate::ir::{Axis, BinaryOp, Comparison, Constant, Op, Permutation, Query, Scalar, Type, UnaryOp, Value};
+use crate::ir::{Dot, Factor, Source};
+
+/// How many definitions deep [`Values::at_most`] looks.
+const BOUND_DEPTH: u32 = 4;
+/// The longest chain of offsets that a translation moves ahead of.
+const MAX_OFFSETS: usize = 8;
+
+impl Values {
+    pub(super) fn simplify(&mut self, op: &Op, ty: Type) -> Option<Value> {
+        if let Some(constant) = self.evaluate(op, ty) {
+            return Some(self.builder.constant(constant));
+        }
+        match *op {
+            Op::Unary(op @ (UnaryOp::Neg | UnaryOp::Not), a) => match *self.definition(a)? {
+                Op::Unary(inner, original) if inner == op => Some(original),
+                _ => None,
+            },
+            Op::Binary(op, a, b) if ty.scalar.is_float() => self.float_identity(op, a, b),
+            Op::Binary(op, a, b) => self.integer_identity(op, a, b),
+            Op::Compare(comparison, a, b) => {
+                self.outcome(comparison, a, b).map(|holds| self.builder.constant(holds))
+            }
+            Op::Cast(a) | Op::Bitcast(a) if self.type_of(a).scalar == ty.scalar => Some(a),
+            Op::Cast(a) => match *self.definition(a)? {
+                Op::Cast(original)
+                    if self.type_of(original) == ty && holds_all(self.type_of(a).scalar, ty.scalar) =>
+                {
+                    Some(original)
+                }
+                _ => None,
+            },
+            Op::Bitcast(a) => match *self.definition(a)? {
+                Op::Bitcast(original) => Some(self.pure(Op::Bitcast(original), ty)),
+                _ => None,
+            },
+            Op::Select { condition, then, otherwise } => self.select_identity(condition, then, otherwise, ty),
+            Op::Offset { address, index, .. } => self.is(index, 0).then_some(address),
+            Op::Reach(rank) => (self.definition(rank) == Some(&Op::Query(Query::Rank)))
+                .then(|| self.pure(Op::Query(Query::WorldSize), ty)),
+            Op::Translate { address, rank } => self.translation_identity(address, rank),
+            Op::Permute { tile, from, by: Permutation { offset, row_step, col_step } } => {
+                let stays = offset == 0
+                    && (from.rows == 1 || row_step == from.cols)
+                    && (from.cols == 1 || col_step == 1);
+                (self.type_of(tile).shape.is_none() || ty.shape == Some(from) && stays).then_some(tile)
+            }
+            Op::Dot(dot) => {
+                let simpler = Dot { a: self.unfilled(dot.a), b: self.unfilled(dot.b), ..dot };
+                (simpler != dot).then(|| self.pure(Op::Dot(simpler), ty))
+            }
+            _ => None,
+        }
+    }
+
+    /// A factor whose dead lanes were filled with zeros, as it was before: they count as zeros anyway.
+    fn unfilled(&self, factor: Factor) -> Factor {
+        let Factor { source, shape, rows, cols } = factor;
+        if let Source::Tile(filled) = source
+            && shape == shape.laid_out()
+            && self.is(rows, shape.rows.into())
+            && self.is(cols, shape.cols.into())
+            && let Some(&Op::Select { condition, then, otherwise }) = self.definition(filled)
+            && let Some(&Op::Within { rows, cols }) = self.definition(condition)
+            && self.is(otherwise, 0)
+            && self.at_most(rows, factor.rows, BOUND_DEPTH)
+            && self.at_most(cols, factor.cols, BOUND_DEPTH)
+        {
+            return Factor { source: Source::Tile(then), shape, rows, cols };
+        }
+        factor
+    }
+
+    fn evaluate(&self, op: &Op, ty: Type) -> Option<Constant> {
+        let known = |value| self.constant_of(value);
+        match *op {
+            Op::Unary(op, a) => evaluate::unary(op, known(a)?),
+            Op::Binary(op, a, b) => evaluate::binary(op, known(a)?, known(b)?),
+            Op::Compare(comparison, a, b) => Some(evaluate::compare(comparison, known(a)?, known(b)?).into()),
+            Op::Fma(a, b, c) => evaluate::fma(known(a)?, known(b)?, known(c)?),
+            Op::Cast(a) => Some(evaluate::cast(known(a)?, ty.scalar)),
+            Op::Bitcast(a) => Some(Constant::new(ty.scalar, known(a)?.bits)),
+            Op::Iota(axis) => {
+                let count = if axis == Axis::Rows { ty.shape?.rows } else { ty.shape?.cols };
+                (count == 1).then_some(Constant::new(ty.scalar, 0))
+            }
+            Op::Within { rows, cols } if self.is(rows, 0) || self.is(cols, 0) => Some(false.into()),
+            Op::Within { rows, cols } => {
+                let shape = ty.shape?;
+                (known(rows)?.bits >= shape.rows.into() && known(cols)?.bits >= shape.cols.into())
+                    .then_some(true.into())
+            }
+            _ => None,
+        }
+    }
+
+    /// Only those that hold for NaN, the infinities and both zeros.
+    fn float_identity(&self, op: BinaryOp, a: Value, b: Value) -> Option<Value> {
+        let neutral = match op {
+            BinaryOp::Min | BinaryOp::Max => return (a == b).then_some(a),
+            BinaryOp::Add => -0.0,
+            BinaryOp::Sub => 0.0,
+            BinaryOp::Mul | BinaryOp::Div => 1.0,
+            _ => return None,
+        };
+        let b = self.constant_of(b)?;
+        (b == Constant::rounded(b.scalar, neutral)).then_some(a)
+    }
+
+    fn integer_identity(&mut self, op: BinaryOp, a: Value, b: Value) -> Option<Value> {
+        use BinaryOp::*;
+        let scalar = self.type_of(a).scalar;
+        let ones = if scalar == Scalar::Bool { 1 } else { Constant::new(scalar, u128::MAX).bits };
+        let has_b = |op| matches!(self.definition(a), Some(&Op::Binary(inner, x, y)) if inner == op && (x == b || y == b));
+        let has_a = |op| matches!(self.definition(b), Some(&Op::Binary(inner, x, y)) if inner == op && (x == a || y == a));
+        Some(match op {
+            Add | Sub | Or | Xor | Shl | Shr | SaturatingAdd | SaturatingSub if self.is(b, 0) => a,
+            Mul | Div if self.is(b, 1) => a,
+            Mul | And if self.is(b, 0) => b,
+            And if self.is(b, ones) => a,
+            Or if self.is(b, ones) => b,
+            And | Or | Min | Max if a == b || has_b(op) => a,
+            And | Or | Min | Max if has_a(op) => b,
+            Min if self.at_most(a, b, BOUND_DEPTH) => a,
+            Min if self.at_most(b, a, BOUND_DEPTH) => b,
+            Max if self.at_most(a, b, BOUND_DEPTH) => b,
+            Max if self.at_most(b, a, BOUND_DEPTH) => a,
+            Sub | Xor | SaturatingSub if a == b => self.builder.constant(Constant::new(scalar, 0)),
+            Rem if self.is(b, 1) => self.builder.constant(Constant::new(scalar, 0)),
+            _ => return None,
+        })
+    }
+
+    fn select_identity(
+        &mut self,
+        condition: Value,
+        then: Value,
+        otherwise: Value,
+        ty: Type,
+    ) -> Option<Value> {
+        if self.is(condition, 1) || then == otherwise {
+            return Some(then);
+        }
+        if self.is(condition, 0) {
+            return Some(otherwise);
+        }
+        match ty.scalar {
+            Scalar::Bool if self.is(otherwise, 0) => {
+                Some(self.pure(Op::Binary(BinaryOp::And, condition, then), ty))
+            }
+            Scalar::Bool if self.is(then, 1) => {
+                Some(self.pure(Op::Binary(BinaryOp::Or, condition, otherwise), ty))
+            }
+            _ => None,
+        }
+    }
+
+    /// Translating before offsetting lets every slice of a view share one translation.
+    fn translation_identity(&mut self, address: Value, rank: Value) -> Option<Value> {
+        if self.definition(rank) == Some(&Op::Query(Query::Rank)) {
+            return Some(address);
+        }
+        let mut offsets = Vec::new();
+        let mut base = address;
+        while let Some(&Op::Offset { address, element, index }) = self.definition(base) {
+            if offsets.len() == MAX_OFFSETS {
+                return None;
+            }
+            offsets.push((element, index));
+            base = address;
+        }
+        if offsets.is_empty() {
+            return None;
+        }
+        let translated = self.pure(Op::Translate { address: base, rank }, Scalar::Ptr.into());
+        let offset =
+            |address, (element, index)| self.pure(Op::Offset { address, element, index }, Scalar::Ptr.into());
+        Some(offsets.into_iter().rev().fold(translated, offset))
+    }
+
+    /// The outcome of a comparison, if it is the same in every run and every lane.
+    fn outcome(&self, comparison: Comparison, a: Value, b: Value) -> Option<bool> {
+        if self.type_of(a).scalar.is_float() {
+            return None;
+        }
+        if a == b {
+            return Some(comparison.holds(0, 0));
+        }
+        if self.below(a, b) || self.below(b, a) {
+            return Some(if self.below(a, b) { comparison.holds(0, 1) } else { comparison.holds(1, 0) });
+        }
+        match comparison {
+            Comparison::Le | Comparison::Gt if self.at_most(a, b, BOUND_DEPTH) => {
+                Some(comparison == Comparison::Le)
+            }
+            Comparison::Ge | Comparison::Lt if self.at_most(b, a, BOUND_DEPTH) => {
+                Some(comparison == Comparison::Ge)
+            }
+            _ => None,
+        }
+    }
+
+    /// Whether `a < b` because `b` counts ranks or programs, which settles the check of a rank like `(rank + 1) % n`.
+    fn below(&self, a: Value, b: Value) -> bool {
+        let index = match self.definition(b) {
+            Some(Op::Query(Query::WorldSize)) => Query::Rank,
+            Some(&Op::Query(Query::ProgramCount(axis))) => Query::ProgramId(axis),
+            _ => return false,
+        };
+        match self.definition(a) {
+            Some(Op::Query(query)) => *query == index,
+            Some(&Op::Binary(BinaryOp::Rem, _, divisor)) => divisor == b,
+            _ => self.is(a, 0),
+        }
+    }
+
+    /// Whether `a <= b` for certain, for integers. Counts of live lanes are chains of `Min`.
+    fn at_most(&self, a: Value, b: Value, depth: u32) -> bool {
+        let scalar = self.type_of(a).scalar;
+        if !scalar.is_integer() {
+            return false;
+        }
+        let [least, greatest] = Constant::extremes(scalar);
+        let (highest_a, lowest_b) =
+            (self.constant_of(a).unwrap_or(greatest), self.constant_of(b).unwrap_or(least));
+        if a == b || evaluate::compare(Comparison::Le, highest_a, lowest_b) {
+            return true;
+        }
+        let Some(depth) = depth.checked_sub(1) else { return false };
+        let from_a = match self.definition(a) {
+            Some(&Op::Binary(BinaryOp::Min, x, y)) => self.at_most(x, b, depth) || self.at_most(y, b, depth),
+            Some(&Op::Select { then, otherwise, .. }) => {
+                self.at_most(then, b, depth) && self.at_most(otherwise, b, depth)
+            }
+            Some(&Op::Binary(BinaryOp::SaturatingSub, x, _)) => {
+                !scalar.is_signed() && self.at_most(x, b, depth)
+            }
+            _ => false,
+        };
+        from_a
+            || matches!(self.definition(b), Some(&Op::Binary(BinaryOp::Min, x, y))
+                if self.at_most(a, x, depth) && self.at_most(a, y, depth))
+    }
+}
+
+/// Whether every `narrow` comes back unchanged from a cast to `wide`.
+fn holds_all(wide: Scalar, narrow: Scalar) -> bool {
+    let is_same_kind = wide.is_integer() && (narrow.is_integer() || narrow == Scalar::Bool);
+    is_same_kind && wide.bytes() >= narrow.bytes()
+        || wide.is_float() && narrow.is_float() && wide.bytes() > narrow.bytes()
+}

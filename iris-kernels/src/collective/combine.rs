@@ -1,0 +1,149 @@
+//! How a reduction combines values, and in which type.
+
+use iris::prelude::*;
+
+/// What a reduction computes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ReduceOp {
+    /// The sum. Integers wrap.
+    Sum,
+    /// The product. Integers wrap.
+    Product,
+    /// The least. A NaN loses.
+    Min,
+    /// The greatest. A NaN loses.
+    Max,
+    /// The sum in the [`Reducible::Accumulator`], divided by the number of members. Integers round toward zero.
+    Average,
+}
+
+impl ReduceOp {
+    pub(super) const ALL: [Self; 5] = [Self::Sum, Self::Product, Self::Min, Self::Max, Self::Average];
+}
+
+/// A type that collectives reduce: every [`Number`].
+pub trait Reducible: Number {
+    /// The type of the running total: `f32` for `f16` and `bf16`, 32 bits for narrower integers, and else the type
+    /// itself. A result is rounded once, at the end.
+    type Accumulator: Accumulator + Reducible;
+}
+
+/// A type in which reductions keep their running total.
+#[iris_fn]
+pub trait Accumulator: Number {
+    /// Combines two tiles, lane by lane. For [`ReduceOp::Average`] it adds.
+    fn combine<const R: usize, const C: usize>(
+        a: Tile<Self, R, C>,
+        b: Tile<Self, R, C>,
+        #[comptime] op: ReduceOp,
+    ) -> Tile<Self, R, C>;
+
+    /// Combines `tile` into the elements of `totals` from `at` on, while others do the same. It orders nothing else.
+    #[doc(hidden)]
+    fn combine_atomically<const N: usize>(
+        totals: View<Self>,
+        at: usize,
+        tile: Tile<Self, N>,
+        #[comptime] op: ReduceOp,
+    );
+}
+
+/// Turns the running total of `members` values into the result.
+#[iris_fn]
+pub(super) fn finish<A: Accumulator, const R: usize, const C: usize>(
+    total: Tile<A, R, C>,
+    members: usize,
+    #[comptime] op: ReduceOp,
+) -> Tile<A, R, C> {
+    if comptime!(op == ReduceOp::Average) { total / members.cast::<A>() } else { total }
+}
+
+/// As [`Accumulator::combine_atomically`], for operations that the hardware lacks. `Bits` has the size of `A`.
+#[iris_fn]
+fn combine_by_exchange<A: Accumulator, Bits: AtomicInteger, const N: usize>(
+    totals: View<A>,
+    at: usize,
+    tile: Tile<A, N>,
+    #[comptime] op: ReduceOp,
+) {
+    let place = totals.reinterpret::<Bits>().tile::<N>(at);
+    let mut expected = atomic(place).ordering(Relaxed).load();
+    loop {
+        let new = A::combine(expected.bitcast::<A>(), tile, op).bitcast::<Bits>();
+        let seen = atomic(place).ordering(Relaxed).compare_exchange(expected, new);
+        let has_lost = seen.ne(expected);
+        if !any(has_lost) {
+            break;
+        }
+        expected = seen.mask(has_lost);
+    }
+}
+
+macro_rules! reducible {
+    ($($($ty:ty),* => $accumulator:ty;)*) => {$($(
+        impl Reducible for $ty {
+            type Accumulator = $accumulator;
+        }
+    )*)*};
+}
+
+reducible! {
+    f16, bf16, f32 => f32;
+    f64 => f64;
+    i8, i16, i32 => i32;
+    u8, u16, u32 => u32;
+    i64, isize => i64;
+    u64, usize => u64;
+    i128 => i128;
+    u128 => u128;
+}
+
+macro_rules! accumulators {
+    ($($ty:ty: |$a:ident, $b:ident| $sum:expr, $product:expr $(, $bits:ty)?;)*) => {$(
+        #[iris_fn]
+        impl Accumulator for $ty {
+            fn combine<const R: usize, const C: usize>(
+                $a: Tile<Self, R, C>,
+                $b: Tile<Self, R, C>,
+                #[comptime] op: ReduceOp,
+            ) -> Tile<Self, R, C> {
+                match op {
+                    ReduceOp::Sum | ReduceOp::Average => $sum,
+                    ReduceOp::Product => $product,
+                    ReduceOp::Min => min($a, $b),
+                    ReduceOp::Max => max($a, $b),
+                }
+            }
+
+            #[allow(unused_variables, unreachable_code, reason = "128-bit integers have no atomics")]
+            fn combine_atomically<const N: usize>(
+                totals: View<Self>,
+                at: usize,
+                tile: Tile<Self, N>,
+                #[comptime] op: ReduceOp,
+            ) {
+                $(
+                    if comptime!(matches!(op, ReduceOp::Sum | ReduceOp::Average)) {
+                        atomic(totals.tile::<N>(at)).ordering(Relaxed).fetch_add(tile);
+                    } else {
+                        combine_by_exchange::<Self, $bits, N>(totals, at, tile, op);
+                    }
+                    return;
+                )?
+                panic!("128-bit integers have no atomic operations");
+            }
+        }
+    )*};
+}
+
+accumulators! {
+    f32: |a, b| a + b, a * b, u32;
+    f64: |a, b| a + b, a * b, u64;
+    i32: |a, b| a.wrapping_add(b), a.wrapping_mul(b), u32;
+    u32: |a, b| a.wrapping_add(b), a.wrapping_mul(b), u32;
+    i64: |a, b| a.wrapping_add(b), a.wrapping_mul(b), u64;
+    u64: |a, b| a.wrapping_add(b), a.wrapping_mul(b), u64;
+    i128: |a, b| a.wrapping_add(b), a.wrapping_mul(b);
+    u128: |a, b| a.wrapping_add(b), a.wrapping_mul(b);
+}

@@ -1,0 +1,111 @@
+//! The all-reduces that run only if they are asked for: by a ring, and by atomics.
+
+use iris::prelude::*;
+
+use super::channel::{Channel, part};
+use super::combine::finish;
+use super::steps::{BLOCK, copy_all, window};
+use super::{Accumulator, Members, ReduceOp, Reducible};
+
+/// Each shard goes round the ring twice: once as a running total, and once as the result.
+#[iris_kernel(level = "trace", skip(members, call))]
+pub(super) fn all_reduce_ring<T: Reducible>(
+    members: Members,
+    call: u64,
+    src: View<T>,
+    dst: View<T>,
+    #[comptime] op: ReduceOp,
+) {
+    let (channel, size) = (Channel::open(members), members.size);
+    let (next, previous) = (members.after(1), members.after(size - 1));
+    let (first, share) = channel.share::<T>(src.len());
+    // Neighbours alone would let a member finish with no word from one that disagrees.
+    channel.meet(call);
+    let chunk = size * channel.capacity::<T::Accumulator>();
+    for start in (first..first + share).step_by(chunk) {
+        let len = chunk.min(first + share - start);
+        let (from, to) = (window(src, (start, len)), window(dst, (start, len)));
+        for hop in 0..size {
+            let shard = part::<T>(len, size, members.after(size - hop));
+            let (own, result) = (window(from, shard), window(to, shard));
+            let so_far = channel.inbox::<T::Accumulator>(previous, own.len());
+            for at in (0..own.len()).step_by(BLOCK) {
+                let mut total = load(own.tile::<BLOCK>(at)).cast::<T::Accumulator>();
+                if hop > 0 {
+                    total = <T::Accumulator>::combine(load(so_far.tile::<BLOCK>(at)), total, op);
+                }
+                if hop + 1 < size {
+                    store(channel.outbox::<T::Accumulator>(next, own.len()).tile::<BLOCK>(at), total);
+                } else {
+                    store(result.tile::<BLOCK>(at), finish(total, size, op).cast::<T>());
+                }
+            }
+            if hop + 1 < size {
+                meet_neighbours(channel, call);
+            }
+        }
+        for hop in 1..size {
+            let passed = window(to, part::<T>(len, size, members.after((size + 2 - hop) % size)));
+            copy_all(passed, channel.outbox::<T>(next, passed.len()), StoreCache::Default);
+            meet_neighbours(channel, call);
+            let taken = window(to, part::<T>(len, size, members.after(size + 1 - hop)));
+            copy_all(channel.inbox::<T>(previous, taken.len()), taken, StoreCache::Default);
+        }
+    }
+}
+
+#[iris_fn]
+fn meet_neighbours(channel: Channel, call: u64) {
+    let members = channel.members;
+    let (next, previous) = (members.after(1), members.after(members.size - 1));
+    channel.post(next, call);
+    if previous != next {
+        channel.post(previous, call);
+        channel.expect(previous, call);
+    }
+    channel.expect(next, call);
+}
+
+/// Each member keeps the running total of one shard, into which the others combine their values in any order.
+#[iris_kernel(level = "trace", skip(members, call))]
+pub(super) fn all_reduce_atomic<T: Reducible>(
+    members: Members,
+    call: u64,
+    src: View<T>,
+    dst: View<T>,
+    #[comptime] op: ReduceOp,
+) {
+    let (channel, size) = (Channel::open(members), members.size);
+    let (mut start, mut left) = channel.share::<T>(src.len());
+    loop {
+        let len = left.min(size * channel.capacity::<T::Accumulator>());
+        let (from, to) = (window(src, (start, len)), window(dst, (start, len)));
+        let own = window(from, part::<T>(len, size, members.index));
+        let totals = channel.scratch::<T::Accumulator>(members.index, own.len());
+        for at in (0..own.len()).step_by(BLOCK) {
+            store(totals.tile::<BLOCK>(at), load(own.tile::<BLOCK>(at)).cast::<T::Accumulator>());
+        }
+        channel.meet(call);
+        for step in 1..size {
+            let shard = window(from, part::<T>(len, size, members.after(step)));
+            let totals = channel.scratch::<T::Accumulator>(members.after(step), shard.len());
+            for at in (0..shard.len()).step_by(BLOCK) {
+                <T::Accumulator>::combine_atomically(totals, at, load(shard.tile::<BLOCK>(at)).cast(), op);
+            }
+        }
+        channel.meet(call);
+        for step in 0..size {
+            let shard = window(to, part::<T>(len, size, members.after(step)));
+            let totals = channel.scratch::<T::Accumulator>(members.after(step), shard.len());
+            for at in (0..shard.len()).step_by(BLOCK) {
+                store(shard.tile::<BLOCK>(at), finish(load(totals.tile::<BLOCK>(at)), size, op).cast::<T>());
+            }
+        }
+        // Nobody starts on new totals while a peer still reads these.
+        channel.meet(call);
+        (start, left) = (start + len, left - len);
+        if left == 0 {
+            break;
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! The loops that the collectives' kernels share: copy a view, and reduce one view of each member.
+
+use iris::prelude::*;
+
+use super::channel::Channel;
+use super::combine::finish;
+use super::{Accumulator, ReduceOp, Reducible};
+
+/// The lanes of a tile. A running total fits a processor's first cache, and a few dozen programs on a GPU keep enough
+/// bytes in flight to fill its links.
+pub(super) const BLOCK: usize = 4096;
+
+/// What a reduction's kernel is compiled for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Recipe {
+    pub op: ReduceOp,
+    /// There are two members, so that one pass makes the result.
+    pub is_pair: bool,
+    pub store: StoreCache,
+}
+
+/// `len` elements of `view`.
+#[iris_fn]
+#[track_caller]
+pub(super) fn window<T: Element>(view: View<T>, (start, len): (usize, usize)) -> View<T> {
+    view.slice(start..start + len)
+}
+
+#[iris_fn]
+#[track_caller]
+pub(super) fn copy_all<T: Element>(src: View<T>, dst: View<T>, #[comptime] cache: StoreCache) {
+    for at in (0..src.len()).step_by(BLOCK) {
+        store(dst.tile::<BLOCK>(at).cache(cache), load(src.tile::<BLOCK>(at)));
+    }
+}
+
+/// Two copies of one length, in one pass.
+#[iris_fn]
+#[track_caller]
+pub(super) fn copy_both<T: Element>(
+    (first_src, first_dst): (View<T>, View<T>),
+    (second_src, second_dst): (View<T>, View<T>),
+    #[comptime] cache: StoreCache,
+) {
+    for at in (0..first_src.len()).step_by(BLOCK) {
+        let (first, second) = (load(first_src.tile::<BLOCK>(at)), load(second_src.tile::<BLOCK>(at)));
+        store(first_dst.tile::<BLOCK>(at).cache(cache), first);
+        store(second_dst.tile::<BLOCK>(at).cache(cache), second);
+    }
+}
+
+/// One view for each member, all of one length.
+#[iris_fn]
+pub(super) trait Views<T: Element>: Copy {
+    fn of(self, member: usize) -> View<T>;
+}
+
+/// The same view for all.
+#[iris_fn]
+impl<T: Element> Views<T> for View<T> {
+    fn of(self, _member: usize) -> View<T> {
+        self
+    }
+}
+
+/// What each peer has delivered, and `own` for this member.
+#[derive(Clone, Copy)]
+pub(super) struct Inboxes<T> {
+    pub channel: Channel,
+    pub own: View<T>,
+}
+
+#[iris_fn]
+impl<T: Element> Views<T> for Inboxes<T> {
+    fn of(self, member: usize) -> View<T> {
+        if member == self.channel.members.index {
+            self.own
+        } else {
+            self.channel.inbox::<T>(member, self.own.len())
+        }
+    }
+}
+
+/// What the next round delivers to each peer, and `own` for this member.
+#[derive(Clone, Copy)]
+pub(super) struct Outboxes<T> {
+    pub channel: Channel,
+    pub own: View<T>,
+}
+
+#[iris_fn]
+impl<T: Element> Views<T> for Outboxes<T> {
+    fn of(self, member: usize) -> View<T> {
+        if member == self.channel.members.index {
+            self.own
+        } else {
+            self.channel.outbox::<T>(member, self.own.len())
+        }
+    }
+}
+
+/// One range of each member's own buffer. Each peer has delivered two offsets in its heap, of which this takes one.
+#[derive(Clone, Copy)]
+pub(super) struct Posted<T> {
+    pub channel: Channel,
+    pub heap: Symmetric<T>,
+    pub which: usize,
+    pub own_offset: usize,
+    pub start: usize,
+    pub len: usize,
+}
+
+#[iris_fn]
+impl<T: Element> Views<T> for Posted<T> {
+    fn of(self, member: usize) -> View<T> {
+        let members = self.channel.members;
+        let offset = if member == members.index {
+            self.own_offset
+        } else {
+            self.channel.inbox::<usize>(member, 2)[self.which]
+        };
+        window(self.heap.on(members.rank(member)), (offset + self.start, self.len))
+    }
+}
+
+/// Reduces the `parts` of two or more members, in their order. The result goes to all of `results`, or if not
+/// `is_for_all` to this member's.
+#[iris_fn]
+pub(super) fn reduce_all<T: Reducible>(
+    channel: Channel,
+    parts: impl Views<T>,
+    results: impl Views<T>,
+    #[comptime] is_for_all: bool,
+    #[comptime] recipe: Recipe,
+) {
+    let (members, first, second) = (channel.members, parts.of(0), parts.of(1));
+    let (own, next) = (results.of(members.index), results.of(members.after(1)));
+    for at in (0..first.len()).step_by(BLOCK) {
+        let (a, b) = (load(first.tile::<BLOCK>(at)), load(second.tile::<BLOCK>(at)));
+        let mut total = <T::Accumulator>::combine(a.cast(), b.cast(), recipe.op);
+        if !recipe.is_pair {
+            for member in 2..members.size {
+                let part = load(parts.of(member).tile::<BLOCK>(at));
+                total = <T::Accumulator>::combine(total, part.cast(), recipe.op);
+            }
+        }
+        let result = finish(total, if recipe.is_pair { 2 } else { members.size }, recipe.op).cast::<T>();
+        store(own.tile::<BLOCK>(at).cache(recipe.store), result);
+        if is_for_all {
+            store(next.tile::<BLOCK>(at).cache(recipe.store), result);
+            if !recipe.is_pair {
+                for step in 2..members.size {
+                    store(results.of(members.after(step)).tile::<BLOCK>(at).cache(recipe.store), result);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! The kernel behind `send`, `receive` and `send_receive`.
+
+use iris::prelude::*;
+
+use super::Members;
+use super::call::IS_RECEIVING;
+use super::channel::Channel;
+use super::exchange_kernel::{NOBODY, Route, accept, offer, takes_part};
+use super::steps::copy_all;
+
+/// Moves data along up to two routes, each at the pace of its own member: either may start only once the other has
+/// ended. A route is long if it may take more than one round.
+#[iris_kernel(level = "trace", skip(members, heap))]
+#[allow(clippy::too_many_arguments)]
+pub(super) fn transfer<W: Element>(
+    members: Members,
+    grain: u32,
+    heap: Symmetric<u128>,
+    src_offset: usize,
+    src: View<W>,
+    dst: View<W>,
+    first: Route,
+    is_first_long: bool,
+    second: Route,
+    is_second_long: bool,
+    #[comptime] cache: StoreCache,
+) {
+    let channel = Channel::open(Members { grain, ..members });
+    // The members whose routes have not ended, or `NOBODY`.
+    let (mut next, mut other) = (NOBODY, NOBODY);
+    for turn in 0..2 {
+        let (route, is_long) = if turn == 0 { (first, is_first_long) } else { (second, is_second_long) };
+        if takes_part::<W>(channel, route) {
+            start_round(channel, src, src_offset, route, 0, is_long);
+            // The member of a short route needs nothing more from this one, so it can wait to the last.
+            if is_long || next == NOBODY {
+                (next, other) = (route.member, next);
+            } else {
+                other = route.member;
+            }
+        }
+    }
+    while next != NOBODY {
+        if other != NOBODY && is_first_long && is_second_long && channel.first_to_post(other, next) == other {
+            (next, other) = (other, next);
+        }
+        let (route, is_long) =
+            if next == first.member { (first, is_first_long) } else { (second, is_second_long) };
+        let done = channel.note(next)[0] as usize;
+        let (from, to, end) = accept(channel, heap, dst, route, route.awaited ^ IS_RECEIVING, done);
+        copy_all(from, to, cache);
+        if done + channel.capacity::<W>() < end {
+            start_round(channel, src, src_offset, route, done + channel.capacity::<W>(), is_long);
+        } else {
+            (next, other) = (other, NOBODY);
+        }
+    }
+}
+
+#[iris_fn]
+fn start_round<W: Element>(
+    channel: Channel,
+    src: View<W>,
+    src_offset: usize,
+    route: Route,
+    done: usize,
+    is_long: bool,
+) {
+    channel.note(route.member)[0] = done as u64;
+    offer(channel, src, src_offset, route, done);
+    if is_long {
+        channel.ring(route.member);
+    }
+}

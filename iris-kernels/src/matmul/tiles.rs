@@ -1,0 +1,107 @@
+//! The steps that every product here is made of, and the kernel that is nothing else.
+
+use std::ops::Range;
+
+use iris::prelude::*;
+
+use super::Style;
+use crate::collective::Members;
+
+/// The `M` by `N` tile of `a × b` whose first element is at `row` and `col`, summed `K` columns of `a` at a time.
+/// All its lanes are live: those past the product's edge are zero.
+#[iris_fn]
+#[track_caller]
+pub fn product<T: Factor, const M: usize, const N: usize, const K: usize>(
+    a: Matrix<T>,
+    b: Matrix<T>,
+    row: usize,
+    col: usize,
+) -> Tile<f32, M, N> {
+    add_product::<T, M, N, K>(Tile::splat(0.0), a, b, row, col)
+}
+
+/// The compiler knows this loop: a GPU keeps the next rounds' loads in flight, and a CPU prefetches them.
+#[iris_fn]
+#[track_caller]
+pub(super) fn add_product<T: Factor, const M: usize, const N: usize, const K: usize>(
+    mut sum: Tile<f32, M, N>,
+    a: Matrix<T>,
+    b: Matrix<T>,
+    row: usize,
+    col: usize,
+) -> Tile<f32, M, N> {
+    for k in (0..a.cols()).step_by(K) {
+        sum = dot(load(a.tile::<M, K>(row, k)), load(b.tile::<K, N>(k, col)), sum);
+    }
+    sum
+}
+
+/// `sum` with the bias in every row, rounded once.
+#[iris_fn]
+pub(super) fn finish<U: Factor, const M: usize, const N: usize>(
+    sum: Tile<f32, M, N>,
+    bias: Tile<f32, N>,
+    #[comptime] style: Style,
+) -> Tile<U, M, N> {
+    if style.has_bias { (sum + bias.broadcast_rows::<M>()).cast() } else { sum.cast() }
+}
+
+/// What [`finish`] adds to the tile at column `col`.
+#[iris_fn]
+pub(super) fn bias_at<U: Factor, const N: usize>(bias: View<U>, col: usize) -> Tile<f32, N> {
+    load(bias.tile::<N>(col).fill(U::ZERO)).cast()
+}
+
+/// The first row and column of tile `number` of a matrix. Past the last tile, they lie outside it.
+///
+/// Tiles are numbered down each column of a band of rows, so that those that run together share their factors.
+#[iris_fn]
+pub(super) fn corner<const M: usize, const N: usize>(
+    number: usize,
+    rows: usize,
+    cols: usize,
+    #[comptime] style: Style,
+) -> (usize, usize) {
+    let (down, across) = (rows.div_ceil(M), cols.div_ceil(N).max(1));
+    let top = number / (style.band * across) * style.band;
+    let (within, height) = (number - top * across, down.saturating_sub(top).clamp(1, style.band));
+    ((top + within % height) * M, within / height * N)
+}
+
+/// The part of `0..len` that falls to member `index` of `size`.
+#[iris_fn]
+pub(super) fn share(len: usize, size: usize, index: usize) -> Range<usize> {
+    let each = len.div_ceil(size);
+    (index * each).min(len)..((index + 1) * each).min(len)
+}
+
+/// Writes `tile` at `row` and `col` of every member's `out`, starting with the next member's.
+#[iris_fn]
+pub(super) fn store_everywhere<U: Factor, const M: usize, const N: usize>(
+    members: Members,
+    out: SymmetricMatrix<U>,
+    row: usize,
+    col: usize,
+    tile: Tile<U, M, N>,
+    #[comptime] style: Style,
+) {
+    for step in 1..=members.size() {
+        let member = members.rank((members.index() + step) % members.size());
+        store(out.on(member).tile::<M, N>(row, col).cache(style.store), tile);
+    }
+}
+
+/// Each program computes one tile of `out`.
+#[iris_kernel]
+pub fn matmul<T: Factor, U: Factor, const M: usize, const N: usize, const K: usize>(
+    a: Matrix<T>,
+    b: Matrix<T>,
+    bias: View<U>,
+    out: Matrix<U>,
+    #[comptime] style: Style,
+) {
+    let (row, col) = corner::<M, N>(program_id(), out.rows(), out.cols(), style);
+    let sum = product::<T, M, N, K>(a, b, row, col);
+    let tile = finish::<U, M, N>(sum, bias_at(bias, col), style);
+    store(out.tile::<M, N>(row, col).cache(style.store), tile);
+}

@@ -1,0 +1,143 @@
+//! Assignment to variables, to their fields and to elements of views.
+
+use proc_macro2::TokenStream;
+use quote::{format_ident, quote, quote_spanned};
+use syn::visit::Visit;
+use syn::{Expr, ExprAssign, ExprBinary, Result, parse_quote};
+
+use super::expression::element_call;
+use super::operator::{can_fault, division_check, is_compound, operation_name};
+use super::source::{Register, Source, member_name};
+use super::spans::Extent;
+use super::{Translator, Twin, unsupported};
+
+/// A variable, or a field of one.
+struct Slot {
+    register: Register,
+    name: String,
+    path: Vec<String>,
+}
+
+impl Translator {
+    pub(super) fn assignment(&mut self, expression: &mut Expr) -> Result<Twin> {
+        let Expr::Assign(ExprAssign { left, eq_token, right, .. }) = expression else {
+            return self.expression(expression);
+        };
+        if let Expr::Index(indexing) = &**left {
+            *expression = element_call("write_element", indexing, Some(right));
+            return self.expression(expression);
+        }
+        let Twin { tokens, source, .. } = self.expression(right)?;
+        // `(a, b) = (b, a)` must read both before it writes either.
+        let held = self.new_register();
+        let writes = self.write(left, &Source::Register(held))?;
+        Ok(Twin::effect(
+            quote!({ #left #eq_token #tokens; ::iris::stage::bind(#held, "", &#source); #writes }),
+        ))
+    }
+
+    pub(super) fn compound_assignment(&mut self, expression: &mut Expr) -> Result<Twin> {
+        let extent = Extent::of(expression);
+        let Expr::Binary(binary) = expression else { return self.expression(expression) };
+        if let Expr::Index(_) = &*binary.left {
+            *expression = update_element(binary);
+            return self.expression(expression);
+        }
+        let can_fault = can_fault(binary);
+        let ExprBinary { left, op, right, .. } = binary;
+        let (variable, value) = Extent::of(right).operand(1);
+        let Twin { tokens, source, .. } = self.expression(right)?;
+        let (current, result) = (self.expression(left)?.source, self.new_register());
+        let write = self.write(left, &Source::Register(result))?;
+        let name = format_ident!("{}", operation_name(*op));
+        let record = quote_spanned! {extent.first=>
+            ::iris::stage::update(::iris::stage::Operation::#name, #result, &[#current, #source], (#left, #value));
+        };
+        let twin = quote!(match (#tokens,) { #variable => { if ::iris::stage::NEVER { #left #op #value; } #record #write } });
+        if can_fault {
+            let check = division_check(extent, left, &value);
+            *expression =
+                Expr::Verbatim(quote!(match (#right,) { mut #variable => { #check #left #op #value; } }));
+        }
+        Ok(Twin::effect(twin))
+    }
+
+    /// The statements that record `target` as holding what `source` does.
+    fn write(&mut self, target: &Expr, source: &Source) -> Result<TokenStream> {
+        match target {
+            Expr::Infer(_) => Ok(TokenStream::new()),
+            Expr::Tuple(parts) => parts
+                .elems
+                .iter()
+                .enumerate()
+                .map(|(index, part)| self.write(part, &source.field(index)))
+                .collect(),
+            _ => {
+                let Slot { register, name, path } = self.slot(target)?;
+                self.assigned.push(register);
+                let span = Extent::of(target).first;
+                Ok(
+                    quote_spanned!(span=> ::iris::stage::assign(#register, #name, &[#(#path),*], &#source, &#target);),
+                )
+            }
+        }
+    }
+
+    fn slot(&self, target: &Expr) -> Result<Slot> {
+        match target {
+            Expr::Paren(inner) => self.slot(&inner.expr),
+            Expr::Group(inner) => self.slot(&inner.expr),
+            Expr::Field(field) => {
+                let mut slot = self.slot(&field.base)?;
+                slot.path.push(member_name(&field.member));
+                Ok(slot)
+            }
+            Expr::Path(path)
+                if let Some(name) = path.path.get_ident()
+                    && let Some(variable) = self.lookup(name) =>
+            {
+                // Assigning to a comptime value is rustc's error to report: it is never `mut`.
+                Ok(Slot {
+                    register: variable.register.unwrap_or_default(),
+                    name: name.to_string(),
+                    path: Vec::new(),
+                })
+            }
+            other => Err(unsupported(
+                other,
+                "this as the target of an assignment",
+                "assign to a variable or to `view[i]`",
+            )),
+        }
+    }
+}
+
+/// `view[i] += x` as a load, the operation and a store, with `i` evaluated once.
+fn update_element(ExprBinary { left, op, right, .. }: &ExprBinary) -> Expr {
+    let Expr::Index(indexing) = &**left else { return (**left).clone() };
+    let (index, first) = (&indexing.index, Extent::of(left).first);
+    let [operand, position, element] =
+        ["operand", "position", "element"].map(|name| format_ident!("__{name}", span = first));
+    let indexing = syn::ExprIndex { index: parse_quote!(#position), ..indexing.clone() };
+    parse_quote!({
+        let (#operand, #position) = (#right, #index);
+        let mut #element = #indexing;
+        #element #op #operand;
+        #indexing = #element;
+    })
+}
+
+/// Whether evaluating `expression` can change a variable.
+pub(super) fn assigns(expression: &Expr) -> bool {
+    struct Search(bool);
+    impl Visit<'_> for Search {
+        fn visit_expr(&mut self, part: &Expr) {
+            self.0 |= matches!(part, Expr::Assign(_))
+                || matches!(part, Expr::Binary(binary) if is_compound(binary.op));
+            syn::visit::visit_expr(self, part);
+        }
+    }
+    let mut search = Search(false);
+    search.visit_expr(expression);
+    search.0
+}

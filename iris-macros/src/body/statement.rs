@@ -1,0 +1,169 @@
+//! Blocks, statements and the patterns of `let`.
+
+use proc_macro2::{Delimiter, Group, TokenStream};
+use quote::{ToTokens, quote, quote_spanned};
+use syn::{Attribute, Block, Expr, ExprMacro, Local, Pat, Result, Stmt};
+
+use super::source::{Source, member_name};
+use super::{Demand, Translator, Twin, Variable, unsupported};
+
+impl Translator {
+    pub(super) fn block(&mut self, block: &mut Block, demand: Demand) -> Result<Twin> {
+        self.block_then(block, demand, |_| TokenStream::new())
+    }
+
+    /// `first` gives statements to start the block with, from the source of its value.
+    pub(super) fn block_then(
+        &mut self,
+        block: &mut Block,
+        demand: Demand,
+        first: impl FnOnce(&Source) -> TokenStream,
+    ) -> Result<Twin> {
+        self.scoped(|this| {
+            let mut whole = Twin { constant: true, ..Twin::effect(TokenStream::new()) };
+            let count = block.stmts.len();
+            for (index, statement) in block.stmts.iter_mut().enumerate() {
+                let demand = if index + 1 == count { demand } else { Demand::Effect };
+                let twin = this.statement(statement, demand)?;
+                whole.tokens.extend(twin.tokens);
+                whole.source = twin.source;
+                whole.constant &= twin.constant;
+                whole.diverges |= twin.diverges;
+            }
+            let mut statements = first(&whole.source);
+            statements.extend(whole.tokens);
+            let mut braces = Group::new(Delimiter::Brace, statements);
+            braces.set_span(block.brace_token.span.join());
+            Ok(Twin { tokens: braces.into_token_stream(), ..whole })
+        })
+    }
+
+    fn statement(&mut self, statement: &mut Stmt, demand: Demand) -> Result<Twin> {
+        match statement {
+            Stmt::Item(item) => Ok(Twin::constant(item)),
+            Stmt::Local(local) => self.local(local),
+            Stmt::Macro(call) => {
+                let expression = Expr::Macro(ExprMacro { attrs: call.attrs.clone(), mac: call.mac.clone() });
+                *statement = Stmt::Expr(expression, call.semi_token);
+                self.statement(statement, demand)
+            }
+            Stmt::Expr(expression, semicolon) => {
+                refuse_cfg(&syn::parse::Parser::parse2(leading_attributes, expression.to_token_stream())?)?;
+                let demand = if semicolon.is_some() { Demand::Effect } else { demand };
+                let (preamble, twin) = self.with_preamble(|this| this.expression_for(expression, demand))?;
+                let tokens = &twin.tokens;
+                Ok(match (demand, &semicolon) {
+                    (Demand::Value, _) => Twin { tokens: quote!(#preamble #tokens), ..twin },
+                    (_, Some(_)) => {
+                        Twin { tokens: quote!(#preamble #tokens #semicolon), source: Source::Known, ..twin }
+                    }
+                    (_, None) => Twin { tokens: quote!(#preamble #tokens;), source: Source::Known, ..twin },
+                })
+            }
+        }
+    }
+
+    fn local(&mut self, local: &mut Local) -> Result<Twin> {
+        refuse_cfg(&local.attrs)?;
+        let Local { let_token, pat, init, semi_token, .. } = local;
+        let Some(init) = init else { return self.deferred(pat) };
+        if let Some((keyword, _)) = &init.diverge {
+            return Err(unsupported(keyword, "`let … else`", "use `match` on a comptime value, or `if`"));
+        }
+        let (preamble, value) = self.with_preamble(|this| this.expression(&mut init.expr))?;
+        let bindings = self.bind(pat, &value.source, value.constant)?;
+        let (equals, tokens) = (init.eq_token, value.tokens);
+        let twin = Twin::effect(quote!(#preamble #let_token #pat #equals #tokens #semi_token #bindings));
+        Ok(Twin { constant: value.constant && bindings.is_empty(), diverges: value.diverges, ..twin })
+    }
+
+    /// The twin runs both arms of an `if`, so `let x;` is mutable there, and starts as a dummy.
+    fn deferred(&mut self, pattern: &Pat) -> Result<Twin> {
+        let (inner, annotation) = match pattern {
+            Pat::Type(typed) => (&*typed.pat, Some(&typed.ty)),
+            plain => (plain, None),
+        };
+        let Pat::Ident(syn::PatIdent { ident, .. }) = inner else {
+            return Err(unsupported(pattern, "a pattern with no value", "declare each variable by itself"));
+        };
+        let register = Some(self.new_register());
+        self.variables.push(Variable { name: ident.clone(), register });
+        let annotation = annotation.map(|ty| quote!(: #ty));
+        Ok(Twin::effect(
+            quote_spanned!(ident.span()=> let mut #ident #annotation = ::iris::stage::Data::dummy();),
+        ))
+    }
+
+    /// Declares the variables of `pattern`, and gives the statements that fill their registers.
+    pub(super) fn bind(&mut self, pattern: &Pat, source: &Source, is_comptime: bool) -> Result<TokenStream> {
+        let mut bind_all = |parts: Vec<(&Pat, Source)>| {
+            parts.into_iter().map(|(part, source)| self.bind(part, &source, is_comptime)).collect()
+        };
+        match pattern {
+            Pat::Wild(_) | Pat::Rest(_) => Ok(TokenStream::new()),
+            Pat::Type(typed) => self.bind(&typed.pat, source, is_comptime),
+            Pat::Paren(inner) => self.bind(&inner.pat, source, is_comptime),
+            Pat::Tuple(syn::PatTuple { elems, .. }) | Pat::TupleStruct(syn::PatTupleStruct { elems, .. }) => {
+                let early_rest = elems.iter().rev().skip(1).find(|part| matches!(part, Pat::Rest(_)));
+                if let Some(rest) = early_rest.filter(|_| !is_comptime) {
+                    return Err(unsupported(
+                        rest,
+                        "`..` before the end of a pattern",
+                        "write `_` for each field",
+                    ));
+                }
+                bind_all(elems.iter().enumerate().map(|(index, part)| (part, source.field(index))).collect())
+            }
+            Pat::Struct(record) => {
+                let fields = record.fields.iter();
+                bind_all(
+                    fields.map(|field| (&*field.pat, source.field(member_name(&field.member)))).collect(),
+                )
+            }
+            Pat::Ident(variable)
+                if is_comptime || (variable.by_ref.is_none() && variable.subpat.is_none()) =>
+            {
+                let name = &variable.ident;
+                let is_mutable = variable.mutability.is_some();
+                let register = (is_mutable || !is_comptime).then(|| self.new_register());
+                self.variables.push(Variable { name: name.clone(), register });
+                let text = name.to_string();
+                let mut bindings = match register {
+                    None => TokenStream::new(),
+                    Some(register) if is_mutable => {
+                        quote_spanned!(name.span()=> ::iris::stage::assign(#register, #text, &[], &#source, &#name);)
+                    }
+                    Some(register) => quote!(::iris::stage::bind(#register, #text, &#source);),
+                };
+                if let Some((_, inner)) = &variable.subpat {
+                    bindings.extend(self.bind(inner, source, is_comptime)?);
+                }
+                Ok(bindings)
+            }
+            Pat::Slice(slice) if is_comptime => {
+                bind_all(slice.elems.iter().map(|part| (part, Source::Known)).collect())
+            }
+            Pat::Reference(inner) if is_comptime => self.bind(&inner.pat, source, is_comptime),
+            // Every alternative binds the same names.
+            Pat::Or(alternatives) if is_comptime => self.bind(&alternatives.cases[0], source, is_comptime),
+            _ if is_comptime => Ok(TokenStream::new()),
+            other => {
+                Err(unsupported(other, "this pattern on a run-time value", "names, tuples and structs work"))
+            }
+        }
+    }
+}
+
+fn leading_attributes(input: syn::parse::ParseStream) -> Result<Vec<Attribute>> {
+    let attributes = Attribute::parse_outer(input)?;
+    input.parse::<TokenStream>()?;
+    Ok(attributes)
+}
+
+/// A macro sees both sides of a `#[cfg]`, and could not tell which variable a name means.
+fn refuse_cfg(attributes: &[Attribute]) -> Result<()> {
+    match attributes.iter().find(|attribute| attribute.path().is_ident("cfg")) {
+        Some(cfg) => Err(unsupported(cfg, "`#[cfg]` on a statement", "use `if cfg!(…)`")),
+        None => Ok(()),
+    }
+}

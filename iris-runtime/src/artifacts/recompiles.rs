@@ -1,0 +1,37 @@
+//! Why a rank needed another version of a kernel.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::{LazyLock, Mutex, PoisonError};
+
+use iris_compiler::ir::{Kernel, Location};
+
+use crate::log::Origin;
+
+type Specialization = Vec<(String, String)>;
+type Function = (Origin, String, Location);
+
+/// The versions of each function that each rank has prepared while this artifact was on.
+static HISTORY: LazyLock<Mutex<HashMap<Function, Vec<Specialization>>>> = LazyLock::new(Mutex::default);
+
+/// What differs from the most similar earlier version, if there is one.
+pub(super) fn explain(origin: Origin, kernel: &Kernel) -> Option<String> {
+    let mut history = HISTORY.lock().unwrap_or_else(PoisonError::into_inner);
+    let Location { file, line } = kernel.locations.first()?;
+    let versions = history.entry((origin, kernel.name.clone(), kernel.locations[0].clone())).or_default();
+    if versions.contains(&kernel.specialization) {
+        return None;
+    }
+    let nearest = versions.iter().rev().map(|old| changes(old, &kernel.specialization)).min_by_key(Vec::len);
+    versions.push(kernel.specialization.clone());
+    let (name, count) = (&kernel.name, versions.len());
+    Some(format!("recompiling {name} ({file}:{line}), version {count}: {}", nearest?.join("; ")))
+}
+
+fn changes(old: &Specialization, new: &Specialization) -> Vec<String> {
+    fn value<'a>(of: &'a Specialization, name: &str) -> &'a str {
+        of.iter().find(|(known, _)| known == name).map_or("none", |(_, value)| value)
+    }
+    let names: BTreeSet<_> = old.iter().chain(new).map(|(name, _)| name).collect();
+    let changed = names.into_iter().filter(|name| value(old, name) != value(new, name));
+    changed.map(|name| format!("{name} changed from {} to {}", value(old, name), value(new, name))).collect()
+}

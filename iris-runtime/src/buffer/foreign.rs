@@ -1,0 +1,74 @@
+//! Device memory that Iris did not allocate.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::panic::Location;
+
+use super::argument::require_owner;
+use super::{Shape, element_name};
+use crate::kernel::{Argument, Binding, Queue};
+use crate::lang::{Element, Matrix, View};
+use crate::race::Allocation;
+use crate::{Context, Result};
+
+/// Device memory that Iris did not allocate, from [`Context::foreign`].
+///
+/// A kernel takes `&foreign` for a `View` or a `Matrix`. Peers cannot reach it.
+pub struct ForeignBuffer<T> {
+    pub(super) owner: u64,
+    pub(super) address: u64,
+    pub(super) shape: Shape,
+    element: PhantomData<T>,
+}
+
+impl Context {
+    /// Lets this rank's kernels use the contiguous elements at `pointer`. It is local, and takes no ownership.
+    ///
+    /// # Safety
+    /// `pointer` must be aligned, and valid on this context's device for reads and writes of all of `shape`, until
+    /// every launch that is given the result has finished. Nothing else may use that memory while one runs. Memory
+    /// that the host will read as `bool` must come to hold only 0 and 1.
+    #[track_caller]
+    pub unsafe fn foreign<T: Element>(&self, pointer: *mut T, shape: impl Into<Shape>) -> ForeignBuffer<T> {
+        let address = pointer.expose_provenance() as u64;
+        let shape = shape.into();
+        if let Some(observer) = self.heap().observer() {
+            let name = format_args!("foreign::<{}>({shape:?})", element_name::<T>());
+            let bytes = shape.rows() * shape.cols() * size_of::<T>();
+            observer.adopt(
+                address,
+                bytes as u64,
+                Allocation::of::<T>(name, shape, Location::caller()).written(),
+            );
+        }
+        ForeignBuffer { owner: self.owner(), address, shape, element: PhantomData }
+    }
+}
+
+// SAFETY: the view is made for this launch alone, once the queue is known to be its rank's.
+unsafe impl<T: Element> Argument<View<T>> for &ForeignBuffer<T> {
+    #[inline]
+    fn bind(&self, queue: &impl Queue, _: Binding) -> Result<View<T>> {
+        require_owner(self, self.owner, queue)?;
+        // SAFETY: the caller of `foreign` vouched for these elements on this device.
+        Ok(unsafe { View::from_raw_parts(self.address, self.shape.rows() * self.shape.cols()) })
+    }
+}
+
+// SAFETY: the view is made for this launch alone, once the queue is known to be its rank's.
+unsafe impl<T: Element> Argument<Matrix<T>> for &ForeignBuffer<T> {
+    #[inline]
+    fn bind(&self, queue: &impl Queue, _: Binding) -> Result<Matrix<T>> {
+        require_owner(self, self.owner, queue)?;
+        // SAFETY: as for a view.
+        Ok(unsafe {
+            Matrix::from_raw_parts(self.address, self.shape.rows(), self.shape.cols(), self.shape.cols())
+        })
+    }
+}
+
+impl<T: Element> fmt::Debug for ForeignBuffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "ForeignBuffer<{}>{:?} at {:#x}", element_name::<T>(), self.shape, self.address)
+    }
+}

@@ -1,0 +1,84 @@
+//! The memory behind a kernel's `Signals` and `Barrier` parameters.
+
+use std::fmt;
+
+use super::{Buffer, Shape};
+use crate::kernel::{Argument, Binding, Queue};
+use crate::lang::{Barrier, Signals};
+use crate::{Context, Result};
+
+/// Signal slots on every rank, from [`Context::signals`]. A kernel takes `&signals` for a [`Signals`].
+pub struct SignalBuffer {
+    /// One row for each slot.
+    words: Buffer<u64>,
+}
+
+/// The state of a barrier that kernels pass, from [`Context::kernel_barrier`]. A kernel takes `&barrier` for a
+/// [`Barrier`].
+pub struct KernelBarrier {
+    words: Buffer<u64>,
+}
+
+impl Context {
+    /// `slots` signals on every rank, all zero. Collective.
+    #[track_caller]
+    pub fn signals(&self, slots: usize) -> Result<SignalBuffer> {
+        let shape = Shape::Matrix(slots, Signals::WORDS_PER_SLOT);
+        Ok(SignalBuffer { words: self.allocate("signals", shape, Buffer::clear)? })
+    }
+
+    /// A barrier of this host's ranks for use inside kernels, by one launch at a time. Collective.
+    #[track_caller]
+    pub fn kernel_barrier(&self) -> Result<KernelBarrier> {
+        let initial = Barrier::initial_words(self.host_ranks());
+        let fill = |words: &Buffer<u64>| words.slice(..initial.len())?.copy_from_slice(&initial);
+        let words = self.allocate("kernel_barrier", Barrier::WORDS.into(), fill)?;
+        Ok(KernelBarrier { words: words.slice(..initial.len())? })
+    }
+}
+
+impl SignalBuffer {
+    /// The number of slots.
+    pub fn len(&self) -> usize {
+        self.words.rows()
+    }
+
+    /// Whether it has no slots.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The value of each of this rank's slots, once the default stream has finished.
+    #[track_caller]
+    pub fn to_vec(&self) -> Result<Vec<u64>> {
+        Ok(self.words.to_vec()?.into_iter().step_by(Signals::WORDS_PER_SLOT).collect())
+    }
+}
+
+// SAFETY: it binds for this queue, and keeps nothing.
+unsafe impl Argument<Signals> for &SignalBuffer {
+    #[inline]
+    fn bind(&self, queue: &impl Queue, binding: Binding) -> Result<Signals> {
+        Ok(Signals::new((&self.words).bind(queue, binding)?))
+    }
+}
+
+// SAFETY: it binds for this queue, and keeps nothing.
+unsafe impl Argument<Barrier> for &KernelBarrier {
+    #[inline]
+    fn bind(&self, queue: &impl Queue, binding: Binding) -> Result<Barrier> {
+        Ok(Barrier::new((&self.words).bind(queue, binding)?))
+    }
+}
+
+impl fmt::Debug for SignalBuffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "SignalBuffer[{}] at heap+{:#x}", self.len(), self.words.heap_offset())
+    }
+}
+
+impl fmt::Debug for KernelBarrier {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "KernelBarrier at heap+{:#x}", self.words.heap_offset())
+    }
+}

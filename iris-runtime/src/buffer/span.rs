@@ -1,0 +1,128 @@
+//! Consecutive elements on the device, wherever they were allocated, for operations that take either kind.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use super::argument::require_owner;
+use super::{Buffer, ForeignBuffer, Shape, element_name};
+use crate::Result;
+use crate::kernel::{Argument, Binding, Queue};
+use crate::lang::{Element, View};
+
+/// The elements of a contiguous [`Buffer`] or of a [`ForeignBuffer`], borrowed. A kernel takes it for a `View`.
+#[derive(Clone, Copy)]
+pub struct Span<'a, T> {
+    owner: u64,
+    address: u64,
+    len: usize,
+    heap_offset: Option<u64>,
+    memory: PhantomData<&'a T>,
+}
+
+/// A [`Buffer`] or a [`ForeignBuffer`].
+pub trait AsSpan<T>: fmt::Debug {
+    /// Its elements, row by row. It is an error if there are gaps between the rows.
+    fn span(&self) -> Result<Span<'_, T>>;
+}
+
+impl<T: Element> AsSpan<T> for Buffer<T> {
+    #[inline]
+    fn span(&self) -> Result<Span<'_, T>> {
+        self.require_contiguous()?;
+        let (owner, address, heap_offset) = (self.owner, self.address, Some(self.heap_offset()));
+        Ok(Span { owner, address, len: self.len(), heap_offset, memory: PhantomData })
+    }
+}
+
+impl<T: Element> AsSpan<T> for ForeignBuffer<T> {
+    #[inline]
+    fn span(&self) -> Result<Span<'_, T>> {
+        let (owner, address, len) = (self.owner, self.address, self.shape.rows() * self.shape.cols());
+        Ok(Span { owner, address, len, heap_offset: None, memory: PhantomData })
+    }
+}
+
+impl<'a, T: Element> Span<'a, T> {
+    /// The number of elements.
+    #[inline]
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(self) -> bool {
+        self.len == 0
+    }
+
+    /// The device's addresses of its bytes.
+    #[inline]
+    pub fn addresses(self) -> Range<u64> {
+        self.address..self.address + (self.len * size_of::<T>()) as u64
+    }
+
+    /// The bytes from the start of the heap to its first element, if it is in the heap.
+    #[inline]
+    pub fn heap_offset(self) -> Option<u64> {
+        self.heap_offset
+    }
+
+    /// Some of its elements, if `range` is within it.
+    #[inline]
+    pub fn get(self, range: Range<usize>) -> Option<Self> {
+        (range.start <= range.end && range.end <= self.len).then(|| {
+            let skipped = (range.start * size_of::<T>()) as u64;
+            let heap_offset = self.heap_offset.map(|offset| offset + skipped);
+            Self { address: self.address + skipped, len: range.len(), heap_offset, ..self }
+        })
+    }
+
+    /// The same bytes as elements of another type, if they are aligned for it and make a whole number of them.
+    #[inline]
+    pub fn reinterpret<U: Element>(self) -> Option<Span<'a, U>> {
+        let (Self { owner, address, heap_offset, .. }, bytes) = (self, self.len * size_of::<T>());
+        let span = Span { owner, address, len: bytes / size_of::<U>(), heap_offset, memory: PhantomData };
+        (address as usize | bytes).is_multiple_of(size_of::<U>()).then_some(span)
+    }
+}
+
+impl<T: Element> Buffer<T> {
+    /// The whole heap that this buffer is in, as a vector. With it a kernel reaches a peer's buffer at an offset that
+    /// the peer has sent.
+    ///
+    /// # Safety
+    /// Only the elements of live buffers may be accessed through it, by kernels or by the host. The rest of the heap
+    /// may not be mapped.
+    #[doc(hidden)]
+    pub unsafe fn whole_heap(&self) -> Self {
+        let heap = &self.block.heap;
+        let len = heap.usage().capacity as usize / size_of::<T>();
+        Self {
+            block: self.block.clone(),
+            address: heap.base(),
+            shape: Shape::Vector(len),
+            stride: len,
+            ..*self
+        }
+    }
+}
+
+// SAFETY: the view is made for this launch alone, once the queue is known to be its rank's.
+unsafe impl<T: Element> Argument<View<T>> for Span<'_, T> {
+    #[inline]
+    fn bind(&self, queue: &impl Queue, _: Binding) -> Result<View<T>> {
+        require_owner(self, self.owner, queue)?;
+        // SAFETY: these are the aligned bytes of a buffer that is still borrowed, and could be passed itself.
+        Ok(unsafe { View::from_raw_parts(self.address, self.len) })
+    }
+}
+
+impl<T: Element> fmt::Debug for Span<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Span<{}>[{}] at ", element_name::<T>(), self.len)?;
+        match self.heap_offset {
+            Some(offset) => write!(f, "heap+{offset:#x}"),
+            None => write!(f, "{:#x}", self.address),
+        }
+    }
+}

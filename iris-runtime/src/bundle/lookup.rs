@@ -1,0 +1,78 @@
+//! Gets a kernel's code from the bundle that `IRIS_BUNDLE` names.
+
+use std::borrow::Cow;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, LazyLock};
+
+use iris_compiler::{Bundle, Compiled, Compiler, Error, Target, ir};
+
+use crate::DeviceError;
+use crate::device::Shelf;
+use crate::kernel::Kernel;
+use crate::log::{self, Origin};
+
+/// Reads the file once in a process.
+pub(crate) fn open(path: &Path) -> Result<Arc<Bundle>, DeviceError> {
+    static OPENED: LazyLock<Shelf<PathBuf, Arc<Bundle>>> = LazyLock::new(Shelf::default);
+    OPENED.get_or_try_make(path.into(), || Ok(Bundle::read(path)?.into()))
+}
+
+/// The code for `kernel`, and the IR that it was made from. What the bundle lacks is compiled if LLVM is here, and
+/// otherwise a variant that logs less will do.
+pub(crate) fn code_for(
+    kernel: &'static Kernel,
+    target: Target,
+    path: &Path,
+    compiler: &Compiler,
+    origin: Origin,
+) -> Result<(Compiled, Cow<'static, ir::Kernel>), DeviceError> {
+    let (bundle, ir) = (open(path)?, kernel.ir());
+    if let Some(compiled) = bundle.find(ir, target) {
+        return Ok((compiled, Cow::Borrowed(ir)));
+    }
+    let (title, file) = (ir.title(), path.display());
+    match compiler.compile(ir, target) {
+        Err(Error::LlvmNotFound { .. } | Error::LlvmUnusable { .. } | Error::Linker { .. }) => {}
+        outcome => {
+            let compiled = outcome?;
+            log::warn!(origin, Compile, "{file} lacks `{title}` for {target}, so it was compiled now");
+            return Ok((compiled, Cow::Borrowed(ir)));
+        }
+    }
+    for quieter in kernel.variant().and_quieter().skip(1).filter_map(|variant| kernel.staged_as(variant).ok())
+    {
+        if let Some(compiled) = bundle.find(&quieter, target) {
+            log::warn!(
+                origin,
+                Compile,
+                "{file} lacks `{title}`, so it runs without some of its log lines or timeline events. `iris bundle \
+                 --all-logs` includes them"
+            );
+            return Ok((compiled, Cow::Owned(quieter)));
+        }
+    }
+    Err(DeviceError::NotBundled {
+        hint: hint(&bundle, ir, target),
+        kernel: title,
+        target,
+        bundle: path.into(),
+    })
+}
+
+/// The likeliest reason why `kernel` is not there.
+fn hint(bundle: &Bundle, kernel: &ir::Kernel, target: Target) -> String {
+    let title = kernel.title();
+    let mut targets: Vec<_> =
+        bundle.listings().filter(|it| it.title == title).map(|it| &*it.target).collect();
+    targets.sort_unstable();
+    targets.dedup();
+    if targets.is_empty() {
+        "The run that made it did not launch this kernel: bundle a run that does, or call `iris::bundle::include`".into()
+    } else {
+        format!(
+            "It has one of that name for {}, which is for another machine, or older than this program: bundle this \
+             program again, with `--target {target}`",
+            targets.join(" and ")
+        )
+    }
+}

@@ -1,0 +1,86 @@
+//! The run of a program during which `iris bundle` collects its kernels.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::{LazyLock, Mutex, PoisonError};
+
+use iris_compiler::{Bundle, Compiler, Target};
+use serde::{Deserialize, Serialize};
+
+use crate::kernel::Kernel;
+use crate::log::Variant;
+use crate::{DeviceError, DeviceKind};
+
+const VARIABLE: &str = "IRIS_BUNDLE_REHEARSAL";
+
+/// What `iris bundle` asks of a program.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Rehearsal {
+    /// Each kernel is left here, as a bundle of one.
+    pub folder: PathBuf,
+    /// What to compile for.
+    pub target: Target,
+    /// What to compile with.
+    pub compiler: Compiler,
+    /// Whether to compile the variants for `debug`, `trace` and the level 1 timeline too.
+    pub all_logs: bool,
+}
+
+impl Rehearsal {
+    /// The variable that makes a program run as this rehearsal. It fails on a path that is not UTF-8.
+    pub fn variable(&self) -> serde_json::Result<(&'static str, String)> {
+        Ok((VARIABLE, serde_json::to_string(self)?))
+    }
+
+    /// What the program's ranks have left. It is empty if they could not read this request.
+    pub fn collect(&self) -> Result<Bundle, Box<dyn std::error::Error>> {
+        let mut bundle = Bundle::default();
+        for file in self.folder.read_dir()? {
+            let path = file?.path();
+            if path.extension().is_some_and(|extension| extension == "iris") {
+                bundle.merge(Bundle::read(&path)?);
+            }
+        }
+        Ok(bundle)
+    }
+
+    #[inline]
+    pub(crate) fn current() -> Option<&'static Self> {
+        static CURRENT: LazyLock<Option<Rehearsal>> =
+            LazyLock::new(|| serde_json::from_str(&std::env::var(VARIABLE).ok()?).ok());
+        CURRENT.as_ref()
+    }
+
+    /// The device that the program is told it has, so that it picks the tile sizes that it will pick there.
+    pub(crate) fn device(&self) -> DeviceKind {
+        DeviceKind::of(self.target)
+    }
+
+    pub(crate) fn record(&self, kernel: &Kernel) -> Result<(), DeviceError> {
+        static RECORDED: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
+        let mut recorded = RECORDED.lock().unwrap_or_else(PoisonError::into_inner);
+        if !recorded.contains(&kernel.id()) {
+            let loudest = if self.all_logs { Variant::LOUDEST } else { Variant::DEFAULT };
+            // A log line that cannot be staged is as much in the way of the run that would show it.
+            for ir in loudest.and_quieter().filter_map(|variant| kernel.staged_as(variant).ok()) {
+                self.compile_once(&ir)?;
+            }
+            recorded.insert(kernel.id());
+        }
+        Ok(())
+    }
+
+    /// The first rank to want a kernel compiles it, and the others wait for that.
+    fn compile_once(&self, ir: &iris_compiler::ir::Kernel) -> Result<(), DeviceError> {
+        let path = self.folder.join(Bundle::digest(ir)).with_extension("iris");
+        let turn = File::create(path.with_extension("lock")).and_then(|file| file.lock().map(|()| file));
+        let _turn = turn.map_err(DeviceError::system("record a kernel for the bundle"))?;
+        if !path.exists() {
+            let mut bundle = Bundle::default();
+            bundle.add(ir, self.compiler.compile(ir, self.target)?);
+            bundle.write(&path)?;
+        }
+        Ok(())
+    }
+}

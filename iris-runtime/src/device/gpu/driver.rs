@@ -1,0 +1,159 @@
+//! The calls that CUDA and HIP have in common. The rules for using them are in the rest of this module, once.
+
+use std::ffi::{CStr, c_void};
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::ptr::NonNull;
+
+use iris_compiler::Target;
+
+use crate::device::{DeviceKind, DriverError};
+
+pub(super) type Call<T = ()> = Result<T, DriverError>;
+
+/// A GPU's number among those that this process can see.
+pub(super) type Ordinal = i32;
+
+macro_rules! handles {
+    ($($(#[$doc:meta])* $name:ident,)*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(super) struct $name(pub usize);
+    )*};
+}
+
+handles! {
+    /// CUDA's primary context, or HIP's device number.
+    RawContext,
+    RawStream,
+    RawEvent,
+    RawFunction,
+    /// Memory that has no address until it is mapped.
+    RawMemory,
+}
+
+pub(super) type IpcHandle = [u8; 64];
+
+/// The same for one GPU in every process, whatever each can see: its UUID, then its PCI address. Partitions share
+/// the second, and some cards lack the first.
+pub(super) type Identity = [u8; 32];
+
+pub(super) struct Properties {
+    pub name: String,
+    /// Or the architecture, if Iris does not compile for it.
+    pub target: Result<Target, String>,
+    pub multiprocessors: u32,
+    pub cooperative: bool,
+    /// Ticks of the clock that waits read, in a millisecond.
+    pub clock_khz: u64,
+}
+
+pub(super) struct RawLaunch<'a> {
+    pub function: RawFunction,
+    pub grid: [u32; 3],
+    pub threads: u32,
+    /// The shared memory that the code does not declare.
+    pub shared_bytes: u32,
+    pub stream: RawStream,
+    pub cooperative: bool,
+    /// The address of each argument.
+    pub parameters: &'a mut [*mut c_void],
+}
+
+/// An initialised driver that sees at least one GPU.
+///
+/// A method that takes no [`Ordinal`] needs a context to have been bound to the thread. Handles must come from this
+/// driver and be alive. The `unsafe` methods end a handle's life, or touch memory by address: nothing may use the
+/// handle afterwards, and the range must be mapped.
+pub(super) trait Driver: Send + Sync {
+    fn kind(&self) -> DeviceKind;
+    fn count(&self) -> Ordinal;
+    fn identity(&self, gpu: Ordinal) -> Call<Identity>;
+    fn properties(&self, gpu: Ordinal) -> Call<Properties>;
+    /// The most programs along axis 0 for blocks of `threads`.
+    fn max_programs(&self, threads: u32) -> u32;
+
+    /// The context that the GPU's other users in this process have too. It is kept until the process ends.
+    fn retain_context(&self, gpu: Ordinal) -> Call<RawContext>;
+    fn bind(&self, context: RawContext) -> Call;
+
+    fn can_access(&self, gpu: Ordinal, peer: Ordinal) -> Call<bool>;
+    fn has_peer_atomics(&self, gpu: Ordinal, peer: Ordinal) -> Call<bool>;
+    /// Lets the bound context reach what `peer` has from [`allocate`](Self::allocate). Doing it twice is fine.
+    fn enable_peer(&self, peer: RawContext) -> Call;
+
+    /// Memory on which system-scope atomics work: on AMD, fine-grained.
+    fn allocate(&self, bytes: usize) -> Call<u64>;
+    /// Memory that only this GPU's kernels read, and may cache.
+    fn allocate_private(&self, bytes: usize) -> Call<u64>;
+    unsafe fn free(&self, address: u64) -> Call;
+    fn export_ipc(&self, address: u64) -> Call<IpcHandle>;
+    fn open_ipc(&self, handle: IpcHandle) -> Call<u64>;
+    unsafe fn close_ipc(&self, address: u64) -> Call;
+
+    /// Page-locked host memory that running kernels and the host both see at once.
+    fn allocate_host(&self, bytes: usize) -> Call<NonNull<u8>>;
+    fn device_address(&self, host: NonNull<u8>) -> Call<u64>;
+    unsafe fn free_host(&self, host: NonNull<u8>) -> Call;
+
+    /// Why the calls from here to [`unmap`](Self::unmap) must not be tried, if so.
+    fn lacks_vmm(&self, gpu: Ordinal) -> Call<Option<String>>;
+    /// Whether a fixed heap should use those calls too.
+    fn prefers_vmm(&self) -> bool;
+    fn granularity(&self, gpu: Ordinal) -> Call<usize>;
+    fn reserve(&self, bytes: usize, alignment: usize) -> Call<u64>;
+    unsafe fn unreserve(&self, address: u64, bytes: usize) -> Call;
+    fn create(&self, gpu: Ordinal, bytes: usize) -> Call<RawMemory>;
+    unsafe fn release(&self, memory: RawMemory) -> Call;
+    fn export_descriptor(&self, memory: RawMemory) -> Call<OwnedFd>;
+    fn import_descriptor(&self, descriptor: BorrowedFd<'_>) -> Call<RawMemory>;
+    fn map(&self, address: u64, bytes: usize, memory: RawMemory) -> Call;
+    /// Lets `gpu` read and write the last `bytes` that were mapped, at `offset` in the reservation at `base`.
+    fn grant(&self, gpu: Ordinal, base: u64, offset: usize, bytes: usize) -> Call;
+    unsafe fn unmap(&self, address: u64, bytes: usize) -> Call;
+
+    /// Loads a module for the life of the process, and its entry at once, even if the driver loads lazily.
+    fn load(&self, code: &'static [u8], entry: &CStr, shared_bytes: u32) -> Call<RawFunction>;
+    /// The blocks that one multiprocessor holds at once.
+    fn occupancy(&self, function: RawFunction, threads: u32, shared_bytes: u32) -> Call<u32>;
+    unsafe fn launch(&self, launch: RawLaunch<'_>) -> Call;
+
+    /// A stream that does not synchronise with the null stream.
+    fn create_stream(&self) -> Call<RawStream>;
+    /// The variable that sets how many hardware queues a context's streams share, and its default.
+    fn hardware_queues(&self) -> (&'static str, usize);
+    fn is_capturing(&self, stream: RawStream) -> Call<bool>;
+    fn is_idle(&self, stream: RawStream) -> Call<bool>;
+    fn synchronize(&self, stream: RawStream) -> Call;
+    /// `to` is in use until the stream has been synchronised.
+    unsafe fn read(&self, stream: RawStream, address: u64, to: &mut [u8]) -> Call;
+    /// `from` is in use until the stream has been synchronised.
+    unsafe fn write(&self, stream: RawStream, address: u64, from: &[u8]) -> Call;
+    unsafe fn zero(&self, stream: RawStream, address: u64, bytes: usize) -> Call;
+
+    fn create_event(&self, timed: bool) -> Call<RawEvent>;
+    unsafe fn destroy_event(&self, event: RawEvent) -> Call;
+    fn record(&self, event: RawEvent, stream: RawStream) -> Call;
+    fn wait(&self, stream: RawStream, event: RawEvent) -> Call;
+    fn is_reached(&self, event: RawEvent) -> Call<bool>;
+    fn synchronize_event(&self, event: RawEvent) -> Call;
+    fn elapsed_ms(&self, start: RawEvent, end: RawEvent) -> Call<f32>;
+}
+
+// The two drivers number these errors alike.
+pub(super) const OUT_OF_MEMORY: u32 = 2;
+const NOT_READY: u32 = 600;
+const PEER_ACCESS_ALREADY_ENABLED: u32 = 704;
+
+/// Whether the answer to a query was other than "not ready". It is asked often, so that case builds no error.
+pub(super) fn readiness(code: u32, check: impl FnOnce(u32) -> Call) -> Call<bool> {
+    if code == NOT_READY { Ok(false) } else { check(code).map(|()| true) }
+}
+
+pub(super) fn allow_enabled(outcome: Call) -> Call {
+    outcome.or_else(|error| if error.code == PEER_ACCESS_ALREADY_ENABLED { Ok(()) } else { Err(error) })
+}
+
+/// The text in a buffer that a driver filled.
+pub(super) fn text(buffer: &[u8]) -> String {
+    String::from_utf8_lossy(buffer.split(|&byte| byte == 0).next().unwrap_or_default()).trim().into()
+}

@@ -1,0 +1,316 @@
+//! The devices `cuda` and `hip`: one layer, over either vendor's driver.
+
+mod card;
+mod cuda;
+mod driver;
+mod executor;
+mod gate;
+#[cfg(feature = "hip")]
+mod hip;
+mod memory;
+mod probe;
+
+use std::mem::offset_of;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use iris_compiler::Target;
+use iris_compiler::abi::{Environment, Peer};
+use iris_compiler::ir::{self, Op};
+
+pub(super) use probe::reports;
+
+use super::code::{self, KernelTable};
+use super::error::Result;
+use super::monitor::{Monitor, SharedBlock};
+use super::region::Mapping;
+use super::{Allocator, Backend, DeviceError, DeviceKind, DeviceOptions, Probe};
+use crate::kernel::Kernel;
+use crate::log;
+use crate::stream::Executor;
+use card::{Function, Session};
+use driver::{Driver, Ordinal};
+use executor::{OnGpu, OwnedStream};
+use memory::{Reserved, Whole};
+use probe::Finding;
+
+/// The streams that a card makes for each rank at the start, so that asking for one seldom has to wait for a kernel.
+const STREAMS_PER_RANK: u64 = 4;
+
+/// A GPU's large page. A smaller allocation may share one with others, which an IPC handle would then expose.
+const LARGE_PAGE: u64 = 2 << 20;
+
+/// Whether the driver starts and sees a GPU.
+pub(super) fn is_present(kind: DeviceKind) -> bool {
+    driver(kind).is_ok()
+}
+
+fn driver(kind: DeviceKind) -> Result<&'static dyn Driver> {
+    match kind {
+        DeviceKind::Cuda => cuda::driver(),
+        #[cfg(feature = "hip")]
+        DeviceKind::Hip => hip::driver(),
+        device => Err(DeviceError::Unavailable {
+            device,
+            cause: "this program was built without it".into(),
+            remedy: "Build with `--features hip`, or set IRIS_DEVICE=cpu",
+        }),
+    }
+}
+
+/// One rank's share of a GPU. The stream comes first, so that it finishes before what its kernels use is freed.
+pub(super) struct Gpu {
+    default_stream: Arc<OwnedStream>,
+
+    environment: PrivateMemory,
+    monitor: Monitor,
+    session: Session,
+    target: Target,
+    /// The granularity of VMM memory.
+    vmm: Finding<u64>,
+    entries: KernelTable<Entry>,
+}
+
+/// A kernel that this rank has prepared.
+struct Entry {
+    function: Function,
+    threads: u32,
+    max_programs: u32,
+    can_wait: bool,
+}
+
+impl Gpu {
+    pub(super) fn open(options: DeviceOptions) -> Result<Self> {
+        let driver = driver(options.kind)?;
+        let ordinal = (options.local_rank % driver.count() as usize) as Ordinal;
+        let session = Session::open(driver, ordinal, options.origin)?;
+        let target = session.target()?;
+
+        let vmm = probe::vmm(session);
+        log::debug!(session, Device, "{}", Probe::new(probe::VMM, vmm.clone()));
+        if options.kind == DeviceKind::Hip {
+            let probe = Probe::new(probe::FINE_GRAINED, probe::fine_grained(session));
+            log::debug!(session, Device, "{probe}");
+            if probe.outcome.is_err() {
+                let remedy = "On a PCIe card set HSA_FORCE_FINE_GRAIN_PCIE=1, or set IRIS_DEVICE=cpu";
+                return Err(DeviceError::Unavailable {
+                    device: options.kind,
+                    cause: probe.to_string(),
+                    remedy,
+                });
+            }
+        }
+
+        let monitor = Monitor::new(
+            options,
+            Box::new(HostMemory::new(session, Monitor::BYTES)?),
+            session.card.properties.clock_khz,
+        );
+        let environment = PrivateMemory::new(session, size_of::<Environment>())?;
+        let address = environment.address;
+        monitor.log_allocation(
+            "environment",
+            address,
+            size_of::<Environment>() as u64,
+            &format!("{address:#x}"),
+        );
+        let default_stream = Arc::new(OwnedStream::take(session, &monitor)?);
+
+        let (initial, stream) = (monitor.environment(), default_stream.tracked.raw);
+        let mut bytes = vec![0; offset_of!(Environment, peers)];
+        // Its padding may not be read as bytes, so the optimiser must not see this copy.
+        // SAFETY: both have at least that size.
+        unsafe { super::opaque::copy(bytes.as_mut_ptr(), (&raw const *initial).cast(), bytes.len()) };
+        // The zeroing makes the driver load its own kernel for that now, and not behind a waiting one.
+        // SAFETY: the memory has that size, and `copy` waits.
+        default_stream.copy(|driver| unsafe {
+            driver.zero(stream, address, size_of::<Environment>())?;
+            driver.write(stream, address, &bytes)
+        })?;
+
+        let ranks = session.card.ranks.fetch_add(1, Relaxed) + 1;
+        let gpu = Self {
+            default_stream,
+            environment,
+            monitor,
+            session,
+            target,
+            vmm,
+            entries: KernelTable::default(),
+        };
+        while (session.card.gate.count_streams().1 as u64) < ranks * STREAMS_PER_RANK {
+            session.add_stream(&gpu.monitor)?;
+        }
+        Ok(gpu)
+    }
+
+    #[inline]
+    fn entry(&self, kernel: &'static Kernel, grid: Option<[u32; 3]>) -> Result<&Entry> {
+        self.entries.get(kernel.id()).map_or_else(|| self.load(kernel, grid), Ok)
+    }
+
+    #[cold]
+    fn load(&self, kernel: &'static Kernel, grid: Option<[u32; 3]>) -> Result<&Entry> {
+        let card = self.session.card;
+        let (code, function) = card.gate.foresee(|| {
+            let code = code::compile(&self.monitor, kernel, self.target)?;
+            self.session
+                .load(&self.monitor, &kernel.ir().name, &code.compiled)
+                .map(|function| (code, function))
+        })?;
+        self.monitor.admit(kernel, grid, Some(code))?;
+        let (threads, can_wait) = (code.compiled.threads, can_wait(kernel));
+        if can_wait {
+            self.session.warn_of_shared_queues();
+        }
+        let entry = Entry { function, threads, max_programs: card.driver.max_programs(threads), can_wait };
+        Ok(self.entries.insert(kernel.id(), entry))
+    }
+
+    /// Ranks that share a context share its multiprocessors, and their kernels may wait for each other.
+    fn cooperative_limit(&self, entry: &Entry) -> u64 {
+        entry.function.resident / self.session.card.ranks.load(Relaxed)
+    }
+
+    /// The granularity of VMM memory, if the allocator is to use that.
+    fn vmm_for(&self, allocator: Allocator) -> Result<Option<u64>> {
+        match (allocator, &self.vmm) {
+            (Allocator::Fixed, vmm) => {
+                Ok(vmm.clone().ok().filter(|_| self.session.card.driver.prefers_vmm()))
+            }
+            (Allocator::Vmem, Ok(granularity)) => Ok(Some(*granularity)),
+            (Allocator::Vmem, Err(cause)) => Err(DeviceError::Unavailable {
+                device: self.monitor.kind(),
+                cause: format!("the vmem allocator needs {}, which is unavailable: {cause}", probe::VMM),
+                remedy: "Set IRIS_ALLOCATOR=fixed",
+            }),
+        }
+    }
+}
+
+fn can_wait(kernel: &Kernel) -> bool {
+    let mut found = kernel.spins();
+    ir::walk(&kernel.ir().body, &mut |inst| found |= matches!(inst.op, Op::Wait { .. }));
+    found
+}
+
+impl Drop for Gpu {
+    fn drop(&mut self) {
+        self.session.card.ranks.fetch_sub(1, Relaxed);
+    }
+}
+
+impl Backend for Gpu {
+    fn monitor(&self) -> &Monitor {
+        &self.monitor
+    }
+
+    fn name(&self) -> String {
+        format!("{}, {}", self.session.card.name(), self.target)
+    }
+
+    fn default_executor(self: Arc<Self>) -> Result<Arc<dyn Executor>> {
+        Ok(Arc::new(OnGpu { stream: self.default_stream.clone(), gpu: self }))
+    }
+
+    fn new_executor(self: Arc<Self>) -> Result<Arc<dyn Executor>> {
+        let stream = OwnedStream::take(self.session, &self.monitor)?;
+        Ok(Arc::new(OnGpu { stream: Arc::new(stream), gpu: self }))
+    }
+
+    fn prepare(&self, kernel: &'static Kernel) -> Result<u64> {
+        self.entry(kernel, None).map(|entry| self.cooperative_limit(entry))
+    }
+
+    fn granularity(&self, allocator: Allocator) -> Result<u64> {
+        Ok(self.vmm_for(allocator)?.map_or(LARGE_PAGE, |least| LARGE_PAGE.next_multiple_of(least)))
+    }
+
+    fn reserve(self: Arc<Self>, allocator: Allocator, capacity: u64) -> Result<Box<dyn Mapping>> {
+        let alignment = self.granularity(allocator)?;
+        Ok(match self.vmm_for(allocator)? {
+            Some(_) => Box::new(Reserved::new(self, capacity, alignment)?),
+            None => Box::new(Whole::new(self)),
+        })
+    }
+
+    fn allocate_host(&self, bytes: usize) -> Result<Box<dyn SharedBlock>> {
+        Ok(Box::new(HostMemory::new(self.session, bytes)?))
+    }
+
+    unsafe fn set_peers(&self, peers: &[Peer]) -> Result<()> {
+        let address = self.environment.address + offset_of!(Environment, peers) as u64;
+        // SAFETY: a `Peer` is one word.
+        let bytes = unsafe { std::slice::from_raw_parts(peers.as_ptr().cast(), size_of_val(peers)) };
+        // SAFETY: that is the field's place, the caller vouches for the size, and `copy` waits.
+        self.default_stream
+            .copy(|driver| unsafe { driver.write(self.default_stream.tracked.raw, address, bytes) })
+    }
+}
+
+struct PrivateMemory {
+    session: Session,
+    address: u64,
+}
+
+impl PrivateMemory {
+    fn new(session: Session, bytes: usize) -> Result<Self> {
+        Ok(Self {
+            session,
+            address: session.allocate(bytes as u64, |driver| driver.allocate_private(bytes))?,
+        })
+    }
+}
+
+impl Drop for PrivateMemory {
+    fn drop(&mut self) {
+        let address = self.address;
+        // SAFETY: the rank's streams have finished.
+        self.session.free(move |driver| unsafe { driver.free(address) });
+    }
+}
+
+/// Pinned memory.
+struct HostMemory {
+    session: Session,
+    host: HostPointer,
+    device: u64,
+}
+
+#[derive(Clone, Copy)]
+struct HostPointer(NonNull<u8>);
+
+// SAFETY: the memory belongs to no thread, and this type makes no access to it once it is zeroed.
+unsafe impl Send for HostPointer {}
+// SAFETY: as above.
+unsafe impl Sync for HostPointer {}
+
+impl HostMemory {
+    fn new(session: Session, bytes: usize) -> Result<Self> {
+        let host = session.call(|driver| driver.allocate_host(bytes))?;
+        let mut memory = Self { session, host: HostPointer(host), device: 0 };
+        // SAFETY: it has that size, and nothing else knows of it yet.
+        unsafe { host.write_bytes(0, bytes) };
+        memory.device = session.call(|driver| driver.device_address(host))?;
+        Ok(memory)
+    }
+}
+
+impl SharedBlock for HostMemory {
+    fn host_address(&self) -> NonNull<u8> {
+        self.host.0
+    }
+
+    fn device_address(&self) -> u64 {
+        self.device
+    }
+}
+
+impl Drop for HostMemory {
+    fn drop(&mut self) {
+        let host = self.host;
+        // SAFETY: its owner has waited for the kernels or copies that used it.
+        self.session.free(move |driver| unsafe { driver.free_host({ host }.0) });
+    }
+}

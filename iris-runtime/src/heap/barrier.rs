@@ -1,0 +1,84 @@
+//! The barrier that runs on a stream, with no word from the host.
+
+use std::fmt;
+use std::sync::Mutex;
+
+use super::lock;
+use crate::kernel::{Argument, Binding, Queue};
+use crate::lang::{Barrier, Symmetric};
+use crate::log::entry;
+use crate::world::World;
+use crate::world::network::Envoy;
+use crate::{Event, Result, Stream, WorldError, iris_kernel};
+
+#[iris_kernel]
+fn stream_barrier(barrier: Barrier) {
+    barrier.wait();
+}
+
+/// One rank's share of the barrier that all its streams use.
+pub(super) struct StreamBarrier {
+    /// In the heap, and filled before the ranks finish `init`.
+    address: u64,
+    words: usize,
+    has_other_hosts: bool,
+    envoy: Option<Envoy>,
+    /// The stream of the latest barrier, and that barrier's end.
+    latest: Mutex<Option<(Stream, Event)>>,
+}
+
+impl StreamBarrier {
+    /// # Safety
+    /// [`Barrier::WORDS`] at `address` must be this rank's heap, and kept for it.
+    pub(super) unsafe fn new(world: &World, stream: &Stream, address: u64) -> Result<Self> {
+        let words = Barrier::initial_words(world.host_ranks());
+        let bytes: Vec<_> = words.iter().flat_map(|word| word.to_ne_bytes()).collect();
+        // SAFETY: the caller's promise is the same.
+        unsafe { stream.write(address, &bytes) }?;
+        let (has_other_hosts, envoy) = (world.hosts().count() > 1, world.envoy());
+        Ok(Self { address, words: words.len(), has_other_hosts, envoy, latest: Mutex::default() })
+    }
+}
+
+impl fmt::Debug for StreamBarrier {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StreamBarrier").field("address", &self.address).finish_non_exhaustive()
+    }
+}
+
+// SAFETY: it binds for this queue, and keeps nothing.
+unsafe impl Argument<Barrier> for &StreamBarrier {
+    fn bind(&self, _: &impl Queue, _: Binding) -> Result<Barrier> {
+        // SAFETY: the words are the heap's own, and it waits for all kernels before it is unmapped.
+        Ok(Barrier::new(unsafe { Symmetric::from_raw_parts(self.address, self.words) }))
+    }
+}
+
+impl Stream {
+    /// Queues a barrier across ranks: later work on this stream starts once every rank's stream has reached its
+    /// own, and sees what they wrote before it. The call does not wait, except on the first rank of each host of a
+    /// world that has several.
+    ///
+    /// A rank's stream barriers run in the order in which it queued them, whichever streams they are on, and pair
+    /// with the other ranks' in that order.
+    #[entry(module = Collective, name = "stream.barrier")]
+    pub fn barrier(&self) -> Result<()> {
+        let heap = self.heap().ok_or(WorldError::Closed)?;
+        let mut latest = lock(&heap.barrier.latest);
+        if let Some((stream, end)) = &*latest
+            && !stream.is_same(self)
+        {
+            self.wait(end)?;
+        }
+        stream_barrier::launch(self, 1, &heap.barrier)?;
+        if let Some(envoy) = &heap.barrier.envoy {
+            self.synchronize()?;
+            envoy.meet()?;
+        }
+        if heap.barrier.has_other_hosts {
+            stream_barrier::launch(self, 1, &heap.barrier)?;
+        }
+        *latest = Some((self.clone(), self.record()?));
+        Ok(())
+    }
+}

@@ -1,0 +1,57 @@
+//! The kernel language: the types and functions that `#[iris_kernel]` and `#[iris_fn]` bodies use.
+//!
+//! A few primitives have two implementations, one in plain Rust for the reference device and one that records IR.
+//! The rest is written in the language itself.
+
+mod atomics;
+mod barrier;
+mod check;
+mod element;
+mod math;
+mod matrix;
+mod memory;
+mod operand;
+mod operators;
+mod place;
+mod product;
+mod program;
+mod reduce;
+mod reshape;
+mod signal;
+mod tile;
+mod transfer;
+mod view;
+mod world;
+
+pub use atomics::{AcqRel, Acquire, Atomic, AtomicInteger, AtomicNumber, Relaxed, Release, atomic, fence};
+pub use barrier::Barrier;
+pub use check::fault_if;
+pub(crate) use element::sealed;
+pub use element::{Element, Float, Integer, Number};
+pub use iris_compiler::ir::{Comparison, Description, LoadCache, Reduction, Scope, StoreCache};
+pub use math::{abs, exp, fma, ln, max, min, rsqrt, select, sqrt, tanh};
+pub use matrix::{Matrix, SymmetricMatrix};
+pub use operand::{Broadcast, Operand};
+pub use place::Place;
+pub use product::{Factor, dot};
+pub use program::{program_count, program_counts, program_id, program_ids};
+pub use reduce::{all, any, sum};
+pub use signal::{Signal, Signals, put_signal, signal_add, signal_set, wait, wait_until, watch};
+pub use tile::{Tile, iota};
+pub use transfer::{copy, gather, get, load, put, scatter, store};
+pub use view::{Symmetric, View};
+pub use world::{Rank, Ranks, is_on_this_host, next_rank, previous_rank, rank, ranks, world_size};
+
+/// The types and traits that appear in signatures so that misuse is a compile error. Kernels seldom name them.
+pub mod markers {
+    pub use super::atomics::{FenceOrdering, LoadOrdering, MemoryOrdering, StoreOrdering};
+    pub use super::operand::{Form, Join, Joined};
+    pub use super::place::{Allows, CacheModifier, Plain, Readable, Reading, Writable, Writing};
+    pub use super::view::{Heap, Index, Local, Translatable};
+}
+
+/// What the macros put in place of Rust's own syntax.
+pub(crate) mod expansion {
+    pub use super::check::{assert, check_division, check_step, fail, record_failure};
+    pub use super::transfer::{Indexable, read_element, write_element};
+}

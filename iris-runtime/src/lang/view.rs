@@ -1,0 +1,170 @@
+//! Views of consecutive elements.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use iris_compiler::ir::Cause;
+use iris_macros::iris_fn;
+
+use super::check::check;
+use super::memory::Address;
+use super::place::{Plain, Site};
+use super::tile::Size;
+use super::world::reach;
+use super::{Element, Integer, Matrix, Place, Rank, Tile};
+use crate::stage::record;
+
+/// Consecutive elements in device memory, with their number. Nothing that a kernel does with it leaves its bounds.
+///
+/// `view[i]` reads one element and `view[i] = x` writes one.
+#[derive(Clone, Copy, Debug)]
+pub struct View<T, Home = Local> {
+    pub(super) data: Address,
+    pub(super) len: usize,
+    pub(super) marker: PhantomData<(T, Home)>,
+}
+
+/// A [`View`] of the symmetric heap. Every rank has one like it, which [`View::on`] reaches.
+pub type Symmetric<T> = View<T, Heap>;
+
+/// Marks memory that has no counterpart on other ranks.
+#[derive(Clone, Copy, Debug)]
+pub enum Local {}
+
+/// Marks this rank's part of the symmetric heap.
+#[derive(Clone, Copy, Debug)]
+pub enum Heap {}
+
+/// Memory that every rank has at the same offset.
+#[diagnostic::on_unimplemented(
+    message = "only symmetric memory can be reached on another rank",
+    note = "make the parameter a `Symmetric<T>` or a `SymmetricMatrix<T>`, and name the rank once"
+)]
+pub trait Translatable: Copy + private::Sealed {}
+
+#[diagnostic::do_not_recommend]
+impl Translatable for Heap {}
+
+mod private {
+    pub trait Sealed {}
+    impl Sealed for super::Heap {}
+}
+
+/// An integer type that can index a view: any of at most 64 bits. A negative index is out of range.
+pub trait Index: Integer {}
+
+macro_rules! indices {
+    ($($ty:ty)*) => {$(impl Index for $ty {})*};
+}
+indices!(i8 i16 i32 i64 isize u8 u16 u32 u64 usize);
+
+record!([T: Element, Home: Copy] View<T, Home> { data, len; marker });
+
+impl<T, Home> View<T, Home> {
+    /// # Safety
+    /// `len` aligned elements at `address` must stay mapped for the device until the launch is done.
+    #[inline]
+    pub(crate) unsafe fn from_raw_parts(address: u64, len: usize) -> Self {
+        Self { data: Address::new(address), len, marker: PhantomData }
+    }
+}
+
+#[iris_fn]
+impl<T: Element, Home: Copy> View<T, Home> {
+    /// The number of elements.
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    /// Whether there are none.
+    #[track_caller]
+    pub fn is_empty(self) -> bool {
+        self.len == 0
+    }
+
+    /// The `N` elements from `start` on. Those past the end are dead lanes.
+    #[track_caller]
+    pub fn tile<const N: usize>(self, start: usize) -> Place<Tile<T, N>, Home> {
+        let () = Size::<N, 1>::IS_ALLOWED;
+        let rows = self.len.saturating_sub(start).min(N);
+        Place::new(Site::rows(self.data, start, 1, rows, 1))
+    }
+
+    /// One element. An index out of range faults.
+    #[track_caller]
+    pub fn at(self, index: usize) -> Place<T, Home> {
+        check(index >= self.len, index, self.len, Cause::IndexOutOfRange);
+        Place::new(Site::element(self.data, index))
+    }
+
+    /// For each live lane, the element that it indexes. A lane that is accessed out of range faults, and is skipped.
+    #[track_caller]
+    pub fn indexed<I: Index, const R: usize, const C: usize>(
+        self,
+        indices: Tile<I, R, C>,
+    ) -> Place<Tile<T, R, C>, Home, Plain, Tile<usize, R, C>> {
+        Place::new(Site::indexed(self.data, self.len, indices))
+    }
+
+    /// The elements in `range`. A range that does not fit faults.
+    #[track_caller]
+    pub fn slice(self, range: Range<usize>) -> Self {
+        check_range(range.start, range.end, self.len);
+        Self { data: self.data.offset::<T>(range.start), len: range.end - range.start, marker: PhantomData }
+    }
+
+    /// The first `rows * cols` elements as a matrix. If there are not so many, it faults.
+    #[track_caller]
+    pub fn matrix(self, rows: usize, cols: usize) -> Matrix<T, Home> {
+        let len = (rows as u128 * cols as u128).min(usize::MAX as u128) as usize;
+        check(len > self.len, len, self.len, Cause::SliceOutOfRange);
+        Matrix { data: self.data, rows, cols, stride: cols, marker: PhantomData }
+    }
+
+    /// The same bytes as elements of a type that is no wider.
+    #[track_caller]
+    pub fn reinterpret<U: Element>(self) -> View<U, Home> {
+        View { data: self.data, len: self.len * Split::<T, U>::PARTS, marker: PhantomData }
+    }
+
+    /// The same elements on `peer`. A rank outside the world faults.
+    #[doc(alias = "translate")]
+    #[track_caller]
+    pub fn on(self, peer: Rank) -> View<T>
+    where
+        Home: Translatable,
+    {
+        View { data: on_rank(self.data, peer), len: self.len, marker: PhantomData }
+    }
+
+    /// This rank's elements, for a function that takes a plain `View`.
+    pub fn local(self) -> View<T> {
+        View { data: self.data, len: self.len, marker: PhantomData }
+    }
+}
+
+#[iris_fn]
+#[track_caller]
+pub(super) fn check_range(start: usize, end: usize, len: usize) {
+    check(end > len, end, len, Cause::SliceOutOfRange);
+    check(start > end, start, end, Cause::SliceOutOfRange);
+}
+
+#[iris_fn]
+#[track_caller]
+pub(super) fn on_rank(address: Address, peer: Rank) -> Address {
+    // The host knows the world's size, and so can tell the two reasons apart.
+    check(peer.index() >= reach(peer.index()), peer.index(), 0_usize, Cause::RankOutOfRange);
+    address.translate(peer.index())
+}
+
+struct Split<T, U>(PhantomData<(T, U)>);
+
+impl<T, U> Split<T, U> {
+    /// How many `U`s one `T` holds. A wider `U` could be misaligned. `reinterpret` names this itself, so that rustc
+    /// shows the user's call.
+    const PARTS: usize = {
+        assert!(size_of::<U>() <= size_of::<T>(), "`reinterpret` cannot widen the elements");
+        size_of::<T>() / size_of::<U>()
+    };
+}

@@ -1,0 +1,187 @@
+//! The modules and artifacts that `IRIS_LOGS` can name.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::str::FromStr;
+
+use super::LevelFilter;
+use crate::settings::parse_level;
+
+/// Declares an enum whose variants each have a name and a description, which is also their documentation.
+macro_rules! registry {
+    ($(#[$doc:meta])* $ty:ident with targets { $($variant:ident = $name:literal: $description:literal,)* }) => {
+        registry! { $(#[$doc])* $ty { $($variant = $name: $description,)* } }
+
+        impl $ty {
+            /// The target of its `tracing` events.
+            pub const fn target(self) -> &'static str {
+                match self { $(Self::$variant => concat!("iris::", $name),)* }
+            }
+        }
+    };
+    ($(#[$doc:meta])* $ty:ident { $($variant:ident = $name:literal: $description:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        #[non_exhaustive]
+        pub enum $ty { $(#[doc = $description] $variant,)* }
+
+        impl $ty {
+            /// Every one.
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// Its name in `IRIS_LOGS` and in log lines.
+            pub const fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name,)* }
+            }
+
+            /// What `IRIS_LOGS=help` says of it.
+            pub const fn description(self) -> &'static str {
+                match self { $(Self::$variant => $description,)* }
+            }
+
+            fn find(name: &str) -> Option<Self> {
+                Self::ALL.iter().copied().find(|known| known.name() == name)
+            }
+        }
+    };
+}
+
+registry! {
+    /// A part of Iris that has a log level of its own.
+    Module with targets {
+        World = "world": "how ranks meet and part",
+        Heap = "heap": "the symmetric heap, peers' mappings, allocation and freeing",
+        Device = "device": "devices, their memory and capabilities, and driver errors",
+        Compile = "compile": "compiles and cache hits",
+        Launch = "launch": "each launch, with its grid and arguments",
+        Kernel = "kernel": "lines written inside kernels",
+        Transfer = "transfer": "put, get and copy of whole buffers",
+        Collective = "collective": "barriers, collectives and fused operations",
+        Timeline = "timeline": "the trace file and profilers",
+        App = "app": "the application's own lines and entry points",
+    }
+}
+
+registry! {
+    /// Something that can be logged about each kernel, at its first launch on a rank.
+    Artifact {
+        IrPreFusion = "ir_pre_fusion": "the tile IR before fusion",
+        IrPostFusion = "ir_post_fusion": "the tile IR that is lowered to LLVM",
+        Passes = "passes": "the tile IR after each pass",
+        LlvmIr = "llvm_ir": "the optimised LLVM IR",
+        Asm = "asm": "PTX, AMD assembly or host assembly",
+        Recompiles = "recompiles": "why a kernel was compiled again",
+    }
+}
+
+/// Which artifacts are logged, and which modules have a level of their own. It parses from `IRIS_LOGS`'s syntax.
+///
+/// ```
+/// use iris_runtime::log::{Artifact, Level, Logs, Module};
+///
+/// let logs = Logs::new().artifact(Artifact::Asm).module(Module::Heap, Level::DEBUG);
+/// assert_eq!("asm,+heap".parse(), Ok(logs));
+/// ```
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Logs {
+    artifacts: BTreeSet<Artifact>,
+    levels: BTreeMap<Module, LevelFilter>,
+}
+
+impl Logs {
+    /// No artifact, and every module at the general level.
+    pub const fn new() -> Self {
+        Self { artifacts: BTreeSet::new(), levels: BTreeMap::new() }
+    }
+
+    /// Also logs `artifact`, whatever the levels are.
+    #[must_use]
+    pub fn artifact(mut self, artifact: Artifact) -> Self {
+        self.artifacts.insert(artifact);
+        self
+    }
+
+    /// Gives `module` a level of its own.
+    #[must_use]
+    pub fn module(mut self, module: Module, level: impl Into<LevelFilter>) -> Self {
+        self.levels.insert(module, level.into());
+        self
+    }
+
+    pub(super) fn has(&self, artifact: Artifact) -> bool {
+        self.artifacts.contains(&artifact)
+    }
+
+    pub(super) fn level_of(&self, module: Module) -> Option<LevelFilter> {
+        self.levels.get(&module).copied()
+    }
+
+    fn with_item(self, item: &str) -> Result<Self, ParseLogsError> {
+        let (name, level) = if let Some((name, level)) = item.split_once('=') {
+            (name, Some(parse_level(level).map_err(ParseLogsError)?))
+        } else if let Some(name) = item.strip_prefix('+') {
+            (name, Some(LevelFilter::DEBUG))
+        } else if let Some(name) = item.strip_prefix('-') {
+            (name, Some(LevelFilter::ERROR))
+        } else {
+            (item, None)
+        };
+        let name = name.trim();
+        let module_level = level.unwrap_or(LevelFilter::INFO);
+        match (name, Module::find(name), Artifact::find(name)) {
+            ("all", ..) => {
+                Ok(Module::ALL.iter().fold(self, |logs, &module| logs.module(module, module_level)))
+            }
+            (_, Some(module), _) => Ok(self.module(module, module_level)),
+            (_, _, Some(artifact)) if level.is_none() || item.starts_with('+') => Ok(self.artifact(artifact)),
+            (_, _, Some(_)) => Err(ParseLogsError(format!(
+                "the artifact {name} has no level, and is on or off: write `{name}`, or leave it out"
+            ))),
+            ("help", ..) => Err(ParseLogsError(Help.to_string())),
+            _ => Err(ParseLogsError(format!("unknown artifact or module {name:?}; {Help}"))),
+        }
+    }
+}
+
+/// Text that is not in `IRIS_LOGS`'s syntax, or that asks for `help`. The message lists the valid names.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct ParseLogsError(String);
+
+impl FromStr for Logs {
+    type Err = ParseLogsError;
+
+    fn from_str(text: &str) -> Result<Self, ParseLogsError> {
+        let text = text.to_ascii_lowercase();
+        text.split(',').map(str::trim).filter(|item| !item.is_empty()).try_fold(Self::new(), Self::with_item)
+    }
+}
+
+impl fmt::Display for Logs {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let artifacts = self.artifacts.iter().map(|artifact| artifact.name().to_owned());
+        let modules = self.levels.iter().map(|(module, &level)| match level {
+            LevelFilter::DEBUG => format!("+{}", module.name()),
+            LevelFilter::INFO => module.name().into(),
+            LevelFilter::ERROR => format!("-{}", module.name()),
+            _ => format!("{}={level}", module.name()),
+        });
+        f.write_str(&artifacts.chain(modules).collect::<Vec<_>>().join(","))
+    }
+}
+
+struct Help;
+
+impl fmt::Display for Help {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("give a comma list of these names, such as `ir_post_fusion,asm,+heap`.\n\nArtifacts:")?;
+        for artifact in Artifact::ALL {
+            write!(f, "\n  {:16}{}", artifact.name(), artifact.description())?;
+        }
+        f.write_str("\n\nModules (`+name` is DEBUG, `name` INFO, `-name` ERROR; or `name=LEVEL`):")?;
+        for module in Module::ALL {
+            write!(f, "\n  {:16}{}", module.name(), module.description())?;
+        }
+        write!(f, "\n  {:16}every module", "all")
+    }
+}

@@ -1,0 +1,28 @@
+//! The race checker of the `reference` device.
+//!
+//! Each rank's [`Observer`] turns what its host, streams and programs do into [events](event). The
+//! [checker] follows them with [vector clocks](clock), and keeps each buffer's latest accesses in its [shadow]. Two
+//! accesses race if they conflict and the second's clock does not cover the first, however far apart they ran.
+//!
+//! Ranks that are threads share one checker. Ranks that are processes each keep a copy, and apply the same events
+//! in the same order from a shared [journal].
+
+mod access;
+mod actor;
+mod checker;
+mod clock;
+mod event;
+mod flag;
+mod journal;
+mod observer;
+mod report;
+mod shadow;
+mod take;
+#[cfg(test)]
+mod tests;
+mod thread;
+
+pub(crate) use actor::{Actor, Footprint, Running};
+pub(crate) use event::{Allocation, Atomic, Effect, Holder, Id, Kind};
+pub(crate) use observer::{Mark, Observer, Supervisor};
+pub use report::Race;

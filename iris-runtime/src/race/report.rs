@@ -1,0 +1,159 @@
+//! Puts a race into words.
+
+use std::fmt::{self, Write};
+use std::sync::Arc;
+
+use iris_compiler::ir::Scope;
+
+use super::access::Access;
+use super::event::{Atomic, Effect, Kind, Space, Work};
+use super::shadow::{Problem, Shadow};
+
+/// Two accesses to one element that nothing orders, or a read of an element that nothing has written.
+///
+/// The `reference` device finds it. Its message names the element, the accesses and what would order them.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Race(String);
+
+/// An atomic write, and a read that saw it and was not ordered after it.
+pub(super) struct WeakLink {
+    pub write: Arc<Access>,
+    pub read: Arc<Access>,
+}
+
+impl Race {
+    pub(super) fn new(
+        space: Space,
+        shadow: &Shadow,
+        problem: &Problem,
+        access: &Access,
+        link: Option<&WeakLink>,
+    ) -> Self {
+        let element = Element { space, shadow, offset: problem.offset };
+        let Some(earlier) = problem.earlier.as_deref() else {
+            return Self(format!(
+                "nothing has written {element}\n{}\nWrite it first, or make the buffer with `zeros`. If a peer is to \
+                 write it, wait for its signal or pass a barrier first",
+                element.describe(access)
+            ));
+        };
+        Self(format!("{}\n{}", element.with(earlier, access), remedy(earlier, access, link)))
+    }
+
+    /// `accesses` are ordered by `wait`, but `signal` could have ended it without ordering them.
+    pub(super) fn of_wrong_signal(accesses: &str, wait: &Access, signal: &Access) -> Self {
+        Self(format!(
+            "{accesses}\nOnly the wait at {} orders the two, and it can take the signal that rank {}, {}, adds at {} in \
+             place of the one that it needs. Give each sender its own slot, or wait for all that can come",
+            wait.site,
+            signal.rank(),
+            program_of(signal),
+            signal.site
+        ))
+    }
+}
+
+pub(super) struct Element<'a> {
+    pub space: Space,
+    pub shadow: &'a Shadow,
+    pub offset: u64,
+}
+
+impl fmt::Display for Element<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Shadow { range, allocation, .. } = self.shadow;
+        let index = (self.offset - range.start) / allocation.element_bytes;
+        match allocation.cols {
+            Some(cols) => write!(f, "element ({}, {})", index / cols, index % cols)?,
+            None => write!(f, "element {index}")?,
+        }
+        write!(f, " of rank {}'s {}, made at {}", self.space.rank, allocation.name, allocation.site)
+    }
+}
+
+impl Element<'_> {
+    /// The same text whichever ran first.
+    pub fn with(&self, one: &Access, other: &Access) -> String {
+        let mut both = [one, other];
+        both.sort_by_key(|access| (!access.kind.may_write(), access.rank(), access.epoch.program));
+        let [first, second] = both.map(|access| self.describe(access));
+        format!("data race on {self}\n{first}\n{second}")
+    }
+
+    fn describe(&self, access: &Access) -> String {
+        let verb = match access.kind {
+            Kind::Read => "read",
+            Kind::Write => "written",
+            Kind::Atomic(Atomic { effect: Effect::Load, .. }) => "read atomically",
+            Kind::Atomic(Atomic { effect: Effect::Store, .. }) => "written atomically",
+            Kind::Atomic(_) => "updated atomically",
+        };
+        let mut text = format!("  {verb} by rank {}", access.rank());
+        let Work::Kernel { name, site, views, .. } = &access.program.launch.work else {
+            return format!("{text}'s host at {}", access.site);
+        };
+        let _ = write!(text, ", {}, at {}\n    in `{name}`", program_of(access), access.site);
+        // Of the kernel's views of this buffer, those that start nearest before the element.
+        let starts = views.iter().map(|(_, start)| *start);
+        let nearest = starts.filter(|start| (self.shadow.range.start..=self.offset).contains(start)).max();
+        let names = views.iter().filter(|(_, start)| self.space.is_heap && Some(*start) == nearest);
+        for (position, (name, _)) in names.enumerate() {
+            let _ = write!(text, " {} `{name}`", if position == 0 { "through" } else { "or" });
+        }
+        format!("{text}, launched at {site}")
+    }
+}
+
+fn program_of(access: &Access) -> String {
+    let Work::Kernel { grid, .. } = access.program.launch.work else { return "the host".into() };
+    let (number, [width, height, depth]) = (access.program.number, grid.map(u64::from));
+    match (height, depth) {
+        (1, 1) => format!("program {number}"),
+        (_, 1) => format!("program {:?}", (number % width, number / width)),
+        _ => format!("program {:?}", (number % width, number / width % height, number / width / height)),
+    }
+}
+
+/// What would order the two. `earlier` is the one that ran first.
+fn remedy(earlier: &Access, later: &Access, link: Option<&WeakLink>) -> String {
+    let is_one_rank = earlier.rank() == later.rank();
+    let (needed, parties) = if is_one_rank { (Scope::Device, "programs") } else { (Scope::System, "ranks") };
+    if let (Some(one), Some(other)) = (earlier.kind.scope(), later.kind.scope()) {
+        let narrow = if one == Scope::Program || other == Scope::System { one } else { other };
+        return format!(
+            "`Scope::{narrow:?}` does not reach between {parties}. Give both operations `Scope::{needed:?}`"
+        );
+    }
+    if let Some(WeakLink { write, read }) = link
+        && (write.epoch.launch, write.serial) > (earlier.epoch.launch, earlier.serial)
+        && let (Kind::Atomic(writing), Kind::Atomic(reading)) = (write.kind, read.kind)
+    {
+        return format!(
+            "A flag passes between them but orders nothing: it is written `{:?}` at {}, and read `{:?}` at {}. Write \
+             it with `Release` and read it with `Acquire`, or use fences at `Scope::{needed:?}`",
+            writing.ordering, write.site, reading.ordering, read.site
+        );
+    }
+    let by_host = [earlier, later].iter().any(|access| matches!(access.program.launch.work, Work::Copy));
+    let is_one_launch = Arc::ptr_eq(&earlier.program.launch, &later.program.launch);
+    let order = match (is_one_rank, by_host) {
+        (false, true) => "put `ctx.barrier()` between them on every rank",
+        (false, false) => {
+            "signal after one and wait for that signal before the other, or put a barrier between the launches"
+        }
+        (true, true) => "synchronize the kernel's stream before the copy, or launch the kernel after it",
+        (true, false) if is_one_launch => {
+            "make them two launches, or pass a `Barrier` or a signal between them: programs run in any order"
+        }
+        (true, false) => {
+            "record an event on one stream after its launch, and make the other stream wait for it"
+        }
+    };
+    let apart = if earlier.kind.may_write() && later.kind.may_write() && !by_host {
+        ". If both values are wanted, give each writer its own elements"
+    } else {
+        ""
+    };
+    format!("Nothing orders the two. To order them, {order}{apart}")
+}

@@ -1,0 +1,126 @@
+//! Values as people type them. Each error says what would do.
+
+use std::fmt::Display;
+use std::num::NonZeroUsize;
+use std::str::FromStr;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use iris_compiler::Target;
+use iris_compiler::abi::MAX_WORLD_SIZE;
+
+use crate::log::{LevelFilter, RankFilter};
+use crate::timeline::AnnotationLevel;
+
+const MAX_THREADS: usize = 4096;
+const MAX_HEAP_SIZE: usize = 16 << 40;
+const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
+
+pub(super) fn named<T: FromStr<Err: Display>>(text: &str) -> Result<T, String> {
+    text.parse().map_err(|error: T::Err| error.to_string())
+}
+
+/// A number of bytes: `4096`, `512M`, `1.5 GiB`. `K`, `M`, `G` and `T` are powers of 1,024, as `KiB` and so on
+/// are; `KB`, `MB`, `GB` and `TB` are powers of 1,000. Letter case does not matter.
+///
+/// ```
+/// assert_eq!(iris_runtime::settings::parse_size("512M"), Ok(512 << 20));
+/// ```
+pub fn size(text: &str) -> Result<usize, String> {
+    let mut text = text.trim().to_ascii_lowercase();
+    if text.ends_with(['k', 'm', 'g', 't', 'p', 'e']) {
+        text.push('i');
+    }
+    let bytes = text.parse::<ByteSize>().ok().and_then(|size| isize::try_from(size.as_u64()).ok());
+    bytes.map(|bytes| bytes as usize).ok_or_else(|| {
+        "expected a size such as 4096, 512M or 2GiB (K, M, G and T are powers of 1024, as are KiB to TiB; KB to \
+         TB are powers of 1000)"
+            .into()
+    })
+}
+
+/// The shortest spelling that [`size`] reads back as `bytes`.
+pub(super) fn exact_size(bytes: usize) -> String {
+    let step = (bytes.trailing_zeros() / 10).min(4);
+    format!("{}{}", bytes >> (10 * step), ["", "KiB", "MiB", "GiB", "TiB"][step as usize])
+}
+
+pub(super) fn heap_size(text: &str) -> Result<usize, String> {
+    match size(text)? {
+        bytes @ 1..=MAX_HEAP_SIZE => Ok(bytes),
+        _ => Err(format!("a heap holds between 1 byte and {}", exact_size(MAX_HEAP_SIZE))),
+    }
+}
+
+pub(super) fn timeout(text: &str) -> Result<Duration, String> {
+    // In lower case, since humantime would read `5M` as months.
+    let time = match text.parse::<f64>() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(&text.to_ascii_lowercase()).ok(),
+    };
+    time.filter(|time| !time.is_zero() && *time <= MAX_TIMEOUT).ok_or_else(|| {
+        "expected a time above zero and up to 365 days, such as 500ms, 30s or 2h (a bare number is seconds)".into()
+    })
+}
+
+pub(super) fn threads(text: &str) -> Result<NonZeroUsize, String> {
+    let threads = text.parse().ok().filter(|threads: &NonZeroUsize| threads.get() <= MAX_THREADS);
+    threads.ok_or_else(|| format!("expected a number of threads from 1 to {MAX_THREADS}"))
+}
+
+pub(super) fn switch(text: &str) -> Result<bool, String> {
+    match &*text.to_ascii_lowercase() {
+        "on" | "1" | "true" | "yes" => Ok(true),
+        "off" | "0" | "false" | "no" => Ok(false),
+        _ => Err("expected on or off (or 1 or 0, true or false, yes or no)".into()),
+    }
+}
+
+pub(crate) fn level(text: &str) -> Result<LevelFilter, String> {
+    match &*text.trim().to_ascii_lowercase() {
+        "trace" => Ok(LevelFilter::TRACE),
+        "debug" => Ok(LevelFilter::DEBUG),
+        "info" => Ok(LevelFilter::INFO),
+        "warn" | "warning" => Ok(LevelFilter::WARN),
+        "error" => Ok(LevelFilter::ERROR),
+        "off" => Ok(LevelFilter::OFF),
+        _ => Err("unknown level; the levels are trace, debug, info, warn (or warning), error, off".into()),
+    }
+}
+
+pub(super) fn annotation_level(text: &str) -> Result<AnnotationLevel, String> {
+    match text {
+        "0" => Ok(AnnotationLevel::Basic),
+        "1" => Ok(AnnotationLevel::Detailed),
+        _ => {
+            Err("the levels are 0 (compact names) and 1 (metadata, and each remote operation and wait)"
+                .into())
+        }
+    }
+}
+
+pub(super) fn targets(text: &str) -> Result<Vec<Target>, String> {
+    let mut targets = Vec::new();
+    for name in text.split([',', ' ']).filter(|name| !name.is_empty()) {
+        let target = named(name)?;
+        if !targets.contains(&target) {
+            targets.push(target);
+        }
+    }
+    Ok(targets)
+}
+
+pub(super) fn ranks(text: &str) -> Result<RankFilter, String> {
+    if text.eq_ignore_ascii_case("all") {
+        return Ok(RankFilter::All);
+    }
+    let rank = |text: &str| text.trim().parse().ok().filter(|rank| *rank < MAX_WORLD_SIZE);
+    let range = |item: &str| {
+        let (first, last) = item.split_once('-').unwrap_or((item, item));
+        Some(rank(first)?..=rank(last)?).filter(|range| !range.is_empty())
+    };
+    let ranges: Option<Vec<_>> = text.split(',').filter(|item| !item.trim().is_empty()).map(range).collect();
+    ranges
+        .map(|ranges| RankFilter::Only(ranges.into_iter().flatten().collect()))
+        .ok_or_else(|| format!("expected `all`, or ranks below {MAX_WORLD_SIZE} such as `0` or `0,4-7`"))
+}

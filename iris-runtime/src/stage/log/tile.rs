@@ -1,0 +1,102 @@
+//! Tiles in log lines.
+
+use std::fmt;
+
+use iris_compiler::instrument::{Field, Record, window};
+use iris_compiler::ir::Shape;
+
+use super::Loggable;
+use crate::lang::{Element, Operand, Tile};
+use crate::stage::lanes::ir_shape;
+use crate::stage::{Node, Recorder};
+
+/// Prints as `[1, _, 3]` or `[[1, 2], [3, 4]]`, with the format's options applied to each lane. `_` is a dead lane
+/// before a live one.
+pub struct ShownTile<T> {
+    /// The whole tile's. A 1-D tile is one row.
+    shape: Shape,
+    is_matrix: bool,
+    /// Those of its window.
+    lanes: Vec<Option<T>>,
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: Element, const R: usize, const C: usize> Loggable for Tile<T, R, C> {
+    type Shown = ShownTile<T>;
+
+    fn show(&self) -> ShownTile<T> {
+        let shape = shape_of(R, C);
+        let Shape { rows, cols } = window(shape);
+        let numbers = (0..rows).flat_map(|row| (0..cols).map(move |col| row * shape.cols + col));
+        ShownTile {
+            shape,
+            is_matrix: C > 1,
+            lanes: numbers.map(|number| self.lane(number as usize)).collect(),
+        }
+    }
+
+    fn record(&self, node: Node, recorder: &mut Recorder, fields: &mut Vec<Field>) {
+        let lanes = recorder.lanes_of(self, node);
+        fields.push(Field::Tile { value: lanes.data, shape: shape_of(R, C), live: lanes.tile().ir_live() });
+    }
+
+    fn read(record: &mut Record<'_>) -> ShownTile<T> {
+        let shape = shape_of(R, C);
+        let lanes = record.tile(T::SCALAR, shape).into_iter().map(|bits| bits.map(T::from_raw)).collect();
+        ShownTile { shape, is_matrix: C > 1, lanes }
+    }
+}
+
+fn shape_of(rows: usize, cols: usize) -> Shape {
+    ir_shape(Shape { rows: rows as u32, cols: cols as u32 })
+}
+
+impl<T> ShownTile<T> {
+    fn write(
+        &self,
+        f: &mut fmt::Formatter<'_>,
+        lane: fn(&T, &mut fmt::Formatter<'_>) -> fmt::Result,
+    ) -> fmt::Result {
+        let window = window(self.shape);
+        let rows: Vec<_> = self.lanes.chunks(window.cols as usize).collect();
+        let row = |row: &&[Option<T>], f: &mut fmt::Formatter<'_>| {
+            list(f, row, self.shape.cols, Option::is_some, |value, f| match value {
+                Some(value) => lane(value, f),
+                None => f.write_str("_"),
+            })
+        };
+        if self.is_matrix {
+            list(f, &rows, self.shape.rows, |row| row.iter().any(Option::is_some), row)
+        } else {
+            row(&rows[0], f)
+        }
+    }
+}
+
+/// Writes `items`, the first of `total`, as far as the last live one.
+fn list<I>(
+    f: &mut fmt::Formatter<'_>,
+    items: &[I],
+    total: u32,
+    is_live: impl Fn(&I) -> bool,
+    write: impl Fn(&I, &mut fmt::Formatter<'_>) -> fmt::Result,
+) -> fmt::Result {
+    let shown = items.iter().rposition(is_live).map_or(0, |last| last + 1);
+    f.write_str("[")?;
+    for (index, item) in items[..shown].iter().enumerate() {
+        f.write_str(if index == 0 { "" } else { ", " })?;
+        write(item, f)?;
+    }
+    f.write_str(if shown == items.len() && shown < total as usize { ", ...]" } else { "]" })
+}
+
+macro_rules! formats {
+    ($($format:ident)*) => {$(
+        impl<T: fmt::$format> fmt::$format for ShownTile<T> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.write(f, fmt::$format::fmt)
+            }
+        }
+    )*};
+}
+formats!(Display Debug LowerHex UpperHex Binary Octal LowerExp UpperExp);

@@ -1,0 +1,49 @@
+//! Staging: running a kernel's twin once, to record its IR. Only the macros' expansions use what is public here.
+//!
+//! A twin computes with dummy values of the kernel's own types. What each dummy stands for is a [`Node`], kept in
+//! a register of the thread's [`Recorder`]. The twin says where to look with a [`Source`].
+
+#![allow(missing_docs, reason = "public only for the macros' expansions")]
+
+mod access;
+mod built;
+mod control;
+mod data;
+mod for_loop;
+mod frame;
+mod lanes;
+mod log;
+mod node;
+mod operation;
+mod recorder;
+mod spin;
+
+pub use built::{Built, Plain};
+pub use control::*;
+pub use data::{Computed, Data};
+pub use for_loop::{ForLoop, close_for, open_for};
+pub use frame::*;
+pub(crate) use lanes::{Extent, Lanes};
+pub use log::{Loggable, logs, record_line, write_line};
+pub use node::{Node, Source};
+pub use operation::{NEVER, Operation, operate, update};
+pub use recorder::{Recorder, on_host};
+pub(crate) use recorder::{Staged, is_staging, record_kernel, refuse, with_arguments, with_recorder};
+
+pub use crate::kernel::expansion::*;
+pub(crate) use crate::kernel::record;
+pub use crate::lang::expansion::*;
+
+/// In a primitive: if a twin is calling, records IR and returns a dummy. The closure takes the recorder and the
+/// primitive's leading parameters, each as [`Lanes`], and gives [`Lanes`] or `()`.
+macro_rules! staged {
+    (|$recorder:ident $(, $argument:ident)*| $body:expr) => {
+        if $crate::stage::primitive(&|$recorder, _arguments| {
+            $(let $argument = _arguments.take(&$argument, $recorder);)*
+            $crate::stage::Node::from($body)
+        }) {
+            return $crate::stage::Data::dummy();
+        }
+    };
+}
+pub(crate) use staged;

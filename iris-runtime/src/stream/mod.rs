@@ -1,0 +1,231 @@
+//! Streams, on which launches are ordered, and the events that order one stream after another.
+
+mod executor;
+
+use std::ffi::c_void;
+use std::fmt;
+use std::panic::Location;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub(crate) use executor::{Executor, Mark};
+
+use crate::DeviceKind;
+use crate::Result;
+use crate::device::Device;
+use crate::heap::Heap;
+use crate::kernel::{Kernel, Launch, Queue};
+use crate::lang::Rank;
+use crate::log::{History, Origin, Source};
+use crate::race::Kind;
+
+/// A queue of launches that run one after another. Different streams run side by side.
+///
+/// A launch may return before its kernel has run. A kernel's fault comes back from the next call that waits, on
+/// any stream of the rank, and from every such call after it. Once the host has seen it, launches are refused with
+/// it too. Dropping a stream does not wait, and does not cancel its work.
+///
+/// On the host devices a rank's default stream runs on the caller. There a kernel that waits for a later launch
+/// of its own rank needs a stream of its own.
+#[derive(Clone)]
+pub struct Stream {
+    executor: Arc<dyn Executor>,
+    device: Device,
+}
+
+/// A place in a stream, from [`Stream::record`]. It is reached when all that was queued before it has finished.
+#[derive(Clone)]
+pub struct Event {
+    mark: Arc<dyn Mark>,
+    device: Device,
+}
+
+/// A stream equals its clones.
+impl PartialEq for Stream {
+    fn eq(&self, other: &Self) -> bool {
+        self.is_same(other)
+    }
+}
+
+impl Eq for Stream {}
+
+impl Stream {
+    pub(crate) fn new(device: Device, executor: Arc<dyn Executor>) -> Self {
+        Self { executor, device }
+    }
+
+    /// The rank's heap, while its context or one of its buffers lives.
+    pub(crate) fn heap(&self) -> Option<Arc<Heap>> {
+        self.device.heap()
+    }
+
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.executor, &other.executor)
+    }
+
+    /// Waits for all that is queued on this stream.
+    pub fn synchronize(&self) -> Result<()> {
+        Ok(self.device.wait_for(|| self.executor.synchronize())?)
+    }
+
+    /// Marks the end of what is queued so far.
+    pub fn record(&self) -> Result<Event> {
+        Ok(Event { mark: self.executor.record()?, device: self.device.clone() })
+    }
+
+    /// Makes later work on this stream wait for `event`.
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        Ok(self.device.holding_up_host(|| self.executor.wait(&event.mark))?)
+    }
+
+    /// Compiles and loads `kernel` for this rank, so that its first launch does neither.
+    pub fn prepare(&self, kernel: &'static Kernel) -> Result<()> {
+        self.cooperative_limit(kernel).map(drop)
+    }
+
+    /// The most programs that a cooperative launch of `kernel` can have. It prepares the kernel.
+    pub fn cooperative_limit(&self, kernel: &'static Kernel) -> Result<usize> {
+        Ok(self.device.prepare(kernel)? as usize)
+    }
+
+    /// The `CUstream` or `hipStream_t`, or `None` on the host devices. It is valid while this stream lives.
+    ///
+    /// Launches can be captured from it into a graph. Prepare their kernels and synchronise first, and capture in
+    /// thread-local or relaxed mode: a launch of a prepared kernel makes no call but the launch itself.
+    pub fn as_raw(&self) -> Option<*mut c_void> {
+        self.executor.raw()
+    }
+
+    /// Copies out of the device's memory after all that is queued, and waits.
+    ///
+    /// # Safety
+    /// The range must be the device's memory. Other ranks may write it meanwhile.
+    #[track_caller]
+    pub(crate) unsafe fn read(&self, address: u64, to: &mut [u8]) -> Result<()> {
+        if to.is_empty() {
+            return self.synchronize();
+        }
+        let caller = Location::caller();
+        Ok(self.device.wait_for(|| {
+            self.executor.check_copy(Kind::Read, address, to.len(), caller)?;
+            // SAFETY: the caller's promise is the same.
+            unsafe { self.executor.read(address, to) }
+        })?)
+    }
+
+    /// Copies into the device's memory after all that is queued, and waits.
+    ///
+    /// # Safety
+    /// As for [`read`](Self::read).
+    #[track_caller]
+    pub(crate) unsafe fn write(&self, address: u64, from: &[u8]) -> Result<()> {
+        if from.is_empty() {
+            return self.synchronize();
+        }
+        let caller = Location::caller();
+        Ok(self.device.wait_for(|| {
+            self.executor.check_copy(Kind::Write, address, from.len(), caller)?;
+            // SAFETY: the caller's promise is the same.
+            unsafe { self.executor.write(address, from) }
+        })?)
+    }
+
+    /// Queues the zeroing of a range.
+    ///
+    /// # Safety
+    /// The range must be the device's memory until the stream has finished with it.
+    #[track_caller]
+    pub(crate) unsafe fn zero(&self, address: u64, length: usize) -> Result<()> {
+        if length > 0 {
+            // SAFETY: the caller's promise is the same.
+            unsafe { self.executor.zero(address, length) }?;
+        }
+        Ok(())
+    }
+}
+
+impl Queue for Stream {
+    fn rank(&self) -> Rank {
+        Rank::new(self.origin().rank().unwrap_or_default())
+    }
+
+    fn device(&self) -> DeviceKind {
+        self.device.kind()
+    }
+
+    fn threads(&self) -> usize {
+        self.device.threads()
+    }
+
+    #[inline]
+    fn owner(&self) -> u64 {
+        self.device.owner()
+    }
+
+    #[inline]
+    fn submit(&self, launch: Launch<'_>) -> Result<()> {
+        if self.device.is_troubled() {
+            std::hint::cold_path();
+            self.device.conclude(Ok(()))?;
+        }
+        if programs(launch.grid) == 0 {
+            // Other data would give it programs.
+            return crate::bundle::include(launch.kernel);
+        }
+        // SAFETY: a `Launch` is made only with a grid in range, and from arguments that were bound to this queue.
+        let outcome = self.device.holding_up_host(|| unsafe { self.executor.launch(&launch) });
+        // The launch may have met a failure that came just now.
+        Ok(outcome.or_else(|error| self.device.conclude(Ok(())).and(Err(error)))?)
+    }
+}
+
+impl Source for Stream {
+    fn origin(&self) -> Origin {
+        self.device.origin()
+    }
+
+    /// It ends at a failure, so that its last calls are those that led there.
+    #[inline]
+    fn history(&self) -> Option<&History> {
+        (!self.device.is_troubled()).then(|| self.device.history())
+    }
+}
+
+/// The number of programs in a grid that is within the limit.
+#[inline]
+pub(crate) fn programs(grid: [u32; 3]) -> u64 {
+    grid.into_iter().map(u64::from).product()
+}
+
+impl Event {
+    /// Whether the stream has got there. It does not wait.
+    pub fn is_reached(&self) -> Result<bool> {
+        let reached = self.mark.is_reached();
+        self.device.conclude(reached.clone().map(drop))?;
+        Ok(reached?)
+    }
+
+    /// Waits until the stream gets there.
+    pub fn synchronize(&self) -> Result<()> {
+        Ok(self.device.wait_for(|| self.mark.wait())?)
+    }
+
+    /// The time on the device from `earlier` to this event, or zero if it was not earlier. It waits for both.
+    pub fn duration_since(&self, earlier: &Self) -> Result<Duration> {
+        earlier.synchronize()?;
+        self.synchronize()?;
+        Ok(self.mark.since(&*earlier.mark)?)
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Stream").field("device", &self.device.kind()).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Event").field("device", &self.device.kind()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,69 @@
+//! Corrects a host's events for how its clock has drifted from the first host's.
+
+use super::export::Json;
+
+/// One comparison of this host's clock with the first host's.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct ClockReading {
+    /// The first host's time.
+    pub at: u64,
+    /// What to add to this host's time to get that.
+    pub offset: i64,
+}
+
+/// Adds `line` to `out`. Its time was converted with the first reading's offset, and the offset is taken to have moved
+/// steadily from there to the second's.
+pub(crate) fn correct_drift(line: &[u8], [first, last]: [ClockReading; 2], out: &mut Vec<u8>) {
+    let mut json = Json(std::mem::take(out));
+    let corrected = |time: u64| {
+        let elapsed = i128::from(time) - i128::from(first.at);
+        let drift =
+            i128::from(last.offset - first.offset) * elapsed / i128::from((last.at - first.at).max(1));
+        time.saturating_add_signed(drift as i64)
+    };
+    // An event's times follow its phase, its process and its track, and so come before any text of the user's.
+    let (head, mut rest) = line.split_at((0..line.len()).filter(|&at| line[at] == b',').nth(3).unwrap_or(0));
+    json.0.extend_from_slice(head);
+    if let Some(start) = take_time(&mut rest, br#","ts":"#) {
+        json.time("ts", corrected(start));
+        if let Some(length) = take_time(&mut rest, br#","dur":"#) {
+            json.time("dur", corrected(start + length).saturating_sub(corrected(start)));
+        }
+    }
+    json.0.extend_from_slice(rest);
+    json.0.push(b'\n');
+    *out = json.0;
+}
+
+/// The nanoseconds after `key`, if `text` starts with that. [`Json::time`] writes all three decimals.
+fn take_time(text: &mut &[u8], key: &[u8]) -> Option<u64> {
+    let value = text.strip_prefix(key)?;
+    let (number, rest) = value.split_at(value.iter().position(|byte| b",}".contains(byte))?);
+    let time = str::from_utf8(number).ok()?.replace('.', "").parse().ok()?;
+    *text = rest;
+    Some(time)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_move_by_their_share_of_the_drift_and_nothing_else_changes() {
+        let readings =
+            [ClockReading { at: 1_000_000, offset: -50 }, ClockReading { at: 5_000_000, offset: -450 }];
+        let text = r#",{"ph":"M","pid":7,"tid":0,"name":",\"ts\":1.000","args":{"ts":2000.000}}"#;
+        for (line, corrected) in [
+            (r#",{"ph":"E","pid":7,"tid":1,"ts":5000.000}"#, r#",{"ph":"E","pid":7,"tid":1,"ts":4999.600}"#),
+            (
+                r#",{"ph":"X","pid":7,"tid":1,"ts":2000.000,"dur":1000.000}"#,
+                r#",{"ph":"X","pid":7,"tid":1,"ts":1999.900,"dur":999.900}"#,
+            ),
+            (text, text),
+        ] {
+            let mut out = Vec::new();
+            correct_drift(line.as_bytes(), readings, &mut out);
+            assert_eq!(String::from_utf8(out).unwrap(), format!("{corrected}\n"));
+        }
+    }
+}

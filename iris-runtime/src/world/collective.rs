@@ -1,0 +1,289 @@
+//! The one collective step of a host's ranks: post an operation, wait for every peer's, and compare. In a world of
+//! several hosts, their leaders meet between two such steps.
+
+use std::cell::Cell;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+use std::{hint, thread};
+
+use super::control::POST_PAYLOAD;
+use super::network::{self, LEADER_GRACE};
+use super::operation::MAX_ENCODED;
+use super::{Operation, World, WorldError};
+use crate::Result;
+use crate::device::Device;
+use crate::race::Holder;
+
+/// The most bytes that one rank may give to a host collective.
+pub(crate) const MAX_PAYLOAD: usize = 1 << 20;
+
+/// A few microseconds: enough for a peer on another core, and little to waste when the peer needs this core.
+const SPINS: u32 = 128;
+
+/// How long to keep offering the core to others before sleeping, which costs a wake-up of some 50 µs.
+const YIELD_FOR: Duration = Duration::from_micros(200);
+
+/// The longest sleep. Only the last rank to arrive wakes the others, so this is how soon two ranks that
+/// disagree find out while a third is still away.
+const NAP: Duration = Duration::from_millis(100);
+
+/// The right to make this rank's collective calls, held for all the steps of one call.
+pub(crate) struct Turn<'a> {
+    pub(crate) world: &'a World,
+    progress: MutexGuard<'a, Progress>,
+}
+
+/// How far a rank has come. It is the same on all ranks that agree.
+#[derive(Default)]
+pub(super) struct Progress {
+    /// The calls that the user has made, `init` being the first.
+    pub(super) calls: u64,
+    /// A call takes one step or several.
+    steps: u64,
+}
+
+thread_local! {
+    /// A constructor runs the user's closure, and a call from there would wait for its own thread.
+    static HAS_TURN: Cell<bool> = const { Cell::new(false) };
+}
+
+impl World {
+    /// Waits until no other thread of this rank is in a collective call.
+    pub(crate) fn turn(&self) -> Result<Turn<'_>> {
+        if HAS_TURN.replace(true) {
+            return Err(WorldError::Nested.into());
+        }
+        let mut progress = self.progress.lock().unwrap_or_else(PoisonError::into_inner);
+        progress.calls += 1;
+        self.health.control.group_calls(self.rank).note_thread();
+        if let Some(fabric) = &self.health.fabric {
+            fabric.count_call();
+        }
+        Ok(Turn { world: self, progress })
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        HAS_TURN.set(false);
+    }
+}
+
+impl Turn<'_> {
+    /// Returns when every rank has come here with the same `operation`.
+    pub(crate) fn barrier(&mut self, operation: Operation) -> Result<()> {
+        self.barrier_on_host(operation)?;
+        let health = &*self.world.health;
+        let Some(fabric) = &health.fabric else { return Ok(()) };
+        if fabric.is_leader() {
+            fabric.meet(health, operation, Vec::new())?;
+        }
+        self.step(operation, 0, &[], LEADER_GRACE)
+    }
+
+    pub(super) fn barrier_on_host(&mut self, operation: Operation) -> Result<()> {
+        self.step(operation, 0, &[], Duration::ZERO)
+    }
+
+    /// As [`barrier`](Self::barrier), and returns each rank's `payload`, in order of rank.
+    pub(crate) fn all_gather(&mut self, operation: Operation, payload: &[u8]) -> Result<Vec<Vec<u8>>> {
+        let World { health, hosts, .. } = self.world;
+        let Some(fabric) = &health.fabric else {
+            return self.gather_on_host(operation, payload, MAX_PAYLOAD, Duration::ZERO);
+        };
+        // A payload that is too large sends only its length, so that all hosts refuse it alike.
+        let own = [&payload.len().to_le_bytes()[..], if payload.len() > MAX_PAYLOAD { &[] } else { payload }]
+            .concat();
+        let host = self.gather_on_host(operation, &own, usize::MAX, Duration::ZERO)?;
+        let mut all = Vec::new();
+        if fabric.is_leader() {
+            all = fabric.meet(health, operation, network::join(host.iter().map(Vec::as_slice)))?.concat();
+        }
+        let all = self.hear_leader(operation, &all)?;
+        let mut gathered = vec![Vec::new(); hosts.world_size()];
+        for (rank, part) in (0..hosts.count()).flat_map(|host| hosts.ranks(host)).zip(network::split(&all)) {
+            let (length, payload) = part.split_first_chunk().unwrap_or((&[0; _], &[]));
+            let (rank, bytes) = (rank.index(), usize::from_le_bytes(*length));
+            if bytes > MAX_PAYLOAD {
+                return Err(WorldError::ValueTooLarge { rank, bytes }.into());
+            }
+            gathered[rank] = payload.into();
+        }
+        Ok(gathered)
+    }
+
+    /// Gives all ranks of this host the `payload` of their leader, who has been with the other hosts.
+    pub(super) fn hear_leader(&mut self, operation: Operation, payload: &[u8]) -> Result<Vec<u8>> {
+        if self.world.host_ranks().len() == 1 {
+            return Ok(payload.into());
+        }
+        let payload = if self.world.place() == 0 { payload } else { &[] };
+        Ok(self.gather_on_host(operation, payload, usize::MAX, LEADER_GRACE)?.swap_remove(0))
+    }
+
+    fn gather_on_host(
+        &mut self,
+        operation: Operation,
+        payload: &[u8],
+        limit: usize,
+        grace: Duration,
+    ) -> Result<Vec<Vec<u8>>> {
+        let control = &self.world.health.control;
+        let mut gathered = vec![Vec::new(); control.ranks().len()];
+        let mut parts = payload.chunks(POST_PAYLOAD);
+        loop {
+            self.step(operation, payload.len(), parts.next().unwrap_or_default(), grace)?;
+            let mut complete = true;
+            for (rank, received) in control.ranks().zip(&mut gathered) {
+                let post = control.post(rank, self.progress.steps);
+                let bytes = post.total.load(Relaxed);
+                if bytes > limit {
+                    // Every rank sees this in the same step, so the world can go on.
+                    return Err(WorldError::ValueTooLarge { rank, bytes }.into());
+                }
+                if received.len() < bytes {
+                    post.payload.append_to(received);
+                }
+                complete &= received.len() >= bytes;
+            }
+            if complete {
+                return Ok(gathered);
+            }
+        }
+    }
+
+    /// One step among the ranks of this host, which may last `grace` longer than the timeout.
+    fn step(&mut self, operation: Operation, total: usize, part: &[u8], grace: Duration) -> Result<()> {
+        let world = self.world;
+        world.health.check()?;
+        self.progress.steps += 1;
+        let Progress { calls: call, steps: sequence } = *self.progress;
+        let mut buffer = [0; MAX_ENCODED];
+        let step = Step {
+            world,
+            call,
+            sequence,
+            operation,
+            encoded: operation.encode(&mut buffer),
+            grace,
+            arrived: Cell::new(0),
+        };
+
+        let observer = world.health.device.get().and_then(Device::observer);
+        let meeting = Holder::Meeting { is_odd: sequence % 2 == 1 };
+        observer.inspect(|observer| observer.order(observer.host(), meeting));
+
+        let post = world.health.control.post(world.rank, step.sequence);
+        post.total.store(total, Relaxed);
+        post.operation.store(step.encoded);
+        if !part.is_empty() {
+            post.payload.store(part);
+        }
+        post.sequence.store(step.sequence, SeqCst);
+
+        step.wait()?;
+        world.health.control.wake_sleepers();
+        observer.inspect(|observer| observer.order(meeting, observer.host()));
+        step.compare()
+    }
+}
+
+/// One step that this rank has posted.
+struct Step<'a> {
+    world: &'a World,
+    call: u64,
+    sequence: u64,
+    operation: Operation<'a>,
+    encoded: &'a [u8],
+    grace: Duration,
+    /// The host's first so many ranks are known to have arrived.
+    arrived: Cell<usize>,
+}
+
+impl Step<'_> {
+    fn has_arrived(&self, rank: usize) -> bool {
+        self.world.health.control.post(rank, self.sequence).sequence.load(SeqCst) == self.sequence
+    }
+
+    fn is_complete(&self) -> bool {
+        let ranks = self.world.host_ranks();
+        while ranks.get(self.arrived.get()).is_some_and(|rank| self.has_arrived(rank.index())) {
+            self.arrived.update(|count| count + 1);
+        }
+        self.arrived.get() == ranks.len()
+    }
+
+    fn wait(&self) -> Result<()> {
+        for _ in 0..SPINS {
+            if self.is_complete() {
+                return Ok(());
+            }
+            hint::spin_loop();
+        }
+        self.wait_patiently()
+    }
+
+    #[cold]
+    fn wait_patiently(&self) -> Result<()> {
+        let (health, timeout) = (&self.world.health, self.world.timeout.saturating_add(self.grace));
+        let start = Instant::now();
+        while !self.is_complete() {
+            let waited = start.elapsed();
+            if waited < YIELD_FOR {
+                thread::yield_now();
+                continue;
+            }
+            let verdict = self.look_for_trouble(waited);
+            // A step that every rank reached succeeds, whatever a faster rank has done since.
+            if verdict.is_err() && !self.is_complete() {
+                return verdict;
+            }
+            health.control.sleep(NAP.min(timeout.saturating_sub(waited)), || {
+                self.is_complete() || self.deserter().is_some() || health.control.first_failure().is_some()
+            });
+        }
+        Ok(())
+    }
+
+    fn look_for_trouble(&self, waited: Duration) -> Result<()> {
+        let World { health, timeout, rank: waiter, .. } = self.world;
+        health.listen();
+        health.check()?;
+        self.compare()?;
+        let operation = || self.operation.to_string();
+        if let Some(stranded) = health.fabric.as_ref().and_then(|fabric| fabric.stranded_peer()) {
+            return Err(
+                health.fail(WorldError::mismatch(self.call, [(*waiter, operation()), stranded]).into())
+            );
+        }
+        if let Some(rank) = self.deserter() {
+            return Err(
+                health.fail(WorldError::Left { rank, waiter: *waiter, operation: operation() }.into())
+            );
+        }
+        let missing: Vec<_> = health.control.ranks().filter(|&rank| !self.has_arrived(rank)).collect();
+        if waited >= timeout.saturating_add(self.grace) && !missing.is_empty() {
+            let timeout = WorldError::Timeout { missing, operation: operation(), timeout: *timeout };
+            return Err(health.fail(timeout.into()));
+        }
+        Ok(())
+    }
+
+    /// A rank that has left without coming here. It may arrive and leave at any time, so the order matters.
+    fn deserter(&self) -> Option<usize> {
+        let control = &self.world.health.control;
+        control.ranks().find(|&rank| control.has_left(rank) && !self.has_arrived(rank))
+    }
+
+    /// Fails the world if a rank that has arrived is in another operation.
+    fn compare(&self) -> Result<()> {
+        let World { health, rank: own, .. } = self.world;
+        let posted = |rank| &health.control.post(rank, self.sequence).operation;
+        let differs = |&rank: &usize| self.has_arrived(rank) && !posted(rank).equals(self.encoded);
+        let Some(other) = health.control.ranks().find(differs) else { return Ok(()) };
+        let ranks = [other.min(*own), other.max(*own)];
+        let operations = ranks.map(|rank| Operation::describe(&posted(rank).to_vec()));
+        Err(health.fail(WorldError::Mismatch { sequence: self.call, ranks, operations }.into()))
+    }
+}

@@ -1,0 +1,92 @@
+//! A connection between rank 0 and another rank, which carries small messages and file descriptors.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::event::{PollFd, poll};
+use rustix::io::Errno;
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
+    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
+};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+const MAX_MESSAGE: usize = 8192;
+
+/// No call on a link waits, and no child process inherits one.
+pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+/// One end of a Unix socket that keeps message boundaries. It closes when its process dies, which is how
+/// the other end learns of that.
+#[derive(Debug)]
+pub(super) struct Link(pub(super) OwnedFd);
+
+impl Link {
+    pub(super) fn unconnected() -> io::Result<Self> {
+        Ok(Self(net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?))
+    }
+
+    pub(super) fn pair() -> io::Result<(Self, Self)> {
+        let (one, other) = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
+        Ok((Self(one), Self(other)))
+    }
+
+    /// Whether the process at the other end is this user's.
+    pub(super) fn is_same_user(&self) -> bool {
+        net::sockopt::socket_peercred(self).is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+    }
+
+    pub(super) fn send(&self, message: &impl Serialize, descriptor: Option<BorrowedFd>) -> io::Result<()> {
+        let bytes = postcard::to_stdvec(message).map_err(io::Error::other)?;
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut ancillary = SendAncillaryBuffer::new(&mut space);
+        if descriptor.is_some() {
+            ancillary.push(SendAncillaryMessage::ScmRights(descriptor.as_slice()));
+        }
+        net::sendmsg(self, &[IoSlice::new(&bytes)], &mut ancillary, SendFlags::NOSIGNAL)?;
+        Ok(())
+    }
+
+    /// The next message, which must have arrived.
+    pub(super) fn receive<T: DeserializeOwned>(&self) -> io::Result<(T, Option<OwnedFd>)> {
+        let mut bytes = [0; MAX_MESSAGE];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut ancillary = RecvAncillaryBuffer::new(&mut space);
+        let received =
+            net::recvmsg(self, &mut [IoSliceMut::new(&mut bytes)], &mut ancillary, RecvFlags::CMSG_CLOEXEC)?;
+        if received.bytes == 0 {
+            return Err(io::ErrorKind::ConnectionReset.into());
+        }
+        if received.flags.contains(ReturnFlags::CTRUNC) {
+            // The kernel drops a descriptor for which the process has no room.
+            return Err(Errno::MFILE.into());
+        }
+        let descriptor = ancillary.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+            _ => None,
+        });
+        Ok((postcard::from_bytes(&bytes[..received.bytes]).map_err(io::Error::other)?, descriptor))
+    }
+}
+
+impl AsFd for Link {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Whether `error` means that the other end is gone.
+pub(super) fn is_closed(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset)
+}
+
+/// Waits for an event on any of `descriptors`, for `limit` or for a signal.
+pub(super) fn wait_for_any(descriptors: &mut [PollFd], limit: Duration) -> io::Result<()> {
+    match poll(descriptors, limit.try_into().ok().as_ref()) {
+        Ok(_) | Err(Errno::INTR) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
+}

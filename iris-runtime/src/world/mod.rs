@@ -1,0 +1,230 @@
+//! The ranks of one job: how they meet, wait for each other and learn of each other's failures.
+//!
+//! Ranks meet over sockets ([`rendezvous`]), which afterwards only pass descriptors and reveal deaths. All else goes
+//! through shared memory ([`control`]), where each collective call posts what it is ([`collective`]). One thread a
+//! rank ([`watch`]) carries failures between that memory and the device. After a timeout each rank says where it is
+//! ([`statement`]), and the first to time out reports that ([`hang`]).
+//!
+//! All that is within one host. A world may have several ([`hosts`]), joined by MPI ([`network`]).
+
+mod collective;
+mod control;
+mod deadlock;
+mod error;
+mod exchange;
+mod exit;
+mod group_calls;
+mod hang;
+mod health;
+mod hosts;
+mod job;
+mod launcher;
+mod link;
+pub mod network;
+mod operation;
+mod process;
+mod rendezvous;
+mod report;
+mod seat;
+mod statement;
+mod threads;
+mod watch;
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use iris_compiler::abi::MAX_RANKS;
+
+pub(crate) use collective::{MAX_PAYLOAD, Turn};
+pub use error::WorldError;
+pub use group_calls::{Audience, GroupCalls};
+pub(crate) use hosts::Hosts;
+pub use job::{Job, JobFailure};
+pub(crate) use launcher::Launch;
+pub(crate) use operation::Operation;
+pub(crate) use seat::Seat;
+pub(crate) use threads::{run_rank, run_threads};
+pub use threads::{run_ranks, run_ranks_with};
+
+use crate::device::{Device, Sharing};
+use crate::lang::Rank;
+use crate::log::{self, Origin, Source};
+use crate::{Error, Result};
+use collective::Progress;
+use hang::HangReport;
+use health::Health;
+use link::Link;
+use watch::Watcher;
+
+/// One rank's membership of a world. Dropping it leaves the world.
+pub(crate) struct World {
+    rank: usize,
+    hosts: Arc<Hosts>,
+    /// This rank's.
+    host: usize,
+    staging: Arc<network::Pool>,
+    timeout: Duration,
+    sharing: Sharing,
+    progress: Mutex<Progress>,
+    health: Arc<Health>,
+    links: Arc<[Link]>,
+    _watcher: Watcher,
+}
+
+impl World {
+    pub(crate) fn new(seat: Seat, timeout: Duration) -> Result<Self> {
+        let Seat { world_id, rank, hosts, sharing, launcher, control, links, reporter, fabric, .. } = seat;
+        let (size, host) = (hosts.world_size(), hosts.host_of(rank));
+        let origin = Origin::new(world_id, rank, size);
+        let (device, cause, has_answered, groups) = Default::default();
+        let health =
+            Arc::new(Health { rank, origin, control, device, reporter, fabric, cause, has_answered, groups });
+        if sharing == Sharing::Processes {
+            health.control.process(rank).set_to_own();
+        }
+        exit::leave_at_exit(&health);
+        let links: Arc<[Link]> = links.into();
+        let watcher =
+            Watcher::start(health.clone(), links.clone()).map_err(|error| health.fail(error.into()))?;
+        log::info!(
+            origin,
+            World,
+            "joined as rank {rank} of {size} ({launcher}, process {})",
+            std::process::id()
+        );
+        if hosts.count() > 1 {
+            let (name, count, ranks) =
+                (hosts.name(host), hosts.count(), error::name_ranks(&hosts.beside(rank)));
+            log::info!(origin, World, "on host {name}, number {host} of {count}, which has {ranks}");
+        }
+        Ok(Self {
+            rank,
+            hosts,
+            host,
+            staging: Arc::default(),
+            timeout,
+            sharing,
+            progress: Mutex::default(),
+            health,
+            links,
+            _watcher: watcher,
+        })
+    }
+
+    #[inline]
+    pub(crate) fn rank(&self) -> usize {
+        self.rank
+    }
+
+    #[inline]
+    pub(crate) fn size(&self) -> usize {
+        self.hosts.world_size()
+    }
+
+    pub(crate) fn hosts(&self) -> &Arc<Hosts> {
+        &self.hosts
+    }
+
+    /// This rank's host.
+    pub(crate) fn host(&self) -> usize {
+        self.host
+    }
+
+    #[inline]
+    pub(crate) fn host_ranks(&self) -> &[Rank] {
+        self.hosts.ranks(self.host)
+    }
+
+    /// How long a kernel may wait. It may be for a rank that waits for another host, whose error says more.
+    pub(crate) fn kernel_timeout(&self) -> Duration {
+        self.timeout.saturating_add(if self.hosts.count() > 1 {
+            network::LEADER_GRACE
+        } else {
+            Duration::ZERO
+        })
+    }
+
+    /// Where this rank is among its host's.
+    pub(crate) fn place(&self) -> usize {
+        self.health.control.place(self.rank).unwrap_or(0)
+    }
+
+    /// Whether the peers are threads or processes.
+    pub(crate) fn sharing(&self) -> Sharing {
+        self.sharing
+    }
+
+    /// From now on the world's failures stop this device's kernels, and its faults end the world.
+    pub(crate) fn watch(&self, device: &Device) {
+        self.health.device.get_or_init(|| device.clone());
+        exit::watch_status();
+        let health = Arc::downgrade(&self.health);
+        device.on_failure(move || health.upgrade().iter().for_each(|health| health.check_device()));
+    }
+
+    /// The first cause, if this rank or any other has failed.
+    #[inline]
+    pub(crate) fn check(&self) -> Result<()> {
+        self.health.check()
+    }
+
+    /// Ends the world with `error` unless it has ended already, and returns this rank's first cause.
+    pub(crate) fn fail(&self, error: impl Into<Error>) -> Error {
+        self.health.fail(error.into())
+    }
+
+    /// Where each rank was, if the world's first failure is a timeout.
+    pub(crate) fn hang_report(&self) -> Option<String> {
+        self.health.check_device();
+        self.check().err()?;
+        let control = &self.health.control;
+        control.has_timed_out().then(|| HangReport::gather(control, self.rank).to_string())
+    }
+
+    /// Tells the peers that this rank will make no more calls, and finishes its queued work. A kernel that waits
+    /// is told to stop once no rank can end its wait. Gives the failure of that work, if no call has returned it.
+    fn leave(&self) -> Option<exit::Unheard> {
+        let Health { control, origin, .. } = &*self.health;
+        if control.has_left(self.rank) {
+            return None;
+        }
+        // A failure that has already happened is the cause, rather than the departure that follows from it.
+        self.health.check_device();
+        self.health.first_cause();
+        control.leave(self.rank);
+        if let Some(Err(error)) = self.health.device.get().map(Device::finish) {
+            self.health.end(error.into());
+        }
+        let unheard = self.health.unheard_failure();
+        self.health.finish();
+        log::info!(origin, World, "left the world");
+        unheard
+    }
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.fail(WorldError::Panicked { rank: self.rank, message: String::new() });
+        }
+        exit::refuse_success(self.rank, self.leave());
+        crate::timeline::flush();
+    }
+}
+
+impl Source for World {
+    #[inline]
+    fn origin(&self) -> Origin {
+        self.health.origin
+    }
+}
+
+fn check_size(requested: usize) -> Result<(), WorldError> {
+    if (1..=MAX_RANKS).contains(&requested) { Ok(()) } else { Err(WorldError::Size { requested }) }
+}
+
+/// The standard library keys this hash from the system's source of randomness.
+fn random_id() -> u64 {
+    RandomState::new().hash_one(std::process::id())
+}

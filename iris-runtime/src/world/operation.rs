@@ -1,0 +1,89 @@
+//! What a rank posts before a collective call, so that ranks that disagree find out.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// The most bytes of a serialised [`Operation`].
+pub(super) const MAX_ENCODED: usize = 304;
+
+/// The most bytes of a name or a type's name that are posted. With the numbers they fit [`MAX_ENCODED`].
+const MAX_NAME: usize = 40;
+const MAX_TYPE_NAME: usize = 200;
+
+/// A collective call, as far as all ranks must agree on it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Operation<'a> {
+    name: &'a str,
+    element: &'a str,
+    rows: Option<usize>,
+    count: Option<usize>,
+    root: Option<usize>,
+}
+
+impl<'a> Operation<'a> {
+    /// The call that users know as `name`.
+    pub(crate) fn new(name: &'a str) -> Self {
+        Self { name: clip(name, MAX_NAME), ..Self::default() }
+    }
+
+    /// On values of this type.
+    pub(crate) fn of(self, element: &'a str) -> Self {
+        Self { element: clip(element, MAX_TYPE_NAME), ..self }
+    }
+
+    /// On `count` values, or on `rows` rows of that many.
+    pub(crate) fn sized(self, rows: Option<usize>, count: usize) -> Self {
+        Self { rows, count: Some(count), ..self }
+    }
+
+    /// From or to this rank.
+    pub(crate) fn rooted(self, root: usize) -> Self {
+        Self { root: Some(root), ..self }
+    }
+
+    pub(super) fn encode<'b>(&self, buffer: &'b mut [u8; MAX_ENCODED]) -> &'b [u8] {
+        postcard::to_slice(self, buffer).expect("the names were clipped to fit")
+    }
+
+    /// In words, the operation that a peer encoded.
+    pub(super) fn describe(encoded: &[u8]) -> String {
+        postcard::from_bytes::<Operation>(encoded)
+            .map_or_else(|_| "an unknown call".into(), |op| op.to_string())
+    }
+}
+
+/// As it would be written in Rust: `zeros::<f32>([4, 16])`.
+impl fmt::Display for Operation<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name)?;
+        if !self.element.is_empty() {
+            write!(f, "::<{}>", self.element)?;
+        }
+        let size = self.count.map(|count| match self.rows {
+            Some(rows) => format!("[{rows}, {count}]"),
+            None => count.to_string(),
+        });
+        let arguments: Vec<_> =
+            size.into_iter().chain(self.root.map(|root| format!("root {root}"))).collect();
+        write!(f, "({})", arguments.join(", "))
+    }
+}
+
+/// The longest start of `text` that takes at most `bytes`.
+pub(super) fn clip(text: &str, bytes: usize) -> &str {
+    &text[..text.floor_char_boundary(bytes)]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_largest_operation_fits_its_slot() {
+        let long = "é".repeat(1000);
+        let operation =
+            Operation::new(&long).of(&long).sized(Some(usize::MAX), usize::MAX).rooted(usize::MAX);
+        assert_eq!(Operation::describe(operation.encode(&mut [0; MAX_ENCODED])), operation.to_string());
+    }
+}

@@ -1,0 +1,102 @@
+//! Ranks as threads of this process.
+
+use std::any::Any;
+use std::panic::{self, AssertUnwindSafe};
+use std::thread;
+
+use super::{Seat, WorldError};
+use crate::race::Observer;
+use crate::{Context, DeviceError, Error, Result, Settings, log};
+
+/// As much as a main thread has, so that a program behaves alike as a thread and as a process.
+const STACK_BYTES: usize = 8 << 20;
+
+/// Runs `body` on each of `world_size` ranks, as threads, and returns their results in order of rank.
+///
+/// If a rank returns an error or panics, the others' waits end, and the first cause is returned. So is the fault of
+/// a last kernel that no call waited for.
+///
+/// ```
+/// # extern crate iris_runtime as iris;
+/// let sums = iris::run_ranks(3, |ctx| Ok(ctx.all_gather(ctx.rank().index())?.iter().sum::<usize>()))?;
+/// assert_eq!(sums, [3, 3, 3]);
+/// # Ok::<(), iris::Error>(())
+/// ```
+pub fn run_ranks<T: Send>(world_size: usize, body: impl Fn(&Context) -> Result<T> + Sync) -> Result<Vec<T>> {
+    run_ranks_with(Settings::from_env()?, world_size, body)
+}
+
+/// As [`run_ranks`], with `settings` in place of the environment's.
+pub fn run_ranks_with<T: Send>(
+    settings: Settings,
+    world_size: usize,
+    body: impl Fn(&Context) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
+    run_threads(&settings, world_size, &body).map_err(|(_, error)| error)
+}
+
+/// The error comes with the rank that returned it, unless no rank started.
+pub(crate) fn run_threads<T: Send>(
+    settings: &Settings,
+    world_size: usize,
+    body: &(dyn Fn(&Context) -> Result<T> + Sync),
+) -> Result<Vec<T>, (Option<usize>, Error)> {
+    log::start(settings).map_err(|error| (None, error.into()))?;
+    let seats = Seat::for_threads(world_size).map_err(|error| (None, error.into()))?;
+    let control = seats[0].control.clone();
+    let run = |seat| match Context::new(seat, settings.clone()) {
+        Ok(ctx) => (run_rank(&ctx, body), Some(ctx)),
+        Err(error) => (Err(error), None),
+    };
+    // Every context outlives every rank, so no heap is freed while a peer's kernel still writes to it.
+    let (outcomes, _contexts): (Vec<_>, Vec<_>) = thread::scope(|scope| {
+        let start = |seat: Seat| {
+            let rank = seat.rank;
+            let thread = thread::Builder::new().name(format!("rank {rank}")).stack_size(STACK_BYTES);
+            thread.spawn_scoped(scope, move || run(seat)).map_err(|error| {
+                let failure = WorldError::system("start a rank's thread")(error);
+                control.publish_failure(rank, &failure, false);
+                failure
+            })
+        };
+        let threads: Vec<_> = seats.into_iter().map(start).collect();
+        let finish = |thread: Result<thread::ScopedJoinHandle<_>, WorldError>| match thread {
+            Ok(thread) => thread.join().unwrap_or_else(|payload| panic::resume_unwind(payload)),
+            Err(failure) => (Err(failure.into()), None),
+        };
+        threads.into_iter().map(finish).unzip()
+    });
+    // A failure before a race is found is most often the wrong value that it caused.
+    let raced =
+        outcomes.iter().position(|outcome| matches!(outcome, Err(Error::Device(DeviceError::Race(_)))));
+    if let Some(first) = raced.or(control.first_failure().map(|(rank, _)| rank))
+        && let Err(error) = &outcomes[first]
+    {
+        return Err((Some(first), error.clone()));
+    }
+    outcomes
+        .into_iter()
+        .enumerate()
+        .map(|(rank, outcome)| outcome.map_err(|error| (Some(rank), error)))
+        .collect()
+}
+
+/// Runs `body`, tells the peers how it ended, and leaves the world.
+pub(crate) fn run_rank<T>(ctx: &Context, body: &dyn Fn(&Context) -> Result<T>) -> Result<T> {
+    let world = ctx.world();
+    // After a panic the context is only told of it, and dropped.
+    let outcome = panic::catch_unwind(AssertUnwindSafe(|| body(ctx))).unwrap_or_else(|payload| {
+        Err(WorldError::Panicked { rank: world.rank, message: panic_message(&*payload) }.into())
+    });
+    if let Err(error) = &outcome {
+        world.fail(error.clone());
+    }
+    let unheard = world.leave().map_or(Ok(()), |unheard| Err(world.fail(unheard.failure)));
+    ctx.heap().observer().map_or(Ok(()), Observer::check).and(unheard).and(outcome)
+}
+
+fn panic_message(payload: &(dyn Any + Send)) -> String {
+    let text =
+        payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied());
+    text.unwrap_or_default().into()
+}

@@ -1,0 +1,70 @@
+//! `iris dump`: a library kernel at one stage of its compilation, with no device.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::ValueHint;
+use clap::builder::PossibleValuesParser;
+use iris::compiler::{Stage, Target};
+use iris::kernels::catalog::{self, Entry, Variant};
+use iris::prelude::{LoadCache, StoreCache, bf16, f16};
+
+use super::Outcome;
+use super::dtype::{Dtype, with_dtype};
+
+pub const EXAMPLES: &str = "\
+Examples:
+  iris dump put --target sm_90 --store-cache .wt
+  iris dump matmul --target gfx942 --dtype bf16 --stage ir_post_fusion";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The library kernel
+    #[arg(ignore_case = true, value_parser = PossibleValuesParser::new(names()))]
+    kernel: String,
+    /// What to compile for: host, sm_90, gfx942, or another that `iris info` lists
+    #[arg(long, default_value = "host", value_hint = ValueHint::Other)]
+    target: Target,
+    /// What to print: ir_pre_fusion, the name of a pass, ir_post_fusion, llvm_ir or asm
+    #[arg(long, default_value = "asm", value_hint = ValueHint::Other)]
+    stage: Stage,
+    /// For a transfer, the modifier of its loads: .ca, .cg, .cs or .cv
+    #[arg(long, value_name = "MODIFIER")]
+    load_cache: Option<LoadCache>,
+    /// The modifier of its stores: .wb, .cg, .cs or .wt
+    #[arg(long, value_name = "MODIFIER")]
+    store_cache: Option<StoreCache>,
+    /// The element type
+    #[arg(long, default_value = "f32", ignore_case = true)]
+    dtype: Dtype,
+    /// For a matmul: the kernel that adds a bias
+    #[arg(long)]
+    bias: bool,
+}
+
+fn names() -> impl Iterator<Item = &'static str> {
+    entries(Dtype::F32).into_iter().map(|(name, _)| name)
+}
+
+fn entries(dtype: Dtype) -> Vec<Entry> {
+    let products = match dtype {
+        Dtype::F16 => catalog::for_factors::<f16, f16>(),
+        Dtype::Bf16 => catalog::for_factors::<bf16, bf16>(),
+        Dtype::F32 => catalog::for_factors::<f32, f32>(),
+        _ => Vec::new(),
+    };
+    [with_dtype!(dtype, T => catalog::for_numbers::<T>()), products].concat()
+}
+
+pub fn run(args: Args) -> Outcome {
+    let entry = entries(args.dtype).into_iter().find(|(name, _)| name.eq_ignore_ascii_case(&args.kernel));
+    let (_, instantiate) = entry.ok_or_else(|| format!("{} takes --dtype f32, f16 or bf16", args.kernel))?;
+    let kernel = instantiate(Variant {
+        load: args.load_cache.unwrap_or_default(),
+        store: args.store_cache.unwrap_or_default(),
+        has_bias: args.bias,
+        ..Variant::usual(args.target)
+    })?;
+    io::stdout().write_all(kernel.dump(args.target, args.stage)?.as_bytes())?;
+    Ok(ExitCode::SUCCESS)
+}

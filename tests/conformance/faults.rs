@@ -1,0 +1,156 @@
+//! Where Rust would panic, a kernel faults, and the error names the kernel, the line and the values.
+
+use iris::Result;
+use iris::prelude::*;
+
+/// A test that a one-line kernel faults so. `data` holds 0, 1, 2, 3.
+macro_rules! faults {
+    ($($name:ident($data:ident, $signals:ident) $body:block => $cause:expr;)*) => {$(
+        mod $name {
+            use super::*;
+
+            #[iris_kernel]
+            #[allow(unused_variables)]
+            fn faulty($data: Symmetric<i32>, $signals: Signals) $body
+
+            #[iris::test(ranks = [1], devices = all, timeout = "300ms")]
+            fn is_reported(ctx: &Context) -> Result<()> {
+                let (data, signals) = (ctx.arange::<i32>(4)?, ctx.signals(2)?);
+                let error = faulty::launch(ctx, 1, &data, &signals).and_then(|()| ctx.synchronize()).unwrap_err();
+                let place = format!("{}:{}", file!(), line_of(stringify!($name)));
+                for part in ["`faulty`", &place, $cause] {
+                    assert!(error.to_string().contains(part), "{part} is not in: {error}");
+                }
+                assert_eq!(ctx.synchronize().unwrap_err().to_string(), error.to_string(), "a fault is sticky");
+                Ok(())
+            }
+        }
+    )*};
+}
+
+fn line_of(case: &str) -> usize {
+    let start = format!("    {case}(");
+    include_str!("faults.rs").lines().position(|line| line.starts_with(&start)).unwrap() + 1
+}
+
+faults! {
+    element(data, signals) { data[0] = data[data[3] as usize + 4]; } => "index 7 is out of range for a view of length 4";
+    gathered(data, signals) { store(data.tile(0), gather(data, iota::<u32, 2>() * 900_000_000)); } => "index 900000000 is out";
+    negative(data, signals) { store(data.tile(0), gather(data, iota::<i32, 2>() - 1)); } => "index -1 is out";
+    unsigned(data, signals) { scatter(data, !iota::<u64, 1>(), 5); } => "index 18446744073709551615 is out";
+    scattered(data, signals) { scatter(data, iota::<i64, 2>() << 40, 5); } => "index 1099511627776 is out";
+    updated(data, signals) { atomic(data.indexed(iota::<u8, 5>())).fetch_add(1); } => "index 4 is out";
+    sliced(data, signals) { data.slice(2..9)[0] = 1; } => "a slice ending at 9 does not fit a view of length 4";
+    reshaped(data, signals) { data.matrix(1 << 32, 1 << 32)[(5, 5)] = 1; } => "does not fit a view of length 4";
+    peer(data, signals) { put(data.tile::<4>(0), data.tile(0), Rank::new(256)); } => "rank 256 is out of range for a world of 1";
+    slot(data, signals) { signal_add(signals.at(2), 1, rank()); } => "signal slot 2 is out of range for 2 slots";
+    overrun(data, signals) { put(data.tile::<8>(0), data.tile(1), rank()); } => "has 4 elements but the destination has room for 3";
+    masked_overrun(data, signals) { copy(data.tile(0).mask(iota::<u8, 4>().gt(1)), data.tile(1)); } => "room for 3";
+    quotient(data, signals) { data[1] /= data[0]; } => "division by zero";
+    lane_remainder(data, signals) { store(data.tile(0), 7 % load(data.tile::<4>(0))); } => "division by zero";
+    tile_by_scalar(data, signals) { store(data.tile(0), iota::<i32, 4>() / data[0]); } => "division by zero";
+    comptime_divisor(data, signals) { data[0] = 1 / comptime!(0); } => "division by zero";
+    least_by_minus_one(data, signals) { data[0] = i32::MIN / -data[1]; } => "overflows";
+    zero_step(data, signals) { for i in (0..4).step_by(data[0] as usize) { data[i] = 0; } } => "a step of zero";
+    assertion(data, signals) { assert!(data[2] < 2); } => "`assert!(data[2] < 2)` failed";
+    lane_assertion(data, signals) { assert!(load(data.tile::<8>(0)).lt(3), "a \"{{quoted}}\" text"); } => "a \"{quoted}\" text";
+    panicking(data, signals) { data[0] = if data[1] == 1 { panic!("gave up") } else { 0 }; } => "gave up";
+    deadline(data, signals) { wait(signals.at(1), 3); } => "timed out";
+}
+
+#[iris_kernel]
+fn guarded(data: View<i32>, #[comptime] divisor: i32) {
+    if data[0] != 0 {
+        data[0] = 10 / divisor;
+        panic!();
+    }
+    assert!(load(data.tile::<8>(0)).lt(4));
+    data[1] = 9;
+}
+
+#[iris::test(ranks = [1], devices = all)]
+fn code_that_is_not_reached_does_not_fault(ctx: &Context) -> Result<()> {
+    let data = ctx.arange::<i32>(4)?;
+    guarded::launch(ctx, 1, &data, 0)?;
+    assert_eq!(data.to_vec()?, [0, 9, 2, 3]);
+    Ok(())
+}
+
+#[iris::test(ranks = [1])]
+fn a_grid_past_the_limit_is_refused_with_the_limit(ctx: &Context) -> Result<()> {
+    let data = ctx.arange::<i32>(4)?;
+    for (grid, limit) in [(Grid::from(1 << 32), "2147483647"), (Grid::from([1, 65_536]), "65535")] {
+        let error = guarded::launch(ctx, grid, &data, 1).unwrap_err();
+        assert!(error.to_string().contains(limit), "{error}");
+    }
+    guarded::launch(ctx, [0, 5], &data, 1)?;
+    assert_eq!(data.to_vec()?, [0, 1, 2, 3], "an empty grid does nothing");
+    Ok(())
+}
+
+#[iris_kernel]
+fn overflow(data: View<u8>) {
+    data[0] += 1;
+}
+
+#[iris::test(ranks = [1], devices = all)]
+fn overflow_wraps_but_a_debug_reference_reports_it(ctx: &Context) -> Result<()> {
+    let data = ctx.full(1, u8::MAX)?;
+    let outcome = overflow::launch(ctx, 1, &data).and_then(|()| data.to_vec());
+    if cfg!(debug_assertions) && ctx.device() == iris::DeviceKind::Reference {
+        assert!(outcome.unwrap_err().to_string().contains("attempt to add with overflow"));
+    } else {
+        assert_eq!(outcome?, [0]);
+    }
+    Ok(())
+}
+
+/// A host function that takes a device function's name, and calls it, gets past the macro's check.
+mod kept_view {
+    use std::sync::Mutex;
+
+    use iris::lang::Place;
+
+    use super::*;
+
+    static KEPT: Mutex<Option<Place<u32>>> = Mutex::new(None);
+
+    fn load(place: Place<u32>) -> u32 {
+        *KEPT.lock().unwrap() = Some(place);
+        iris::prelude::load(place)
+    }
+
+    fn kept() -> Place<u32> {
+        KEPT.lock().unwrap().unwrap()
+    }
+
+    #[iris_kernel]
+    fn keep(data: View<u32>) {
+        data[1] = load(data.at(0));
+    }
+
+    #[iris_kernel]
+    fn reuse(#[comptime] case: u8) {
+        let place = comptime!(kept());
+        match case {
+            0 => store(place, 7),
+            1 => _ = iris::prelude::load(place),
+            2 => _ = atomic(place).fetch_add(7),
+            _ => _ = watch(place, Comparison::Eq, 0),
+        }
+    }
+
+    macro_rules! refused {
+        ($($name:ident $case:literal)*) => {$(
+            #[iris::test(ranks = [1], devices = all)]
+            fn $name(ctx: &Context) -> Result<()> {
+                keep::launch(ctx, 1, &ctx.zeros::<u32>(2)?)?;
+                ctx.synchronize()?;
+                let error = reuse::launch(ctx, 1, $case).and_then(|()| ctx.synchronize()).unwrap_err();
+                assert!(error.to_string().contains("host code has kept it from another"), "{error}");
+                Ok(())
+            }
+        )*};
+    }
+    refused!(is_not_stored_to 0 is_not_loaded 1 is_not_updated 2 is_not_watched 3);
+}

@@ -1,0 +1,30 @@
+//! One suite for every device. `IRIS_DEVICE=cuda` moves all of it to a GPU.
+
+mod atomics;
+mod control_flow;
+mod faults;
+mod functions;
+mod lints;
+mod matrices;
+mod scalars;
+mod signals;
+mod tiles;
+mod transfers;
+
+use iris::Result;
+use iris::prelude::*;
+
+/// A buffer of values that no test expects, so that a write which never lands is seen.
+fn poisoned<T: Element>(ctx: &Context, shape: impl Into<iris::Shape>) -> Result<Buffer<T>> {
+    ctx.full(shape, POISON.cast())
+}
+
+const POISON: i8 = -99;
+
+/// `full` on the production devices, and `reduced` on those that trade speed for checks.
+fn by_speed(ctx: &Context, full: usize, reduced: usize) -> usize {
+    match ctx.device() {
+        iris::DeviceKind::Reference | iris::DeviceKind::Simt(_) => reduced,
+        _ => full,
+    }
+}

@@ -1,0 +1,97 @@
+//! Every way of sharing a heap: each allocator, between threads and between processes, on one GPU and on several.
+
+use iris::{Allocator, Context, Result, init_with, run_ranks_with};
+
+use crate::kernels::{mock_put, mock_wait, prepare_all};
+use crate::support::{Child, assert_says};
+
+for_each_vendor!(
+    threads_on_one_gpu,
+    threads_on_several_gpus,
+    threads_without_vmm,
+    processes_on_one_gpu,
+    processes_on_several_gpus,
+    processes_without_vmm,
+    a_block_is_not_reused_before_its_kernel_has_run,
+);
+
+/// The buffers span several chunks of a `vmem` heap.
+fn pass_around_the_ring(ctx: &Context) -> Result<()> {
+    let value = |rank: usize, index: usize| (index * 8 + rank) as u32;
+    let (rank, previous) = (ctx.rank().index(), ctx.previous_rank().index());
+    let mut kept = Vec::new();
+    for len in [5, 1_200_000] {
+        let (from, to) = (ctx.from_fn(len, |index| value(rank, index))?, ctx.zeros::<u32>(len)?);
+        mock_put::launch(ctx, 1, &from, &to, ctx.next_rank())?;
+        ctx.barrier()?;
+        assert!(to.to_vec()?.iter().enumerate().all(|(index, &got)| got == value(previous, index)));
+        kept.push((from, to));
+    }
+    ctx.barrier()
+}
+
+fn as_threads(child: Child, allocators: &[Allocator]) -> String {
+    child.set("MOCK_TRACE", 1).run(|settings| {
+        allocators.iter().try_for_each(|&allocator| {
+            run_ranks_with(settings.clone().with_allocator(allocator), 3, pass_around_the_ring).map(drop)
+        })
+    })
+}
+
+fn as_processes(child: Child, allocators: &[Allocator]) -> String {
+    child.set("MOCK_TRACE", 1).processes(3).run(|settings| {
+        let world =
+            |&allocator| pass_around_the_ring(&init_with(settings.clone().with_allocator(allocator))?);
+        allocators.iter().try_for_each(world)
+    })
+}
+
+fn threads_on_one_gpu(child: Child) {
+    let calls = as_threads(child, Allocator::ALL);
+    assert!(!calls.contains("MemImport") && !calls.contains("Ipc"), "threads share memory directly");
+    assert_eq!(calls.matches("ModuleLoadData").count(), 1, "ranks and worlds share a module");
+}
+
+fn threads_on_several_gpus(child: Child) {
+    assert_eq!(as_threads(child.set("MOCK_GPUS", 2), Allocator::ALL).matches("ModuleLoadData").count(), 2);
+}
+
+fn threads_without_vmm(child: Child) {
+    let calls = as_threads(child.set("MOCK_GPUS", 2).set("MOCK_VMM", 0), &[Allocator::Fixed]);
+    assert_says(&calls, &["EnablePeerAccess"]);
+}
+
+fn processes_on_one_gpu(child: Child) {
+    assert_says(&as_processes(child, Allocator::ALL), &["MemImportFromShareableHandle"]);
+}
+
+fn processes_on_several_gpus(child: Child) {
+    assert_says(&as_processes(child.set("MOCK_GPUS", 3), Allocator::ALL), &["DeviceCanAccessPeer"]);
+}
+
+/// The mock checks that no rank frees its heap while another process has it open.
+fn processes_without_vmm(child: Child) {
+    let calls = as_processes(child.set("MOCK_GPUS", 2).set("MOCK_VMM", 0), &[Allocator::Fixed; 2]);
+    assert_eq!(calls.matches("IpcOpenMemHandle").count(), 2 * 3 * 2);
+    assert_eq!(calls.matches("IpcCloseMemHandle").count(), 2 * 3 * 2);
+}
+
+fn a_block_is_not_reused_before_its_kernel_has_run(child: Child) {
+    child.run(|settings| {
+        let ctx = init_with(settings)?;
+        let (flag, from, to) = (ctx.zeros::<u32>(1)?, ctx.from_slice(&[7_u32; 4])?, ctx.zeros::<u32>(4)?);
+        let (stream, offset) = (ctx.new_stream()?, from.heap_offset());
+        prepare_all(&ctx)?;
+        mock_wait::launch(&stream, 1, &flag)?;
+        mock_put::launch(&stream, 1, &from, &to, ctx.rank())?;
+        drop(from);
+        let other = ctx.from_slice(&[9_u32; 4])?;
+        assert_ne!(other.heap_offset(), offset);
+
+        flag.copy_from_slice(&[1])?;
+        stream.synchronize()?;
+        assert_eq!(to.to_vec()?, [7; 4]);
+        assert_eq!(ctx.empty::<u32>(4)?.heap_offset(), offset);
+        Ok(())
+    });
+}

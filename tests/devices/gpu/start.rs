@@ -1,0 +1,157 @@
+//! Opening a GPU, and what is said when that fails.
+
+use iris::device::probe;
+use iris::{Allocator, DeviceKind, init_with, run_ranks_with};
+
+use crate::support::{Child, assert_fails, assert_logs_the_heap, assert_says};
+
+for_each_vendor!(
+    a_gpu_is_the_default,
+    ranks_take_gpus_in_turn,
+    a_driver_with_no_gpu_is_an_error,
+    an_old_card_is_refused,
+    gpus_that_are_not_peers_are_refused,
+    a_link_without_atomics_is_a_warning,
+    vmem_names_what_it_lacks,
+    a_heap_that_does_not_fit_names_the_remedy,
+    a_driver_error_is_logged_and_returned,
+    probes_say_supported_after_success,
+    a_probe_that_fails_gives_the_cause,
+);
+
+for_each_vendor!(@module cuda_only_needs_cargo Cuda an_old_driver_is_refused);
+
+#[cfg(feature = "hip")]
+for_each_vendor!(@module hip_only_needs_cargo Hip vmem_needs_uncached_memory a_heap_must_be_fine_grained);
+
+fn a_gpu_is_the_default(child: Child) {
+    child.run(|settings| {
+        // The mock is both vendors' driver, and CUDA is asked first.
+        assert_eq!(init_with(settings.with_device(None))?.device(), DeviceKind::Cuda);
+        Ok(())
+    });
+}
+
+fn ranks_take_gpus_in_turn(child: Child) {
+    let device = child.device;
+    let child = child.set("MOCK_GPUS", 2).set("IRIS_LOG_LEVEL", "debug");
+    let log = child.run(|settings| run_ranks_with(settings, 3, |ctx| ctx.barrier()).map(drop));
+    for (rank, gpu) in [(0, 0), (1, 1), (2, 0)] {
+        assert_says(&log, &[&format!("[{rank}/3] [device] opened {device}:{gpu} (Mock)")]);
+    }
+    assert_says(&log, &[&format!("[1/3] [device] peer access to {device}:0 is supported")]);
+    assert_says(&log, &["[2/3] [device] virtual memory management is supported"]);
+    assert_logs_the_heap(&log, device, "0x");
+}
+
+fn a_driver_with_no_gpu_is_an_error(child: Child) {
+    let call = child.call("cuInit failed", "hipGetDeviceCount failed");
+    child.set("MOCK_GPUS", 0).run(|settings| {
+        assert_fails(init_with(settings), &[call, "NO_DEVICE", "_VISIBLE_DEVICES", "IRIS_DEVICE=cpu"]);
+        assert_eq!(DeviceKind::detect(), DeviceKind::Cpu);
+        Ok(())
+    });
+}
+
+fn an_old_driver_is_refused(child: Child) {
+    child.set("MOCK_VERSION", 11_080).run(|settings| {
+        assert_fails(init_with(settings), &["CUDA 11.8", "CUDA 12.0 or later"]);
+        Ok(())
+    });
+}
+
+fn an_old_card_is_refused(child: Child) {
+    let parts = [child.call("sm_75", "gfx75"), child.call("sm_80 or later", "gfx942")];
+    child.set("MOCK_CAPABILITY", 75).run(|settings| {
+        assert_fails(init_with(settings), &parts);
+        Ok(())
+    });
+}
+
+fn gpus_that_are_not_peers_are_refused(child: Child) {
+    child.set("MOCK_GPUS", 2).set("MOCK_PEER", 0).run(|settings| {
+        let outcome = run_ranks_with(settings, 2, |_| Ok(()));
+        assert_fails(outcome, &["cannot reach the heap of rank", "peer access to", "CUDA_VISIBLE_DEVICES"]);
+        Ok(())
+    });
+}
+
+fn a_link_without_atomics_is_a_warning(child: Child) {
+    let child = child.set("MOCK_GPUS", 2).set("MOCK_ATOMICS", 0);
+    let log = child.run(|settings| run_ranks_with(settings, 2, |ctx| ctx.barrier()).map(drop));
+    assert_says(&log, &["WARN", "atomic access to", "Atomic updates of rank 1's memory may be lost"]);
+}
+
+fn vmem_names_what_it_lacks(child: Child) {
+    child.set("MOCK_VMM", 0).run(|settings| {
+        let outcome = init_with(settings.with_allocator(Allocator::Vmem));
+        assert_fails(outcome, &["virtual memory management", " is 0", "IRIS_ALLOCATOR=fixed"]);
+        Ok(())
+    });
+}
+
+#[cfg(feature = "hip")]
+fn vmem_needs_uncached_memory(child: Child) {
+    child.set("MOCK_VERSION", 60_443_482).run(|settings| {
+        init_with(settings.clone())?;
+        let outcome = init_with(settings.with_allocator(Allocator::Vmem));
+        assert_fails(outcome, &["needs ROCm 7.1", "this is ROCm 6.4", "IRIS_ALLOCATOR=fixed"]);
+        Ok(())
+    });
+}
+
+#[cfg(feature = "hip")]
+fn a_heap_must_be_fine_grained(child: Child) {
+    child.set("MOCK_FAIL", "hipExtMallocWithFlags").run(|settings| {
+        assert_fails(
+            init_with(settings),
+            &["fine-grained memory is unavailable: hipExtMallocWithFlags failed"],
+        );
+        Ok(())
+    });
+}
+
+fn a_heap_that_does_not_fit_names_the_remedy(child: Child) {
+    child.run(|settings| {
+        let large = settings.with_heap_size(8 << 30);
+        assert_fails(init_with(large.clone()), &["8.0 GiB", "OUT_OF_MEMORY", "IRIS_HEAP_SIZE"]);
+        init_with(large.with_allocator(Allocator::Vmem)).map(drop)
+    });
+}
+
+/// The mock also checks that what was made before the failure is freed.
+fn a_driver_error_is_logged_and_returned(child: Child) {
+    let call = child.call("cuMemcpyHtoDAsync_v2", "hipMemcpyHtoDAsync");
+    let message = format!("{call} failed: the driver's text (UNKNOWN)");
+    let log = child.set("MOCK_FAIL", call).run(|settings| {
+        assert_fails(init_with(settings), &[&message]);
+        Ok(())
+    });
+    assert_says(&log, &[&format!("ERROR [Iris] [0/1] [device] {message}")]);
+}
+
+fn probes(device: DeviceKind) -> iris::Result<Vec<String>> {
+    Ok(probe(device)?.iter().flat_map(|report| &report.probes).map(ToString::to_string).collect())
+}
+
+fn probes_say_supported_after_success(child: Child) {
+    let device = child.device;
+    let log = child.set("MOCK_GPUS", 2).set("MOCK_TRACE", 1).run(|_| {
+        let lines = probes(device)?;
+        assert!(lines.iter().all(|line| line.ends_with(" is supported")), "{lines:?}");
+        assert_says(&lines.join("\n"), &["virtual memory", &format!("peer access to {device}:1")]);
+        Ok(())
+    });
+    assert_eq!(log.matches("MemSetAccess").count(), 2, "{log}");
+}
+
+fn a_probe_that_fails_gives_the_cause(child: Child) {
+    let (device, call) = (child.device, child.call("cuMemSetAccess", "hipMemSetAccess"));
+    let log = child.set("MOCK_FAIL", call).run(|settings| {
+        let line = format!("virtual memory management is unavailable: {call} failed");
+        assert_says(&probes(device)?.join("\n"), &[&line]);
+        // A fixed heap does without it.
+        init_with(settings).map(drop)
+    });
+    assert!(!log.contains("ERROR"), "{log}");
+}

@@ -1,0 +1,68 @@
+//! The tests' kernels. The mock driver acts out those named `mock_*`, and must change with them.
+
+use iris::prelude::*;
+use iris::{Context, Result};
+
+#[iris_kernel]
+pub fn mock_put(from: View<u32>, to: Symmetric<u32>, peer: Rank) {
+    for tile in 0..from.len().div_ceil(1024) {
+        put(from.tile::<1024>(tile * 1024), to.tile::<1024>(tile * 1024), peer);
+    }
+}
+
+#[iris_kernel]
+pub fn mock_signal(flag: Symmetric<u32>, peer: Rank) {
+    atomic(flag.at(0).on(peer)).ordering(Release).store(1);
+}
+
+#[iris_kernel]
+pub fn mock_wait(flag: View<u32>) {
+    watch(flag.at(0), Comparison::Eq, 1);
+}
+
+/// The mock needs the fingerprint to record the fault.
+#[iris_kernel]
+pub fn mock_fault(words: View<u32>, index: usize, _fingerprint: u64) {
+    words[index] = 1;
+}
+
+pub const FAULT_LINE: u32 = line!() - 3;
+
+/// The mock writes the bits of each, and then some of the environment.
+#[iris_kernel]
+pub fn mock_scalars(_out: View<u64>, _byte: i8, _half: u16, _float: f32, _flag: bool, _double: f64) {}
+
+/// Its tiles take more shared memory than PTX can declare. The mock only checks its launch.
+#[iris_kernel]
+pub fn mock_product(x: Matrix<f32>) {
+    let (a, b) = (load(x.tile::<16, 128>(0, 0)), load(x.tile::<128, 96>(0, 0)));
+    store(x.tile(0, 0), dot(a, b, Tile::splat(0.0)));
+}
+
+/// So that none has to be loaded behind a waiting one.
+pub fn prepare_all(ctx: &Context) -> Result<()> {
+    let kernels = [mock_put::kernel()?, mock_signal::kernel()?, mock_wait::kernel()?];
+    kernels.into_iter().try_for_each(|kernel| ctx.default_stream().prepare(kernel))
+}
+
+/// Adds one more than its number to each program's element.
+#[iris_kernel]
+pub fn mark(marks: View<u32>) {
+    let (x, y, z) = program_ids();
+    let (width, height, _) = program_counts();
+    let program = (z * height + y) * width + x;
+    marks[program] += program as u32 + 1;
+}
+
+/// A step whose result depends on the order of all the steps.
+#[iris_kernel]
+pub fn mix(state: View<u32>, step: u32) {
+    state[0] = state[0].wrapping_mul(31).wrapping_add(step);
+}
+
+/// No program ends until all have started.
+#[iris_kernel]
+pub fn meet(arrived: View<u32>) {
+    atomic(arrived.at(0)).fetch_add(1);
+    watch(arrived.at(0), Comparison::Eq, program_count() as u32);
+}

@@ -1,0 +1,136 @@
+//! Runs part of a test in a process of its own, with the mock driver or with none.
+
+use std::env;
+use std::fmt::Debug;
+use std::path::{Path, PathBuf};
+use std::process::{self, Command};
+use std::sync::LazyLock;
+
+use iris::log::LevelFilter;
+use iris::{DeviceKind, Result, Settings};
+
+const HEAP_SIZE: usize = 32 << 20;
+
+const CHILD: &str = "DEVICES_TEST_CHILD";
+const PASSED: &str = "the child has passed";
+
+/// The environment's settings, with `device` and a small heap.
+pub fn settings(device: DeviceKind) -> Settings {
+    let defaults = Settings::default().with_log_level(LevelFilter::WARN);
+    defaults.with_env().unwrap().with_device(device).with_heap_size(HEAP_SIZE)
+}
+
+/// For a test that ends its world with a failure. `IRIS_DEVICE` narrows it to one device.
+pub fn on_every_device(test: impl Fn(Settings) -> Result<()>) -> Result<()> {
+    let hosts = DeviceKind::ALL.iter().copied().filter(|device| !device.is_gpu());
+    match Settings::from_env()?.device {
+        Some(device) => test(settings(device)),
+        None => hosts.map(settings).try_for_each(test),
+    }
+}
+
+#[track_caller]
+pub fn assert_says(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is not in:\n{text}");
+    }
+}
+
+#[track_caller]
+pub fn assert_fails<T, E: Debug + ToString>(outcome: Result<T, E>, parts: &[&str]) {
+    assert_says(&outcome.err().expect("it should have failed").to_string(), parts);
+}
+
+/// The heap's line gives the device, an address, a length that holds the heap, and a handle.
+#[track_caller]
+pub fn assert_logs_the_heap(log: &str, device: DeviceKind, handle: &str) {
+    let (_, line) = log.split_once(&format!("{device} allocated heap: address 0x")).expect(log);
+    let (length, rest) =
+        line.split_once(", length ").and_then(|(_, rest)| rest.split_once(", handle ")).expect(log);
+    assert!(
+        (HEAP_SIZE..2 * HEAP_SIZE).contains(&length.parse().unwrap()) && rest.starts_with(handle),
+        "{log}"
+    );
+}
+
+/// This test again, in a new process. A driver is started once in a process, and reads its variables then.
+pub struct Child {
+    pub device: DeviceKind,
+    test: &'static str,
+    variables: Vec<(&'static str, String)>,
+    processes: Option<usize>,
+    is_mocked: bool,
+}
+
+impl Child {
+    /// `test` is the test's path, with the crate's name first.
+    pub fn new(test: &'static str, device: DeviceKind) -> Self {
+        let test = test.split_once("::").unwrap().1;
+        Self { device, test, variables: Vec::new(), processes: None, is_mocked: false }
+    }
+
+    pub fn mocked(self) -> Self {
+        Self { is_mocked: true, ..self }
+    }
+
+    pub fn set(mut self, name: &'static str, value: impl ToString) -> Self {
+        self.variables.push((name, value.to_string()));
+        self
+    }
+
+    /// Starts it as this many ranks.
+    pub fn processes(self, count: usize) -> Self {
+        Self { processes: Some(count), ..self }
+    }
+
+    /// The name of a driver's function.
+    pub fn call(&self, cuda: &'static str, hip: &'static str) -> &'static str {
+        if self.device == DeviceKind::Cuda { cuda } else { hip }
+    }
+
+    /// Runs `body` in the child, and gives all that it printed. A test calls this once.
+    pub fn run(self, body: impl FnOnce(Settings) -> Result<()>) -> String {
+        if env::var_os(CHILD).is_some() {
+            body(settings(self.device)).unwrap();
+            println!("{PASSED}");
+            process::exit(0);
+        }
+        let this = env::current_exe().unwrap();
+        let mut command = match self.processes {
+            Some(count) => {
+                let mut command = Command::new(env::var_os("CARGO_BIN_EXE_iris").unwrap());
+                command.args(["run", "-n", &count.to_string()]).arg(&this);
+                command
+            }
+            None => Command::new(&this),
+        };
+        command.args([self.test, "--exact", "--nocapture"]).env(CHILD, "1");
+        command.env_remove("IRIS_ALLOCATOR").env_remove("IRIS_LOG_LEVEL").envs(self.variables);
+        if self.is_mocked {
+            let others = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+            let folders = env::join_paths([MOCK.clone()].into_iter().chain(env::split_paths(&others)));
+            // HIP is linked, so its symbols must be found in the mock first.
+            command.env("LD_LIBRARY_PATH", folders.unwrap()).env("LD_PRELOAD", "libcuda.so");
+        }
+        let output = command.output().unwrap();
+        let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        assert!(output.status.success(), "{}\n{text}", output.status);
+        assert_eq!(text.matches(PASSED).count(), self.processes.unwrap_or(1), "{text}");
+        text
+    }
+}
+
+/// The folder of the mock's library.
+pub static MOCK: LazyLock<PathBuf> = LazyLock::new(|| {
+    let folder = env::current_exe().unwrap().with_extension("mock");
+    std::fs::create_dir_all(&folder).unwrap();
+    let build = tempfile::tempdir_in(&folder).unwrap();
+    let source = Path::new(&env::var_os("CARGO_MANIFEST_DIR").unwrap()).join("tests/devices/mock/lib.rs");
+    let mut rustc = Command::new(env::var_os("RUSTC").unwrap_or("rustc".into()));
+    rustc.args(["--edition=2024", "--crate-type=cdylib", "--crate-name=cuda", "-Dwarnings", "--out-dir"]);
+    let output = rustc.arg(build.path()).arg(source).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    // Another run of the tests may have the last one open.
+    std::fs::rename(build.path().join("libcuda.so"), folder.join("libcuda.so")).unwrap();
+    folder
+});

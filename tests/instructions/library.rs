@@ -1,0 +1,196 @@
+//! Every library kernel gets through the vendors' last tools, in registers.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::{fs, panic};
+
+use iris::compiler::{Sm, Target, Warp};
+use iris::kernel::Kernel;
+use iris::kernels::catalog::{Entry, Variant, for_factors, for_numbers};
+use iris::prelude::*;
+use iris::{DeviceKind, Result, Settings};
+
+use crate::assembly::{Listing, NVIDIA, Stack, amd, assemble, gpus};
+use crate::assembly::{check_code_object, check_code_objects, check_with_ptxas};
+use crate::signals;
+
+/// The library launches the same kernels on every GPU.
+fn usual() -> Variant {
+    Variant::usual(Target::Nvidia(Sm::Sm90))
+}
+
+/// Each kernel once, though several operations may share it.
+fn instantiate(entries: &[Vec<Entry>], variants: &[Variant]) -> Result<Vec<&'static Kernel>> {
+    let mut kernels: Vec<&Kernel> = Vec::new();
+    for (_, instantiate) in entries.concat() {
+        for &variant in variants {
+            let kernel = instantiate(variant)?;
+            if !kernels.iter().any(|known| std::ptr::eq(*known, kernel)) {
+                kernels.push(kernel);
+            }
+        }
+    }
+    Ok(kernels)
+}
+
+/// Every kernel, for one type.
+fn one_of_each() -> Result<Vec<&'static Kernel>> {
+    instantiate(
+        &[for_numbers::<bf16>(), for_factors::<bf16, bf16>()],
+        &[Variant { has_bias: true, ..usual() }],
+    )
+}
+
+/// Every kernel, for a narrow type and a wide one.
+fn the_usual_variants() -> Result<Vec<&'static Kernel>> {
+    let entries =
+        [for_numbers::<bf16>(), for_factors::<bf16, bf16>(), for_numbers::<f32>(), for_factors::<f32, f32>()];
+    instantiate(&entries, &[Variant { has_bias: true, ..usual() }])
+}
+
+/// Checks them all before it fails, and names those that did.
+fn check_all(cases: impl IntoIterator<Item = (&'static Kernel, Target)>) {
+    let check = |ir, target| match target {
+        Target::Amd(_) => check_code_object(ir, target, Stack::Forbidden),
+        _ => assemble(&crate::common::compiler().compile(ir, target).unwrap().code, target, Stack::Forbidden),
+    };
+    let fails = |&(kernel, target): &(&'static Kernel, _)| {
+        let ir = kernel.ir();
+        panic::catch_unwind(|| check(ir, target)).is_err()
+    };
+    let failed: Vec<_> =
+        cases.into_iter().filter(fails).map(|(kernel, target)| format!("{target}: {kernel:?}")).collect();
+    assert!(failed.is_empty(), "{}", failed.join("\n"));
+}
+
+fn on_each(
+    kernels: Vec<&'static Kernel>,
+    targets: impl IntoIterator<Item = Target> + Clone,
+) -> impl Iterator<Item = (&'static Kernel, Target)> {
+    kernels
+        .into_iter()
+        .flat_map(move |kernel| targets.clone().into_iter().map(move |target| (kernel, target)))
+}
+
+/// The names of the `#[iris_kernel]` functions under `path`.
+fn declared(path: &Path) -> BTreeSet<String> {
+    if path.is_dir() {
+        return fs::read_dir(path).unwrap().flat_map(|entry| declared(&entry.unwrap().path())).collect();
+    }
+    let name = |item: &str| item.split_once("fn ").unwrap().1.split(['<', '(']).next().unwrap().to_owned();
+    fs::read_to_string(path).unwrap().split("\n#[iris_kernel").skip(1).map(name).collect()
+}
+
+#[test]
+fn the_catalog_has_every_kernel_in_cargos_sources() -> Result<()> {
+    let listed: BTreeSet<_> = one_of_each()?.iter().map(|kernel| kernel.ir().name.clone()).collect();
+    assert_eq!(listed, declared(&Path::new(env!("CARGO_MANIFEST_DIR")).join("iris-kernels/src")));
+    Ok(())
+}
+
+#[test]
+fn transfers_move_sixteen_bytes_at_a_time() -> Result<()> {
+    let mut entries =
+        [for_numbers::<i8>(), for_numbers::<bf16>(), for_numbers::<f32>(), for_numbers::<u64>()];
+    entries.iter_mut().for_each(|entries| entries.retain(|(name, _)| ["put", "get", "copy"].contains(name)));
+    for (kernel, target) in on_each(instantiate(&entries, &[usual()])?, Vec::from_iter(gpus())) {
+        let listing = Listing::new(kernel.ir(), target);
+        assert!(listing.has_wide_copy("", ""), "{kernel:?} on {target}:\n{listing}");
+    }
+    Ok(())
+}
+
+#[test]
+fn each_links_for_one_of_amds_targets() -> Result<()> {
+    check_all(one_of_each()?.into_iter().zip(amd().cycle()));
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a few minutes"]
+fn each_links_for_all_of_amds_targets() -> Result<()> {
+    check_all(on_each(the_usual_variants()?, amd()));
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs ptxas"]
+fn each_assembles_for_nvidia() -> Result<()> {
+    check_all(on_each(the_usual_variants()?, NVIDIA));
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs ptxas and half an hour; run on request"]
+fn the_other_variants_stay_in_registers() -> Result<()> {
+    let entries =
+        [for_numbers::<i8>(), for_numbers::<f16>(), for_numbers::<f64>(), for_factors::<f16, f32>()];
+    let variants = [usual(), Variant { op: ReduceOp::Max, is_pair: true, is_small: true, ..usual() }];
+    check_all(on_each(instantiate(&entries, &variants)?, Vec::from_iter(gpus())));
+    Ok(())
+}
+
+#[iris_kernel]
+fn meet(barrier: Barrier) {
+    barrier.wait();
+}
+
+/// What the language itself has for a kernel's own protocols.
+fn signalling() -> Result<[&'static Kernel; 3]> {
+    Ok([signals::send::kernel()?, signals::receive::kernel()?, meet::kernel()?])
+}
+
+#[test]
+fn signals_and_barriers_link_for_amd() -> Result<()> {
+    signalling()?.iter().for_each(|kernel| check_code_objects(kernel.ir(), Stack::Forbidden));
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs ptxas"]
+fn signals_and_barriers_assemble_for_nvidia() -> Result<()> {
+    signalling()?.iter().for_each(|kernel| check_with_ptxas(kernel.ir(), Stack::Forbidden));
+    Ok(())
+}
+
+/// The assembly of the runtime's own kernels, which have no public name, from the artifacts of a run.
+fn runtime_kernels(targets: &[Target], file: &str) -> Result<Vec<(Target, String)>> {
+    let folder = tempfile::tempdir().unwrap();
+    let mut settings = Settings::from_env()?;
+    settings.device = Some(DeviceKind::Simt(Warp::W32));
+    settings.heap_size = 64 << 20;
+    settings.kernel_artifacts_dir = Some(folder.path().into());
+    settings.dump_targets = targets.into();
+    iris::run_ranks_with(settings, 2, |ctx| {
+        let _ = (ctx.full(1 << 20, 3_u8)?, ctx.arange::<bf16>(1 << 20)?, ctx.arange::<f64>(1 << 17)?);
+        ctx.default_stream().barrier()?;
+        ctx.synchronize()
+    })?;
+    let kernels = fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path());
+    let kernels: Vec<_> = kernels.filter(|kernel| kernel.join("simt32").exists()).collect();
+    assert_eq!(kernels.len(), 4, "{kernels:?}");
+    let read = |kernel: &std::path::PathBuf, target: Target| {
+        fs::read_to_string(kernel.join(target.name()).join(file))
+    };
+    Ok(kernels
+        .iter()
+        .flat_map(|kernel| targets.iter().map(|&target| (target, read(kernel, target).unwrap())))
+        .collect())
+}
+
+#[test]
+fn fills_and_the_barrier_stay_in_registers_on_amd() -> Result<()> {
+    for (target, text) in runtime_kernels(&amd().collect::<Vec<_>>(), "asm.s")? {
+        assert!(text.contains(".private_segment_fixed_size: 0\n"), "{target}:\n{text}");
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs ptxas"]
+fn fills_and_the_barrier_assemble_for_nvidia() -> Result<()> {
+    for (target, ptx) in runtime_kernels(&NVIDIA, "asm.ptx")? {
+        assemble(ptx.as_bytes(), target, Stack::Forbidden);
+    }
+    Ok(())
+}

@@ -1,0 +1,266 @@
+//! The products that a group makes together. Every rank knows the whole of `a` and `b`, and gives only its share.
+
+use iris::Result;
+use iris::prelude::*;
+
+use crate::host::{Framed, Host, on_threads};
+
+/// One product, on the ranks of `group`. A rank outside it only allocates.
+struct Case<'a> {
+    ctx: &'a Context,
+    group: Option<&'a Group>,
+    members: usize,
+    a: Host,
+    b: Host,
+    bias: Option<Host>,
+    product: Host,
+}
+
+impl<'a> Case<'a> {
+    fn new<T: Factor>(ctx: &'a Context, group: &'a Group, [m, n, k]: [usize; 3], has_bias: bool) -> Self {
+        let seed = m + n + k + group.ranks()[0].index();
+        let (a, b) = (Host::random::<T>(m, k, seed), Host::random::<T>(k, n, seed + 1));
+        let bias = has_bias.then(|| Host::random::<T>(1, n, seed + 2));
+        Self {
+            ctx,
+            group: Some(group),
+            members: group.size(),
+            product: a.times(&b, bias.as_ref()),
+            a,
+            b,
+            bias,
+        }
+    }
+
+    fn run_all<T: Factor>(&self, workspace: &MatmulWorkspace) -> Result<()> {
+        self.all_reduce::<T>(workspace)?;
+        for split in [Split::Rows, Split::Columns] {
+            self.reduce_scatter::<T>(split, workspace)?;
+            self.gather_factor::<T>(split)?;
+            self.gather_result::<T>(split)?;
+        }
+        self.ctx.barrier()
+    }
+
+    fn all_reduce<T: Factor>(&self, workspace: &MatmulWorkspace) -> Result<()> {
+        let ([a, b], bias) = (self.shares_of_depth::<T>()?, self.bias::<T>(None)?);
+        let out = Framed::<T>::poisoned(self.ctx, self.a.rows, self.b.cols)?;
+        let Some(group) = self.group else { return Ok(()) };
+        group.matmul_all_reduce(&a, &b, bias.as_ref(), &out.block, workspace)?;
+        out.check(&self.product, &self.name("matmul_all_reduce", None))
+    }
+
+    fn reduce_scatter<T: Factor>(&self, split: Split, workspace: &MatmulWorkspace) -> Result<()> {
+        let ([a, b], bias) = (self.shares_of_depth::<T>()?, self.bias::<T>(None)?);
+        let expected = self.share(&self.product, split);
+        let out = Framed::<T>::poisoned(self.ctx, expected.rows, expected.cols)?;
+        let Some(group) = self.group else { return Ok(()) };
+        group.matmul_reduce_scatter(&a, &b, bias.as_ref(), &out.block, split, workspace)?;
+        out.check(&expected, &self.name("matmul_reduce_scatter", Some(split)))
+    }
+
+    fn gather_factor<T: Factor>(&self, split: Split) -> Result<()> {
+        let (a, b, bias) = (self.load(&self.share(&self.a, split))?, self.load(&self.b)?, self.bias(None)?);
+        let out = Framed::<T>::poisoned(self.ctx, self.a.rows, self.b.cols)?;
+        let Some(group) = self.group else { return Ok(()) };
+        group.all_gather_matmul::<T, T>(&a, &b, bias.as_ref(), &out.block, split)?;
+        // No peer may still be reading.
+        a.copy_from_slice(&vec![T::ZERO; a.len()])?;
+        out.check(&self.product, &self.name("all_gather_matmul", Some(split)))
+    }
+
+    fn gather_result<T: Factor>(&self, split: Split) -> Result<()> {
+        let (a, b, bias) = match split {
+            Split::Rows => (self.load(&self.share(&self.a, split))?, self.load(&self.b)?, self.bias(None)?),
+            Split::Columns => {
+                (self.load(&self.a)?, self.load(&self.share(&self.b, split))?, self.bias(Some(split))?)
+            }
+        };
+        let out = Framed::<T>::poisoned(self.ctx, self.a.rows, self.b.cols)?;
+        let Some(group) = self.group else { return Ok(()) };
+        group.matmul_all_gather::<T, T>(&a, &b, bias.as_ref(), &out.block, split)?;
+        out.check(&self.product, &self.name("matmul_all_gather", Some(split)))
+    }
+
+    /// This member's part of `0..len`, worked out apart from the library.
+    fn range(&self, len: usize) -> std::ops::Range<usize> {
+        let (index, each) = (self.group.map_or(0, Group::index), len.div_ceil(self.members));
+        len.min(index * each)..len.min((index + 1) * each)
+    }
+
+    /// This member's share, with NaNs in its spare lines.
+    fn share(&self, whole: &Host, split: Split) -> Host {
+        let Host { rows, cols, .. } = *whole;
+        match split {
+            Split::Rows => {
+                whole.block(self.range(rows), 0..cols).padded(rows.div_ceil(self.members), cols, f64::NAN)
+            }
+            Split::Columns => {
+                whole.block(0..rows, self.range(cols)).padded(rows, cols.div_ceil(self.members), f64::NAN)
+            }
+        }
+    }
+
+    /// The factors of this member's term of the sum.
+    fn shares_of_depth<T: Factor>(&self) -> Result<[Buffer<T>; 2]> {
+        let depth = self.range(self.a.cols).len();
+        let (a, b) = (self.share(&self.a, Split::Columns), self.share(&self.b, Split::Rows));
+        Ok([self.load(&a)?.block(.., ..depth)?, self.load(&b)?.slice_rows(..depth)?])
+    }
+
+    fn bias<T: Factor>(&self, split: Option<Split>) -> Result<Option<Buffer<T>>> {
+        let load = |bias: &Host| self.load(&split.map_or(bias.clone(), |split| self.share(bias, split)));
+        self.bias.as_ref().map(load).transpose()
+    }
+
+    fn load<T: Factor>(&self, matrix: &Host) -> Result<Buffer<T>> {
+        Ok(Framed::new(self.ctx, matrix)?.block)
+    }
+
+    fn name(&self, operation: &str, split: Option<Split>) -> String {
+        format!("{operation} of {}x{}x{}, split {split:?}", self.a.rows, self.b.cols, self.a.cols)
+    }
+}
+
+fn check<T: Factor>(ctx: &Context, shapes: &[[usize; 3]], has_bias: bool) -> Result<()> {
+    let (group, workspace) = (ctx.world_group()?, MatmulWorkspace::new(ctx)?);
+    shapes.iter().try_for_each(|&shape| Case::new::<T>(ctx, &group, shape, has_bias).run_all::<T>(&workspace))
+}
+
+#[iris::test(ranks = [1, 2, 3, 4, 5, 6, 7, 8])]
+fn shapes_that_the_world_does_not_divide_match_f64(ctx: &Context) -> Result<()> {
+    check::<f32>(ctx, &[[1, 1, 1], [67, 70, 75], [3, 0, 5], [0, 3, 5], [9, 3, 0]], true)
+}
+
+#[iris::test(ranks = 3, run_as = processes)]
+fn ranks_may_be_processes(ctx: &Context) -> Result<()> {
+    check::<f32>(ctx, &[[127, 257, 65]], true)
+}
+
+#[iris::test(ranks = 3, devices = [reference, simt32, simt64])]
+fn the_slow_devices_agree(ctx: &Context) -> Result<()> {
+    check::<f32>(ctx, &[[1, 1, 1], [35, 67, 17]], true)
+}
+
+#[iris::test(ranks = 8, devices = [reference, simt32])]
+fn eight_ranks_agree_on_the_slow_devices(ctx: &Context) -> Result<()> {
+    check::<f32>(ctx, &[[9, 5, 11]], true)
+}
+
+#[iris::test(ranks = [1, 2, 3, 4, 5, 6, 7, 8], devices = all, timeout = "10m")]
+#[ignore = "needs several minutes; run on request"]
+fn every_world_multiplies_a_ragged_shape_on_every_device(ctx: &Context) -> Result<()> {
+    check::<f32>(ctx, &[[127, 257, 65]], true)
+}
+
+/// Each program has more sums to send than it has slots.
+#[iris::test(ranks = 3, devices = [reference])]
+fn slots_are_used_again(ctx: &Context) -> Result<()> {
+    check_sums(ctx, [2, 1300, 3])
+}
+
+#[test]
+fn large_slots_are_used_again() -> Result<()> {
+    on_threads(3, 1, |ctx| check_sums(ctx, [1, 7000, 3]))
+}
+
+fn check_sums(ctx: &Context, shape: [usize; 3]) -> Result<()> {
+    let (group, workspace) = (ctx.world_group()?, MatmulWorkspace::new(ctx)?);
+    let case = Case::new::<f32>(ctx, &group, shape, true);
+    case.all_reduce::<f32>(&workspace)?;
+    case.reduce_scatter::<f32>(Split::Columns, &workspace)?;
+    ctx.barrier()
+}
+
+/// The first is shallow enough for factors to travel in place of sums, and the second is not.
+#[test]
+fn large_tiles_match_f64() -> Result<()> {
+    on_threads(2, 2, |ctx| check::<bf16>(ctx, &[[270, 270, 5], [10, 1030, 5]], false))
+}
+
+/// The members do not divide the tiles, nor the threads a member's.
+#[test]
+fn several_threads_of_a_rank_pass_sums_on_at_once() -> Result<()> {
+    on_threads(3, 3, |ctx| check::<f32>(ctx, &[[3, 700, 4]], true))
+}
+
+/// Members post factors up to four deep: all of them at first, and then only the last.
+#[iris::test(ranks = 3, devices = [reference, cpu, simt32])]
+fn shallow_products_match_f64_whoever_posts_factors(ctx: &Context) -> Result<()> {
+    let (group, workspace) = (ctx.world_group()?, MatmulWorkspace::new(ctx)?);
+    for depth in [8, 13] {
+        let case = Case::new::<f32>(ctx, &group, [34, 37, depth], true);
+        case.all_reduce::<f32>(&workspace)?;
+        case.reduce_scatter::<f32>(Split::Rows, &workspace)?;
+        case.reduce_scatter::<f32>(Split::Columns, &workspace)?;
+    }
+    ctx.barrier()
+}
+
+#[iris::test(ranks = 3)]
+fn partial_sums_are_not_rounded(ctx: &Context) -> Result<()> {
+    let (group, workspace) = (ctx.world_group()?, MatmulWorkspace::new(ctx)?);
+    for large in 0..3 {
+        let a = ctx.full([1, 1], bf16::from_f32(if ctx.rank().index() == large { 256.0 } else { 1.0 }))?;
+        let out = ctx.zeros::<bf16>([1, 1])?;
+        group.matmul_all_reduce(&a, &ctx.ones([1, 1])?, None, &out, &workspace)?;
+        assert_eq!(out.to_vec()?, [bf16::from_f32(258.0)]);
+    }
+    ctx.barrier()
+}
+
+#[iris::test(ranks = 4, devices = [reference, cpu])]
+fn one_workspace_serves_any_group(ctx: &Context) -> Result<()> {
+    let (world, workspace) = (ctx.world_group()?, MatmulWorkspace::new(ctx)?);
+    let own = ctx.rank().index();
+    let halves = ctx.group(&[own % 2 + 2, own % 2].map(Rank::new))?.expect("it lists itself");
+    Case::new::<f32>(ctx, &halves, [5, 7, 3], true).run_all::<f32>(&workspace)?;
+
+    let three = ctx.group(&[3, 0, 1].map(Rank::new))?;
+    let case = Case::new::<f32>(ctx, three.as_ref().unwrap_or(&world), [5, 7, 3], true);
+    Case { group: three.as_ref(), members: 3, ..case }.run_all::<f32>(&workspace)
+}
+
+/// The checker would report a slot, a factor or a result that one call touched while another still needed it.
+#[iris::test(ranks = 3, devices = [reference, cpu])]
+fn calls_may_follow_each_other_at_once_on_two_streams(ctx: &Context) -> Result<()> {
+    let (first, mut second, workspace) = (ctx.world_group()?, ctx.world_group()?, MatmulWorkspace::new(ctx)?);
+    second.set_stream(&ctx.new_stream()?)?;
+    let (half, bias) = (ctx.full([2, 2], 0.5_f32)?, ctx.ones::<f32>(2)?);
+    let chains = [[ctx.ones::<f32>([2, 2])?, ctx.ones([2, 2])?], [ctx.ones([2, 2])?, ctx.ones([2, 2])?]];
+    for round in 0..6 {
+        if round % 3 == ctx.rank().index() {
+            std::thread::sleep(std::time::Duration::from_millis(5));
+        }
+        for (group, chain) in [&first, &second].into_iter().zip(&chains) {
+            group.matmul_all_reduce(
+                &chain[round % 2],
+                &half,
+                Some(&bias),
+                &chain[1 - round % 2],
+                &workspace,
+            )?;
+        }
+    }
+    ctx.barrier()?;
+    let expected = (0..6).fold(1.0, |value, _| 3.0 * value + 1.0);
+    for [last, _] in &chains {
+        assert_eq!(last.to_vec()?, [expected; 4]);
+    }
+    Ok(())
+}
+
+#[iris::test(ranks = 3)]
+fn every_member_gets_the_same_bits_every_time(ctx: &Context) -> Result<()> {
+    let (group, workspace) = (ctx.world_group()?, MatmulWorkspace::new(ctx)?);
+    let seed = ctx.rank().index() as u64;
+    let (a, b) = (ctx.normal([70, 40], 0.0_f32, 1.0, seed)?, ctx.normal([40, 130], 0.0, 1.0, seed + 10)?);
+    let (bias, out) = (ctx.ones::<f32>(130)?, ctx.empty::<f32>([70, 130])?);
+    let mut results = Vec::new();
+    for _ in 0..2 {
+        group.matmul_all_reduce(&a, &b, Some(&bias), &out, &workspace)?;
+        results.extend(ctx.all_gather(Vec::from_iter(out.to_vec()?.into_iter().map(f32::to_bits)))?);
+    }
+    assert!(results.iter().all(|bits| *bits == results[0]));
+    ctx.barrier()
+}

@@ -1,0 +1,7 @@
+//! `dot`, and the library's matrix products, against sums in `f64`.
+
+mod dot;
+mod fused;
+mod host;
+mod local;
+mod misuse;

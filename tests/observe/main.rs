@@ -1,0 +1,13 @@
+//! Logs, artifacts and the timeline, as their users see them.
+
+mod artifacts;
+mod job;
+mod kernel_lines;
+mod kernel_timeline;
+mod kernels;
+mod lines;
+mod matmul;
+mod profilers;
+mod subscriber;
+mod timeline;
+mod zero_cost;

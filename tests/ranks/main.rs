@@ -1,0 +1,17 @@
+//! Ranks, launchers, the symmetric heap and buffers, through the public API and the `iris` command.
+
+mod autotune;
+mod buffers;
+mod chaos;
+mod collectives;
+mod faults;
+mod hangs;
+mod heap;
+mod kernels;
+mod launchers;
+mod run;
+mod spins;
+mod start;
+mod support;
+mod test_attribute;
+mod unheard;
