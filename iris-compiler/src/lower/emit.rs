@@ -15,7 +15,7 @@ use inkwell::types::{BasicType, BasicTypeEnum, FunctionType, VectorType};
 use inkwell::values::{
     BasicValue, BasicValueEnum, CallSiteValue, FunctionValue, InstructionOpcode as Opcode,
 };
-use inkwell::values::{InstructionValue, PointerValue, VectorValue};
+use inkwell::values::{InstructionValue, PointerValue};
 use inkwell::{AddressSpace, FloatPredicate, IntPredicate};
 
 use crate::ir::{Constant, Scalar};
@@ -160,20 +160,6 @@ impl<'c> Emitter<'c> {
         self.ty(if scalar == Scalar::Bool { Scalar::U8 } else { scalar })
     }
 
-    pub fn vector(&self, element: Ty<'c>, lanes: u32) -> Ty<'c> {
-        match element {
-            Ty::IntType(ty) => ty.vec_type(lanes).into(),
-            Ty::FloatType(ty) => ty.vec_type(lanes).into(),
-            Ty::PointerType(ty) => ty.vec_type(lanes).into(),
-            _ => self.unexpected("a vector of aggregates", element).get_type(),
-        }
-    }
-
-    /// `element`, in as many lanes as `model` has.
-    pub fn like(&self, element: Ty<'c>, model: Val<'c>) -> Ty<'c> {
-        lanes_of(model.get_type()).map_or(element, |lanes| self.vector(element, lanes))
-    }
-
     pub fn signature(&self, result: Option<Ty<'c>>, params: &[Ty<'c>]) -> FunctionType<'c> {
         let params: Vec<_> = params.iter().map(|&ty| ty.into()).collect();
         match result {
@@ -210,12 +196,6 @@ impl<'c> Emitter<'c> {
         };
         let lane = element.const_float(value).into();
         lanes_of(ty).map_or(lane, |lanes| self.splat(lane, lanes))
-    }
-
-    /// A vector of integers.
-    pub fn const_vector(&self, element: Ty<'c>, lanes: impl IntoIterator<Item = u64>) -> Val<'c> {
-        let lanes: Vec<_> = lanes.into_iter().map(|lane| self.const_int(element, lane.into())).collect();
-        VectorType::const_vector(&lanes).into()
     }
 
     pub fn constant(&self, Constant { scalar, bits }: Constant) -> Val<'c> {
@@ -344,63 +324,6 @@ impl<'c> Emitter<'c> {
     /// The register for what was loaded as [`Emitter::stored_ty`].
     pub fn loaded(&self, scalar: Scalar, value: Val<'c>) -> Val<'c> {
         if scalar == Scalar::Bool { self.ne(value, 0) } else { value }
-    }
-
-    // Vectors.
-
-    /// A scalar in each of `lanes` lanes. A vector is left as it is.
-    pub fn splat(&self, value: Val<'c>, lanes: u32) -> Val<'c> {
-        if value.is_vector_value() {
-            return value;
-        }
-        let first = self.insert(self.poison(self.vector(value.get_type(), 1)), self.u32(0), value);
-        self.shuffle(first, first, (0..lanes).map(|_| 0))
-    }
-
-    /// Splats the scalars among `values`, if one is a vector.
-    pub fn broadcast<const N: usize>(&self, values: [Val<'c>; N]) -> [Val<'c>; N] {
-        let lanes = values.iter().find_map(|value| lanes_of(value.get_type()));
-        lanes.map_or(values, |lanes| values.map(|value| self.splat(value, lanes)))
-    }
-
-    /// One lane. A scalar is the same in all.
-    pub fn extract(&self, vector: Val<'c>, lane: Val<'c>) -> Val<'c> {
-        let (Val::VectorValue(lanes), Val::IntValue(lane)) = (vector, lane) else { return vector };
-        self.built(self.builder.build_extract_element(lanes, lane, ""), element_of(vector.get_type()))
-    }
-
-    pub fn insert(&self, vector: Val<'c>, lane: Val<'c>, value: Val<'c>) -> Val<'c> {
-        let Val::IntValue(lane) = lane else { return self.unexpected("a lane's number", vector.get_type()) };
-        let result = self.builder.build_insert_element(self.as_vector(vector), value, lane, "");
-        self.built(result, vector.get_type())
-    }
-
-    /// Picks `lanes` from `left` followed by `right`.
-    pub fn shuffle(&self, left: Val<'c>, right: Val<'c>, lanes: impl IntoIterator<Item = u32>) -> Val<'c> {
-        let mask = self.const_vector(self.int(32), lanes.into_iter().map(u64::from));
-        let ty = self.like(element_of(left.get_type()), mask);
-        let [left, right, mask] = [left, right, mask].map(|value| self.as_vector(value));
-        self.built(self.builder.build_shuffle_vector(left, right, mask, ""), ty)
-    }
-
-    /// Applies a scalar function to each lane.
-    pub fn each_lane<const N: usize>(
-        &self,
-        values: [Val<'c>; N],
-        mut apply: impl FnMut([Val<'c>; N]) -> Val<'c>,
-    ) -> Val<'c> {
-        let Some(lanes) = values.iter().find_map(|value| lanes_of(value.get_type())) else {
-            return apply(values);
-        };
-        let mut result_in = |lane| apply(values.map(|value| self.extract(value, self.u32(lane))));
-        let first = self.splat(result_in(0), lanes);
-        (1..lanes).fold(first, |vector, lane| self.insert(vector, self.u32(lane), result_in(lane)))
-    }
-
-    fn as_vector(&self, value: Val<'c>) -> VectorValue<'c> {
-        value.try_into().unwrap_or_else(|()| {
-            self.unexpected("a scalar in place of a vector", self.vector(self.int(1), 1)).into_vector_value()
-        })
     }
 
     pub fn as_pointer(&self, value: Val<'c>) -> PointerValue<'c> {

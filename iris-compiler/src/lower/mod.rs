@@ -1,7 +1,7 @@
 //! Tile IR to LLVM IR.
 //!
-//! [`emit`], [`flow`] and [`memory`] wrap LLVM's builder. [`arithmetic`], [`cast`] and [`division`] give the pure
-//! operations their exact meaning. [`program`] walks a kernel, and leaves tiles and memory to [`cpu`] or [`gpu`].
+//! [`emit`], [`vector`], [`flow`] and [`memory`] wrap LLVM's builder. [`arithmetic`], [`cast`] and [`division`] give the
+//! pure operations their exact meaning. [`program`] walks a kernel, and leaves tiles and memory to [`cpu`] or [`gpu`].
 
 mod arithmetic;
 mod cast;
@@ -14,6 +14,7 @@ mod lines;
 mod memory;
 mod program;
 mod spin;
+mod vector;
 
 use inkwell::context::Context;
 use inkwell::module::Module;

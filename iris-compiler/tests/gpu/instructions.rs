@@ -269,3 +269,24 @@ fn floats_are_rounded_exactly_and_never_contracted() {
         assert!(in_quotient.iter().all(|text| quotient.contains(text)), "{target}:\n{quotient}");
     }
 }
+
+/// Each of these shapes gives a thread one lane at a time. `<1 x i64>` can send LLVM into an endless loop.
+#[test]
+fn chunks_of_one_lane_are_scalars() {
+    for shape in [Shape::line(1), Shape::line(33), Shape::line(9001), Shape { rows: 9, cols: 3 }] {
+        let count_up = kernel([Scalar::Ptr], |k, [destination]| {
+            let (columns, one) = (k.iota(Scalar::U64, shape, Axis::Cols), k.number(1u32));
+            let (access, value) =
+                (k.dense(Scalar::U64, destination, shape), k.binary(BinaryOp::Add, columns, one));
+            k.store(access, value);
+        });
+        for target in gpus() {
+            let module = crate::common::compiler().dump(&count_up, target, Stage::LlvmIr).unwrap();
+            assert!(!module.contains("<1 x "), "{target}:\n{module}");
+            assert!(
+                Listing::new(&count_up, target).transfers().any(|transfer| transfer.is_store),
+                "{target}"
+            );
+        }
+    }
+}

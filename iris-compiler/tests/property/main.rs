@@ -6,7 +6,7 @@
 //! PROPERTY_CASES=1000 PROPERTY_SEED=5000 cargo test -p iris-rma-compiler --test property -- --nocapture
 //! ```
 //!
-//! A kernel that fails is shrunk and printed.
+//! A kernel that fails is shrunk and printed. One that never finishes ends the process, naming its seed.
 
 // The casts are in macros that cover every pair of types, like and unlike.
 #![allow(clippy::unnecessary_cast)]
@@ -20,6 +20,7 @@ mod generate;
 mod interpret;
 mod random;
 mod shrink;
+mod watchdog;
 
 use std::process::Command;
 
@@ -76,8 +77,32 @@ fn gfx90a_compiles() {
 }
 
 #[test]
+fn gfx942_compiles() {
+    check_compiles("gfx942", 8_200_000);
+}
+
+#[test]
+fn gfx950_compiles() {
+    check_compiles("gfx950", 8_400_000);
+}
+
+#[test]
+fn gfx1100_compiles() {
+    check_compiles("gfx1100", 8_600_000);
+}
+
+#[test]
 fn gfx1201_compiles() {
     check_compiles("gfx1201", 9_000_000);
+}
+
+/// With vectors of one lane, LLVM never finishes these.
+#[test]
+fn casts_of_one_lane_compile_for_amd() {
+    for seed in [900_102, 900_155, 900_221] {
+        let case = generate::generate(seed);
+        watchdog::guard(&format!("seed {seed}"), || compile(&case, "gfx90a", Optimize::On)).unwrap();
+    }
 }
 
 #[test]
@@ -139,14 +164,13 @@ fn check(
         // Wrong code can crash the process, and then this line is all that is left.
         println!("{name}: seed {seed}");
         for optimize in [Optimize::On, Optimize::Off] {
-            if run(&case, &expected, optimize).is_err() {
+            let what = format!("{name}, seed {seed}, passes {optimize:?}");
+            if watchdog::guard(&what, || run(&case, &expected, optimize)).is_err() {
                 let failure = |case: &Case| run(case, &interpret::expect(case).ok()?, optimize).err();
                 let case = shrink::shrink(case, |case| failure(case).is_some());
                 let Case { kernel, args, grid, .. } = &case;
                 let failure = failure(&case).unwrap_or("it failed once, but not again".into());
-                panic!(
-                    "{name}, seed {seed}, passes {optimize:?}, grid {grid:?}, args {args:?}\n{kernel}{failure}"
-                );
+                panic!("{what}, grid {grid:?}, args {args:?}\n{kernel}{failure}");
             }
         }
         compared += 1;
