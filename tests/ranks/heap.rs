@@ -1,6 +1,6 @@
 //! Freeing, reuse, growth and exhaustion.
 
-use iris::{Context, Error, Result};
+use iris::{Context, DeviceError, Error, Result};
 
 use crate::support::{assert_mentions, assert_refused, run};
 
@@ -94,6 +94,17 @@ fn vmem_commits_as_the_heap_fills(ctx: &Context) -> Result<()> {
         assert!(buffer.to_vec()? == vec![value; 3 * MIB]);
     }
     assert_eq!(ctx.heap_usage().capacity, 64 << 30);
+    Ok(())
+}
+
+#[iris::test(ranks = [1, 3], run_as = all, allocators = vmem, heap_size = "4T")]
+fn vmem_refuses_more_than_the_device_has_and_the_world_goes_on(ctx: &Context) -> Result<()> {
+    let error = ctx.empty::<u8>(4 << 40).unwrap_err();
+    assert!(matches!(error, Error::Device(DeviceError::CannotGrow { .. })), "{error}");
+    assert_mentions(error, &["4.0 TiB", "Allocate less"]);
+    let later = ctx.full::<u8>(5 * MIB, 7)?;
+    assert_eq!((later.heap_offset(), ctx.heap_usage().used), (0, 5 << 20));
+    assert!(later.to_vec()? == vec![7; 5 * MIB]);
     Ok(())
 }
 

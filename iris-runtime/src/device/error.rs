@@ -115,6 +115,19 @@ pub enum DeviceError {
         /// What the system or the driver answered.
         cause: String,
     },
+    /// The device lacks the memory for a `vmem` heap to hold an allocation. If every rank's does, the world can go on.
+    #[error(
+        "the heap cannot grow to {} of {device} memory: {cause}. Allocate less, or drop buffers on every rank",
+        ByteSize(*bytes)
+    )]
+    CannotGrow {
+        /// The device.
+        device: DeviceKind,
+        /// How large the heap had to be.
+        bytes: u64,
+        /// What the system or the driver answered.
+        cause: String,
+    },
     /// A peer's heap cannot be mapped from what it sent.
     #[error("cannot map the heap of rank {peer}: {problem}")]
     Import {

@@ -18,7 +18,7 @@ use crate::device::{Checkpoint, Device, Region};
 use crate::log::{self, Origin, Source};
 use crate::race::{Allocation, Observer};
 use crate::world::{Hosts, MAX_PAYLOAD, Operation, Turn};
-use crate::{DeviceKind, Error, Result, Settings, Shape, Stream};
+use crate::{DeviceError, DeviceKind, Error, Result, Settings, Shape, Stream};
 use barrier::StreamBarrier;
 use ledger::{ALIGNMENT, Ledger};
 
@@ -173,10 +173,10 @@ impl Heap {
         let offset = self.find_room(turn, operation, bytes)?;
         let block = Arc::new(Block { heap: self.clone(), offset, bytes });
         log::debug!(self.origin, Heap, "allocated {bytes} bytes at offset {offset:#x}");
-        // From here on a rank can fail alone, and the others must hear of it.
         let start = RESERVED + offset;
-        self.commit(turn, start + bytes).map_err(|error| world.fail(error))?;
+        self.commit(turn, operation, start + bytes)?;
         self.regions[self.place].warm(start, bytes);
+        // A rank can fail alone here, and the others must hear of it.
         fill(&block).map_err(|error| world.fail(error))?;
         turn.barrier(operation)?;
         self.peers().for_each(|region| region.warm(start, bytes));
@@ -233,12 +233,32 @@ impl Heap {
     }
 
     /// Puts memory behind the first `end` bytes of every rank's region.
-    fn commit(&self, turn: &mut Turn, end: u64) -> Result<()> {
-        let own = &self.regions[self.place];
+    fn commit(&self, turn: &mut Turn, operation: Operation, end: u64) -> Result<()> {
+        let (world, own) = (turn.world, &self.regions[self.place]);
         if end <= own.committed() {
             return Ok(());
         }
-        own.grow(end)?;
+        let shortage = match own.grow(end) {
+            Ok(()) => None,
+            Err(DeviceError::OutOfMemory { device, cause, .. }) => {
+                Some(DeviceError::CannotGrow { device, bytes: end, cause })
+            }
+            Err(error) => return Err(world.fail(error)),
+        };
+        let are_short = turn.all_gather(operation, &[shortage.is_some().into()])?;
+        match shortage {
+            None => self.share_growth(turn).map_err(|error| world.fail(error)),
+            Some(shortage) if are_short.iter().all(|is_short| is_short == &[1]) => {
+                log::error!(self.origin, Heap, "{shortage}");
+                Err(shortage.into())
+            }
+            // A heap that has grown cannot shrink, so the ranks' heaps no longer match.
+            Some(shortage) => Err(world.fail(shortage)),
+        }
+    }
+
+    fn share_growth(&self, turn: &mut Turn) -> Result<()> {
+        let own = &self.regions[self.place];
         log::debug!(self.origin, Heap, "grew to {}", ByteSize(own.committed()));
         if self.regions.len() > 1 {
             let handle = own.export(turn.world.sharing())?;

@@ -3,7 +3,7 @@
 use iris::{Allocator, Context, Result, init_with, run_ranks_with};
 
 use crate::kernels::{mock_put, mock_wait, prepare_all};
-use crate::support::{Child, assert_says};
+use crate::support::{Child, assert_fails, assert_says};
 
 for_each_vendor!(
     threads_on_one_gpu,
@@ -13,6 +13,8 @@ for_each_vendor!(
     processes_on_several_gpus,
     processes_without_vmm,
     a_block_is_not_reused_before_its_kernel_has_run,
+    growth_that_no_gpu_has_room_for_is_refused,
+    growth_that_one_gpu_lacks_room_for_ends_the_world,
 );
 
 /// The buffers span several chunks of a `vmem` heap.
@@ -92,6 +94,27 @@ fn a_block_is_not_reused_before_its_kernel_has_run(child: Child) {
         stream.synchronize()?;
         assert_eq!(to.to_vec()?, [7; 4]);
         assert_eq!(ctx.empty::<u32>(4)?.heap_offset(), offset);
+        Ok(())
+    });
+}
+
+fn on_two_gpus_with_vmem(child: Child, body: fn(&Context) -> Result<()>) {
+    child.set("MOCK_GPUS", 2).run(|settings| {
+        run_ranks_with(settings.with_allocator(Allocator::Vmem).with_heap_size(8 << 30), 2, body).map(drop)
+    });
+}
+
+fn growth_that_no_gpu_has_room_for_is_refused(child: Child) {
+    on_two_gpus_with_vmem(child, |ctx| {
+        assert_fails(ctx.empty::<u8>(2 << 30), &["cannot grow to 2.0 GiB", "OUT_OF_MEMORY"]);
+        pass_around_the_ring(ctx)
+    });
+}
+
+fn growth_that_one_gpu_lacks_room_for_ends_the_world(child: Child) {
+    on_two_gpus_with_vmem(child, |ctx| {
+        assert_fails(ctx.empty::<u8>(600 << 20), &["cannot grow to 600.0 MiB"]);
+        assert_fails(ctx.barrier(), &["cannot grow to 600.0 MiB"]);
         Ok(())
     });
 }

@@ -13,7 +13,7 @@ use crate::{State, bound, is_hip, setting, state};
 /// Larger than the usual 2 MiB, so that nothing is right by luck.
 const GRANULARITY: usize = 4 << 20;
 
-/// What one allocation can have.
+/// What one allocation can have on GPU 0. Each GPU after it has half as much.
 const TOTAL: usize = 1 << 30;
 
 const POSIX_DESCRIPTOR: u32 = 1;
@@ -56,7 +56,7 @@ struct Pages {
 impl Pages {
     fn create(length: usize, gpu: c_int) -> Result<Rc<Self>, u32> {
         require!(length > 0, "the size is 0");
-        if length > TOTAL {
+        if length > TOTAL >> gpu {
             return Err(2);
         }
         let file = unsafe { File::from_raw_fd(memfd_create(c"mock".as_ptr(), 1)) };
