@@ -7,6 +7,7 @@ use iris_compiler::abi::MAX_RANKS;
 use serde::{Deserialize, Serialize};
 
 use super::collective::MAX_PAYLOAD;
+use super::seat::MAX_THREAD_RANKS;
 
 /// The ranks could not meet, disagreed, or lost one of their number.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
@@ -15,6 +16,14 @@ pub enum WorldError {
     /// A world was asked for with no ranks, or too many.
     #[error("a world has 1 to {MAX_RANKS} ranks, not {requested}")]
     Size {
+        /// The number of ranks asked for.
+        requested: usize,
+    },
+    /// A world of threads was asked for with more ranks than one process can hold.
+    #[error(
+        "at most {MAX_THREAD_RANKS} ranks can be threads of one process, not {requested}; start them as processes"
+    )]
+    TooManyThreads {
         /// The number of ranks asked for.
         requested: usize,
     },

@@ -12,6 +12,9 @@ use super::report::Reporter;
 use super::{Hosts, Launch, WorldError, check_size, random_id, rendezvous};
 use crate::device::Sharing;
 
+/// Each rank takes two mappings for every rank's heap, and Linux gives a process 65,530 by default.
+pub(super) const MAX_THREAD_RANKS: usize = 128;
+
 /// How many times this process has met its launcher's other ranks. Each meeting has its own address.
 static MEETINGS: AtomicU64 = AtomicU64::new(0);
 
@@ -35,6 +38,9 @@ impl Seat {
     /// The seats of a world whose ranks are threads of this process.
     pub(super) fn for_threads(size: usize) -> Result<Vec<Self>, WorldError> {
         check_size(size)?;
+        if size > MAX_THREAD_RANKS {
+            return Err(WorldError::TooManyThreads { requested: size });
+        }
         let hosts = Arc::new(Hosts::one(size));
         let (control, world_id) = (Arc::new(Control::create(&hosts.beside(0))?.0), random_id());
         let pairs: Result<(Vec<_>, Vec<_>), _> = (1..size).map(|_| Link::pair()).collect();

@@ -11,7 +11,7 @@ use crate::{Context, DeviceError, Error, Result, Settings, log};
 /// As much as a main thread has, so that a program behaves alike as a thread and as a process.
 const STACK_BYTES: usize = 8 << 20;
 
-/// Runs `body` on each of `world_size` ranks, as threads, and returns their results in order of rank.
+/// Runs `body` on each of `world_size` ranks, as up to 128 threads, and returns their results in order of rank.
 ///
 /// If a rank returns an error or panics, the others' waits end, and the first cause is returned. So is the fault of
 /// a last kernel that no call waited for.

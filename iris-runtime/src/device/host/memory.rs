@@ -77,13 +77,9 @@ impl SharedMemory {
         let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
         // SAFETY: `Region` keeps chunks inside the reservation and clear of each other, so this replaces only
         // addresses that nothing could access.
-        unsafe { mmap(self.pointer(chunk.offset), chunk.length as usize, access, flags, file, 0) }.map_err(
-            |cause| DeviceError::OutOfMemory {
-                device: self.kind,
-                bytes: chunk.length,
-                cause: cause.to_string(),
-            },
-        )?;
+        unsafe { mmap(self.pointer(chunk.offset), chunk.length as usize, access, flags, file, 0) }
+            // It takes no memory and no new addresses, so what can run out is the number of mappings.
+            .map_err(DeviceError::system("map a heap (vm.max_map_count limits a process's mappings)"))?;
         // SAFETY: the advice changes no byte. It takes effect only where the system's `shmem_enabled` is `advise`.
         let _ = unsafe { madvise(self.pointer(chunk.offset), chunk.length as usize, Advice::LinuxHugepage) };
         Ok(())
