@@ -101,7 +101,9 @@ fn gfx1201_compiles() {
 fn casts_of_one_lane_compile_for_amd() {
     for seed in [900_102, 900_155, 900_221] {
         let case = generate::generate(seed);
-        watchdog::guard(&format!("seed {seed}"), || compile(&case, "gfx90a", Optimize::On)).unwrap();
+        for (target, optimize) in [("gfx90a", Optimize::On), ("gfx1201", Optimize::Off)] {
+            watchdog::guard(&format!("{target}, seed {seed}"), || compile(&case, target, optimize)).unwrap();
+        }
     }
 }
 
