@@ -196,7 +196,7 @@ impl Context {
 
     /// Gives every rank the `value` of `root`; the others' are ignored. Collective.
     ///
-    /// A value may take 1 MiB. This does not wait for queued kernels.
+    /// A value may take 1 MiB, serialised. This does not wait for queued kernels.
     #[entry(module = Collective, skip(value), fields(value = type_name::<T>()))]
     pub fn broadcast<T: Serialize + DeserializeOwned>(&self, value: T, root: Rank) -> Result<T> {
         let operation = Operation::new("broadcast").of(type_name::<T>()).rooted(root.index());
@@ -207,7 +207,7 @@ impl Context {
 
     /// Gives every rank the `value` of each, in order of rank. Collective.
     ///
-    /// A value may take 1 MiB. This does not wait for queued kernels.
+    /// A value may take 1 MiB, serialised. This does not wait for queued kernels.
     #[entry(module = Collective, skip(value), fields(value = type_name::<T>()))]
     pub fn all_gather<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<Vec<T>> {
         self.gather_values(Operation::new("all_gather").of(type_name::<T>()), value)
@@ -302,7 +302,13 @@ fn decode<T: DeserializeOwned>(payload: &[u8]) -> Result<T> {
 }
 
 fn bad_value<T>(error: postcard::Error) -> WorldError {
-    WorldError::Value { type_name: type_name::<T>().into(), cause: error.to_string() }
+    let cause = match error {
+        postcard::Error::WontImplement | postcard::Error::SerializeSeqLengthUnknown => {
+            "its shape depends on its data, as with `serde_json::Value` or `#[serde(flatten)]`; pass it as a string".into()
+        }
+        error => error.to_string(),
+    };
+    WorldError::Value { type_name: type_name::<T>().into(), cause }
 }
 
 impl Queue for Context {

@@ -73,11 +73,18 @@ fn a_value_past_the_limit_is_refused_on_every_rank(ctx: &Context) -> Result<()> 
     Ok(())
 }
 
+#[iris::test(ranks = [2])]
+fn a_value_whose_shape_depends_on_its_data_is_refused_with_the_remedy(ctx: &Context) -> Result<()> {
+    assert_refused(ctx.all_gather(serde_json::json!({ "a": 1 })), &["serde_json", "as a string"]);
+    ctx.barrier()
+}
+
 #[test]
 fn a_world_has_from_one_rank_to_the_limit() {
     for n in [0, 257, usize::MAX] {
         assert_refused(run(n, |_| Ok(())), &["1 to 256 ranks", &n.to_string()]);
     }
+    assert_refused(run(129, |_| Ok(())), &["at most 128 ranks can be threads", "129", "processes"]);
     assert_eq!(run(40, |ctx| Ok(ctx.rank().index())).unwrap(), (0..40).collect::<Vec<_>>());
 }
 

@@ -100,7 +100,7 @@ pub(super) fn greater<T: Number>(a: T, b: T) -> T {
     if b > a || a.partial_cmp(&a).is_none() { b } else { a }
 }
 
-/// `a * b + c`, rounded once. Iris contracts nothing else.
+/// `a * b + c`, rounded once; for `f16` and `bf16`, to `f32` and then to the type. Iris contracts nothing else.
 #[primitive]
 #[track_caller]
 pub fn fma<T: Float, A, B, C>(a: A, b: B, c: C) -> Of3<A, B, C, T>
