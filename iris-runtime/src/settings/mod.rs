@@ -40,7 +40,7 @@ pub struct Settings {
     pub heap_size: usize,
     /// `IRIS_ALLOCATOR`.
     pub allocator: Allocator,
-    /// `IRIS_TIMEOUT`: how long any one wait may last.
+    /// `IRIS_TIMEOUT`: how long any one wait may last. [`Duration::MAX`], which `off` stands for, sets no limit.
     pub timeout: Duration,
     /// `IRIS_CACHE_DIR`: where compiled kernels are kept. `None` keeps none.
     pub cache_dir: Option<PathBuf>,
@@ -90,7 +90,7 @@ impl Default for Settings {
             threads: None,
             heap_size: 1 << 30,
             allocator: Allocator::Fixed,
-            timeout: Duration::from_secs(60),
+            timeout: Duration::from_secs(30 * 60),
             cache_dir: Compiler::default_cache_dir(),
             llvm: None,
             lld: None,
@@ -169,7 +169,7 @@ impl Settings {
             ("IRIS_THREADS", optional(self.threads)),
             ("IRIS_HEAP_SIZE", parse::exact_size(self.heap_size)),
             ("IRIS_ALLOCATOR", self.allocator.to_string()),
-            ("IRIS_TIMEOUT", humantime::format_duration(self.timeout).to_string()),
+            ("IRIS_TIMEOUT", parse::exact_timeout(self.timeout)),
             ("IRIS_CACHE_DIR", path(&self.cache_dir)),
             ("IRIS_LLVM", path(&self.llvm)),
             ("IRIS_LLD", path(&self.lld)),

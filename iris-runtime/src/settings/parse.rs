@@ -53,14 +53,24 @@ pub(super) fn heap_size(text: &str) -> Result<usize, String> {
 }
 
 pub(super) fn timeout(text: &str) -> Result<Duration, String> {
+    if text.eq_ignore_ascii_case("off") {
+        return Ok(Duration::MAX);
+    }
     // In lower case, since humantime would read `5M` as months.
     let time = match text.parse::<f64>() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
         Err(_) => humantime::parse_duration(&text.to_ascii_lowercase()).ok(),
     };
     time.filter(|time| !time.is_zero() && *time <= MAX_TIMEOUT).ok_or_else(|| {
-        "expected a time above zero and up to 365 days, such as 500ms, 30s or 2h (a bare number is seconds)".into()
+        "expected a time above zero and up to 365 days, such as 500ms, 30s or 2h (a bare number is seconds), or \
+         `off` for no limit"
+            .into()
     })
+}
+
+/// The spelling that [`timeout`] reads back as `time`.
+pub(super) fn exact_timeout(time: Duration) -> String {
+    if time == Duration::MAX { "off".into() } else { humantime::format_duration(time).to_string() }
 }
 
 pub(super) fn threads(text: &str) -> Result<NonZeroUsize, String> {

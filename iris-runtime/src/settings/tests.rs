@@ -22,6 +22,7 @@ fn values_work_as_people_type_them() {
         ("IRIS_TIMEOUT", "0.5", "500ms"),
         ("IRIS_TIMEOUT", "5M", "5m"),
         ("IRIS_TIMEOUT", "1.5 S", "1s 500ms"),
+        ("IRIS_TIMEOUT", " Off", "off"),
         ("IRIS_OPTIMIZE", "False", "off"),
         ("IRIS_LOG_LEVEL", "WARNING", "warn"),
         ("IRIS_LOGS", " ASM , +Heap,,-launch,world,kernel=trace", "asm,world,+heap,-launch,kernel=trace"),
@@ -60,6 +61,12 @@ fn a_bad_value_names_the_variable_and_what_would_do() {
             assert!(message.contains(remedy), "{message}");
         }
     }
+}
+
+#[test]
+fn waits_last_half_an_hour_unless_the_limit_is_off() {
+    assert_eq!(Settings::default().timeout, Duration::from_secs(1800));
+    assert_eq!(read("IRIS_TIMEOUT", "off").unwrap().timeout, Duration::MAX);
 }
 
 #[test]
