@@ -14,7 +14,8 @@ use crate::passes::{self, Optimize};
 use crate::{Error, Result, Target};
 
 /// Compiles kernels. It holds only settings, and any number of threads can use it at once.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Compiler {
     /// The libLLVM to use in place of the Rust toolchain's. A process can open only one.
     pub llvm: Option<PathBuf>,
@@ -22,8 +23,16 @@ pub struct Compiler {
     pub lld: Option<PathBuf>,
     /// Where compiled kernels are kept. With `None`, every call compiles.
     pub cache_dir: Option<PathBuf>,
+    /// The most bytes of kernels in the cache. Past it, the least recently used are deleted.
+    pub cache_size: usize,
     /// Whether the passes on tile IR do more than the lowerings need.
     pub optimize: Optimize,
+}
+
+impl Default for Compiler {
+    fn default() -> Self {
+        Self { llvm: None, lld: None, cache_dir: None, cache_size: 1 << 30, optimize: Optimize::default() }
+    }
 }
 
 /// A kernel's machine code, and what its launcher must know.
@@ -89,7 +98,7 @@ impl Compiler {
         }
         let compiled = self.build(kernel, target, target.stands_for())?;
         // A full disk or a read-only folder costs only the next start's time.
-        let _ = entry.store(&compiled);
+        let _ = entry.store(&compiled, self.cache_size as u64);
         Ok(compiled)
     }
 

@@ -2,7 +2,7 @@ use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 use std::{env, io};
 
 use iris_compiler::passes::Optimize;
@@ -121,6 +121,58 @@ fn a_folder_that_cannot_be_written_is_not_a_fault() {
     fs::remove_dir_all(&cache.folder).unwrap();
     fs::write(&cache.folder, "").unwrap();
     assert_eq!(cache.compile(8), cache.compile(8));
+}
+
+fn set_last_use(path: &Path, seconds: u64) {
+    File::open(path).unwrap().set_modified(SystemTime::UNIX_EPOCH + Duration::from_secs(seconds)).unwrap();
+}
+
+#[test]
+fn a_full_cache_evicts_the_least_recently_used_kernel_and_nothing_else() {
+    let mut cache = Cache::new();
+    // The same code on other lines, so that all entries are of one size.
+    let compile = |cache: &Cache, line| {
+        let mut kernel = copy(8);
+        kernel.locations[0].line = line;
+        cache.compiler.compile(&kernel, NVIDIA).unwrap().provenance
+    };
+    let mut kernels = Vec::new();
+    for line in 1..=3 {
+        compile(&cache, line);
+        kernels.extend(cache.entries().into_iter().find(|entry| !kernels.contains(entry)));
+        set_last_use(kernels.last().unwrap(), line.into());
+    }
+    let entry = fs::read(&kernels[0]).unwrap();
+    let key = "0".repeat(64);
+    let others = [
+        ("0123456789abcdef.autotune.json".into(), &b"{}"[..]),
+        ("copy.sm_90".into(), &entry),
+        (format!("{key}.json"), &entry),
+        (format!("{key}.sm_90"), b"only named like an entry"),
+    ]
+    .map(|(name, contents)| {
+        let path = cache.folder.join(name);
+        fs::write(&path, contents).unwrap();
+        set_last_use(&path, 0);
+        path
+    });
+
+    cache.compiler.cache_size = entry.len() * 7 / 2;
+    assert_eq!(compile(&cache, 1), Provenance::Cache);
+    assert_eq!(compile(&cache, 4), Provenance::Compiler);
+    assert_eq!(kernels.iter().map(|path| path.exists()).collect::<Vec<_>>(), [true, false, true]);
+    assert_eq!(compile(&cache, 4), Provenance::Cache);
+
+    for line in 5..=8 {
+        compile(&cache, line);
+        assert_eq!(cache.entries().len(), 3 + others.len());
+    }
+    assert!(others.iter().all(|path| path.exists()));
+
+    // A kernel that can never fit evicts nothing.
+    cache.compiler.cache_size = 10;
+    assert_eq!([9, 9].map(|line| compile(&cache, line)), [Provenance::Compiler; 2]);
+    assert_eq!(cache.entries().len(), 3 + others.len());
 }
 
 #[test]

@@ -13,7 +13,7 @@ use iris_compiler::{Compiler, Target};
 
 pub(crate) use parse::level as parse_level;
 #[doc(hidden)]
-pub use parse::size as parse_size;
+pub use parse::{size as parse_size, time as parse_time};
 
 use crate::device::{Allocator, DeviceKind};
 use crate::log::{LevelFilter, Logs, RankFilter};
@@ -44,6 +44,8 @@ pub struct Settings {
     pub timeout: Duration,
     /// `IRIS_CACHE_DIR`: where compiled kernels are kept. `None` keeps none.
     pub cache_dir: Option<PathBuf>,
+    /// `IRIS_CACHE_SIZE`: the most bytes of kernels in the cache. [`usize::MAX`], which `off` stands for, sets no limit.
+    pub cache_size: usize,
     /// `IRIS_LLVM`: a libLLVM to use in place of the Rust toolchain's.
     pub llvm: Option<PathBuf>,
     /// `IRIS_LLD`: a linker to use in place of the Rust toolchain's.
@@ -92,6 +94,7 @@ impl Default for Settings {
             allocator: Allocator::Fixed,
             timeout: Duration::from_secs(30 * 60),
             cache_dir: Compiler::default_cache_dir(),
+            cache_size: Compiler::default().cache_size,
             llvm: None,
             lld: None,
             bundle: None,
@@ -127,18 +130,19 @@ impl Settings {
             heap_size: env.parse("IRIS_HEAP_SIZE", parse::heap_size)?.unwrap_or(self.heap_size),
             allocator: env.parse("IRIS_ALLOCATOR", parse::named)?.unwrap_or(self.allocator),
             timeout: env.parse("IRIS_TIMEOUT", parse::timeout)?.unwrap_or(self.timeout),
-            cache_dir: env.path("IRIS_CACHE_DIR").or(self.cache_dir),
+            cache_dir: env.path_or_off("IRIS_CACHE_DIR", self.cache_dir)?,
+            cache_size: env.parse("IRIS_CACHE_SIZE", parse::cache_size)?.unwrap_or(self.cache_size),
             llvm: env.path("IRIS_LLVM").or(self.llvm),
             lld: env.path("IRIS_LLD").or(self.lld),
-            bundle: env.path("IRIS_BUNDLE").or(self.bundle),
+            bundle: env.path_or_off("IRIS_BUNDLE", self.bundle)?,
             optimize: env.parse("IRIS_OPTIMIZE", parse::switch)?.unwrap_or(self.optimize),
             log_level: env.parse("IRIS_LOG_LEVEL", parse::level)?.unwrap_or(self.log_level),
             logs: env.parse("IRIS_LOGS", parse::named)?.unwrap_or(self.logs),
             log_ranks: env.parse("IRIS_LOG_RANKS", parse::ranks)?.unwrap_or(self.log_ranks),
-            log_dir: env.path("IRIS_LOG_DIR").or(self.log_dir),
-            kernel_artifacts_dir: env.path("IRIS_KERNEL_ARTIFACTS_DIR").or(self.kernel_artifacts_dir),
+            log_dir: env.path_or_off("IRIS_LOG_DIR", self.log_dir)?,
+            kernel_artifacts_dir: env.path_or_off("IRIS_KERNEL_ARTIFACTS_DIR", self.kernel_artifacts_dir)?,
             dump_targets: env.parse("IRIS_DUMP_TARGETS", parse::targets)?.unwrap_or(self.dump_targets),
-            trace: env.path("IRIS_TRACE").or(self.trace),
+            trace: env.path_or_off("IRIS_TRACE", self.trace)?,
             trace_annotation_level: env
                 .parse("IRIS_TRACE_ANNOTATION_LEVEL", parse::annotation_level)?
                 .unwrap_or(self.trace_annotation_level),
@@ -152,6 +156,7 @@ impl Settings {
             llvm: self.llvm.clone(),
             lld: self.lld.clone(),
             cache_dir: self.cache_dir.clone(),
+            cache_size: self.cache_size,
             optimize: if self.optimize { Optimize::On } else { Optimize::Off },
         }
     }
@@ -170,7 +175,8 @@ impl Settings {
             ("IRIS_HEAP_SIZE", parse::exact_size(self.heap_size)),
             ("IRIS_ALLOCATOR", self.allocator.to_string()),
             ("IRIS_TIMEOUT", parse::exact_timeout(self.timeout)),
-            ("IRIS_CACHE_DIR", path(&self.cache_dir)),
+            ("IRIS_CACHE_DIR", if self.cache_dir.is_some() { path(&self.cache_dir) } else { "off".into() }),
+            ("IRIS_CACHE_SIZE", parse::exact_cache_size(self.cache_size)),
             ("IRIS_LLVM", path(&self.llvm)),
             ("IRIS_LLD", path(&self.lld)),
             ("IRIS_BUNDLE", path(&self.bundle)),
@@ -196,6 +202,15 @@ impl Variables<'_> {
 
     fn path(&self, variable: &str) -> Option<PathBuf> {
         self.get(variable).map(PathBuf::from)
+    }
+
+    /// A path that switches something on. `off` is then no file's name, and gives `None`.
+    fn path_or_off(&self, variable: &'static str, unset: Option<PathBuf>) -> Result<Option<PathBuf>, Error> {
+        Ok(match self.parse(variable, parse::is_path)? {
+            Some(true) => self.path(variable),
+            Some(false) => None,
+            None => unset,
+        })
     }
 
     fn parse<T>(

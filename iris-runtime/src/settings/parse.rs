@@ -52,16 +52,39 @@ pub(super) fn heap_size(text: &str) -> Result<usize, String> {
     }
 }
 
-pub(super) fn timeout(text: &str) -> Result<Duration, String> {
+pub(super) fn cache_size(text: &str) -> Result<usize, String> {
     if text.eq_ignore_ascii_case("off") {
-        return Ok(Duration::MAX);
+        return Ok(usize::MAX);
     }
+    match size(text)? {
+        0 => {
+            Err("expected a size above zero, or `off` for no limit. IRIS_CACHE_DIR=off keeps no kernels"
+                .into())
+        }
+        bytes => Ok(bytes),
+    }
+}
+
+/// The spelling that [`cache_size`] reads back as `bytes`.
+pub(super) fn exact_cache_size(bytes: usize) -> String {
+    if bytes == usize::MAX { "off".into() } else { exact_size(bytes) }
+}
+
+/// A length of time: `500ms`, `30s`, `2h`. A bare number is seconds, and letter case does not matter.
+pub fn time(text: &str) -> Result<Duration, String> {
     // In lower case, since humantime would read `5M` as months.
     let time = match text.parse::<f64>() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
         Err(_) => humantime::parse_duration(&text.to_ascii_lowercase()).ok(),
     };
-    time.filter(|time| !time.is_zero() && *time <= MAX_TIMEOUT).ok_or_else(|| {
+    time.ok_or_else(|| "expected a time such as 500ms, 30s or 2h (a bare number is seconds)".into())
+}
+
+pub(super) fn timeout(text: &str) -> Result<Duration, String> {
+    if text.eq_ignore_ascii_case("off") {
+        return Ok(Duration::MAX);
+    }
+    time(text).ok().filter(|time| !time.is_zero() && *time <= MAX_TIMEOUT).ok_or_else(|| {
         "expected a time above zero and up to 365 days, such as 500ms, 30s or 2h (a bare number is seconds), or \
          `off` for no limit"
             .into()
@@ -83,6 +106,17 @@ pub(super) fn switch(text: &str) -> Result<bool, String> {
         "on" | "1" | "true" | "yes" => Ok(true),
         "off" | "0" | "false" | "no" => Ok(false),
         _ => Err("expected on or off (or 1 or 0, true or false, yes or no)".into()),
+    }
+}
+
+/// True for a path, and false for any spelling of `off`. A spelling of `on` is a mistake: it does not say where.
+pub(super) fn is_path(text: &str) -> Result<bool, String> {
+    match switch(text) {
+        Ok(true) => {
+            Err(format!("expected a path, or `off`. If `{text}` is meant as a path, write `./{text}`"))
+        }
+        Ok(false) => Ok(false),
+        Err(_) => Ok(true),
     }
 }
 

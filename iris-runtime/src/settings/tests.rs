@@ -23,6 +23,10 @@ fn values_work_as_people_type_them() {
         ("IRIS_TIMEOUT", "5M", "5m"),
         ("IRIS_TIMEOUT", "1.5 S", "1s 500ms"),
         ("IRIS_TIMEOUT", " Off", "off"),
+        ("IRIS_CACHE_DIR", "0", "off"),
+        ("IRIS_CACHE_SIZE", "200m", "200MiB"),
+        ("IRIS_CACHE_SIZE", "OFF", "off"),
+        ("IRIS_TRACE", "./off", "./off"),
         ("IRIS_OPTIMIZE", "False", "off"),
         ("IRIS_LOG_LEVEL", "WARNING", "warn"),
         ("IRIS_LOGS", " ASM , +Heap,,-launch,world,kernel=trace", "asm,world,+heap,-launch,kernel=trace"),
@@ -46,6 +50,9 @@ fn a_bad_value_names_the_variable_and_what_would_do() {
         ("IRIS_HEAP_SIZE", &["0", "17T"], "16TiB"),
         ("IRIS_ALLOCATOR", &["bump"], "vmem"),
         ("IRIS_TIMEOUT", &["0", "0s", "-3", "nan", "inf", "soon", "900years"], "30s"),
+        ("IRIS_CACHE_SIZE", &["0"], "IRIS_CACHE_DIR=off"),
+        ("IRIS_TRACE", &["1", "on", "True"], "expected a path"),
+        ("IRIS_LOG_DIR", &["1"], "`./1`"),
         ("IRIS_OPTIMIZE", &["2"], "on or off"),
         ("IRIS_LOG_LEVEL", &["verbose", "3"], "trace, debug, info"),
         ("IRIS_LOGS", &["ptx", "help", "+"], "ir_post_fusion"),
@@ -67,6 +74,17 @@ fn a_bad_value_names_the_variable_and_what_would_do() {
 fn waits_last_half_an_hour_unless_the_limit_is_off() {
     assert_eq!(Settings::default().timeout, Duration::from_secs(1800));
     assert_eq!(read("IRIS_TIMEOUT", "off").unwrap().timeout, Duration::MAX);
+}
+
+#[test]
+fn off_is_no_path_and_overrides_the_code() {
+    let on = Settings::default().with_cache_dir("a").with_bundle("b").with_log_dir("c");
+    let on = on.with_kernel_artifacts_dir("d").with_trace("e");
+    let paths = ["IRIS_CACHE_DIR", "IRIS_BUNDLE", "IRIS_LOG_DIR", "IRIS_KERNEL_ARTIFACTS_DIR", "IRIS_TRACE"];
+    for off in ["0", "off", " OFF ", "false", "no"] {
+        let settings = on.clone().with_variables(&|name| paths.contains(&name).then(|| off.into()));
+        assert_eq!(settings, Ok(Settings { cache_dir: None, ..Settings::default() }), "{off}");
+    }
 }
 
 #[test]

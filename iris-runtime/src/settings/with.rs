@@ -30,6 +30,7 @@ setters! {
     with_allocator(allocator: Allocator) => allocator;
     with_timeout(timeout: Duration) => timeout;
     with_cache_dir(cache_dir: impl Into<PathBuf>) => Some(cache_dir.into());
+    with_cache_size(cache_size: usize) => cache_size;
     with_llvm(llvm: impl Into<PathBuf>) => Some(llvm.into());
     with_lld(lld: impl Into<PathBuf>) => Some(lld.into());
     with_bundle(bundle: impl Into<PathBuf>) => Some(bundle.into());

@@ -3,11 +3,14 @@
 //! An entry is [`MAGIC`], a checksum of its key and of the rest, a line of JSON, and the code. The cache only saves
 //! time: an entry that cannot be read is a miss, and one that cannot be written is dropped.
 
+mod evict;
+
 use std::fs::{DirBuilder, File, Metadata};
 use std::hash::{Hash, Hasher};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use rustix::process::{getegid, geteuid};
 use serde::{Deserialize, Serialize};
@@ -16,6 +19,7 @@ use crate::{Compiled, Error, Provenance, Result, Target};
 
 /// Ends with the version of the format.
 const MAGIC: &[u8] = b"iris-kernel 1\n";
+const MAGIC_OF_ANY_VERSION: &[u8] = b"iris-kernel ";
 
 /// The place of one kernel in a cache.
 pub(crate) struct Entry<'a> {
@@ -59,6 +63,8 @@ impl<'a> Entry<'a> {
         let (header, code) = contents.split_at(contents.iter().position(|&byte| byte == b'\n')? + 1);
         let Header { entry, fingerprint, threads, scratch_bytes, shared_bytes } =
             serde_json::from_slice(header).ok()?;
+        // It marks the entry as used. A read-only cache evicts nothing, and needs no mark.
+        let _ = file.set_modified(SystemTime::now());
         let (target, code) = (self.target, code.to_vec());
         Some(Compiled {
             target,
@@ -72,8 +78,8 @@ impl<'a> Entry<'a> {
         })
     }
 
-    /// Readers see the old entry, none, or all of the new one.
-    pub fn store(&self, compiled: &Compiled) -> io::Result<()> {
+    /// Readers see the old entry, none, or all of the new one. Other entries are evicted to keep within `limit` bytes.
+    pub fn store(&self, compiled: &Compiled, limit: u64) -> io::Result<()> {
         let &Compiled { ref entry, fingerprint, threads, scratch_bytes, shared_bytes, .. } = compiled;
         let mut contents = serde_json::to_vec(&Header {
             entry: entry.clone(),
@@ -84,10 +90,15 @@ impl<'a> Entry<'a> {
         })?;
         contents.push(b'\n');
         contents.extend(&compiled.code);
+        let bytes = [MAGIC, self.checksum(&contents).as_bytes(), &contents].concat();
+        if bytes.len() as u64 > limit {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
 
         DirBuilder::new().recursive(true).mode(0o700).create(self.folder)?;
+        evict::make_room(self.folder, bytes.len() as u64, limit)?;
         let mut file = tempfile::NamedTempFile::new_in(self.folder)?;
-        file.write_all(&[MAGIC, self.checksum(&contents).as_bytes(), &contents].concat())?;
+        file.write_all(&bytes)?;
         file.persist(self.path())?;
         Ok(())
     }
