@@ -5,9 +5,10 @@ use std::process::{self, Command};
 use std::time::Duration;
 use std::{fs, thread};
 
-use rustix::process::Signal;
+use iris::Job;
+use rustix::process::{Signal, WaitOptions};
 
-use crate::support::{Running, eventually, greet, iris_command, program, settings};
+use crate::support::{Running, eventually, greet, iris_command, program, say, settings};
 
 fn iris_run(arguments: &[&str]) -> Command {
     let mut command = Command::new(iris_command());
@@ -19,17 +20,34 @@ fn script(world_size: &str, text: &str) -> Running {
     Running::start(&mut iris_run(&["-n", world_size, "sh", "-c", text]))
 }
 
+/// As [`iris_run`], from a parent that ignores the signal `ignored` and no other.
+fn iris_run_ignoring(ignored: Option<&str>, arguments: &[&str]) -> Command {
+    let mut command = Command::new("env");
+    command.arg("--default-signal").args(ignored.map(|name| format!("--ignore-signal={name}")));
+    command.args([&iris_command(), "run"]).args(arguments);
+    command
+}
+
 /// Each of two ranks runs `prelude`, starts a child of its own and waits. Gives the ids of all four processes.
 fn idle_job(prelude: &str) -> (Running, Vec<String>) {
-    let mut job = script("2", &format!("{prelude} sleep 600 & echo ready $$ $! >&2; wait"));
+    idle_job_under(iris_run_ignoring(None, &[]), prelude)
+}
+
+fn idle_job_under(mut launcher: Command, prelude: &str) -> (Running, Vec<String>) {
+    let text = format!("{prelude} sleep 600 & echo ready $$ $! >&2; until wait; do :; done");
+    let mut job = Running::start(launcher.args(["-n", "2", "sh", "-c", &text]));
     let ids = [(); 2].map(|()| job.read_after("ready ")).join(" ");
     (job, ids.split(' ').map(String::from).collect())
 }
 
+/// The letter that `ps` shows.
+fn state_of(process: &str) -> Option<char> {
+    fs::read_to_string(format!("/proc/{process}/status")).ok()?.split_once("State:\t")?.1.chars().next()
+}
+
 #[track_caller]
 fn assert_all_end(processes: &[String]) {
-    let is_alive =
-        |id| fs::read_to_string(format!("/proc/{id}/status")).is_ok_and(|text| !text.contains("State:\tZ"));
+    let is_alive = |id: &String| state_of(id).is_some_and(|state| state != 'Z');
     eventually("every process of the job has ended", || !processes.iter().any(is_alive));
 }
 
@@ -77,7 +95,7 @@ fn a_rank_that_only_heard_of_the_failure_is_not_blamed() {
 
 #[test]
 fn forwards_signals() {
-    for (signal, name) in [(Signal::INT, "INT"), (Signal::TERM, "TERM")] {
+    for (signal, name) in [(Signal::INT, "INT"), (Signal::TERM, "TERM"), (Signal::HUP, "HUP")] {
         let (job, processes) =
             idle_job(&format!("trap 'echo rank $IRIS_RANK got {name} >&2; exit 0' {name};"));
         job.signal(signal);
@@ -100,6 +118,104 @@ fn kills_ranks_that_ignore_signals() {
 }
 
 #[test]
+fn kills_ranks_at_the_end_of_their_grace() {
+    let (job, processes) = idle_job_under(iris_run(&["--grace", "100ms"]), "trap '' TERM;");
+    job.signal(Signal::TERM);
+    job.expect(137, &["SIGKILL"]);
+    assert_all_end(&processes);
+}
+
+#[test]
+fn a_rank_keeps_its_grace_after_a_peer_has_ended_and_a_second_hangup() {
+    let save = "[ $IRIS_RANK = 0 ] && trap 'echo saving >&2; sleep 2.5; echo saved >&2; exit 0' HUP;";
+    let (mut job, _) = idle_job(save);
+    job.signal(Signal::HUP);
+    job.read_after("saving");
+    job.signal(Signal::HUP);
+    job.expect(129, &["saved", "rank 1", "SIGHUP"]);
+}
+
+#[test]
+fn a_failed_job_does_not_wait_for_the_grace() {
+    let text = "trap '' TERM; [ $IRIS_RANK = 1 ] && exit 7; sleep 600";
+    Running::start(&mut iris_run(&["-n", "2", "--grace", "1h", "sh", "-c", text])).expect(7, &["rank 1"]);
+}
+
+#[test]
+fn user_signals_reach_the_ranks_and_end_nothing() {
+    let traps = "trap 'echo got USR1 >&2' USR1; trap 'echo got USR2 >&2; exit 0' USR2;";
+    let (mut job, processes) = idle_job_under(iris_run_ignoring(None, &["--grace", "0"]), traps);
+    for _ in 0..2 {
+        job.signal(Signal::USR1);
+        assert_eq!([(); 2].map(|()| job.read_after("got ")), ["USR1"; 2]);
+    }
+    eventually("all four processes sleep", || processes.iter().all(|id| state_of(id) == Some('S')));
+    job.signal(Signal::USR2);
+    assert_eq!(job.expect(0, &[]).matches("got USR2").count(), 2);
+}
+
+#[test]
+fn under_nohup_a_hangup_ends_nothing() {
+    let (job, _) = idle_job_under(
+        iris_run_ignoring(Some("HUP"), &["--grace", "0"]),
+        "trap 'kill -HUP $$; exit 0' USR1;",
+    );
+    job.signal(Signal::HUP);
+    job.signal(Signal::USR1);
+    job.expect(0, &[]);
+}
+
+#[test]
+fn ctrl_z_stops_the_ranks_until_the_launcher_continues() {
+    let (job, mut processes) = idle_job("trap '' TSTP;");
+    processes.push(job.id().to_string());
+    let wait_until_all =
+        |state| eventually("all change state", || processes.iter().all(|id| state_of(id) == Some(state)));
+    job.signal(Signal::TSTP);
+    wait_until_all('T');
+    job.signal(Signal::CONT);
+    wait_until_all('S');
+    job.signal(Signal::TSTP);
+    wait_until_all('T');
+    job.signal(Signal::KILL);
+    assert_all_end(&processes);
+}
+
+#[test]
+fn reports_failed_ranks_though_its_parent_ignores_sigchld() {
+    let run = |text| Running::start(&mut iris_run_ignoring(Some("CHLD"), &["-n", "2", "sh", "-c", text]));
+    run("exit $((IRIS_RANK * 7))").expect(7, &["rank 1 ended with exit status: 7"]);
+    run("true").expect(0, &[]);
+}
+
+#[test]
+fn a_job_leaves_sigchld_ignored_if_it_was() {
+    let program = program(|| {
+        let jobs = [Job::start([Command::new("false")])?, Job::start([Command::new("false")])?];
+        for job in jobs {
+            assert!(
+                job.wait(|| None).is_err_and(|failure| failure.exit_code() == 1 && failure.cause.is_none())
+            );
+        }
+        say(format!("a later child: {}", Command::new("true").status().unwrap_err()));
+        Ok(())
+    });
+    Running::start(&mut program.under(&["env", "--ignore-signal=CHLD"]))
+        .expect(0, &["a later child: No child"]);
+}
+
+#[test]
+fn a_rank_whose_status_the_application_took_is_no_success() {
+    let program = program(|| {
+        let job = Job::start([Command::new("false")])?;
+        rustix::process::wait(WaitOptions::empty()).unwrap();
+        job.wait(|| None).map_err(iris::Error::other)
+    });
+    Running::start(&mut program.under(&[]))
+        .expect(1, &["rank 0", "other code in this process waited for it"]);
+}
+
+#[test]
 fn leaves_no_process_when_it_is_killed() {
     let (job, processes) = idle_job("");
     job.signal(Signal::KILL);
@@ -112,6 +228,7 @@ fn refuses_bad_input_by_name() {
     check(&mut iris_run(&["-n", "0", "true"]), 1, &["1 to 256 ranks, not 0"]);
     check(&mut iris_run(&["-n", "99999999999", "true"]), 1, &["1 to 256 ranks"]);
     check(&mut iris_run(&["-n", "2"]), 2, &["PROGRAM"]);
+    check(&mut iris_run(&["-n", "2", "--grace", "soon", "true"]), 2, &["--grace", "30s"]);
     check(&mut iris_run(&["-n", "2", "./no such program"]), 1, &["\"./no such program\"", "No such file"]);
     let output = check(iris_run(&["-n", "4", "true"]).env("IRIS_TIMEOUT", "soon"), 1, &[]);
     assert_eq!(output.matches("IRIS_TIMEOUT").count(), 1, "{output}");

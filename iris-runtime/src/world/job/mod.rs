@@ -1,9 +1,11 @@
 //! Ranks as child processes: what `iris run` and `#[iris::test]` start them with.
 
+mod signals;
+
 use std::io::{self, Read};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{fmt, thread};
 
 use rustix::process::{self, Pid, Signal};
@@ -12,6 +14,7 @@ use super::launcher::{IRIS_JOB, IRIS_RANK, IRIS_WORLD_SIZE, JobId};
 use super::report::Reports;
 use super::{WorldError, check_size, random_id};
 use crate::Result;
+use signals::KeepExitStatuses;
 
 /// Leads the ranks' process group, and kills it when its input closes. That happens however the launcher ends,
 /// SIGKILL included, and reaches the ranks' own children too.
@@ -22,17 +25,20 @@ const POLL: Duration = Duration::from_millis(10);
 /// After a failure the other ranks have this long to notice and end by themselves, and as long again after SIGTERM.
 const FAILURE_GRACE: Duration = Duration::from_secs(1);
 
-/// How long ranks have to act on a forwarded signal.
-const SIGNAL_GRACE: Duration = Duration::from_secs(5);
+/// How long ranks have to act on a signal that asks them to end. It is torchrun's.
+const DEFAULT_GRACE: Duration = Duration::from_secs(30);
 
 /// Processes of this host that form one world when they call [`init`](crate::init).
 ///
-/// They are killed when the job is dropped, and when the thread that started it ends.
+/// They are killed when the job is dropped, and when the thread that started it ends. If this process ignores
+/// SIGCHLD, it stops doing so while the job lives, or the ranks' exit statuses would be lost.
 #[derive(Debug)]
 pub struct Job {
     ranks: Vec<Child>,
     guardian: Child,
     reports: Reports,
+    grace: Duration,
+    _statuses: KeepExitStatuses,
 }
 
 /// The rank with which a job's failure began.
@@ -55,9 +61,10 @@ impl Job {
         check_size(world_size)?;
         let name = format!("{:016x}{:016x}", random_id(), random_id());
         let reports = Reports::listen(JobId::new(&name)).map_err(WorldError::system("open a socket"))?;
+        let _statuses = KeepExitStatuses::new();
         let guardian =
             start_guardian().map_err(WorldError::system("start /bin/sh to clean up after the ranks"))?;
-        let mut job = Self { ranks: Vec::new(), guardian, reports };
+        let mut job = Self { ranks: Vec::new(), guardian, reports, grace: DEFAULT_GRACE, _statuses };
         for (rank, mut command) in commands.enumerate() {
             command
                 .env(IRIS_JOB, &name)
@@ -75,10 +82,32 @@ impl Job {
         Ok(job)
     }
 
-    /// Waits for every rank to end. The first failure ends the others.
+    /// This job, with another time for its ranks to end in after a forwarded signal. The default is 30 seconds.
+    #[must_use]
+    pub fn with_grace(mut self, grace: Duration) -> Self {
+        self.grace = grace;
+        self
+    }
+
+    /// The signals that a launcher catches and gives to [`wait`](Self::wait).
+    #[doc(hidden)]
+    pub fn signals_to_forward() -> Vec<i32> {
+        // These stay ignored if they are, here and in the ranks: that is how `nohup` works.
+        let optional = [Signal::HUP, Signal::USR1, Signal::USR2, Signal::TSTP];
+        let optional = optional.into_iter().filter(|&signal| !signals::is_ignored(signal));
+        [Signal::INT, Signal::TERM].into_iter().chain(optional).map(Signal::as_raw).collect()
+    }
+
+    /// Waits for every rank to end. The first failure ends the others within two seconds, unless they are in their
+    /// grace.
     ///
-    /// Each signal number that `next_signal` gives is sent to all ranks. They are killed five seconds after the
-    /// first, or at the second.
+    /// `next_signal` is polled for the numbers of signals to forward:
+    ///
+    /// | Signal | Effect |
+    /// |---|---|
+    /// | SIGUSR1, SIGUSR2 | is sent to each rank, but not to its children |
+    /// | SIGTSTP | stops the job and this process. The job continues when this process does |
+    /// | any other | is sent to the ranks and their children. They are killed after the [grace](Self::with_grace), or at a second such signal other than SIGHUP |
     pub fn wait(mut self, mut next_signal: impl FnMut() -> Option<i32>) -> Result<(), JobFailure> {
         let mut running: Vec<_> = (0..self.ranks.len()).collect();
         // In the order in which they were seen.
@@ -86,6 +115,10 @@ impl Job {
         // How many of them came before the job itself began to end ranks.
         let mut unprompted = None;
         let (mut cause, mut terminate_at, mut kill_at) = (None, None, None);
+        // A rank whose exit status the application has taken, by waiting for any child.
+        let mut lost = None;
+        // Counted in polls, so that time spent stopped is no part of a grace.
+        let mut now = Duration::ZERO;
         loop {
             let seen = failures.len();
             running.retain(|&rank| match self.ranks[rank].try_wait() {
@@ -94,8 +127,11 @@ impl Job {
                     failures.push((rank, status));
                     false
                 }
-                // An error means that the application has reaped the child itself.
-                _ => false,
+                Ok(Some(_)) => false,
+                Err(_) => {
+                    lost.get_or_insert(rank);
+                    false
+                }
             });
             failures[seen..].sort_by_key(|(_, status)| status.signal().is_none());
             if cause.is_none() {
@@ -104,10 +140,19 @@ impl Job {
             if running.is_empty() {
                 break;
             }
-            let now = Instant::now();
-            if let Some(signal) = next_signal().and_then(Signal::from_named_raw) {
-                self.signal(signal);
-                kill_at = Some(if kill_at.is_some() { now } else { now + SIGNAL_GRACE });
+            match next_signal().and_then(Signal::from_named_raw) {
+                None => {}
+                // A rank's children, such as the linker, do not expect these and would die of them.
+                Some(signal @ (Signal::USR1 | Signal::USR2)) => {
+                    self.running_ranks().for_each(|pid| _ = process::kill_process(pid, signal));
+                }
+                Some(Signal::TSTP) => self.suspend(),
+                // A terminal that closes sends it twice: once from the shell, and once from the kernel.
+                Some(Signal::HUP) if kill_at.is_some() => {}
+                Some(signal) => {
+                    self.signal(signal);
+                    kill_at = Some(if kill_at.is_some() { now } else { now.saturating_add(self.grace) });
+                }
             }
             if kill_at.is_some_and(|at| now >= at) {
                 unprompted.get_or_insert(failures.len());
@@ -121,14 +166,25 @@ impl Job {
                 kill_at = Some(now + FAILURE_GRACE);
             }
             thread::sleep(POLL);
+            now += POLL;
         }
         let culprit = cause.as_ref().and_then(WorldError::culprit);
         let blamed =
             failures[..unprompted.unwrap_or(failures.len())].iter().find(|(rank, _)| Some(*rank) == culprit);
         match blamed.or(failures.first()) {
             Some(&(rank, status)) => Err(JobFailure { rank, status, cause }),
-            None => Ok(()),
+            None => lost.map_or(Ok(()), |rank| Err(JobFailure::status_lost(rank, cause))),
         }
+    }
+
+    /// Stops the job and this process, and returns once both have been continued.
+    fn suspend(&mut self) {
+        // Not SIGTSTP: a rank that ignored it would run on, and time out waiting for the others.
+        self.signal(Signal::STOP);
+        // The guardian stays awake, in case this process is killed meanwhile.
+        let _ = process::kill_process(Pid::from_child(&self.guardian), Signal::CONT);
+        signals::stop_until_continued();
+        self.signal(Signal::CONT);
     }
 
     /// Sends `signal` once to every process of the job. Those that have ended need none, so errors are ignored.
@@ -136,12 +192,15 @@ impl Job {
         // No id here can have been used again: the guardian is reaped last, and a rank is checked first.
         let group = Pid::from_child(&self.guardian);
         let _ = process::kill_process_group(group, signal);
-        for child in &mut self.ranks {
-            let pid = Pid::from_child(child);
-            if matches!(child.try_wait(), Ok(None)) && process::getpgid(Some(pid)) != Ok(group) {
-                let _ = process::kill_process(pid, signal);
-            }
+        for pid in self.running_ranks().filter(|&pid| process::getpgid(Some(pid)) != Ok(group)) {
+            let _ = process::kill_process(pid, signal);
         }
+    }
+
+    fn running_ranks(&mut self) -> impl Iterator<Item = Pid> {
+        self.ranks
+            .iter_mut()
+            .filter_map(|child| matches!(child.try_wait(), Ok(None)).then(|| Pid::from_child(child)))
     }
 }
 
@@ -166,6 +225,15 @@ fn start_guardian() -> io::Result<Child> {
 }
 
 impl JobFailure {
+    /// A rank that is not known to have succeeded counts as one that exited with 1.
+    fn status_lost(rank: usize, reported: Option<WorldError>) -> Self {
+        let cause = reported.unwrap_or_else(|| WorldError::System {
+            action: format!("get the real exit status of rank {rank}"),
+            cause: "other code in this process waited for it first".into(),
+        });
+        Self { rank, status: ExitStatus::from_raw(1 << 8), cause: Some(cause) }
+    }
+
     /// The rank's exit status as a shell gives it: its code, or 128 plus the signal that ended it.
     pub fn exit_code(&self) -> u8 {
         self.status.code().or(self.status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
