@@ -57,6 +57,17 @@ fn capture_gives_each_artifact_of_one_rank_its_own_string(ctx: &Context) -> iris
     ctx.barrier()
 }
 
+#[test]
+fn a_stage_that_cannot_be_captured_is_an_error() {
+    let job = job(|| {
+        let ctx = iris::init()?;
+        capture(&ctx, [Artifact::Asm], || send_to_next::<f32>(&ctx, 100)).map(drop)
+    });
+    let run = job.fail(&[("IRIS_DEVICE", "reference"), ("IRIS_LLVM", "/absent/libLLVM.so")]);
+    assert_has(&run.stderr, "cannot capture the artifacts of ");
+    assert_has(&run.stderr, "/absent/libLLVM.so");
+}
+
 #[iris::test(ranks = [2])]
 fn recompiles_names_what_changed(ctx: &Context) -> iris::Result<()> {
     let (floats, bytes) = (ctx.zeros::<f32>(8)?, ctx.zeros::<u8>(8)?);

@@ -133,6 +133,23 @@ fn an_unwritable_path_is_an_error_at_the_start() {
 }
 
 #[test]
+fn a_log_that_cannot_be_written_says_so_once() {
+    let job = job(|| iris::run_ranks(2, speak).map(drop));
+    let variables = [("IRIS_LOG_DIR", "logs"), ("IRIS_LOG_RANKS", "0"), ("IRIS_LOG_LEVEL", "debug")];
+    fs::create_dir(job.path("logs")).unwrap();
+    std::os::unix::fs::symlink("/dev/full", job.path("logs/rank-1.log")).unwrap();
+    let run = job.run(&variables);
+    assert_eq!(run.texts("").iter().filter(|text| text.starts_with("cannot write")).count(), 1);
+    assert_has(&run.stderr, "logs/rank-1.log, so lines are missing there: No space left");
+
+    fs::remove_dir_all(job.path("logs")).unwrap();
+    let full = fs::File::create("/dev/full").unwrap();
+    assert!(job.command(None, &variables).stderr(full).output().unwrap().status.success());
+    let logs = job.read("logs/rank-0.log") + &job.read("logs/rank-1.log");
+    assert_eq!(logs.matches("cannot write to stderr").count(), 1, "{logs}");
+}
+
+#[test]
 fn help_describes_every_name() {
     let run = job(|| iris::init().map(drop)).fail(&[("IRIS_LOGS", "help")]);
     Module::ALL.iter().for_each(|module| assert_has(&run.stderr, module.description()));

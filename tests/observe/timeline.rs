@@ -121,6 +121,37 @@ fn worlds_keep_apart_and_a_new_run_replaces_the_trace() {
     assert_has(&summary(&job), "World 3 of 3: 3 ranks");
 }
 
+#[test]
+fn a_file_that_is_no_trace_is_refused_and_kept() {
+    let job = job(|| iris::init()?.barrier());
+    for contents in ["step,loss\n1,0.5\n", "{", r#"{"metadata":{},"traceEvents":[]}"#] {
+        fs::write(job.path("trace.json"), contents).unwrap();
+        let launched = job.launch(2, LEVEL_0);
+        assert_eq!((launched.status.code(), launched.stderr.lines().count()), (Some(1), 1));
+        for run in [job.fail(LEVEL_0), launched] {
+            assert_has(&run.stderr, "IRIS_TRACE names trace.json, which is not a trace");
+        }
+        assert_eq!(job.read("trace.json"), contents);
+    }
+    for replaceable in ["", include_str!("../cli/stored/timeline-1.json")] {
+        fs::write(job.path("trace.json"), replaceable).unwrap();
+        job.run(LEVEL_0);
+        assert_has(&summary(&job), "World 1 of 1: 1 rank");
+    }
+}
+
+#[test]
+fn off_makes_no_file() {
+    let job = job(|| kernels::send_to_next::<f32>(&iris::init()?, 100));
+    job.run(&[
+        ("IRIS_TRACE", "0"),
+        ("IRIS_LOG_DIR", "off"),
+        ("IRIS_KERNEL_ARTIFACTS_DIR", "no"),
+        ("IRIS_CACHE_DIR", "OFF"),
+    ]);
+    assert_eq!(fs::read_dir(job.path("")).unwrap().count(), 0);
+}
+
 const AWKWARD: &str = "a \"b\",\\c#d=e\nf\0";
 
 #[test]

@@ -20,7 +20,8 @@ use crate::log::{self, Origin};
 /// Called when a rank first prepares a kernel. `compiled` is `None` on the reference device, whose artifacts are the
 /// host's.
 ///
-/// A stage that cannot be made is a warning, since the kernel runs all the same.
+/// A stage that cannot be made is a warning, since the kernel runs all the same. For a [`capture`] it is an error: a
+/// test would take the empty text for the kernel's.
 pub(crate) fn prepared(
     settings: &Settings,
     origin: Origin,
@@ -53,6 +54,9 @@ pub(crate) fn prepared(
                 Ok(texts) => texts.into_iter().for_each(|(stage, text)| {
                     emit(artifact_of(stage), &with_heading(stage, kernel, target, &text));
                 }),
+                Err(error) if stages.iter().any(|&stage| capture::wants(origin, artifact_of(stage))) => {
+                    return Err(log::Error::NotCaptured { kernel: kernel.title(), cause: error.to_string() });
+                }
                 Err(error) => warn_of_failure(origin, kernel, target, &error),
             }
         }

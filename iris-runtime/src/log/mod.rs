@@ -57,7 +57,7 @@ pub(crate) use hook::{Call, Grid};
 pub(crate) use kernel_line::{Place, kernel_logs, stage_kernel_line, write_kernel_line};
 pub(crate) use line::{debug, error, info, warning as warn};
 pub(crate) use ring::{DeviceClock, Ring, finish_staging};
-pub(crate) use sink::{text_of, write_artifact};
+pub(crate) use sink::{text_of, write, write_artifact};
 
 use crate::Settings;
 
@@ -136,6 +136,23 @@ pub enum Error {
         path: PathBuf,
         /// The system's reason.
         cause: Arc<io::Error>,
+    },
+    /// `IRIS_TRACE` names a file that holds something else.
+    #[error(
+        "IRIS_TRACE names {}, which is not a trace that Iris wrote. Name another file, or delete that one",
+        path.display()
+    )]
+    NotATrace {
+        /// The file, which has been left as it was.
+        path: PathBuf,
+    },
+    /// A stage of a kernel that [`capture`](crate::artifacts::capture) was asked for cannot be made.
+    #[error("cannot capture the artifacts of {kernel}: {cause}")]
+    NotCaptured {
+        /// The kernel, with its generic arguments.
+        kernel: String,
+        /// What the compiler said.
+        cause: String,
     },
     /// A trace was asked for, but the hooks are not in the program.
     #[error(

@@ -1,8 +1,11 @@
 //! Iris's own output: stderr, and a file for each rank.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::fs::File;
 use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 
 use super::{Artifact, Level, Module, Origin, config};
 
@@ -35,7 +38,7 @@ pub(crate) fn text_of(arguments: fmt::Arguments<'_>) -> String {
 }
 
 /// Gives each line of `text` the prefix and a write of its own. A log that cannot be written is not worth a rank's
-/// life, so errors are dropped.
+/// life, so the other log says so, once, and the rank carries on.
 fn write_lines(level: Level, label: Option<&str>, origin: Origin, text: fmt::Arguments<'_>) {
     let (to_stderr, path) = {
         let config = config::current();
@@ -48,16 +51,47 @@ fn write_lines(level: Level, label: Option<&str>, origin: Origin, text: fmt::Arg
         return;
     }
     // Formatted before any lock is taken: an argument's `Debug` may log or panic.
-    let formatted = text_of(text);
+    let lines = with_prefixes(level, label, origin, &text_of(text));
+    let complaint = |text: String| with_prefixes(Level::WARN, None, origin, &text);
+    if to_stderr
+        && let Err(error) = send(&lines, io::stderr().lock())
+        && let Some(path) = &path
+        && is_first_failure(Destination::Stderr)
+    {
+        let _ =
+            append(&complaint(format!("cannot write to stderr, so lines are missing there: {error}")), path);
+    }
+    if let Some(path) = &path
+        && let Err(error) = append(&lines, path)
+        && is_first_failure(Destination::File(path.clone()))
+    {
+        let text = format!("cannot write {}, so lines are missing there: {error}", path.display());
+        let _ = send(&complaint(text), io::stderr().lock());
+    }
+}
+
+fn with_prefixes(level: Level, label: Option<&str>, origin: Origin, text: &str) -> Vec<String> {
     let label = label.map(|label| format!(" [{label}]")).unwrap_or_default();
     let prefix =
         format!("{} {:5} [Iris] [{origin}]{label}", jiff::Zoned::now().strftime("%T"), level.as_str());
-    let lines = || formatted.trim_end_matches('\n').split('\n').map(|line| format!("{prefix} {line}\n"));
-    let send = |out: &mut dyn Write| lines().try_for_each(|line| out.write_all(line.as_bytes()));
-    if to_stderr {
-        let _ = send(&mut io::stderr().lock());
-    }
-    if let Some(path) = path {
-        let _ = File::options().create(true).append(true).open(path).and_then(|mut file| send(&mut file));
-    }
+    text.trim_end_matches('\n').split('\n').map(|line| format!("{prefix} {line}\n")).collect()
+}
+
+fn send(lines: &[String], mut out: impl Write) -> io::Result<()> {
+    lines.iter().try_for_each(|line| out.write_all(line.as_bytes()))
+}
+
+fn append(lines: &[String], path: &Path) -> io::Result<()> {
+    send(lines, File::options().create(true).append(true).open(path)?)
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Destination {
+    Stderr,
+    File(PathBuf),
+}
+
+fn is_first_failure(destination: Destination) -> bool {
+    static FAILED: Mutex<BTreeSet<Destination>> = Mutex::new(BTreeSet::new());
+    FAILED.lock().unwrap_or_else(PoisonError::into_inner).insert(destination)
 }

@@ -4,18 +4,19 @@
 //! follows the last newline, so the file is complete JSON between writes, and a write that was cut short is mended
 //! by the next.
 //!
-//! Two locks, which Linux keeps apart, are taken on it: a `fcntl` lock for each write, and a shared `flock` for as
-//! long as a process lives. The process that finds no `flock` is the first of its job, and empties the file.
+//! A process [locks](super::lock) it for each write, and is a member of its job for as long as it lives. The process
+//! that finds no other member is the first of its job, and empties the file.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Seek};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{FlockOperation, fcntl_lock};
+use super::{FORMAT_VERSION, lock};
+use crate::log;
 
-use super::FORMAT_VERSION;
-
+/// How a trace of any version starts.
+const MAGIC: &str = r#"{"metadata":{"iris_trace_version":"#;
 const TRAILER: &[u8] = b"]}";
 
 pub(super) struct TraceFile {
@@ -24,22 +25,32 @@ pub(super) struct TraceFile {
 }
 
 impl TraceFile {
-    pub fn open(path: &Path) -> io::Result<Self> {
-        let file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
-        if !file.metadata()?.is_file() {
+    /// Refuses a file that holds anything but a trace, and leaves it as it is.
+    pub fn open(path: &Path) -> Result<Self, log::Error> {
+        let unwritable = log::Error::unwritable("IRIS_TRACE", path);
+        let file = File::options().read(true).write(true).create(true).truncate(false).open(path);
+        let trace = Self { path: path.into(), file: file.map_err(&unwritable)? };
+        if !trace.join().map_err(&unwritable)? {
+            return Err(log::Error::NotATrace { path: path.into() });
+        }
+        trace.append(&[]).map_err(&unwritable)?;
+        Ok(trace)
+    }
+
+    /// Starts counting as one of the job. It gives false, and does nothing, if the file is neither empty nor a trace.
+    fn join(&self) -> io::Result<bool> {
+        if !self.file.metadata()?.is_file() {
             return Err(io::Error::other("it is not a regular file"));
         }
-        let trace = Self { path: path.into(), file };
-        trace.exclusively(|file| {
-            match file.try_lock() {
-                Ok(()) => file.set_len(0)?,
-                Err(TryLockError::WouldBlock) => {}
-                Err(TryLockError::Error(error)) => return Err(error),
+        self.exclusively(|file| {
+            let mut start = Vec::new();
+            file.take(MAGIC.len() as u64).read_to_end(&mut start)?;
+            let may_write = start.is_empty() || start == MAGIC.as_bytes();
+            if may_write && lock::join(file)? {
+                file.set_len(0)?;
             }
-            file.lock_shared()
-        })?;
-        trace.append(&[])?;
-        Ok(trace)
+            Ok(may_write)
+        })
     }
 
     /// Whether `path` still leads to this file.
@@ -77,28 +88,24 @@ impl TraceFile {
     /// Stops counting as one of the job, and says whether this process was the last.
     pub fn leave(&self) -> io::Result<bool> {
         self.exclusively(|file| {
-            file.unlock()?;
-            let was_last = file.try_lock().is_ok();
             // The last one stays a member while it finishes the file, so that no newcomer empties it meanwhile.
-            if was_last {
-                file.lock_shared()?;
+            let was_last = lock::join(file)?;
+            if !was_last {
+                lock::leave(file)?;
             }
             Ok(was_last)
         })
     }
 
     fn exclusively<T>(&self, work: impl FnOnce(&File) -> io::Result<T>) -> io::Result<T> {
-        rustix::io::retry_on_intr(|| fcntl_lock(&self.file, FlockOperation::LockExclusive))?;
-        let outcome = work(&self.file);
-        fcntl_lock(&self.file, FlockOperation::Unlock)?;
-        outcome
+        lock::as_only_writer(&self.file, || work(&self.file))
     }
 }
 
 /// It ends with an event, so that every other can start with a comma.
 fn header() -> String {
     format!(
-        "{{\"metadata\":{{\"iris_trace_version\":{FORMAT_VERSION}}},\"displayTimeUnit\":\"ns\",\"traceEvents\":[\
+        "{MAGIC}{FORMAT_VERSION}}},\"displayTimeUnit\":\"ns\",\"traceEvents\":[\
          {{\"ph\":\"M\",\"name\":\"iris\",\"pid\":1,\"tid\":1,\"args\":{{\"version\":\"{}\"}}}}\n",
         env!("CARGO_PKG_VERSION")
     )
@@ -148,10 +155,29 @@ mod tests {
     fn only_the_first_of_a_job_empties_the_file() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("trace.json");
-        fs::write(&path, "an old\ntrace").unwrap();
+        TraceFile::open(&path).unwrap().append(b",0\n").unwrap();
         let first = TraceFile::open(&path).unwrap();
         first.append(b",1\n").unwrap();
         TraceFile::open(&path).unwrap().append(b",2\n").unwrap();
         assert_eq!(events(&path), [1, 2]);
+    }
+
+    #[test]
+    fn only_the_last_to_leave_is_told_so_and_a_newcomer_keeps_its_events() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let [first, second] = [(); 2].map(|()| TraceFile::open(file.path()).unwrap());
+        first.append(b",1\n").unwrap();
+        assert!(!first.leave().unwrap());
+        assert!(second.leave().unwrap());
+        TraceFile::open(file.path()).unwrap();
+        assert_eq!(events(file.path()), [1]);
+    }
+
+    /// On NFS a `flock` is an `fcntl` lock of the whole file, which would keep every other member from writing.
+    #[test]
+    fn a_member_holds_no_flock() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let _member = TraceFile::open(file.path()).unwrap();
+        file.as_file().try_lock().unwrap();
     }
 }

@@ -7,6 +7,7 @@ mod arrows;
 mod drift;
 mod export;
 mod file;
+mod lock;
 mod nvtx;
 mod range;
 mod recorder;

@@ -18,7 +18,7 @@ use super::annotation::Annotation;
 use super::export::Exporter;
 use super::file::TraceFile;
 use super::{AnnotationLevel, arrows};
-use crate::log::{self, Origin};
+use crate::log::{self, Level, Module, Origin};
 
 const BUFFER_EVENTS: usize = 16_384;
 const EXPORT_PERIOD: Duration = Duration::from_millis(100);
@@ -121,7 +121,7 @@ pub(super) fn direct_to(path: Option<&Path>, level: AnnotationLevel) -> Result<(
     let file = match output.files.iter().position(|(file, _)| file.is_at(path)) {
         Some(known) => output.files.remove(known),
         None => {
-            let file = TraceFile::open(path).map_err(&unwritable)?;
+            let file = TraceFile::open(path)?;
             if output.files.is_empty() {
                 keep_flushing().map_err(&unwritable)?;
             }
@@ -171,6 +171,16 @@ impl Output {
     }
 }
 
+/// Leaves the job's file. The last process to do so adds the arrows.
+fn finish_file(file: &TraceFile, has_signals: bool) -> std::io::Result<()> {
+    // Mends a file that a killed rank left in the middle of a write.
+    let mended = file.append(&[]);
+    if file.leave()? && has_signals {
+        arrows::add_to(file)?;
+    }
+    mended
+}
+
 fn keep_flushing() -> std::io::Result<()> {
     unsafe extern "C" {
         safe fn atexit(callback: extern "C" fn()) -> c_int;
@@ -178,16 +188,21 @@ fn keep_flushing() -> std::io::Result<()> {
 
     extern "C" fn finish() {
         let mut output = lock(&OUTPUT);
-        let _ = output.flush();
+        let mut outcome = output.flush();
         for (file, _) in &output.files {
-            // Mends a file that a killed rank left in the middle of a write.
-            let _ = file.append(&[]);
-            if file.leave().is_ok_and(|was_last| was_last) && output.was_detailed {
-                let _ = arrows::add_to(file);
+            let finished = finish_file(file, output.was_detailed);
+            // A file that is no longer in use may have failed before, and that has been reported.
+            if output.active {
+                outcome = outcome.and(finished.map_err(log::Error::unwritable("IRIS_TRACE", &file.path)));
             }
         }
         // The background thread must not start a write that the exit would cut short.
         output.active = false;
+        if let Err(error) = outcome {
+            // Not `log::warn`: a subscriber may need thread-local values, which are gone by now.
+            let message = format_args!("the timeline is incomplete: {error}");
+            log::write(Level::WARN, Module::Timeline, Origin::UNKNOWN, message);
+        }
     }
 
     thread::Builder::new().name("iris-timeline".into()).spawn(|| {
