@@ -6,9 +6,9 @@
 
 use std::collections::BTreeMap;
 use std::fs::{File, Permissions};
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +17,9 @@ use crate::{Compiled, CpuLevel, Error, Provenance, Result, Target, abi};
 
 const MAGIC: &str = "iris-bundle ";
 const VERSION: u32 = 1;
+
+/// The most symbolic links in a row. It is Linux's limit.
+const MAX_LINKS: usize = 40;
 
 /// Compiled kernels, found by what they do. Moving a kernel's lines, or building it elsewhere, does not lose it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -83,16 +86,30 @@ impl Bundle {
         Ok(bundle)
     }
 
-    /// Replaces the file whole, or leaves it as it was.
+    /// The absolute path of the file that [`write`](Self::write) replaces or makes: `path`, with symbolic links followed.
+    pub fn destination(path: &Path) -> io::Result<PathBuf> {
+        // `canonicalize` would refuse a link to a file that is yet to be made.
+        let mut path = std::path::absolute(path)?;
+        for _ in 0..MAX_LINKS {
+            let Ok(target) = path.read_link() else { return Ok(path) };
+            path.set_file_name(target);
+        }
+        Err(rustix::io::Errno::LOOP.into())
+    }
+
+    /// Replaces the file whole, or leaves it as it was. The file keeps its permissions, and a link to it stays a link.
     pub fn write(&self, path: &Path) -> Result<()> {
-        let write = || -> std::io::Result<()> {
+        let write = || -> io::Result<()> {
             let mut contents = serde_json::to_vec(&self.listings().collect::<Vec<_>>())?;
             contents.push(b'\n');
             self.kernels.values().for_each(|(_, code)| contents.extend(code));
-            let path = std::path::absolute(path)?;
+            let path = Self::destination(path)?;
             let mut file = tempfile::Builder::new()
                 .permissions(Permissions::from_mode(0o644))
                 .tempfile_in(path.parent().unwrap_or(&path))?;
+            if let Ok(old) = path.metadata() {
+                file.as_file().set_permissions(old.permissions())?;
+            }
             writeln!(file, "{MAGIC}{VERSION}")?;
             file.write_all(blake3::hash(&contents).as_bytes())?;
             file.write_all(&contents)?;

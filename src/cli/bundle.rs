@@ -41,16 +41,17 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Outcome {
-    // Before the run, which may be long. A file that is not a bundle is not overwritten.
-    let existing = args.output.exists().then(|| Bundle::read(&args.output)).transpose()?;
-    let mut bundle = existing.filter(|_| args.append).unwrap_or_default();
-    let parent = std::path::absolute(&args.output)?.with_file_name("");
+    let unwritable = |error: io::Error| format!("cannot write {}: {error}", args.output.display());
+    // A file that is not a bundle is not overwritten. That is checked before the run too, which may be long.
+    let read_existing = || args.output.exists().then(|| Bundle::read(&args.output)).transpose();
+    read_existing()?;
+    let parent = Bundle::destination(&args.output).map_err(unwritable)?.with_file_name("");
     let compiler = Settings::from_env()?.compiler();
 
-    let mut summary = Vec::new();
+    let (mut recorded, mut summary) = (Bundle::default(), Vec::new());
     for &target in &args.target {
-        let folder = tempfile::Builder::new().prefix(".iris-bundle").tempdir_in(&parent);
-        let folder = folder.map_err(|error| format!("cannot write {}: {error}", args.output.display()))?;
+        let folder =
+            tempfile::Builder::new().prefix(".iris-bundle").tempdir_in(&parent).map_err(unwritable)?;
         let rehearsal = Rehearsal {
             folder: folder.path().into(),
             target,
@@ -74,8 +75,10 @@ pub fn run(args: Args) -> Outcome {
             Err(format!("{} launched no kernel, so there is nothing to bundle", args.command[0].display()))?;
         }
         summary.push(format!("{count} for {target} ({})", ByteSize(bytes as u64)));
-        bundle.merge(kernels);
+        recorded.merge(kernels);
     }
+    let mut bundle = read_existing()?.filter(|_| args.append).unwrap_or_default();
+    bundle.merge(recorded);
     bundle.write(&args.output)?;
     writeln!(io::stdout(), "Kernels written to {}: {}", args.output.display(), summary.join(", "))?;
     Ok(ExitCode::SUCCESS)

@@ -59,12 +59,23 @@ fn entries(dtype: Dtype) -> Vec<Entry> {
 pub fn run(args: Args) -> Outcome {
     let entry = entries(args.dtype).into_iter().find(|(name, _)| name.eq_ignore_ascii_case(&args.kernel));
     let (_, instantiate) = entry.ok_or_else(|| format!("{} takes --dtype f32, f16 or bf16", args.kernel))?;
-    let kernel = instantiate(Variant {
-        load: args.load_cache.unwrap_or_default(),
-        store: args.store_cache.unwrap_or_default(),
+    let usual = Variant::usual(args.target);
+    let variant = Variant {
+        load: args.load_cache.unwrap_or(usual.load),
+        store: args.store_cache.unwrap_or(usual.store),
         has_bias: args.bias,
-        ..Variant::usual(args.target)
-    })?;
+        ..usual
+    };
+    let kernel = instantiate(variant)?;
+    for (option, is_given, without) in [
+        ("--load-cache", variant.load != usual.load, Variant { load: usual.load, ..variant }),
+        ("--store-cache", variant.store != usual.store, Variant { store: usual.store, ..variant }),
+        ("--bias", variant.has_bias, Variant { has_bias: false, ..variant }),
+    ] {
+        if is_given && std::ptr::eq(kernel, instantiate(without)?) {
+            Err(format!("{option} does not apply to {}", args.kernel))?;
+        }
+    }
     io::stdout().write_all(kernel.dump(args.target, args.stage)?.as_bytes())?;
     Ok(ExitCode::SUCCESS)
 }

@@ -1,5 +1,6 @@
 //! `iris bundle`, and the programs that then run with no LLVM. The program is this test binary, or `iris bench`.
 
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 use std::process::Command;
 use std::{env, fs};
@@ -185,6 +186,34 @@ fn a_file_that_is_no_bundle_is_refused_and_kept() {
         check_error(&mut folder.iris("bundle --target host true"), &[cause]);
         assert_eq!(fs::read_to_string(folder.file()).unwrap(), contents);
     }
+}
+
+#[test]
+fn the_output_goes_through_links_and_keeps_its_permissions() {
+    let folder = Folder::new();
+    let [link, inner, file] =
+        ["kernels.iris", "store/latest", "store/1.iris"].map(|name| folder.0.path().join(name));
+    fs::create_dir(folder.0.path().join("store")).unwrap();
+    symlink(&inner, &link).unwrap();
+    symlink("1.iris", &inner).unwrap();
+    check(folder.iris("bundle --target x86-64-v2 -n 1"), "7 0", true, &[]);
+    fs::set_permissions(&file, fs::Permissions::from_mode(0o600)).unwrap();
+    check(folder.iris("bundle --target x86-64-v2 -n 1 --append"), "8 0", true, &[]);
+    assert!(link.is_symlink() && inner.is_symlink());
+    assert_eq!(file.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    assert_mentions(&stdout_of(&mut folder.deployed("info")), &["pass_on<value=7>", "pass_on<value=8>"]);
+
+    symlink("circle", folder.0.path().join("circle")).unwrap();
+    check_error(&mut folder.iris("bundle --target host -o circle true"), &["circle", "symbolic links"]);
+}
+
+#[test]
+fn a_file_that_the_run_itself_makes_is_not_overwritten() {
+    let folder = Folder::new();
+    let mut bundle = folder.iris("bundle --target x86-64-v2 -n 1 sh -c");
+    bundle.args([r#"echo results > kernels.iris; exec "$@""#, "sh"]);
+    check(bundle, "7 0", false, &["not a file that `iris bundle` made"]);
+    assert_eq!(fs::read_to_string(folder.file()).unwrap(), "results\n");
 }
 
 #[test]

@@ -76,6 +76,12 @@ fn a_wrong_name_lists_the_right_ones() {
 }
 
 #[test]
+fn an_option_that_the_kernel_does_not_have_is_refused() {
+    check_error(&mut iris("dump put --bias"), &["--bias does not apply to put"]);
+    check_error(&mut iris("dump matmul --load-cache .cg"), &["--load-cache does not apply to matmul"]);
+}
+
+#[test]
 fn a_missing_llvm_is_an_error_with_the_remedy() {
     check_error(iris("dump put").env("IRIS_LLVM", "/no/libLLVM.so"), &["/no/libLLVM.so", "Set IRIS_LLVM"]);
 }
