@@ -1,16 +1,16 @@
 //! What streams, events and launches promise on every device.
 
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use iris::compiler::ir::Cause;
 use iris::kernel::Grid;
-use iris::{Context, DeviceError, Error, Result, init_with};
+use iris::{Context, DeviceError, DeviceKind, Error, Result, init_with};
 
 use crate::kernels::{
     FAULT_LINE, mark, meet, mix, mock_fault, mock_put, mock_signal, mock_wait, prepare_all,
 };
-use crate::support::{assert_fails, on_every_device};
+use crate::support::{assert_fails, on_every_device, settings};
 
 #[iris::test(ranks = 1, devices = all)]
 fn launches_run_in_order(ctx: &Context) -> Result<()> {
@@ -132,4 +132,36 @@ fn closing_the_device_ends_a_wait() -> Result<()> {
         assert_fails(stream.synchronize(), &["`mock_wait`", "was cut short"]);
         Ok(())
     })
+}
+
+/// What a stream of a host device holds before a launch waits for room.
+const QUEUE_LIMIT: u32 = 16_384;
+
+#[test]
+fn a_full_queue_lets_the_host_reach_the_launch_that_it_waits_for() -> Result<()> {
+    let ctx = init_with(settings(DeviceKind::Cpu))?;
+    let (flag, state, stream) = (ctx.zeros::<u32>(1)?, ctx.zeros::<u32>(1)?, ctx.new_stream()?);
+    let steps = 0..2 * QUEUE_LIMIT;
+    mock_wait::launch(&stream, 1, &flag)?;
+    steps.clone().try_for_each(|step| mix::launch(&stream, 1, &state, step))?;
+    mock_signal::launch(&ctx, 1, &flag, ctx.rank())?;
+    stream.synchronize()?;
+    assert_eq!(state.to_vec()?, [steps.fold(0_u32, |state, step| state.wrapping_mul(31).wrapping_add(step))]);
+    Ok(())
+}
+
+#[test]
+fn a_stuck_stream_holds_back_the_host_until_its_wait_fails() -> Result<()> {
+    let ctx = init_with(settings(DeviceKind::Cpu).with_timeout(Duration::from_secs(1)))?;
+    let (flag, stream) = (ctx.zeros::<u32>(1)?, ctx.new_stream()?);
+    mock_wait::launch(&stream, 1, &flag)?;
+    let (start, mut queued) = (Instant::now(), 0);
+    let outcome = std::iter::repeat(()).try_for_each(|()| {
+        queued += 1;
+        mock_wait::launch(&stream, 1, &flag)
+    });
+    assert_fails(outcome, &["`mock_wait`", "timed out"]);
+    let extra = 65_536.0 * start.elapsed().as_secs_f64().sqrt();
+    assert!(queued <= QUEUE_LIMIT + 2 + extra as u32, "{queued} in {:?}", start.elapsed());
+    Ok(())
 }

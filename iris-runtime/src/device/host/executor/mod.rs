@@ -1,9 +1,9 @@
 //! Streams on the host: the default one runs on the caller, and each other one owns a thread.
 
+mod backlog;
+
 use std::any::Any;
 use std::ptr::with_exposed_provenance_mut as pointer;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -13,6 +13,7 @@ use crate::device::error::Result;
 use crate::device::{DeviceError, opaque};
 use crate::kernel::Launch;
 use crate::stream::{Executor, Mark};
+use backlog::Backlog;
 
 /// Does each thing before it returns.
 pub(super) struct OnCaller(pub Arc<Host>);
@@ -64,7 +65,7 @@ type Task = Box<dyn FnOnce(&OnCaller) -> Result<()> + Send>;
 /// Hands each thing to its thread.
 pub(super) struct OnThread {
     direct: OnCaller,
-    unfinished: Arc<AtomicUsize>,
+    backlog: Arc<Backlog>,
     /// Taken when it is dropped.
     thread: Option<(mpsc::Sender<Task>, JoinHandle<()>)>,
 }
@@ -72,23 +73,29 @@ pub(super) struct OnThread {
 impl OnThread {
     pub(super) fn start(host: Arc<Host>) -> Result<Self> {
         let (sender, tasks) = mpsc::channel::<Task>();
-        let unfinished = Arc::new(AtomicUsize::new(0));
-        let (direct, count) = (OnCaller(host.clone()), unfinished.clone());
+        let backlog = Arc::new(Backlog::default());
+        let (direct, progress) = (OnCaller(host.clone()), backlog.clone());
         let serve = move || {
             for task in tasks {
                 if let Err(error) = task(&direct) {
                     direct.0.monitor.fail(error);
                 }
-                count.fetch_sub(1, Release);
+                progress.count_finished();
             }
         };
         let thread = thread::Builder::new().name("iris-stream".into()).spawn(serve);
         let thread = thread.map_err(DeviceError::system("start a stream's thread"))?;
-        Ok(Self { direct: OnCaller(host), unfinished, thread: Some((sender, thread)) })
+        Ok(Self { direct: OnCaller(host), backlog, thread: Some((sender, thread)) })
     }
 
+    /// Waits while the queue is full, unless the rank has failed.
     pub(super) fn queue(&self, task: impl FnOnce(&OnCaller) -> Result<()> + Send + 'static) -> Result<()> {
-        self.unfinished.fetch_add(1, Relaxed);
+        self.backlog.wait_for_room(|| self.direct.0.monitor.check().is_err());
+        self.queue_now(task)
+    }
+
+    fn queue_now(&self, task: impl FnOnce(&OnCaller) -> Result<()> + Send + 'static) -> Result<()> {
+        self.backlog.count_queued();
         let sent = self.thread.as_ref().and_then(|(sender, _)| sender.send(Box::new(task)).ok());
         sent.ok_or_else(|| DeviceError::system("reach a stream's thread")(std::io::ErrorKind::BrokenPipe))
     }
@@ -136,7 +143,8 @@ impl Executor for OnThread {
     fn record(&self) -> Result<Arc<dyn Mark>> {
         let moment = Arc::new(Moment(OnceLock::new()));
         let reached = moment.clone();
-        self.queue(move |_| {
+        // A checkpoint must never wait.
+        self.queue_now(move |_| {
             reached.0.get_or_init(Instant::now);
             Ok(())
         })?;
@@ -149,7 +157,7 @@ impl Executor for OnThread {
     }
 
     fn is_idle(&self) -> bool {
-        self.unfinished.load(Acquire) == 0
+        self.backlog.is_empty()
     }
 
     fn synchronize(&self) -> Result<()> {

@@ -1,0 +1,91 @@
+//! Counts a stream's unfinished tasks, and holds back a caller that is too far ahead of the stream.
+//!
+//! A fixed limit could deadlock: the running kernel may be waiting for something that the caller does after its next
+//! launches. So the limit rises while the stream stands still. It rises ever more slowly, because the usual cause is a
+//! late peer, and then more tasks only cost memory.
+
+use std::sync::Mutex;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::device::lock;
+
+/// The limit of a stream that is making progress. A task takes about 200 bytes.
+const MAX_TASKS: u64 = 16_384;
+
+/// What one second of standstill adds to the limit. Four times as long adds twice as many.
+const EXTRA_AFTER_A_SECOND: f64 = 65_536.0;
+
+/// A full queue keeps the stream busy for longer than this.
+const POLL: Duration = Duration::from_millis(1);
+
+#[derive(Default)]
+pub(super) struct Backlog {
+    queued: AtomicU64,
+    finished: AtomicU64,
+    /// The count of finished tasks that a caller last saw on a full queue, and when it first saw that count.
+    last_progress: Mutex<Option<(u64, Instant)>>,
+}
+
+impl Backlog {
+    pub(super) fn count_queued(&self) {
+        self.queued.fetch_add(1, Relaxed);
+    }
+
+    pub(super) fn count_finished(&self) {
+        self.finished.fetch_add(1, Release);
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.finished.load(Acquire) == self.queued.load(Relaxed)
+    }
+
+    /// Returns when there is room for one more task, or when `has_failed`.
+    pub(super) fn wait_for_room(&self, has_failed: impl Fn() -> bool) {
+        while !self.has_room(Instant::now) && !has_failed() {
+            thread::sleep(POLL);
+        }
+    }
+
+    fn has_room(&self, now: impl Fn() -> Instant) -> bool {
+        let finished = self.finished.load(Acquire);
+        let Some(excess) = (self.queued.load(Relaxed) - finished).checked_sub(MAX_TASKS) else { return true };
+        let mut last_progress = lock(&self.last_progress);
+        last_progress.take_if(|(seen, _)| *seen != finished);
+        let (_, since) = *last_progress.get_or_insert_with(|| (finished, now()));
+        excess < (EXTRA_AFTER_A_SECOND * (now() - since).as_secs_f64().sqrt()) as u64
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_limit_rises_only_while_the_stream_stands_still() {
+        let (backlog, start) = (Backlog::default(), Instant::now());
+        let fill_at = |seconds| {
+            while backlog.has_room(|| start + Duration::from_secs(seconds)) {
+                backlog.count_queued();
+            }
+            backlog.queued.load(Relaxed) - backlog.finished.load(Relaxed)
+        };
+        assert_eq!(fill_at(0), 16_384);
+        backlog.count_finished();
+        assert_eq!(fill_at(100), 16_384);
+        assert_eq!(fill_at(101), 16_384 + 65_536);
+        assert_eq!(fill_at(104), 16_384 + 131_072);
+        backlog.count_finished();
+        assert_eq!(fill_at(200), 16_384 + 131_072 - 1);
+    }
+
+    #[test]
+    fn a_failure_ends_the_wait_for_room() {
+        let backlog = Backlog { queued: u64::MAX.into(), ..Backlog::default() };
+        let start = Instant::now();
+        backlog.wait_for_room(|| start.elapsed() >= 3 * POLL);
+        assert!(start.elapsed() >= 3 * POLL);
+    }
+}
