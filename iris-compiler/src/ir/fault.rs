@@ -28,6 +28,8 @@ pub enum Cause {
     SignedIndexOutOfRange,
     /// Details: the end of the range asked for and the view's length.
     SliceOutOfRange,
+    /// A tile has lanes on both sides of its view's start. Details: how many lie before it.
+    TileBeforeStart,
     /// Details: the rank and the world size.
     RankOutOfRange,
     /// What the host makes of a [`RankOutOfRange`](Self::RankOutOfRange) whose rank is in the world.
@@ -98,6 +100,9 @@ impl Cause {
             Self::SliceOutOfRange => {
                 format!("a slice ending at {first} does not fit a view of length {second}")
             }
+            Self::TileBeforeStart => format!(
+                "a tile starts at -{first}, before its view; start it at 0 or later, or use `indexed` with a mask"
+            ),
             Self::RankOutOfRange => format!("rank {first} is out of range for a world of {second}"),
             Self::RankOnAnotherHost => format!(
                 "rank {first} is on another host, and kernels reach only the ranks of their own; \

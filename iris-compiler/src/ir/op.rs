@@ -1,7 +1,7 @@
 //! The operations.
 
 use super::{Access, AtomicOp, Block, FaultId, Label, Live, LoadCache, Ordering, Scalar, Scope, Shape};
-use super::{Dot, StoreCache, Value};
+use super::{Constant, Dot, StoreCache, Value};
 
 /// What an instruction does. Its results' types are in the kernel's value table.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -40,7 +40,7 @@ pub enum Op {
     Compare(Comparison, Value, Value),
     /// `a * b + c`, rounded once (16-bit floats: in `f32`, then to their own width). Nothing else is contracted.
     Fma(Value, Value, Value),
-    /// As Rust's `as`, to the result's element type. To and from a 16-bit float it goes by way of `f32`.
+    /// As Rust's `as`, to the result's element type. A cast to a 16-bit float rounds once.
     /// To `bool` it is `!= 0`. An address becomes a scalar `u64` and nothing else.
     Cast(Value),
     /// The same bits as another number type of the same size.
@@ -122,6 +122,9 @@ pub enum Op {
         lanes: Option<(Shape, Live)>,
         fault: Fault,
     },
+    /// Ends the program if it has recorded a fault, in any lane; it may also if another program has. It comes
+    /// before each release, so that no peer is told that wrong data is ready.
+    LeaveIfFaulted,
 
     /// Runs `body`. The results are what a `Break` to `label` passes, as for `If` and `Loop`.
     Scope {
@@ -261,6 +264,9 @@ pub enum BinaryOp {
     /// As Rust's `min` and `max`: a NaN loses, and either zero may win.
     Min,
     Max,
+    /// As `Min` and `Max`, for floats alone, but a NaN wins.
+    Minimum,
+    Maximum,
     SaturatingAdd,
     SaturatingSub,
     /// `a * 2^b` in `f32` or `f64`, rounded once. It is unspecified unless `a` is between 1/2 and 2 and `b` is a whole
@@ -306,10 +312,36 @@ pub enum Reduction {
     /// Dead lanes count as zero (-0.0 for floats), and so does padding up to a power of two. The upper half is
     /// then added to the lower half, lane by lane, until one lane is left: the same bits on every target.
     Sum,
-    /// The least of the live lanes and of the type's greatest value (infinity for floats). NaNs lose.
+    /// The least of the live lanes and of the type's greatest value (infinity for floats). If a live lane is a
+    /// NaN, so is the result.
     Min,
     /// The mirror image of `Min`.
     Max,
+}
+
+impl Reduction {
+    /// The operation that combines two lanes of type `scalar`.
+    #[doc(hidden)]
+    pub fn operation(self, scalar: Scalar) -> BinaryOp {
+        match (self, scalar.is_float()) {
+            (Self::Sum, _) => BinaryOp::Add,
+            (Self::Min, true) => BinaryOp::Minimum,
+            (Self::Max, true) => BinaryOp::Maximum,
+            (Self::Min, false) => BinaryOp::Min,
+            (Self::Max, false) => BinaryOp::Max,
+        }
+    }
+
+    /// What a dead lane of type `scalar` counts as.
+    pub(crate) fn identity(self, scalar: Scalar) -> Constant {
+        let [least, greatest] = Constant::extremes(scalar);
+        match self {
+            Self::Sum if scalar.is_float() => Constant::rounded(scalar, -0.0),
+            Self::Sum => Constant::new(scalar, 0),
+            Self::Min => greatest,
+            Self::Max => least,
+        }
+    }
 }
 
 impl Op {
@@ -318,7 +350,7 @@ impl Op {
         match self {
             Op::Query(_) | Op::Iota(_) | Op::Fence { .. } | Op::Scope { .. } | Op::Return | Op::Barrier => {}
             Op::Spin { step: SpinStep::Read(value), .. } => visit(value),
-            Op::Ring | Op::RingCounters | Op::Clock | Op::Spin { .. } => {}
+            Op::Ring | Op::RingCounters | Op::Clock | Op::Spin { .. } | Op::LeaveIfFaulted => {}
             Op::Unary(_, a)
             | Op::Reach(a)
             | Op::LacksAtomics(a)

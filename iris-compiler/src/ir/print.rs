@@ -197,6 +197,7 @@ impl<'a> Names<'a> {
                     self.access(access)
                 )
             }
+            Op::LeaveIfFaulted => "leave_if_faulted".into(),
             Op::Fence { ordering, scope } => format!("fence.{}.{}", word(ordering), word(scope)),
             Op::Wait { address, until, value, scope, .. } => {
                 format!("wait.{} at {} until {} {}", word(scope), v(address), word(until), v(value))

@@ -1,5 +1,7 @@
 //! The types of values, and constants.
 
+use crate::math::float_to_odd;
+
 /// An element type. Rust's `usize` and `isize` are `U64` and `I64`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
@@ -157,11 +159,11 @@ impl Constant {
         }
     }
 
-    /// The float of type `scalar` that is nearest to `value`. A 16-bit float is reached by way of `f32`.
+    /// The float of type `scalar` that is nearest to `value`.
     pub(crate) fn rounded(scalar: Scalar, value: f64) -> Self {
         let bits = match scalar {
-            Scalar::F16 => half::f16::from_f32(value as f32).to_bits().into(),
-            Scalar::BF16 => half::bf16::from_f32(value as f32).to_bits().into(),
+            Scalar::F16 => half::f16::from_f32(float_to_odd(value)).to_bits().into(),
+            Scalar::BF16 => half::bf16::from_f32(float_to_odd(value)).to_bits().into(),
             Scalar::F32 => (value as f32).to_bits().into(),
             _ => value.to_bits().into(),
         };

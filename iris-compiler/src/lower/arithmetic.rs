@@ -65,6 +65,16 @@ impl<'c> Emitter<'c> {
             BinaryOp::Rem => self.each_lane([x, y], |operands| self.float_remainder(scalar, operands)),
             BinaryOp::Min => either_zero("llvm.minimumnum"),
             BinaryOp::Max => either_zero("llvm.maximumnum"),
+            BinaryOp::Minimum | BinaryOp::Maximum if self.target.cpu_level().is_some() => {
+                // x86 has one instruction that gives `x` if either is a NaN, and a word of ones is a NaN too.
+                let [x, y] = self.broadcast([x, y]);
+                let wins = if op == BinaryOp::Minimum { FloatPredicate::OLT } else { FloatPredicate::OGT };
+                let (best, bits) = (self.select(self.fcmp(wins, y, x), y, x), 8 * scalar.bytes());
+                let nan = self.resize_signed(self.fcmp(FloatPredicate::UNO, y, y), bits);
+                self.bitcast(self.or(self.reinterpret(best, self.int(bits)), nan), best.get_type())
+            }
+            BinaryOp::Minimum => either_zero("llvm.minimum"),
+            BinaryOp::Maximum => either_zero("llvm.maximum"),
             BinaryOp::Scale => self.scale(scalar, self.broadcast([x, y])),
             _ => self.unexpected(format!("{op:?} of floats"), x.get_type()),
         }
@@ -114,7 +124,9 @@ impl<'c> Emitter<'c> {
             (BinaryOp::SaturatingAdd, false) => self.lanewise("llvm.uadd.sat", [x, y]),
             (BinaryOp::SaturatingSub, true) => self.lanewise("llvm.ssub.sat", [x, y]),
             (BinaryOp::SaturatingSub, false) => self.lanewise("llvm.usub.sat", [x, y]),
-            (BinaryOp::Scale, _) => self.unexpected("Scale of integers", x.get_type()),
+            (BinaryOp::Minimum | BinaryOp::Maximum | BinaryOp::Scale, _) => {
+                self.unexpected(format!("{op:?} of integers"), x.get_type())
+            }
         }
     }
 

@@ -1,6 +1,6 @@
 //! Rust's `as` between any two element types, with no call to a library.
 
-use inkwell::FloatPredicate::{OGE, OLT};
+use inkwell::FloatPredicate::{OGE, OLT, ONE};
 use inkwell::values::InstructionOpcode as Opcode;
 
 use super::emit::{Emitter, Val};
@@ -20,6 +20,11 @@ impl<'c> Emitter<'c> {
         match (from, to) {
             _ if from == to => x,
             _ if from.is_half() => self.cast(Scalar::F32, to, self.widen(from, x)),
+            (Scalar::F64, _) if to.is_half() => self.narrow(to, self.float_to_odd(x)),
+            // An integer that an `f32` cannot hold is far past the greatest `f16`.
+            (_, Scalar::BF16) if from.is_integer() && from.bytes() >= 4 => {
+                self.narrow(to, self.integer_to_odd(from, x))
+            }
             _ if to.is_half() => self.narrow(to, self.cast(from, Scalar::F32, x)),
             (Scalar::Ptr, _) => self.cast(Scalar::U64, to, self.address(x)),
             (_, Scalar::Ptr) => self.convert(Opcode::IntToPtr, self.cast(from, Scalar::U64, x), self.ty(to)),
@@ -33,6 +38,29 @@ impl<'c> Emitter<'c> {
             _ if from.is_signed() => self.resize_signed(x, bits),
             _ => self.resize(x, bits),
         }
+    }
+
+    /// As [`crate::math::float_to_odd`].
+    fn float_to_odd(&self, x: Val<'c>) -> Val<'c> {
+        let nearest = self.cast(Scalar::F64, Scalar::F32, x);
+        let [exact, rounded] =
+            [x, self.cast(Scalar::F32, Scalar::F64, nearest)].map(|x| self.lanewise("llvm.fabs", [x]));
+        let [went_up, is_inexact] = [OLT, ONE].map(|test| self.resize(self.fcmp(test, exact, rounded), 32));
+        let towards_zero = self.sub(self.reinterpret(nearest, self.int(32)), went_up);
+        self.reinterpret(self.or(towards_zero, is_inexact), self.ty(Scalar::F32))
+    }
+
+    /// As [`crate::math::integer_to_odd`]. It works on negative numbers as they are: of the two neighbours of any
+    /// number, the odd one is the lower with its last bit set.
+    fn integer_to_odd(&self, from: Scalar, x: Val<'c>) -> Val<'c> {
+        let magnitude = self.unary(UnaryOp::Abs, from, x);
+        // Ones in the places that an `f32` cannot hold.
+        let mut low = self.lshr(magnitude, u64::from(f32::MANTISSA_DIGITS));
+        for level in 0..(8 * from.bytes() - f32::MANTISSA_DIGITS).next_power_of_two().ilog2() {
+            low = self.or(low, self.lshr(low, 1 << level));
+        }
+        let carried = self.add(self.and(x, low), low);
+        self.cast(from, Scalar::F32, self.and(self.or(x, carried), self.not(low)))
     }
 
     /// Float to integer. LLVM's saturating intrinsics would go lane by lane on x86.

@@ -10,7 +10,7 @@ use super::emit::{Emitter, Val};
 use super::flow::Join;
 use super::lines::Lines;
 use crate::abi::{Environment, MAX_WORLD_SIZE, Peer, Status};
-use crate::ir::{Block, Fault, FaultId, Inst, Kernel, Label, LocationId, Op, Query, Scalar, Value};
+use crate::ir::{Block, Fault, FaultId, Inst, Kernel, Label, LocationId, Op, Query, Scalar, Value, walk};
 
 /// What differs between targets.
 pub trait Backend<'c> {
@@ -19,6 +19,12 @@ pub trait Backend<'c> {
 
     /// Lowers a `Fused`, `Permute`, `Reduce`, `Load`, `Store`, `Atomic`, `Fence`, `Wait`, `Spin`, `Clock` or `Barrier`.
     fn instruction(&mut self, cx: &mut Program<'_, 'c>, inst: &Inst);
+
+    /// Whether the rank has recorded a fault, counting those of every lane so far. All lanes get the same answer.
+    fn has_faulted(&mut self, cx: &Program<'_, 'c>) -> Val<'c>;
+
+    /// The address of a `bool` of each thread's own, which starts as false.
+    fn flag(&mut self, cx: &Program<'_, 'c>) -> Val<'c>;
 
     /// Before a jump, sets each tile to its source (a tile or a scalar), all at once. The pairs are
     /// `(tile, source)`. The registers given back reach [`Backend::receive`] through phis.
@@ -37,6 +43,9 @@ pub struct Program<'a, 'c> {
     fingerprint: u64,
     lines: Lines,
     exit: BasicBlock<'c>,
+    /// The address of a flag that each failed scalar `Report` sets, if a `LeaveIfFaulted` reads it.
+    scalar_fault: Option<Val<'c>>,
+    has_lane_reports: bool,
     scalars: Vec<Option<Val<'c>>>,
     destinations: HashMap<(Label, Edge), (&'a [Value], Join<'c>)>,
 }
@@ -54,11 +63,27 @@ impl<'a, 'c> Program<'a, 'c> {
         let exit = e.block("exit");
         let lines = exit.get_parent().map(|function| Lines::new(e, function, kernel)).unwrap_or_default();
         lines.set(e, LocationId(0));
-        Self { e, kernel, env, fingerprint, lines, exit, scalars, destinations: HashMap::new() }
+        let has_lane_reports = contains(kernel, |op| matches!(op, Op::Report { lanes: Some(_), .. }));
+        let destinations = HashMap::new();
+        Self {
+            e,
+            kernel,
+            env,
+            fingerprint,
+            lines,
+            exit,
+            scalar_fault: None,
+            has_lane_reports,
+            scalars,
+            destinations,
+        }
     }
 
     /// Lowers the kernel's body, and carries on where every way out of it leads.
     pub fn run(&mut self, backend: &mut impl Backend<'c>) {
+        if contains(self.kernel, |op| *op == Op::LeaveIfFaulted) {
+            self.scalar_fault = Some(backend.flag(self));
+        }
         self.block(backend, &self.kernel.body);
         self.e.enter(self.exit);
         self.locate(LocationId(0));
@@ -194,7 +219,12 @@ impl<'a, 'c> Program<'a, 'c> {
 
     /// Lowers a scalar `Report`.
     pub fn report(&self, failed: Value, fault: Fault) {
-        self.e.if_then(self.e.unlikely(self.scalar(failed)), || self.record_scalar_fault(fault));
+        self.e.if_then(self.e.unlikely(self.scalar(failed)), || {
+            self.record_scalar_fault(fault);
+            if let Some(flag) = self.scalar_fault {
+                self.e.store(flag, self.e.bool(true), 1);
+            }
+        });
     }
 
     fn record_scalar_fault(&self, Fault { site, details }: Fault) {
@@ -251,6 +281,10 @@ impl<'a, 'c> Program<'a, 'c> {
                 self.leave_if(self.scalar(failed), || self.record_scalar_fault(fault))
             }
             Op::Report { failed, lanes: None, fault } => self.report(failed, fault),
+            Op::LeaveIfFaulted if self.has_lane_reports => self.leave_if(backend.has_faulted(self), || {}),
+            Op::LeaveIfFaulted => {
+                self.scalar_fault.inspect(|&flag| self.leave_if(self.e.load(self.e.int(1), flag, 1), || {}));
+            }
             _ => match self.pure(inst, |operand| self.scalar(operand)) {
                 Some(result) => self.define(inst.results[0], result),
                 None => backend.instruction(self, inst),
@@ -288,4 +322,10 @@ impl<'a, 'c> Program<'a, 'c> {
 
 fn status_address<'c>(e: &Emitter<'c>, env: Val<'c>) -> Val<'c> {
     e.load_invariant(e.ty(Scalar::Ptr), e.field(env, offset_of!(Environment, status)), 8)
+}
+
+fn contains(kernel: &Kernel, is_wanted: impl Fn(&Op) -> bool) -> bool {
+    let mut found = false;
+    walk(&kernel.body, &mut |inst| found |= is_wanted(&inst.op));
+    found
 }

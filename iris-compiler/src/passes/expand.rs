@@ -1,6 +1,6 @@
 //! Rewrites the operations that no lowering knows: `exp`, `log`, `tanh` and reductions along an axis.
 
-use crate::ir::{Axis, BinaryOp, Block, Builder, Constant, Inst, Kernel, Live, Op, Permutation, Reduction};
+use crate::ir::{Axis, BinaryOp, Block, Builder, Inst, Kernel, Live, Op, Permutation, Reduction};
 use crate::ir::{Scalar, Shape, Type, Value};
 use crate::math;
 
@@ -56,14 +56,7 @@ fn reduce_along(
     if kept == 1 {
         return builder.value(Op::Reduce { reduction, along: None, tile, shape, live }, scalar);
     }
-    let [least, greatest] = Constant::extremes(scalar);
-    let (combine, identity) = match reduction {
-        Reduction::Sum if scalar.is_float() => (BinaryOp::Add, Constant::rounded(scalar, -0.0)),
-        Reduction::Sum => (BinaryOp::Add, Constant::new(scalar, 0)),
-        Reduction::Min => (BinaryOp::Min, greatest),
-        Reduction::Max => (BinaryOp::Max, least),
-    };
-    let identity = builder.constant(identity);
+    let (combine, identity) = (reduction.operation(scalar), builder.constant(reduction.identity(scalar)));
     let shape_of = |length| match axis {
         Axis::Cols => Shape { rows: kept, cols: length },
         Axis::Rows => Shape { rows: length, cols: kept },
@@ -94,12 +87,9 @@ fn reduce_along(
         }
         (tile, length) = (combined, half);
         if length == 1 {
-            break;
+            return tile;
         }
     }
-    // Where every lane is a NaN, the identity has yet to win.
-    let needs_identity = scalar.is_float() && reduction != Reduction::Sum;
-    if needs_identity { builder.binary(combine, tile, identity) } else { tile }
 }
 
 fn within(builder: &mut Builder, shape: Shape, rows: Value, cols: Value) -> Value {

@@ -177,7 +177,7 @@ macro_rules! float_tests {
             let write = |value: $computed| float_bits(Scalar::$scalar, value.into());
             let one = |op, f: fn($computed) -> $computed| unary(op, move |x| write(f(read(x))));
             let two = |op, f: fn($computed, $computed) -> $computed| {
-                let either_zero = move |x, y| matches!(op, B::Min | B::Max) && x == 0.0 && y == 0.0;
+                let either_zero = move |x, y| matches!(op, B::Min | B::Max | B::Minimum | B::Maximum) && x == 0.0 && y == 0.0;
                 binary(op, move |x, y| (!either_zero(read(x), read(y))).then(|| write(f(read(x), read(y)))))
             };
             let mut cases = vec![
@@ -194,6 +194,8 @@ macro_rules! float_tests {
                 two(B::Rem, |x, y| x % y),
                 two(B::Min, |x, y| if x.is_nan() || y < x { y } else { x }),
                 two(B::Max, |x, y| if x.is_nan() || y > x { y } else { x }),
+                two(B::Minimum, |x, y| if y.is_nan() || y < x { y } else { x }),
+                two(B::Maximum, |x, y| if y.is_nan() || y > x { y } else { x }),
                 Case {
                     name: "fma".into(),
                     build: Box::new(|k, x, y| k.lanewise(Op::Fma(x, x, y), Scalar::$scalar)),

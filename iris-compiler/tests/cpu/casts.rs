@@ -3,6 +3,7 @@
 use iris_compiler::ir::Scalar::{self, *};
 
 use crate::arithmetic::{Case, check, float, float_bits, samples};
+use crate::rounding::{nearest, sticky};
 
 const TYPES: [Scalar; 15] = [Bool, I8, I16, I32, I64, I128, U8, U16, U32, U64, U128, F16, BF16, F32, F64];
 
@@ -29,10 +30,18 @@ macro_rules! cast_to {
 
 fn expected(from: Scalar, to: Scalar, bits: u128) -> u128 {
     let unused = 128 - 8 * from.bytes();
+    let signed = (bits << unused) as i128 >> unused;
+    let round_once =
+        |exact| float_bits(to, if to == F16 { nearest(exact, 11, -24) } else { nearest(exact, 8, -133) });
     match from {
+        _ if to.is_half() && from.is_float() => round_once(float(from, bits)),
+        _ if to.is_half() && from.is_signed() => {
+            round_once(sticky(signed.unsigned_abs()).copysign(signed as f64))
+        }
+        _ if to.is_half() && from != Bool => round_once(sticky(bits)),
         Bool => cast_to!(u8::from(bits != 0), to),
         _ if from.is_float() => cast_to!(float(from, bits), to),
-        _ if from.is_signed() => cast_to!((bits << unused) as i128 >> unused, to),
+        _ if from.is_signed() => cast_to!(signed, to),
         _ => cast_to!(bits, to),
     }
 }
@@ -83,7 +92,10 @@ fn every_tie_between_16_bit_floats_rounds_to_even() {
     for to in [F16, BF16] {
         let greatest = float_bits(to, f64::INFINITY) - 1;
         let step_above = |bits: u128| float(to, (bits + 1).min(greatest)) - float(to, bits.min(greatest - 1));
-        let ties = (0..=greatest).map(|bits| float_bits(F32, float(to, bits) + step_above(bits) / 2.0));
-        check_casts(F32, &[to], ties.flat_map(|tie| [tie - 1, tie, tie + 1, tie | 1 << 31]));
+        for from in [F32, F64] {
+            let ties = (0..=greatest).map(|bits| float_bits(from, float(to, bits) + step_above(bits) / 2.0));
+            let sign = 1 << (8 * from.bytes() - 1);
+            check_casts(from, &[to], ties.flat_map(|tie| [tie - 1, tie, tie + 1, tie | sign]));
+        }
     }
 }

@@ -2,6 +2,8 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+#[path = "../common/rounding.rs"]
+mod rounding;
 
 mod arithmetic;
 mod atomics;

@@ -56,10 +56,14 @@ fn float_reductions_keep_their_order_and_ignore_dead_lanes() {
                         .map(|lane| if is_live(lane) { data[lane] } else { dead })
                         .collect::<Vec<_>>()
                 };
+                let extreme = |dead, pick| match or(dead) {
+                    lanes if lanes.iter().any(|lane| lane.is_nan()) => f32::NAN,
+                    lanes => lanes.into_iter().fold::<_, fn(f32, f32) -> f32>(dead, pick),
+                };
                 let wanted = [
                     sum_by_halves(or(-0.0)),
-                    or(f32::NAN).into_iter().fold(f32::INFINITY, f32::min),
-                    or(f32::NAN).into_iter().fold(f32::NEG_INFINITY, f32::max),
+                    extreme(f32::INFINITY, f32::min),
+                    extreme(f32::NEG_INFINITY, f32::max),
                 ];
                 let mut out = [1f32; 3];
                 runner.run(&[at(&mut data), at(&mut out), live_rows as u64, live_cols as u64]);

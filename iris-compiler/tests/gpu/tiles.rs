@@ -99,11 +99,14 @@ fn integers_of_every_width_reduce() {
 }
 
 #[test]
-fn nans_lose_to_the_identity() {
+fn a_live_nan_wins_a_minimum_and_a_maximum() {
     for machine in machines(&reductions(Scalar::F32, Shape::line(256))) {
-        let (source, results) = (Memory::new([f32::NAN; 256]), Memory::new([0.0_f32; 3]));
-        machine.run(1, &[source.at(0), results.at(0), 1, 256]);
-        assert_eq!(results.to_vec()[1..], [f32::INFINITY, -f32::INFINITY]);
+        for (live, expected) in [(201, "[NaN, NaN]"), (200, "[1.0, 1.0]")] {
+            let source = Memory::new((0..256).map(|lane| if lane == 200 { f32::NAN } else { 1.0 }));
+            let results = Memory::new([0.0_f32; 3]);
+            machine.run(1, &[source.at(0), results.at(0), 1, live]);
+            assert_eq!(format!("{:?}", &results.to_vec()[1..]), expected);
+        }
     }
 }
 

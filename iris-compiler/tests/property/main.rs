@@ -14,6 +14,8 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+#[path = "../common/rounding.rs"]
+mod rounding;
 
 mod case;
 mod device;

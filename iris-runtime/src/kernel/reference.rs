@@ -134,3 +134,12 @@ pub(crate) fn leave_from(cause: Cause, details: [u64; 2], caller: &panic::Locati
     report(cause, details, caller);
     unwind(message)
 }
+
+/// Ends the program if one of its lanes has faulted.
+pub(crate) fn leave_if_faulted() {
+    if let Some(message) =
+        FAULT.with_borrow(|fault| fault.as_ref().map(|fault| fault.cause.describe(fault.details)))
+    {
+        unwind(message);
+    }
+}

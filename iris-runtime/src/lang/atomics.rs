@@ -14,10 +14,10 @@ use super::memory::{Address, live_in, note_read};
 use super::place::Site;
 use super::sealed::Bits;
 use super::{Broadcast, Integer, Number, Operand, Place, Scope};
-use crate::kernel::reference::Program;
+use crate::kernel::reference::{self, Program};
 use crate::kernel::spin;
 use crate::race::{self, Effect};
-use crate::stage::{Lanes, Node, staged};
+use crate::stage::{Lanes, Node, Recorder, staged};
 
 /// Atomic operations on each live lane of `place`, which may be on another rank. Unless told otherwise they
 /// acquire and release, at [`Scope::System`], which is right between ranks.
@@ -155,9 +155,27 @@ integer_operations! {
 #[primitive]
 #[track_caller]
 pub fn fence<Order: FenceOrdering>(_: Order, scope: Scope) {
-    staged!(|recorder| recorder.builder.effect(Op::Fence { ordering: Order::ORDERING, scope }));
+    staged!(|recorder| {
+        record_release(recorder, Order::ORDERING);
+        recorder.builder.effect(Op::Fence { ordering: Order::ORDERING, scope });
+    });
+    check_release(Order::ORDERING);
     native::fence(native::Ordering::SeqCst);
     Program::current().actor().fence(Order::ORDERING, scope);
+}
+
+/// A program that has faulted releases nothing: whoever acquired it would take wrong data for right.
+fn record_release(recorder: &mut Recorder, ordering: Ordering) {
+    if ordering.releases() {
+        recorder.builder.effect(Op::LeaveIfFaulted);
+    }
+}
+
+/// As [`record_release`], on the reference device.
+fn check_release(ordering: Ordering) {
+    if ordering.releases() {
+        reference::leave_if_faulted();
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -244,6 +262,7 @@ fn update_lanes<V: Operand<Element: Number>, O: Operand<Element = usize>>(
     staged!(|recorder, base, offsets, selection, first, second| {
         let extent = recorder.selected(selection);
         let (access, ty) = recorder.access(V::ELEMENT, base, offsets, extent);
+        record_release(recorder, ordering);
         let op = Op::Atomic { access, op: update.op(first.data, second.data), ordering, scope };
         match update {
             Update::Store => {
@@ -253,6 +272,7 @@ fn update_lanes<V: Operand<Element: Number>, O: Operand<Element = usize>>(
             _ => Lanes { data: recorder.builder.value(op, ty), extent }.into(),
         }
     });
+    check_release(ordering);
     let atomic = race::Atomic { effect: update.effect(), ordering, scope };
     let (program, base, caller) = (Program::current(), base.mapped(), Location::caller());
     if update == Update::Load && V::Mask::SHAPE.is_none() {

@@ -5,6 +5,7 @@ use std::ops::*;
 
 use half::{bf16, f16};
 use iris_compiler::ir::Scalar;
+use iris_compiler::math;
 
 use sealed::{Arithmetic, Bits, Real, Wide};
 
@@ -18,8 +19,8 @@ pub trait Element: Bits + Default + PartialOrd + Debug + Display + Send + Sync +
     #[doc(hidden)]
     const SCALAR: Scalar;
 
-    /// Converts as `as` does, for the types that `as` does not know too: generic ones, `f16` and `bf16` (by way
-    /// of `f32`), and to `bool` (true unless zero).
+    /// Converts as `as` does, for the types that `as` does not know too: generic ones, `f16` and `bf16`
+    /// (rounding once), and to `bool` (true unless zero).
     fn cast<U: Element>(self) -> U {
         U::narrow(self.widen())
     }
@@ -218,9 +219,18 @@ macro_rules! floats {
     )*};
 }
 
+/// An `f32` that rounds to a 16-bit float as `wide` itself would.
+fn round_to_odd(wide: Wide) -> f32 {
+    match wide {
+        Wide::Signed(value) => math::integer_to_odd(value < 0, value.unsigned_abs()),
+        Wide::Unsigned(value) => math::integer_to_odd(false, value),
+        Wide::Float(value) => math::float_to_odd(value),
+    }
+}
+
 floats! {
-    f16 => F16, f16::ZERO, f16::ONE, { fn narrow(wide: Wide) -> Self { Self::from_f32(f32::narrow(wide)) } }
-    bf16 => BF16, bf16::ZERO, bf16::ONE, { fn narrow(wide: Wide) -> Self { Self::from_f32(f32::narrow(wide)) } }
+    f16 => F16, f16::ZERO, f16::ONE, { fn narrow(wide: Wide) -> Self { Self::from_f32(round_to_odd(wide)) } }
+    bf16 => BF16, bf16::ZERO, bf16::ONE, { fn narrow(wide: Wide) -> Self { Self::from_f32(round_to_odd(wide)) } }
     f32 => F32, 0.0, 1.0, { narrow_with_as!(); }
     f64 => F64, 0.0, 1.0, { narrow_with_as!(); }
 }

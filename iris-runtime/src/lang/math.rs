@@ -7,7 +7,7 @@ use iris_macros::{iris_fn, primitive};
 use super::markers::{Form, Join, Joined};
 use super::operand::{map, zip};
 use super::sealed::{Arithmetic, Real};
-use super::{Element, Float, Number, Operand};
+use super::{Element, Float, Number, Operand, Reduction};
 use crate::stage::staged;
 
 /// What holds `T` in the shape that `A` and `B` join to.
@@ -60,36 +60,39 @@ pub fn abs<X: Operand<Element: Number>>(x: X) -> X {
     map(x, Arithmetic::magnitude)
 }
 
-/// The lesser of the two. A NaN loses, and either zero may win.
-#[primitive]
-#[track_caller]
-pub fn min<T: Number, A, B>(a: A, b: B) -> Of2<A, B, T>
-where
-    A: Operand<Element = T, Mask: Join<B::Mask>>,
-    B: Operand<Element = T>,
-{
-    staged!(|recorder, a, b| recorder.zip([a, b], |recorder, [a, b]| recorder.builder.binary(
-        BinaryOp::Min,
-        a,
-        b
-    )));
-    zip(a, b, lesser)
+macro_rules! extremes {
+    ($($(#[$doc:meta])* $name:ident: $op:expr, $pick:ident;)*) => {$(
+        $(#[$doc])*
+        #[primitive]
+        #[track_caller]
+        pub fn $name<T: Number, A, B>(a: A, b: B) -> Of2<A, B, T>
+        where
+            A: Operand<Element = T, Mask: Join<B::Mask>>,
+            B: Operand<Element = T>,
+        {
+            staged!(|recorder, a, b| recorder.zip([a, b], |recorder, [a, b]| recorder.builder.binary($op, a, b)));
+            zip(a, b, $pick)
+        }
+    )*};
 }
 
-/// The greater of the two. A NaN loses, and either zero may win.
-#[primitive]
-#[track_caller]
-pub fn max<T: Number, A, B>(a: A, b: B) -> Of2<A, B, T>
-where
-    A: Operand<Element = T, Mask: Join<B::Mask>>,
-    B: Operand<Element = T>,
-{
-    staged!(|recorder, a, b| recorder.zip([a, b], |recorder, [a, b]| recorder.builder.binary(
-        BinaryOp::Max,
-        a,
-        b
-    )));
-    zip(a, b, greater)
+extremes! {
+    /// The lesser of the two. A NaN loses, as in Rust's `min`, and either zero may win.
+    min: BinaryOp::Min, lesser;
+    /// The greater of the two. A NaN loses, as in Rust's `max`, and either zero may win.
+    max: BinaryOp::Max, greater;
+    /// As [`min()`], but a NaN wins, as it does in a reduction.
+    minimum: Reduction::Min.operation(T::SCALAR), lesser_or_nan;
+    /// As [`max()`], but a NaN wins, as it does in a reduction.
+    maximum: Reduction::Max.operation(T::SCALAR), greater_or_nan;
+}
+
+pub(super) fn lesser_or_nan<T: Number>(a: T, b: T) -> T {
+    if b < a || b.partial_cmp(&b).is_none() { b } else { a }
+}
+
+pub(super) fn greater_or_nan<T: Number>(a: T, b: T) -> T {
+    if b > a || b.partial_cmp(&b).is_none() { b } else { a }
 }
 
 pub(super) fn lesser<T: Number>(a: T, b: T) -> T {

@@ -30,7 +30,7 @@ pub use check::fault_if;
 pub(crate) use element::sealed;
 pub use element::{Element, Float, Integer, Number};
 pub use iris_compiler::ir::{Comparison, Description, LoadCache, Reduction, Scope, StoreCache};
-pub use math::{abs, exp, fma, ln, max, min, rsqrt, select, sqrt, tanh};
+pub use math::{abs, exp, fma, ln, max, maximum, min, minimum, rsqrt, select, sqrt, tanh};
 pub use matrix::{Matrix, SymmetricMatrix};
 pub use operand::{Broadcast, Operand};
 pub use place::Place;

@@ -3,7 +3,7 @@
 use iris_compiler::ir::{Axis, BinaryOp, Comparison, Op, Scalar, Shape, Type, Value};
 use iris_macros::{iris_fn, primitive};
 
-use super::math::{greater, lesser};
+use super::math::{greater_or_nan, lesser_or_nan};
 use super::{Element, Number, Operand, Reduction, Tile};
 use crate::stage::{Extent, Lanes, Recorder, staged};
 
@@ -31,7 +31,7 @@ pub fn all<const R: usize, const C: usize>(tile: Tile<bool, R, C>) -> bool {
 #[primitive]
 impl<T: Number, const R: usize, const C: usize> Tile<T, R, C> {
     /// Combines the live lanes, in the order that [`Reduction`] gives. `f16` and `bf16` are combined in `f32`.
-    /// With no live lane, the result is zero, [`Number::GREATEST`] or [`Number::LEAST`].
+    /// A live NaN makes the result a NaN. With no live lane, the result is zero, [`Number::GREATEST`] or [`Number::LEAST`].
     #[track_caller]
     pub fn reduce(self, reduction: Reduction) -> T {
         let tile = self;
@@ -66,8 +66,8 @@ fn combine<T: Number>(reduction: Reduction, lanes: Vec<Option<T>>) -> T {
     }
     let (identity, op): (T, fn(T, T) -> T) = match reduction {
         Reduction::Sum => ((-0.0).cast(), T::add),
-        Reduction::Min => (T::GREATEST, lesser),
-        Reduction::Max => (T::LEAST, greater),
+        Reduction::Min => (T::GREATEST, lesser_or_nan),
+        Reduction::Max => (T::LEAST, greater_or_nan),
         other => unreachable!("the compiler of this release has no {other:?}"),
     };
     let mut values: Vec<_> =

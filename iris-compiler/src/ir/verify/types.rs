@@ -246,6 +246,7 @@ fn binary_takes(op: BinaryOp, scalar: Scalar) -> bool {
         Add | Sub | Mul | Div | Rem | Min | Max => scalar.is_number(),
         And | Or | Xor => scalar.is_integer() || scalar == Bool,
         Shl | Shr | SaturatingAdd | SaturatingSub => scalar.is_integer(),
+        Minimum | Maximum => scalar.is_float(),
         Scale => scalar.is_float() && !scalar.is_half(),
     }
 }

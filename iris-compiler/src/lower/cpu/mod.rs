@@ -18,7 +18,9 @@ mod tiles;
 mod wait;
 
 use std::collections::HashMap;
+use std::mem::offset_of;
 
+use inkwell::AtomicOrdering;
 use inkwell::attributes::AttributeLoc;
 use inkwell::basic_block::BasicBlock;
 use inkwell::context::Context;
@@ -27,6 +29,7 @@ use super::emit::{Emitter, Val};
 use super::program::{Backend, Program};
 use super::spin::Spin;
 use super::{Lowered, entry_name};
+use crate::abi::Environment;
 use crate::ir::{Inst, Kernel, Label, Op, Query, Scalar, Value, walk};
 use crate::{Result, Target};
 use demand::Demands;
@@ -210,6 +213,15 @@ impl<'c> Backend<'c> for Cpu<'_, 'c> {
             (Op::Barrier, _) => {}
             (other, _) => cx.e.reject(format!("{other:?} outside a fused group")),
         }
+    }
+
+    fn has_faulted(&mut self, cx: &Program<'_, 'c>) -> Val<'c> {
+        let (e, claim) = (cx.e, cx.e.field(cx.env, offset_of!(Environment, fault_claim)));
+        e.ne(e.load_atomic(e.int(32), claim, 4, AtomicOrdering::Monotonic), 0)
+    }
+
+    fn flag(&mut self, cx: &Program<'_, 'c>) -> Val<'c> {
+        cx.e.variable(cx.e.int(1))
     }
 
     fn send(&mut self, cx: &mut Program<'_, 'c>, moves: &[(Value, Value)]) -> Vec<Val<'c>> {

@@ -10,7 +10,7 @@ use super::Cpu;
 use super::demand::Extent;
 use super::plan::is_always;
 use super::sweep::{Columns, Sweep};
-use crate::ir::{BinaryOp, Comparison, Constant, Live, Op, Reduction, Scalar, Shape, UnaryOp, Value, walk};
+use crate::ir::{Live, Op, Reduction, Scalar, Shape, UnaryOp, Value, walk};
 use crate::lower::emit::{Emitter, Val};
 use crate::lower::program::Program;
 
@@ -164,15 +164,12 @@ impl<'c> Reducer<'_, 'c> {
         })[0]
     }
 
-    /// Combines a power of two of vectors into one, which holds no NaN unless it is a sum.
+    /// Combines a power of two of vectors into one, each of the upper half with its peer in the lower.
     pub fn combine(self, vectors: &[Val<'c>]) -> Val<'c> {
-        match (self.reduction, vectors) {
-            (Reduction::Sum, &[only]) => only,
-            (Reduction::Sum, [_, _, ..]) => {
-                let (lower, upper) = vectors.split_at(vectors.len() / 2);
-                self.combine(&lower.iter().zip(upper).map(|(&a, &b)| self.pair(a, b)).collect::<Vec<_>>())
-            }
-            _ => vectors.iter().fold(self.identity(), |best, &vector| self.pair(best, vector)),
+        let (lower, upper) = vectors.split_at(vectors.len() / 2);
+        match lower {
+            [] => upper[0],
+            _ => self.combine(&lower.iter().zip(upper).map(|(&a, &b)| self.pair(a, b)).collect::<Vec<_>>()),
         }
     }
 
@@ -185,28 +182,11 @@ impl<'c> Reducer<'_, 'c> {
         e.extract(lanes, e.u32(0))
     }
 
-    /// For a minimum or a maximum, `a` holds no NaN, which makes it one instruction.
     pub fn pair(self, a: Val<'c>, b: Val<'c>) -> Val<'c> {
-        let e = self.e;
-        match self.reduction {
-            Reduction::Sum => e.binary(BinaryOp::Add, self.element, a, b),
-            Reduction::Min => e.select(e.compare(Comparison::Lt, self.element, b, a), b, a),
-            Reduction::Max => e.select(e.compare(Comparison::Gt, self.element, b, a), b, a),
-        }
+        self.e.binary(self.reduction.operation(self.element), self.element, a, b)
     }
 
     pub fn identity(self) -> Val<'c> {
-        let (e, element) = (self.e, self.element);
-        let sign = if element.is_signed() { 1 << (8 * element.bytes() - 1) } else { 0 };
-        let (float, integer) = match self.reduction {
-            Reduction::Sum => (-0.0, 0),
-            Reduction::Min => (f64::INFINITY, !sign),
-            Reduction::Max => (f64::NEG_INFINITY, sign),
-        };
-        if element.is_float() {
-            e.const_float(e.ty(element), float)
-        } else {
-            e.constant(Constant::new(element, integer))
-        }
+        self.e.constant(self.reduction.identity(self.element))
     }
 }

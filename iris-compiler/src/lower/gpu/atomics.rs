@@ -170,7 +170,7 @@ impl<'c> Lowering<'_, 'c> {
         cx.leave_if(self.agree_on(|| self.has_faulted(cx, Scope::Program)), || {});
     }
 
-    fn has_faulted(&self, cx: &Program<'_, 'c>, scope: Scope) -> Val<'c> {
+    pub(super) fn has_faulted(&self, cx: &Program<'_, 'c>, scope: Scope) -> Val<'c> {
         let claim = self.e.field(cx.env, offset_of!(Environment, fault_claim));
         self.e.ne(self.load_word(claim, Scalar::U32, Ordering::Relaxed, scope), 0)
     }

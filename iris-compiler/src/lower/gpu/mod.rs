@@ -29,7 +29,7 @@ use super::emit::{Emitter, Ty, Val};
 use super::program::{Backend, Program};
 use super::spin::Spin;
 use super::{Lowered, entry_name};
-use crate::ir::{Block, Inst, Kernel, Label, Op, Query, Value};
+use crate::ir::{Block, Inst, Kernel, Label, Op, Query, Scalar, Scope, Value};
 use crate::{Error, Result, Target};
 use atomics::{Order, Wait};
 use dot::{Products, Survey};
@@ -203,6 +203,17 @@ impl<'c> Backend<'c> for Lowering<'_, 'c> {
         if let (Some(value), Some(&result)) = (self.lower(cx, inst), inst.results.first()) {
             cx.define(result, value);
         }
+    }
+
+    fn has_faulted(&mut self, cx: &Program<'_, 'c>) -> Val<'c> {
+        self.barrier();
+        self.broadcast(Scalar::Bool, || Lowering::has_faulted(self, cx, Scope::Device))
+    }
+
+    fn flag(&mut self, _: &Program<'_, 'c>) -> Val<'c> {
+        let flag = self.reserve(self.e.int(1));
+        self.e.store(flag, self.e.bool(false), 1);
+        flag
     }
 
     fn send(&mut self, cx: &mut Program<'_, 'c>, moves: &[(Value, Value)]) -> Vec<Val<'c>> {

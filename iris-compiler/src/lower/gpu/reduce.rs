@@ -7,7 +7,7 @@
 use super::Lowering;
 use super::layout::Layout;
 use super::tiles::{Chunks, Index};
-use crate::ir::{BinaryOp, Constant, Live, Reduction, Scalar, Shape, Value};
+use crate::ir::{BinaryOp, Live, Reduction, Scalar, Shape, Value};
 use crate::lower::emit::Val;
 use crate::lower::program::Program;
 
@@ -27,21 +27,13 @@ impl<'c> Lowering<'_, 'c> {
         live: Live,
     ) -> Val<'c> {
         let (e, layout, scalar, warp) = (self.e, self.plan.layout(shape), cx.scalar_of(tile), self.plan.warp);
-        let op = match reduction {
-            Reduction::Sum => BinaryOp::Add,
-            Reduction::Min => BinaryOp::Min,
-            Reduction::Max => BinaryOp::Max,
-        };
-        let (combiner, identity) = (Combiner { op, scalar }, e.constant(identity(reduction, scalar)));
+        let op = reduction.operation(scalar);
+        let (combiner, identity) = (Combiner { op, scalar }, e.constant(reduction.identity(scalar)));
 
         let mut chunks = self.allocate(scalar, layout);
         self.for_rounds(layout, |round| {
             let live = self.live(cx, round, live, self.read(cx, live.mask, round));
-            let mut chunk = e.select(live, self.read(cx, tile, round), identity);
-            if scalar.is_float() && reduction != Reduction::Sum {
-                // Or a tile of nothing but NaNs would give one.
-                chunk = e.binary(op, scalar, chunk, e.splat(identity, layout.width));
-            }
+            let chunk = e.select(live, self.read(cx, tile, round), identity);
             self.set(&mut chunks, scalar, round.index, chunk);
         });
         let (mut own, mut width) = (self.halve_rounds(combiner, layout, chunks), layout.width);
@@ -111,21 +103,4 @@ impl<'c> Lowering<'_, 'c> {
         let shuffled = e.each_lane([parts], |[word]| self.primitives.shuffle(word, mask));
         e.bitcast(e.resize(e.bitcast(shuffled, whole.get_type()), bits), value.get_type())
     }
-}
-
-/// What dead lanes count as.
-fn identity(reduction: Reduction, scalar: Scalar) -> Constant {
-    let sign = 1 << (8 * scalar.bytes() - 1);
-    let infinity =
-        if scalar == Scalar::F32 { f32::INFINITY.to_bits().into() } else { f64::INFINITY.to_bits().into() };
-    let bits = match reduction {
-        Reduction::Sum if scalar.is_float() => sign,
-        Reduction::Min if scalar.is_float() => infinity,
-        Reduction::Max if scalar.is_float() => sign | infinity,
-        Reduction::Min if scalar.is_signed() => sign - 1,
-        Reduction::Max if scalar.is_signed() => sign,
-        Reduction::Min => u128::MAX,
-        Reduction::Sum | Reduction::Max => 0,
-    };
-    Constant::new(scalar, bits)
 }

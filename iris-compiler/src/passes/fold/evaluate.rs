@@ -81,7 +81,7 @@ pub(super) fn binary(op: BinaryOp, a: Constant, b: Constant) -> Option<Constant>
         BinaryOp::SaturatingSub if is_signed => clamp(a.signed().saturating_sub(b.signed())),
         BinaryOp::SaturatingAdd => a.bits.saturating_add(b.bits).min(greatest.bits),
         BinaryOp::SaturatingSub => a.bits.saturating_sub(b.bits),
-        BinaryOp::Scale => return None,
+        BinaryOp::Minimum | BinaryOp::Maximum | BinaryOp::Scale => return None,
     };
     Some(Constant::new(scalar, bits))
 }
@@ -94,8 +94,10 @@ fn float_binary(op: BinaryOp, a: Constant, b: Constant) -> Option<Constant> {
         BinaryOp::Mul => in_floats!(scalar, |a, b| a * b),
         BinaryOp::Div => in_floats!(scalar, |a, b| a / b),
         BinaryOp::Rem => in_floats!(scalar, |a, b| a % b),
-        BinaryOp::Min => in_floats!(scalar, |a, b| a.min(b)),
-        BinaryOp::Max => in_floats!(scalar, |a, b| a.max(b)),
+        BinaryOp::Minimum | BinaryOp::Maximum if a.float()?.is_nan() => a,
+        BinaryOp::Minimum | BinaryOp::Maximum if b.float()?.is_nan() => b,
+        BinaryOp::Min | BinaryOp::Minimum => in_floats!(scalar, |a, b| a.min(b)),
+        BinaryOp::Max | BinaryOp::Maximum => in_floats!(scalar, |a, b| a.max(b)),
         _ => return None,
     })
 }
@@ -126,6 +128,10 @@ pub(super) fn cast(a: Constant, to: Scalar) -> Constant {
         None if to == Scalar::Bool => (a.bits != 0).into(),
         None if to == Scalar::F64 => {
             Constant::rounded(to, if is_signed { a.signed() as f64 } else { a.bits as f64 })
+        }
+        None if to.is_half() => {
+            let magnitude = if is_signed { a.signed().unsigned_abs() } else { a.bits };
+            Constant::rounded(to, math::integer_to_odd(is_signed && a.signed() < 0, magnitude).into())
         }
         // Straight to `f32`: by way of `f64` it would round twice.
         None if to.is_float() => {

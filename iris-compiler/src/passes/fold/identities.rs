@@ -3,7 +3,7 @@
 use super::evaluate;
 use super::values::Values;
 use crate::ir::{Axis, BinaryOp, Comparison, Constant, Op, Permutation, Query, Scalar, Type, UnaryOp, Value};
-use crate::ir::{Dot, Factor, Source};
+use crate::ir::{Dot, Factor, Reduction, Source};
 
 /// How many definitions deep [`Values::at_most`] looks.
 const BOUND_DEPTH: u32 = 4;
@@ -51,6 +51,19 @@ impl Values {
                     && (from.rows == 1 || row_step == from.cols)
                     && (from.cols == 1 || col_step == 1);
                 (self.type_of(tile).shape.is_none() || ty.shape == Some(from) && stays).then_some(tile)
+            }
+            Op::Reduce { reduction: Reduction::Min | Reduction::Max, along, tile, shape, live } => {
+                // Every line has a live lane, and all lanes are equal.
+                let one = self.builder.constant(1_u64);
+                let [rows, cols] = [(live.rows, shape.rows, Axis::Cols), (live.cols, shape.cols, Axis::Rows)]
+                    .map(|(count, size, axis)| {
+                        if along == Some(axis) {
+                            self.is(count, size.into())
+                        } else {
+                            self.at_most(one, count, BOUND_DEPTH)
+                        }
+                    });
+                (self.type_of(tile).shape.is_none() && self.is(live.mask, 1) && rows && cols).then_some(tile)
             }
             Op::Dot(dot) => {
                 let simpler = Dot { a: self.unfilled(dot.a), b: self.unfilled(dot.b), ..dot };
@@ -104,7 +117,9 @@ impl Values {
     /// Only those that hold for NaN, the infinities and both zeros.
     fn float_identity(&self, op: BinaryOp, a: Value, b: Value) -> Option<Value> {
         let neutral = match op {
-            BinaryOp::Min | BinaryOp::Max => return (a == b).then_some(a),
+            BinaryOp::Min | BinaryOp::Max | BinaryOp::Minimum | BinaryOp::Maximum => {
+                return (a == b).then_some(a);
+            }
             BinaryOp::Add => -0.0,
             BinaryOp::Sub => 0.0,
             BinaryOp::Mul | BinaryOp::Div => 1.0,
@@ -120,12 +135,14 @@ impl Values {
         let ones = if scalar == Scalar::Bool { 1 } else { Constant::new(scalar, u128::MAX).bits };
         let has_b = |op| matches!(self.definition(a), Some(&Op::Binary(inner, x, y)) if inner == op && (x == b || y == b));
         let has_a = |op| matches!(self.definition(b), Some(&Op::Binary(inner, x, y)) if inner == op && (x == a || y == a));
+        let negates = |x, y| self.definition(x) == Some(&Op::Unary(UnaryOp::Not, y));
         Some(match op {
             Add | Sub | Or | Xor | Shl | Shr | SaturatingAdd | SaturatingSub if self.is(b, 0) => a,
             Mul | Div if self.is(b, 1) => a,
             Mul | And if self.is(b, 0) => b,
             And if self.is(b, ones) => a,
             Or if self.is(b, ones) => b,
+            Or if negates(a, b) || negates(b, a) => self.builder.constant(Constant::new(scalar, ones)),
             And | Or | Min | Max if a == b || has_b(op) => a,
             And | Or | Min | Max if has_a(op) => b,
             Min if self.at_most(a, b, BOUND_DEPTH) => a,
@@ -245,8 +262,15 @@ impl Values {
             _ => false,
         };
         from_a
-            || matches!(self.definition(b), Some(&Op::Binary(BinaryOp::Min, x, y))
-                if self.at_most(a, x, depth) && self.at_most(a, y, depth))
+            || match self.definition(b) {
+                Some(&Op::Binary(BinaryOp::Min, x, y)) => {
+                    self.at_most(a, x, depth) && self.at_most(a, y, depth)
+                }
+                Some(&Op::Binary(BinaryOp::Max, x, y)) => {
+                    self.at_most(a, x, depth) || self.at_most(a, y, depth)
+                }
+                _ => false,
+            }
     }
 }
 

@@ -10,7 +10,7 @@ mod values;
 
 use std::collections::HashMap;
 
-use crate::ir::{Builder, Fault, FaultId, Inst, Kernel, Label, Live, Op, Type, Value};
+use crate::ir::{Builder, Fault, FaultId, Inst, Kernel, Label, Live, Op, Type, Value, walk};
 use control::{Branches, LoopParams};
 pub(super) use values::Values;
 
@@ -26,6 +26,8 @@ pub(super) fn share(kernel: &Kernel) -> Kernel {
 
 struct Folder<'a> {
     source: &'a Kernel,
+    /// Whether the source has a fault that lets the program carry on.
+    has_reports: bool,
     values: Values,
     /// What each value of the source has become.
     copies: Vec<Value>,
@@ -45,8 +47,11 @@ impl<'a> Folder<'a> {
             faults: source.faults.clone(),
             labels: source.labels,
         });
+        let mut has_reports = false;
+        walk(&source.body, &mut |inst| has_reports |= matches!(inst.op, Op::Report { .. }));
         let mut folder = Folder {
             source,
+            has_reports,
             values: Values::new(builder, shares),
             copies: vec![Value(u32::MAX); source.values.len()],
             branches: HashMap::new(),
@@ -92,6 +97,7 @@ impl<'a> Folder<'a> {
                     self.values.builder.effect(Op::Report { failed, lanes, fault });
                 }
             }
+            Op::LeaveIfFaulted if !self.has_reports => {}
             Op::Store { access, .. } if access.lanes.is_some_and(|lanes| self.is_dead(lanes.live)) => {}
             op if op.is_pure() => {
                 let copy = self.values.pure(op, self.source.type_of(inst.results[0]));

@@ -149,5 +149,5 @@ impl Values {
 
 fn commutes(op: BinaryOp) -> bool {
     use BinaryOp::*;
-    matches!(op, Add | Mul | And | Or | Xor | Min | Max | SaturatingAdd)
+    matches!(op, Add | Mul | And | Or | Xor | Min | Max | Minimum | Maximum | SaturatingAdd)
 }

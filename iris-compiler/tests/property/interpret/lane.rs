@@ -48,7 +48,10 @@ impl Lane {
             return deciding;
         }
         let is_zero = |lane: Lane| scalar.is_float() && number::to_f64(scalar, lane.bits) == 0.0;
-        let either_zero = matches!(op, BinaryOp::Min | BinaryOp::Max) && is_zero(a) && is_zero(b) && a != b;
+        let either_zero = matches!(op, BinaryOp::Min | BinaryOp::Max | BinaryOp::Minimum | BinaryOp::Maximum)
+            && is_zero(a)
+            && is_zero(b)
+            && a != b;
         match number::binary(op, scalar, a.bits, b.bits) {
             Some(bits) => Self::computed(scalar, bits, &[a, b]).unless(either_zero),
             None => Self::unspecified(scalar),

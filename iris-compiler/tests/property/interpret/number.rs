@@ -4,6 +4,8 @@ use half::{bf16, f16};
 use iris_compiler::ir::{BinaryOp, Comparison, Scalar, UnaryOp};
 use iris_compiler::math;
 
+use crate::rounding::{nearest, sticky};
+
 /// Evaluates `$body` with `$T` as the Rust type of the integer type `$scalar`.
 macro_rules! with_integer {
     ($scalar:expr, $T:ident => $body:expr) => {
@@ -45,8 +47,8 @@ pub fn to_f64(scalar: Scalar, bits: u128) -> f64 {
 
 pub fn from_f64(scalar: Scalar, value: f64) -> u128 {
     match scalar {
-        Scalar::F16 => f16::from_f32(value as f32).to_bits().into(),
-        Scalar::BF16 => bf16::from_f32(value as f32).to_bits().into(),
+        Scalar::F16 => f16::from_f32(nearest(value, 11, -24) as f32).to_bits().into(),
+        Scalar::BF16 => bf16::from_f32(nearest(value, 8, -133) as f32).to_bits().into(),
         Scalar::F32 => (value as f32).to_bits().into(),
         _ => value.to_bits().into(),
     }
@@ -92,8 +94,9 @@ pub fn binary(op: BinaryOp, scalar: Scalar, a: u128, b: u128) -> Option<u128> {
             Mul => a * b,
             Div => a / b,
             Rem => a % b,
-            Min => a.min(b),
-            Max => a.max(b),
+            Minimum | Maximum if a.is_nan() || b.is_nan() => a + b,
+            Min | Minimum => a.min(b),
+            Max | Maximum => a.max(b),
             Scale => a * (b / 2.0).floor().exp2() * (b / 2.0).ceil().exp2(),
             _ => unreachable!("{op:?} takes no floats"),
         }));
@@ -115,7 +118,7 @@ pub fn binary(op: BinaryOp, scalar: Scalar, a: u128, b: u128) -> Option<u128> {
             Max => a.max(b),
             SaturatingAdd => a.saturating_add(b),
             SaturatingSub => a.saturating_sub(b),
-            Scale => unreachable!("{op:?} takes no integers"),
+            Minimum | Maximum | Scale => unreachable!("{op:?} takes no integers"),
         };
         Some(result as u128)
     })
@@ -138,12 +141,16 @@ pub fn cast(from: Scalar, to: Scalar, a: u128) -> u128 {
             match to {
                 Scalar::Bool => ($value != $zero).into(),
                 Scalar::F64 => from_f64(to, $value as f64),
-                _ if to.is_float() => from_f64(to, ($value as f32).into()),
+                Scalar::F32 => from_f64(to, ($value as f32).into()),
                 _ => with_integer!(to, To => $value as To as u128),
             }
         };
     }
-    if from.is_float() {
+    if to.is_half() {
+        let signed =
+            || with_integer!(from, T => sticky((a as T).abs_diff(0) as u128).copysign(a as T as f64));
+        from_f64(to, if from.is_float() { to_f64(from, a) } else { signed() })
+    } else if from.is_float() {
         convert!(to_f64(from, a), 0.0)
     } else {
         with_integer!(from, T => convert!(a as T, 0))
