@@ -13,6 +13,13 @@ fn shows_devices_tools_and_settings() {
 }
 
 #[test]
+fn finds_and_runs_the_tools_where_sigchld_is_ignored() {
+    let mut command = std::process::Command::new("env");
+    command.args(["--ignore-signal=CHLD", env!("CARGO_BIN_EXE_iris"), "info"]);
+    assert_mentions(&stdout_of(&mut command), &["libLLVM", "linker"]);
+}
+
+#[test]
 fn a_bad_setting_is_named() {
     check_error(iris("info").env("IRIS_DEVICE", "tpu"), &["IRIS_DEVICE", "tpu", "cuda"]);
 }

@@ -8,6 +8,7 @@ use std::process::Command;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::locate::toolchain;
+use super::process;
 use crate::{Error, Result};
 
 /// A program that should be LLD.
@@ -44,7 +45,7 @@ impl Linker {
         let start = || -> io::Result<_> {
             let mut stdin = File::from(memfd_create("iris-object", MemfdFlags::CLOEXEC)?);
             stdin.write_all(input)?;
-            Command::new(&self.path).args(["-flavor", "gnu"]).args(arguments).stdin(stdin).output()
+            process::output(Command::new(&self.path).args(["-flavor", "gnu"]).args(arguments).stdin(stdin))
         };
         let output = start().map_err(|error| self.error(&format!("cannot run: {error}")))?;
         if !output.status.success() {

@@ -47,7 +47,7 @@ pub(super) fn toolchain() -> Result<&'static Toolchain, &'static str> {
 
 impl Toolchain {
     fn on_path() -> Result<Self, String> {
-        match Command::new("rustc").args(["--print", "sysroot"]).output() {
+        match super::process::output(Command::new("rustc").args(["--print", "sysroot"])) {
             Ok(output) if output.status.success() => {
                 Self::at(Path::new(String::from_utf8_lossy(&output.stdout).trim_end()))
             }

@@ -4,6 +4,7 @@ mod backend;
 mod library;
 mod link;
 mod locate;
+mod process;
 mod symbols;
 #[cfg(test)]
 mod tests;
