@@ -16,7 +16,7 @@ use crate::log::{self, History, Origin, Source, entry};
 use crate::race::Observer;
 use crate::tune::Choices;
 use crate::world::{self, Operation, Seat, World};
-use crate::{Result, Settings, Stream, WorldError};
+use crate::{Result, Settings, Stream, WorldError, encoding};
 
 /// Joins the world that this process's launcher started, with the settings of the environment.
 ///
@@ -199,7 +199,7 @@ impl Context {
 
     /// Gives every rank the `value` of `root`; the others' are ignored. Collective.
     ///
-    /// A value may take 1 MiB, serialised. This does not wait for queued kernels.
+    /// A value may take 8 MiB, serialised. This does not wait for queued kernels.
     #[entry(module = Collective, skip(value), fields(value = type_name::<T>()))]
     pub fn broadcast<T: Serialize + DeserializeOwned>(&self, value: T, root: Rank) -> Result<T> {
         let operation = Operation::new("broadcast").of(type_name::<T>()).rooted(root.index());
@@ -210,7 +210,7 @@ impl Context {
 
     /// Gives every rank the `value` of each, in order of rank. Collective.
     ///
-    /// A value may take 1 MiB, serialised. This does not wait for queued kernels.
+    /// A value may take 8 MiB, serialised. This does not wait for queued kernels.
     #[entry(module = Collective, skip(value), fields(value = type_name::<T>()))]
     pub fn all_gather<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<Vec<T>> {
         self.gather_values(Operation::new("all_gather").of(type_name::<T>()), value)
@@ -238,7 +238,7 @@ impl Context {
 
     /// The peers are about to wait for this value, so a failure is theirs too.
     fn encode<T: Serialize>(&self, value: &T) -> Result<Vec<u8>> {
-        postcard::to_stdvec(value).map_err(|error| self.world.fail(bad_value::<T>(error)))
+        encoding::encode(value).map_err(|error| self.world.fail(bad_value::<T>(error)))
     }
 
     pub(crate) fn world(&self) -> &World {
@@ -308,17 +308,11 @@ fn open(
 }
 
 fn decode<T: DeserializeOwned>(payload: &[u8]) -> Result<T> {
-    postcard::from_bytes(payload).map_err(|error| bad_value::<T>(error).into())
+    encoding::decode(payload).map_err(|error| bad_value::<T>(error).into())
 }
 
-fn bad_value<T>(error: postcard::Error) -> WorldError {
-    let cause = match error {
-        postcard::Error::WontImplement | postcard::Error::SerializeSeqLengthUnknown => {
-            "its shape depends on its data, as with `serde_json::Value` or `#[serde(flatten)]`; pass it as a string".into()
-        }
-        error => error.to_string(),
-    };
-    WorldError::Value { type_name: type_name::<T>().into(), cause }
+fn bad_value<T>(error: encoding::Error) -> WorldError {
+    WorldError::Value { type_name: type_name::<T>().into(), cause: error.to_string() }
 }
 
 impl Queue for Context {

@@ -9,6 +9,7 @@ pub mod bundle;
 pub mod compiler;
 mod context;
 pub mod device;
+mod encoding;
 mod error;
 mod heap;
 pub mod kernel;

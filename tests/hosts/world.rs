@@ -35,9 +35,9 @@ fn values_reach_every_rank() {
         for root in ctx.ranks() {
             assert_eq!(ctx.broadcast(text(ctx.rank()), root)?, text(root));
         }
-        let too_long = "x".repeat(if ctx.rank().index() == 3 { 1 << 20 } else { 1 });
-        assert_refused(ctx.all_gather(too_long), &["rank 3's value takes 1048579 bytes"]);
-        let longest = "y".repeat((1 << 20) - 3);
+        let too_long = "x".repeat(if ctx.rank().index() == 3 { 8 << 20 } else { 1 });
+        assert_refused(ctx.all_gather(too_long), &["rank 3's value takes 8388614 bytes"]);
+        let longest = "y".repeat((8 << 20) - 6);
         assert_eq!(ctx.broadcast(longest.clone(), Rank::new(1))?, longest);
         ctx.barrier()
     });

@@ -67,15 +67,26 @@ fn values_of_uneven_length_are_gathered_whole(ctx: &Context) -> Result<()> {
 
 #[iris::test(ranks = [3])]
 fn a_value_past_the_limit_is_refused_on_every_rank(ctx: &Context) -> Result<()> {
-    let text = "x".repeat(if ctx.rank().index() == 1 { 2 << 20 } else { 1 });
-    assert_refused(ctx.all_gather(text), &["rank 1's value", "1048576", "buffer"]);
+    let text = "x".repeat(if ctx.rank().index() == 1 { 9 << 20 } else { 1 });
+    assert_refused(ctx.all_gather(text), &["rank 1's value", "8388608", "buffer"]);
     assert_eq!(ctx.all_gather(7_u8)?, [7; 3]);
     Ok(())
 }
 
 #[iris::test(ranks = [2])]
-fn a_value_whose_shape_depends_on_its_data_is_refused_with_the_remedy(ctx: &Context) -> Result<()> {
-    assert_refused(ctx.all_gather(serde_json::json!({ "a": 1 })), &["serde_json", "as a string"]);
+fn a_value_whose_shape_depends_on_its_data_arrives_whole(ctx: &Context) -> Result<()> {
+    #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+    struct Plan {
+        #[serde(skip_serializing_if = "Option::is_none")]
+        seed: Option<u8>,
+        step: u8,
+        sizes: Vec<u8>,
+    }
+
+    let plan = Plan { seed: None, step: 0, sizes: vec![2, 4, 8] };
+    assert_eq!(ctx.broadcast(plan.clone(), ctx.ranks().last().unwrap())?, plan);
+    let value = |rank: usize| serde_json::json!({ "rank": [rank, null] });
+    assert_eq!(ctx.all_gather(value(ctx.rank().index()))?, [value(0), value(1)]);
     ctx.barrier()
 }
 

@@ -16,7 +16,7 @@ use crate::device::Device;
 use crate::race::Holder;
 
 /// The most bytes that one rank may give to a host collective.
-pub(crate) const MAX_PAYLOAD: usize = 1 << 20;
+pub(crate) const MAX_PAYLOAD: usize = 8 << 20;
 
 /// A few microseconds: enough for a peer on another core, and little to waste when the peer needs this core.
 const SPINS: u32 = 128;
