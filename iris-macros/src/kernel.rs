@@ -145,7 +145,7 @@ fn instantiate(signature: &Signature, parameters: &[Parameter]) -> TokenStream {
     let comptime: Vec<_> = parameters.iter().filter(|parameter| parameter.is_comptime).collect();
     let inputs = comptime.iter().map(|Parameter { name, ty, .. }| quote!(#name: #ty));
     let key = comptime.iter().fold(quote!(()), |rest, Parameter { name, ty, .. }| {
-        quote_spanned!(ty.span()=> (::iris::stage::Comptime::new(#name), #rest))
+        quote_spanned!(ty.span()=> (::iris::stage::Comptime::new(#name).key(), #rest))
     });
     let named = comptime.iter().map(|Parameter { name, .. }| (name.to_string(), quote!(#name)));
     let shown = generic_arguments(signature).chain(named).map(|(name, value)| quote!((#name, &#value)));
@@ -164,6 +164,8 @@ fn instantiate(signature: &Signature, parameters: &[Parameter]) -> TokenStream {
         (quote_spanned!(name.span()=> ::core::file!()), quote_spanned!(name.span()=> ::core::line!()));
     quote! {
         fn kernel #generics(#(#inputs),*) -> ::iris::Result<&'static ::iris::kernel::Kernel> #conditions {
+            #[allow(unused_imports)]
+            use ::iris::stage::WithoutEq as _;
             static INSTANCES: ::iris::stage::Instances = ::iris::stage::Instances::new(#text, #file, #line);
             INSTANCES.get(
                 #key,

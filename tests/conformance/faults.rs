@@ -42,6 +42,9 @@ faults! {
     updated(data, signals) { atomic(data.indexed(iota::<u8, 5>())).fetch_add(1); } => "index 4 is out";
     sliced(data, signals) { data.slice(2..9)[0] = 1; } => "a slice ending at 9 does not fit a view of length 4";
     reshaped(data, signals) { data.matrix(1 << 32, 1 << 32)[(5, 5)] = 1; } => "does not fit a view of length 4";
+    before_start(data, signals) { store(data.tile(0), load(data.tile::<4>(program_id().wrapping_sub(1)))); } => "a tile starts at -1, before its view";
+    above_first_row(data, signals) { store(data.matrix(2, 2).tile::<4, 2>(-data[3] as usize, 0), 1); } => "a tile starts at -3";
+    left_of_first_column(data, signals) { store(data.matrix(2, 2).tile::<2, 2>(0, usize::MAX), 1); } => "a tile starts at -1";
     peer(data, signals) { put(data.tile::<4>(0), data.tile(0), Rank::new(256)); } => "rank 256 is out of range for a world of 1";
     slot(data, signals) { signal_add(signals.at(2), 1, rank()); } => "signal slot 2 is out of range for 2 slots";
     overrun(data, signals) { put(data.tile::<8>(0), data.tile(1), rank()); } => "has 4 elements but the destination has room for 3";
@@ -105,56 +108,6 @@ fn overflow_wraps_but_a_debug_reference_reports_it(ctx: &Context) -> Result<()> 
     Ok(())
 }
 
-/// A host function that takes a device function's name, and calls it, gets past the macro's check.
-mod kept_view {
-    use std::sync::Mutex;
-
-    use iris::lang::Place;
-
-    use super::*;
-
-    static KEPT: Mutex<Option<Place<u32>>> = Mutex::new(None);
-
-    fn load(place: Place<u32>) -> u32 {
-        *KEPT.lock().unwrap() = Some(place);
-        iris::prelude::load(place)
-    }
-
-    fn kept() -> Place<u32> {
-        KEPT.lock().unwrap().unwrap()
-    }
-
-    #[iris_kernel]
-    fn keep(data: View<u32>) {
-        data[1] = load(data.at(0));
-    }
-
-    #[iris_kernel]
-    fn reuse(#[comptime] case: u8) {
-        let place = comptime!(kept());
-        match case {
-            0 => store(place, 7),
-            1 => _ = iris::prelude::load(place),
-            2 => _ = atomic(place).fetch_add(7),
-            _ => _ = watch(place, Comparison::Eq, 0),
-        }
-    }
-
-    macro_rules! refused {
-        ($($name:ident $case:literal)*) => {$(
-            #[iris::test(ranks = [1], devices = all)]
-            fn $name(ctx: &Context) -> Result<()> {
-                keep::launch(ctx, 1, &ctx.zeros::<u32>(2)?)?;
-                ctx.synchronize()?;
-                let error = reuse::launch(ctx, 1, $case).and_then(|()| ctx.synchronize()).unwrap_err();
-                assert!(error.to_string().contains("host code has kept it from another"), "{error}");
-                Ok(())
-            }
-        )*};
-    }
-    refused!(is_not_stored_to 0 is_not_loaded 1 is_not_updated 2 is_not_watched 3);
-}
-
 mod queued_launches {
     use std::time::Duration;
 
@@ -216,5 +169,94 @@ mod queued_launches {
         let error = outcome.expect_err("the receiver took a signal that was queued behind the fault");
         assert!(error.to_string().contains("index 9 is out of range"), "{error}");
         Ok(())
+    }
+}
+
+mod releases {
+    use super::*;
+
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    enum Mistake {
+        Index,
+        Division,
+        Assertion,
+        Overrun,
+    }
+
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    enum Announcement {
+        Signal,
+        Store,
+        Fence,
+    }
+
+    /// Only the last lane of a large tile faults, so on a GPU it is not the thread that releases.
+    #[iris_kernel]
+    fn send(
+        data: Symmetric<i32>,
+        flag: Symmetric<u64>,
+        signals: Signals,
+        #[comptime] case: (Mistake, Announcement),
+    ) {
+        let (lanes, theirs) = (iota::<i32, 1024>(), data.on(next_rank()).tile::<1024>(0));
+        match case.0 {
+            Mistake::Index => store(theirs, gather(data, lanes + 1)),
+            Mistake::Division => store(theirs, 5 / (lanes - 1023)),
+            Mistake::Assertion => assert!(lanes.lt(1023)),
+            Mistake::Overrun => put(data.tile::<1024>(0), data.tile(1), next_rank()),
+        }
+        let flag = atomic(flag.on(next_rank()).at(0));
+        match case.1 {
+            Announcement::Signal => signal_add(signals.at(0), 1, next_rank()),
+            Announcement::Store => flag.store(1),
+            Announcement::Fence => {
+                fence(Release, Scope::System);
+                flag.ordering(Relaxed).store(1);
+            }
+        }
+    }
+
+    #[iris_kernel]
+    fn receive(flag: Symmetric<u64>, signals: Signals, #[comptime] announcement: Announcement) {
+        match announcement {
+            Announcement::Signal => wait(signals.at(0), 1),
+            _ => _ = watch(flag.at(0), Comparison::Eq, 1),
+        }
+    }
+
+    fn check(ctx: &Context, case: (Mistake, Announcement)) -> Result<()> {
+        let (data, flag, signals) = (ctx.zeros::<i32>(1024)?, ctx.zeros::<u64>(1)?, ctx.signals(1)?);
+        ctx.default_stream().prepare(send::kernel(case)?)?;
+        ctx.default_stream().prepare(receive::kernel(case.1)?)?;
+        // The sender may already have faulted when a peer's barrier returns.
+        let outcome = ctx.barrier().and_then(|()| {
+            if ctx.rank().index() == 0 {
+                send::launch(ctx, 1, &data, &flag, &signals, case)?;
+                // Reporting the fault at once would end the receiver's wait before a wrong release could.
+                std::thread::sleep(std::time::Duration::from_millis(100));
+            } else {
+                receive::launch(ctx, 1, &flag, &signals, case.1)?;
+            }
+            ctx.synchronize()
+        });
+        let error = outcome.expect_err("the receiver was told that the data is ready");
+        assert!(error.to_string().contains("`send` faulted"), "{error}");
+        Ok(())
+    }
+
+    macro_rules! withheld {
+        ($($name:ident: $mistake:ident, $announcement:ident;)*) => {$(
+            #[iris::test(ranks = [2], devices = all)]
+            fn $name(ctx: &Context) -> Result<()> {
+                check(ctx, (Mistake::$mistake, Announcement::$announcement))
+            }
+        )*};
+    }
+
+    withheld! {
+        no_signal_follows_a_bad_index: Index, Signal;
+        no_signal_follows_an_overrun: Overrun, Signal;
+        no_flag_follows_a_division_by_zero: Division, Store;
+        no_fence_follows_a_failed_assertion: Assertion, Fence;
     }
 }

@@ -2,11 +2,16 @@
 
 mod aliasing;
 mod atomics;
+mod comptime;
 mod control_flow;
 mod faults;
 mod functions;
+mod host_code;
+mod layers;
 mod lints;
 mod matrices;
+mod numbers;
+mod ragged;
 mod scalars;
 mod signals;
 mod tiles;

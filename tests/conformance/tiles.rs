@@ -31,7 +31,7 @@ fn dead_lanes_neither_fault_nor_are_stored(ctx: &Context) -> Result<()> {
     let expected = [
         [4, -3, -1, 0, 4, X, X, X],
         [9, -7, 5, 2, 32, X, X, X],
-        [23, -9, 3, 15, 75, X, X, X],
+        [23, -9, 3, 15, 75, 3, X, X],
         [9, -7, 0, 0, 0, X, X, X],
         [9, 7, 5, 5, 30, 5, -1, -1],
         [4, -3, X, 0, 15, X, X, X],

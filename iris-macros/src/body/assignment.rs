@@ -3,7 +3,7 @@
 use proc_macro2::TokenStream;
 use quote::{format_ident, quote, quote_spanned};
 use syn::visit::Visit;
-use syn::{Expr, ExprAssign, ExprBinary, Result, parse_quote};
+use syn::{Expr, ExprAssign, ExprBinary, ExprField, Result, parse_quote};
 
 use super::expression::element_call;
 use super::operator::{can_fault, division_check, is_compound, operation_name};
@@ -23,23 +23,31 @@ impl Translator {
         let Expr::Assign(ExprAssign { left, eq_token, right, .. }) = expression else {
             return self.expression(expression);
         };
-        if let Expr::Index(indexing) = &**left {
+        if let Expr::Index(indexing) = without_groups(left) {
             *expression = element_call("write_element", indexing, Some(right));
             return self.expression(expression);
         }
         let Twin { tokens, source, .. } = self.expression(right)?;
         // `(a, b) = (b, a)` must read both before it writes either.
         let held = self.new_register();
-        let writes = self.write(left, &Source::Register(held))?;
-        Ok(Twin::effect(
-            quote!({ #left #eq_token #tokens; ::iris::stage::bind(#held, "", &#source); #writes }),
-        ))
+        let (first, writes) = (self.assigned.len(), self.write(left, &Source::Register(held))?);
+        let twin = quote!({ #left #eq_token #tokens; ::iris::stage::bind(#held, "", &#source); #writes });
+        self.follow(expression, first);
+        Ok(Twin::effect(twin))
+    }
+
+    /// Makes the plain function tell the companions of the variables that `assignment` writes.
+    fn follow(&self, assignment: &mut Expr, first: usize) {
+        let (extent, after) = (Extent::of(assignment), self.after_assignments(first));
+        if !after.is_empty() {
+            *assignment = Expr::Verbatim(extent.cover(quote!({ #assignment; #after })));
+        }
     }
 
     pub(super) fn compound_assignment(&mut self, expression: &mut Expr) -> Result<Twin> {
         let extent = Extent::of(expression);
         let Expr::Binary(binary) = expression else { return self.expression(expression) };
-        if let Expr::Index(_) = &*binary.left {
+        if let Expr::Index(_) = without_groups(&binary.left) {
             *expression = update_element(binary);
             return self.expression(expression);
         }
@@ -48,7 +56,7 @@ impl Translator {
         let (variable, value) = Extent::of(right).operand(1);
         let Twin { tokens, source, .. } = self.expression(right)?;
         let (current, result) = (self.expression(left)?.source, self.new_register());
-        let write = self.write(left, &Source::Register(result))?;
+        let (first, write) = (self.assigned.len(), self.write(left, &Source::Register(result))?);
         let name = format_ident!("{}", operation_name(*op));
         let record = quote_spanned! {extent.first=>
             ::iris::stage::update(::iris::stage::Operation::#name, #result, &[#current, #source], (#left, #value));
@@ -59,6 +67,7 @@ impl Translator {
             *expression =
                 Expr::Verbatim(quote!(match (#right,) { mut #variable => { #check #left #op #value; } }));
         }
+        self.follow(expression, first);
         Ok(Twin::effect(twin))
     }
 
@@ -76,17 +85,22 @@ impl Translator {
                 let Slot { register, name, path } = self.slot(target)?;
                 self.assigned.push(register);
                 let span = Extent::of(target).first;
+                let owner = match without_groups(target) {
+                    Expr::Field(ExprField { base, .. }) => {
+                        let source = self.expression(&mut base.clone())?.source;
+                        Some(quote_spanned!(span=> ::iris::stage::expect_type(&#source, &#base);))
+                    }
+                    _ => None,
+                };
                 Ok(
-                    quote_spanned!(span=> ::iris::stage::assign(#register, #name, &[#(#path),*], &#source, &#target);),
+                    quote_spanned!(span=> #owner ::iris::stage::assign(#register, #name, &[#(#path),*], &#source, &#target);),
                 )
             }
         }
     }
 
     fn slot(&self, target: &Expr) -> Result<Slot> {
-        match target {
-            Expr::Paren(inner) => self.slot(&inner.expr),
-            Expr::Group(inner) => self.slot(&inner.expr),
+        match without_groups(target) {
             Expr::Field(field) => {
                 let mut slot = self.slot(&field.base)?;
                 slot.path.push(member_name(&field.member));
@@ -112,15 +126,25 @@ impl Translator {
     }
 }
 
-/// `view[i] += x` as a load, the operation and a store, with `i` evaluated once.
+fn without_groups(expression: &Expr) -> &Expr {
+    match expression {
+        Expr::Paren(inner) => without_groups(&inner.expr),
+        Expr::Group(inner) => without_groups(&inner.expr),
+        other => other,
+    }
+}
+
+/// `view[i] += x` as a load, the operation and a store. As in Rust, `x`, `view` and `i` are evaluated once, in that
+/// order.
 fn update_element(ExprBinary { left, op, right, .. }: &ExprBinary) -> Expr {
-    let Expr::Index(indexing) = &**left else { return (**left).clone() };
-    let (index, first) = (&indexing.index, Extent::of(left).first);
-    let [operand, position, element] =
-        ["operand", "position", "element"].map(|name| format_ident!("__{name}", span = first));
-    let indexing = syn::ExprIndex { index: parse_quote!(#position), ..indexing.clone() };
+    let Expr::Index(indexing) = without_groups(left) else { return (**left).clone() };
+    let (base, index, first) = (&indexing.expr, &indexing.index, Extent::of(left).first);
+    let [operand, view, position, element] =
+        ["operand", "view", "position", "element"].map(|name| format_ident!("__{name}", span = first));
+    let indexing =
+        syn::ExprIndex { expr: parse_quote!(#view), index: parse_quote!(#position), ..indexing.clone() };
     parse_quote!({
-        let (#operand, #position) = (#right, #index);
+        let (#operand, #view, #position) = (#right, #base, #index);
         let mut #element = #indexing;
         #element #op #operand;
         #indexing = #element;

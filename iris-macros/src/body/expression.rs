@@ -122,7 +122,9 @@ impl Translator {
             **others = rest.source;
             twin.constant &= rest.constant;
         }
-        Ok(twin)
+        let (register, Twin { tokens, source, .. }) = (self.new_register(), &twin);
+        let tokens = Extent::of(path).cover(quote!(::iris::stage::construct(#register, &#source, #tokens)));
+        Ok(Twin { tokens, source: Source::Register(register), ..twin })
     }
 
     fn range(&mut self, range: &mut ExprRange) -> Result<Twin> {
@@ -192,7 +194,8 @@ pub(super) fn element_call(function: &str, indexing: &ExprIndex, value: Option<&
     let (Extent { first, last }, base, index) = (Extent::of(indexing), &indexing.expr, &indexing.index);
     let function = syn::Ident::new(function, first);
     let path = quote::quote_spanned!(first=> ::iris::stage::#function);
-    let arguments = delimited(Delimiter::Parenthesis, last, quote!(#base, #index, #value));
+    let value = value.into_iter();
+    let arguments = delimited(Delimiter::Parenthesis, last, quote!(#(#value,)* #base, #index));
     syn::parse_quote!(#path #arguments)
 }
 

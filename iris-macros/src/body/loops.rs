@@ -12,8 +12,10 @@ impl Translator {
     pub(super) fn endless_loop(&mut self, repeat: &mut ExprLoop, demand: Demand) -> Result<Twin> {
         let extent = Extent::of(repeat);
         let (target, exit, round) = self.loop_target(&repeat.label, demand);
+        let first = self.assigned.len();
         let (assigned, region, body, is_left) =
             self.inside(target, |this| this.block(&mut repeat.body, Demand::Effect))?;
+        repeat.body.stmts.splice(..0, self.start_of_round(first));
         let (open, body) = (open_loop(extent, exit, round, &assigned), body.tokens);
         let construct = quote!(#open #region: #body ::iris::stage::close_loop(););
         Ok(self.conclude(construct, exit, extent, demand, !is_left))
@@ -22,11 +24,16 @@ impl Translator {
     pub(super) fn while_loop(&mut self, repeat: &mut ExprWhile) -> Result<Twin> {
         let extent = Extent::of(repeat);
         let (target, exit, round) = self.loop_target(&repeat.label, Demand::Effect);
+        let first = self.assigned.len();
         let (assigned, region, body, _) = self.inside(target, |this| {
             let (preamble, Twin { tokens, source, .. }) = this.with_preamble(|this| this.expression(&mut repeat.cond))?;
             let body = this.block(&mut repeat.body, Demand::Effect)?.tokens;
             Ok(quote!(#preamble ::iris::stage::jump_unless(#exit, &#source, if #tokens { true } else { false }); #body))
         })?;
+        let (start, condition) = (self.start_of_round(first), &repeat.cond);
+        if !start.is_empty() {
+            *repeat.cond = Expr::Verbatim(quote!({ #(#start)* #condition }));
+        }
         let open = open_loop(extent, exit, round, &assigned);
         Ok(Twin::effect(quote!({ #open #region: { #body } ::iris::stage::close_loop(); })))
     }
@@ -45,10 +52,14 @@ impl Translator {
         check_step(&mut repeat.expr);
 
         let (target, exit, round) = self.loop_target(&repeat.label, Demand::Effect);
+        let (first, outer) = (self.assigned.len(), self.variables.len());
         let (assigned, region, (bindings, body), _) = self.inside(target, |this| {
             let bindings = this.bind(&repeat.pat, &Source::Register(item), false)?;
-            Ok((bindings, this.block(&mut repeat.body, Demand::Effect)?.tokens))
+            let body = this.block(&mut repeat.body, Demand::Effect)?.tokens;
+            repeat.body.stmts.splice(..0, this.companions(outer..this.variables.len()));
+            Ok((bindings, body))
         })?;
+        repeat.body.stmts.splice(..0, self.start_of_round(first));
         let (pattern, [before_step, after_step]) = (&repeat.pat, reversed);
         let header = quote! {
             &::iris::stage::ForLoop {
@@ -65,14 +76,17 @@ impl Translator {
     fn unrolled_loop(&mut self, repeat: &mut ExprForLoop) -> Result<Twin> {
         self.expression(&mut repeat.expr)?;
         let (target, exit, round) = self.loop_target(&repeat.label, Demand::Effect);
+        let first = self.assigned.len();
         let (assigned, region, body, _) = self.inside(target, |this| {
             this.comptime_pattern(&repeat.pat)?;
             Ok(this.block(&mut repeat.body, Demand::Effect)?.tokens)
         })?;
+        repeat.body.stmts.splice(..0, self.start_of_round(first));
         let ExprForLoop { pat, expr, .. } = repeat;
         Ok(Twin::effect(quote!({
             ::iris::stage::open_scope(#exit, #assigned);
             for #pat in #expr {
+                ::iris::stage::start_round(#assigned);
                 ::iris::stage::open_scope(#round, #assigned);
                 #region: #body
                 ::iris::stage::close_scope();

@@ -15,6 +15,7 @@ mod operator;
 mod source;
 mod spans;
 mod statement;
+mod variables;
 mod vocabulary;
 
 use std::collections::BTreeSet;
@@ -25,6 +26,7 @@ use syn::spanned::Spanned;
 use syn::{Block, Error, FnArg, Ident, Label, Lifetime, Result, ReturnType, Signature, parse_quote};
 
 use source::{Register, Source};
+use variables::VariableKind;
 pub use vocabulary::{associated_marker, method_marker};
 
 /// Rewrites `body` so that it records IR when a kernel that is being staged calls it, and else runs as written.
@@ -33,6 +35,7 @@ pub fn add_twin(signature: &Signature, comptime: &[bool], body: &mut Block) -> R
     let mut translator = Translator::default();
     let parameters = translator.parameters(signature, comptime)?;
     let twin = translator.function_body(signature, body)?;
+    body.stmts.splice(..0, translator.companions(0..translator.variables.len()));
     let markers = translator.method_markers();
     let (name, inputs) = (signature.ident.to_string(), signature.inputs.len());
     let registers = translator.registers;
@@ -90,6 +93,7 @@ struct Variable {
     name: Ident,
     /// `None` for a comptime value.
     register: Option<Register>,
+    kind: VariableKind,
 }
 
 /// A construct that `break`, `continue` or `return` can leave.
@@ -154,6 +158,9 @@ impl Translator {
             if is_comptime {
                 let name = pattern.to_token_stream().to_string();
                 bindings.extend(quote!(::iris::stage::require_comptime(#index, #name);));
+            }
+            if let syn::Pat::Ident(syn::PatIdent { ident, .. }) = &pattern {
+                bindings.extend(quote!(::iris::stage::expect_type(&#source, &#ident);));
             }
             bindings.extend(self.bind(&pattern, &source, is_comptime)?);
         }

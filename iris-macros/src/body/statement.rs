@@ -5,7 +5,7 @@ use quote::{ToTokens, quote, quote_spanned};
 use syn::{Attribute, Block, Expr, ExprMacro, Local, Pat, Result, Stmt};
 
 use super::source::{Source, member_name};
-use super::{Demand, Translator, Twin, Variable, unsupported};
+use super::{Demand, Translator, Twin, Variable, VariableKind, unsupported};
 
 impl Translator {
     pub(super) fn block(&mut self, block: &mut Block, demand: Demand) -> Result<Twin> {
@@ -21,14 +21,18 @@ impl Translator {
     ) -> Result<Twin> {
         self.scoped(|this| {
             let mut whole = Twin { constant: true, ..Twin::effect(TokenStream::new()) };
-            let count = block.stmts.len();
+            let (count, mut declared) = (block.stmts.len(), Vec::new());
             for (index, statement) in block.stmts.iter_mut().enumerate() {
                 let demand = if index + 1 == count { demand } else { Demand::Effect };
-                let twin = this.statement(statement, demand)?;
+                let (earlier, twin) = (this.variables.len(), this.statement(statement, demand)?);
+                declared.push(earlier..this.variables.len());
                 whole.tokens.extend(twin.tokens);
                 whole.source = twin.source;
                 whole.constant &= twin.constant;
                 whole.diverges |= twin.diverges;
+            }
+            for (index, variables) in declared.into_iter().enumerate().rev() {
+                block.stmts.splice(index + 1..index + 1, this.companions(variables));
             }
             let mut statements = first(&whole.source);
             statements.extend(whole.tokens);
@@ -83,15 +87,17 @@ impl Translator {
             Pat::Type(typed) => (&*typed.pat, Some(&typed.ty)),
             plain => (plain, None),
         };
-        let Pat::Ident(syn::PatIdent { ident, .. }) = inner else {
+        let Pat::Ident(syn::PatIdent { ident, mutability, .. }) = inner else {
             return Err(unsupported(pattern, "a pattern with no value", "declare each variable by itself"));
         };
-        let register = Some(self.new_register());
-        self.variables.push(Variable { name: ident.clone(), register });
+        let register = self.new_register();
+        let kind = mutability.map_or(VariableKind::Immutable, |_| VariableKind::MutableWithoutValue);
+        self.variables.push(Variable { name: ident.clone(), register: Some(register), kind });
         let annotation = annotation.map(|ty| quote!(: #ty));
-        Ok(Twin::effect(
-            quote_spanned!(ident.span()=> let mut #ident #annotation = ::iris::stage::Data::dummy();),
-        ))
+        Ok(Twin::effect(quote_spanned!(ident.span()=>
+            let mut #ident #annotation = ::iris::stage::Data::dummy();
+            ::iris::stage::bind(#register, "", &::iris::stage::Source::Known);
+        )))
     }
 
     /// Declares the variables of `pattern`, and gives the statements that fill their registers.
@@ -126,12 +132,13 @@ impl Translator {
                 let name = &variable.ident;
                 let is_mutable = variable.mutability.is_some();
                 let register = (is_mutable || !is_comptime).then(|| self.new_register());
-                self.variables.push(Variable { name: name.clone(), register });
+                let kind = if is_mutable { VariableKind::Mutable } else { VariableKind::Immutable };
+                self.variables.push(Variable { name: name.clone(), register, kind });
                 let text = name.to_string();
                 let mut bindings = match register {
                     None => TokenStream::new(),
                     Some(register) if is_mutable => {
-                        quote_spanned!(name.span()=> ::iris::stage::assign(#register, #text, &[], &#source, &#name);)
+                        quote_spanned!(name.span()=> ::iris::stage::declare(#register, #text, &#source, &#name);)
                     }
                     Some(register) => quote!(::iris::stage::bind(#register, #text, &#source);),
                 };

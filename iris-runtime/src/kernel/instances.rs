@@ -2,17 +2,16 @@
 
 use std::any::{Any, type_name};
 use std::fmt::{self, Debug};
+use std::iter;
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::thread;
 
-use half::{bf16, f16};
 use iris_compiler::ir::{Builder, Location};
 
 use super::parameter::Supply;
 use super::{Kernel, KernelError, STACK_BYTES};
-use crate::lang::Element;
 use crate::log::Variant;
 use crate::stage::{Staged, record_kernel};
 use crate::{Result, log};
@@ -99,6 +98,14 @@ impl Instances {
         let (location, variant) = (Location { file: self.file.into(), line: self.line }, key.variant());
         let definition = Definition { name: self.name, location, specialization, function };
         let Staged { ir, needs_cooperation, spins } = definition.stage(variant)?;
+        // Some keys cannot tell that they are the same, such as two that hold a NaN. Their kernels can.
+        let mut instances = iter::successors(self.first.get(), |instance| instance.next.get());
+        let ty = (&*key as &dyn Any).type_id();
+        if let Some(same) = instances.find(|other| {
+            (*other.key).type_id() == ty && other.kernel.variant.0 == variant.0 && other.kernel.ir == ir
+        }) {
+            return Ok(&same.kernel);
+        }
         let kernel =
             Kernel { id: COUNT.fetch_add(1, Relaxed), ir, variant, needs_cooperation, spins, definition };
         Ok(&link.get_or_init(|| Box::new(Instance { key, kernel, next: Link::new() })).kernel)
@@ -156,33 +163,6 @@ impl Definition {
             cause,
         })?;
         Ok(Staged { ir: log::finish_staging(staged.ir, variant), ..staged })
-    }
-}
-
-/// A comptime value as a key. Floats compare by their bits: -0.0 is another kernel than 0.0, and NaN is one kernel.
-#[doc(hidden)]
-pub struct Comptime<T>(T);
-
-impl<T: Copy + PartialEq + Debug + Send + Sync + 'static> Comptime<T> {
-    #[inline]
-    pub fn new(value: T) -> Self {
-        Self(value)
-    }
-}
-
-impl<T: PartialEq + 'static> PartialEq for Comptime<T> {
-    #[inline]
-    fn eq(&self, other: &Self) -> bool {
-        #[inline]
-        fn same_bits<F: Element>(left: &dyn Any, right: &dyn Any) -> Option<bool> {
-            Some(left.downcast_ref::<F>()?.to_raw() == right.downcast_ref::<F>()?.to_raw())
-        }
-        let (left, right) = (&self.0, &other.0);
-        same_bits::<f32>(left, right)
-            .or_else(|| same_bits::<f64>(left, right))
-            .or_else(|| same_bits::<f16>(left, right))
-            .or_else(|| same_bits::<bf16>(left, right))
-            .unwrap_or_else(|| left == right)
     }
 }
 

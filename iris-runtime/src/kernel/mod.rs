@@ -1,5 +1,6 @@
 //! Kernels as the host sees them: their instantiations, grids, arguments and launches.
 
+mod comptime;
 mod grid;
 mod instances;
 mod parameter;
@@ -26,8 +27,9 @@ use crate::{DeviceKind, Result, Settings, log};
 
 /// What the expansion of `#[iris_kernel]` uses.
 pub(crate) mod expansion {
+    pub use super::comptime::{Comptime, WithoutEq};
     pub use super::grid::Extents;
-    pub use super::instances::{Comptime, Instances, TypeName, specialization};
+    pub use super::instances::{Instances, TypeName, specialization};
     pub use super::parameter::{Passing, Supply, Words, passing};
     pub use super::spin::Rounds;
 }

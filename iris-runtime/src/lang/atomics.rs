@@ -8,16 +8,18 @@ use half::{bf16, f16};
 use iris_compiler::ir::{AtomicOp, Op, Ordering, Value};
 use iris_macros::{iris_fn, primitive};
 
+use super::history::History;
 use super::markers::{Form, Plain};
 use super::math::{greater, lesser};
 use super::memory::{Address, live_in, note_read};
+use super::operand::{edges, with_history};
 use super::place::Site;
 use super::sealed::Bits;
 use super::{Broadcast, Integer, Number, Operand, Place, Scope};
 use crate::kernel::reference::{self, Program};
 use crate::kernel::spin;
 use crate::race::{self, Effect};
-use crate::stage::{Lanes, Node, Recorder, staged};
+use crate::stage::{Extent, IntoNode, Lanes, Node, Recorder, staged};
 
 /// Atomic operations on each live lane of `place`, which may be on another rank. Unless told otherwise they
 /// acquire and release, at [`Scope::System`], which is right between ranks.
@@ -260,7 +262,7 @@ fn update_lanes<V: Operand<Element: Number>, O: Operand<Element = usize>>(
     (update, ordering, scope): (Update, Ordering, Scope),
 ) -> V {
     staged!(|recorder, base, offsets, selection, first, second| {
-        let extent = recorder.selected(selection);
+        let extent = recorder.selected(selection).map(Extent::loaded);
         let (access, ty) = recorder.access(V::ELEMENT, base, offsets, extent);
         record_release(recorder, ordering);
         let op = Op::Atomic { access, op: update.op(first.data, second.data), ordering, scope };
@@ -269,7 +271,7 @@ fn update_lanes<V: Operand<Element: Number>, O: Operand<Element = usize>>(
                 recorder.builder.effect(op);
                 Node::Known
             }
-            _ => Lanes { data: recorder.builder.value(op, ty), extent }.into(),
+            _ => Lanes { data: recorder.builder.value(op, ty), extent }.into_node(recorder),
         }
     });
     check_release(ordering);
@@ -310,7 +312,7 @@ fn update_lanes<V: Operand<Element: Number>, O: Operand<Element = usize>>(
         })
     });
     note_read(&old);
-    old
+    with_history(old, |history| *history = History::loaded(edges(&selection)))
 }
 
 /// A type with atomic addition: a 32- or 64-bit integer, or any float.

@@ -2,11 +2,12 @@
 
 use std::panic::Location;
 
-use iris_compiler::ir::{Cause, Description};
+use iris_compiler::ir::{Cause, Comparison, Description, UnaryOp};
 use iris_macros::primitive;
 
 use super::Operand;
 use super::markers::Form;
+use super::operand::padding;
 use crate::kernel::reference;
 use crate::stage::{Computed, Lanes, end_program, is_staging, staged, with_recorder};
 
@@ -21,6 +22,22 @@ pub(super) fn check(failed: bool, first: usize, second: usize, cause: Cause) {
     ));
     if failed {
         reference::leave(cause, [first as u64, second as u64]);
+    }
+}
+
+/// Ends the program with a fault if a tile of `size` lanes at `start` would begin below zero and end above it.
+#[primitive]
+#[track_caller]
+pub(super) fn check_start(start: usize, size: usize) {
+    let last_allowed = size.wrapping_neg();
+    staged!(|recorder, start| if size > 1 && !recorder.cannot_be_negative(start.data) {
+        let last_allowed = recorder.builder.constant(last_allowed as u64);
+        let failed = recorder.builder.compare(Comparison::Gt, start.data, last_allowed);
+        let distance = recorder.builder.unary(UnaryOp::Neg, start.data);
+        recorder.check(failed, Cause::TileBeforeStart, Some([distance; 2]));
+    });
+    if start > last_allowed {
+        reference::leave(Cause::TileBeforeStart, [start.wrapping_neg() as u64; 2]);
     }
 }
 
@@ -50,7 +67,8 @@ pub fn assert<M: Operand<Element = bool>>(holds: M, message: &str) {
         let data = recorder.not(holds.data);
         recorder.guard(Lanes { data, ..holds }, cause(), None);
     });
-    if (0..M::Mask::LANES).any(|lane| holds.lane(lane) == Some(false)) {
+    let is_padding = padding(&holds);
+    if (0..M::Mask::LANES).any(|lane| holds.lane(lane) == Some(false) && !is_padding(lane)) {
         match M::Mask::SHAPE {
             Some(_) => reference::report(cause(), [0; 2], Location::caller()),
             None => reference::leave(cause(), [0; 2]),

@@ -5,14 +5,14 @@ use iris_compiler::math;
 use iris_macros::{iris_fn, primitive};
 
 use super::markers::{Form, Join, Joined};
-use super::operand::{map, zip};
+use super::operand::{lanewise, map, zip};
 use super::sealed::{Arithmetic, Real};
-use super::{Element, Float, Number, Operand, Reduction};
+use super::{Float, Number, Operand, Reduction};
 use crate::stage::staged;
 
 /// What holds `T` in the shape that `A` and `B` join to.
 type Of2<A, B, T> = <Joined<A, B> as Form>::Of<T>;
-type Of3<A, B, C, T> = <<Joined<A, B> as Join<<C as Operand>::Mask>>::Output as Form>::Of<T>;
+pub(super) type Of3<A, B, C, T> = <<Joined<A, B> as Join<<C as Operand>::Mask>>::Output as Form>::Of<T>;
 
 macro_rules! float_functions {
     ($($(#[$doc:meta])* $name:ident: $op:ident, $single:path, $double:path;)*) => {$(
@@ -115,27 +115,8 @@ where
     staged!(|recorder, a, b, c| {
         recorder.zip([a, b, c], |recorder, [a, b, c]| recorder.builder.lanewise(Op::Fma(a, b, c), T::SCALAR))
     });
-    Operand::from_lanes(|lane| {
+    lanewise(&[a.trace(), b.trace(), c.trace()], |lane| {
         let operands = [a.lane(lane)?, b.lane(lane)?, c.lane(lane)?];
         Some(T::compute(operands, |[a, b, c]| a.mul_add(b, c), |[a, b, c]| a.mul_add(b, c)))
-    })
-}
-
-/// `then` where `condition` is true, and `otherwise` where it is false. A lane is live where all three are.
-#[doc(alias = "where")]
-#[primitive]
-#[track_caller]
-pub fn select<T: Element, M, A, B>(condition: M, then: A, otherwise: B) -> Of3<M, A, B, T>
-where
-    M: Operand<Element = bool, Mask: Join<A::Mask, Output: Join<B::Mask>>>,
-    A: Operand<Element = T>,
-    B: Operand<Element = T>,
-{
-    staged!(|recorder, condition, then, otherwise| {
-        recorder.zip([condition, then, otherwise], |recorder, [a, b, c]| recorder.builder.select(a, b, c))
-    });
-    Operand::from_lanes(|lane| {
-        let (then, otherwise) = (then.lane(lane)?, otherwise.lane(lane)?);
-        Some(if condition.lane(lane)? { then } else { otherwise })
     })
 }

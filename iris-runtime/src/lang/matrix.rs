@@ -7,7 +7,7 @@ use iris_compiler::ir::Cause;
 use iris_macros::iris_fn;
 
 use super::base::Base;
-use super::check::check;
+use super::check::{check, check_start};
 use super::markers::{Heap, Local, Translatable};
 use super::place::Site;
 use super::tile::Size;
@@ -53,10 +53,13 @@ impl<T: Element, Home: Copy> Matrix<T, Home> {
         self.cols
     }
 
-    /// The `R` by `C` elements whose first is at `row` and `col`. Those past an edge are dead lanes.
+    /// The `R` by `C` elements whose first is at `row` and `col`. Those past an edge are dead lanes. A
+    /// `row` or a `col` below zero is treated as in [`View::tile`].
     #[track_caller]
     pub fn tile<const R: usize, const C: usize>(self, row: usize, col: usize) -> Place<Tile<T, R, C>, Home> {
         let () = Size::<R, C>::IS_ALLOWED;
+        check_start(row, R);
+        check_start(col, C);
         let (rows, cols) = (self.rows.saturating_sub(row).min(R), self.cols.saturating_sub(col).min(C));
         Place::new(Site::rows(
             self.data,

@@ -6,7 +6,9 @@ use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
 use iris_compiler::ir::{BinaryOp, Cause, Comparison, Constant, Op, Scalar};
 use iris_macros::primitive;
 
+use super::history::{History, Trace};
 use super::markers::Form;
+use super::operand::{edges, lanewise, padding, with_history};
 use super::{Element, LoadCache, Operand, StoreCache};
 use crate::kernel::reference::{self, Program};
 use crate::kernel::{Parameter, WordReader, WordWriter, spin};
@@ -128,6 +130,16 @@ impl Cell {
     }
 }
 
+/// `value`, which is no longer a comptime value if it was one.
+///
+/// A twin reads a comptime value from the dummy that holds it, and host code could swap that dummy for another. So
+/// whatever bounds an access is pinned where it is checked.
+#[primitive]
+pub(super) fn pin<X: Operand>(value: X) -> X {
+    staged!(|recorder, value| value);
+    value
+}
+
 /// `selection`, with the lanes outside the first `rows` and `cols` dead.
 #[primitive]
 #[track_caller]
@@ -138,7 +150,10 @@ pub(super) fn within<M: Form>(selection: M, rows: usize, cols: usize) -> M {
         Lanes { extent: recorder.intersect(&[selection, Lanes { extent: bounds, ..selection }]), ..selection }
     });
     let width = M::SHAPE.map_or(1, |shape| shape.cols as usize);
-    M::from_lanes(|lane| selection.lane(lane).filter(|_| lane / width < rows && lane % width < cols))
+    let inside = lanewise(&[selection.trace()], |lane| {
+        selection.lane(lane).filter(|_| lane / width < rows && lane % width < cols)
+    });
+    with_history(inside, |history| history.edges = [history.edges[0].min(rows), history.edges[1].min(cols)])
 }
 
 /// `selection`, with the lanes that are dead in `operand` dead.
@@ -146,7 +161,7 @@ pub(super) fn within<M: Form>(selection: M, rows: usize, cols: usize) -> M {
 #[track_caller]
 pub(super) fn live_in<M: Form, X: Operand>(selection: M, operand: X) -> M {
     staged!(|recorder, selection, operand| recorder.zip([selection, operand], |_, [selection, _]| selection));
-    M::from_lanes(|lane| operand.lane(lane).and(selection.lane(lane)))
+    lanewise(&[selection.trace(), operand.trace()], |lane| operand.lane(lane).and(selection.lane(lane)))
 }
 
 /// If `offsets` is a tile of indices, the selected lanes whose index is not below `len` fault and die.
@@ -161,8 +176,12 @@ pub(super) fn in_range<M: Form, O: Operand<Element = usize>>(
     let cause = || if is_signed { Cause::SignedIndexOutOfRange } else { Cause::IndexOutOfRange };
     staged!(|recorder, selection, offsets, len| match offsets.extent {
         None => selection,
-        Some(_) => {
-            let indexed = recorder.zip([selection, offsets], |_, [selection, _]| selection);
+        Some(extent) => {
+            // Padding indexes nothing. That of the other operands has an index, which must be checked.
+            let (indices, whole) =
+                (recorder.counted(extent).with(offsets.data), recorder.whole(extent.shape));
+            let indexed = recorder.zip([selection, indices], |_, [selection, _]| selection);
+            let indexed = Extent { reached: whole.reached, ..indexed.tile() }.with(indexed.data);
             let data = recorder.builder.compare(Comparison::Ge, offsets.data, len.data);
             let failed = Lanes { data, extent: recorder.selected(indexed) };
             let extent = recorder.guard(failed, cause(), Some([offsets.data, len.data]));
@@ -172,13 +191,17 @@ pub(super) fn in_range<M: Form, O: Operand<Element = usize>>(
     if O::Mask::SHAPE.is_none() {
         return selection;
     }
-    let caller = Location::caller();
-    M::from_lanes(|lane| {
-        let index = offsets.lane(lane).filter(|_| selection.lane(lane) == Some(true))?;
+    let (caller, is_padding) = (Location::caller(), padding(&offsets));
+    let checked = M::from_lanes(|lane| {
+        let index = offsets.lane(lane).filter(|_| selection.lane(lane) == Some(true) && !is_padding(lane))?;
         if index >= len {
             reference::report(cause(), [index as u64, len as u64], caller);
         }
         Some(index < len)
+    });
+    let counted = offsets.trace().map_or([0; 2], |Trace(history, _)| history.counted());
+    with_history(checked, |history| {
+        history.edges = [0, 1].map(|axis| edges(&selection)[axis].min(counted[axis]))
     })
 }
 
@@ -189,6 +212,7 @@ pub(super) fn report_overrun<M: Form>(selection: M, rows: usize, cols: usize) {
     staged!(|recorder, selection, rows, cols| {
         let Some(wanted) = recorder.selected(selection) else { return Node::Known };
         let room = Extent { rows: rows.data, cols: cols.data, ..recorder.whole(wanted.shape) };
+        let wanted = Extent { reached: room.reached, ..wanted };
         let [wanted_count, room_count] =
             [wanted, room].map(|of| recorder.builder.binary(BinaryOp::Mul, of.rows, of.cols));
         let failed = if recorder.is(wanted.mask, 1) {
@@ -220,7 +244,7 @@ pub(super) fn read<V: Operand, O: Operand<Element = usize>>(
     cache: LoadCache,
 ) -> V {
     staged!(|recorder, base, offsets, selection, fill| {
-        let extent = recorder.selected(selection);
+        let extent = recorder.selected(selection).map(Extent::loaded);
         let (access, ty) = recorder.access(V::ELEMENT, base, offsets, extent);
         let data = recorder.builder.value(Op::Load { access, cache }, ty);
         match extent {
@@ -239,7 +263,8 @@ pub(super) fn read<V: Operand, O: Operand<Element = usize>>(
     });
     Program::current().actor().access(Kind::Read, footprint, Location::caller());
     note_read(&values);
-    values
+    let edges = if is_filled { V::Mask::SIZE } else { edges(&selection) };
+    with_history(values, |history| *history = History::loaded(edges))
 }
 
 /// Tells the loops that poll with this read what it gave.

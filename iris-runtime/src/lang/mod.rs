@@ -7,7 +7,9 @@ mod atomics;
 mod barrier;
 mod base;
 mod check;
+mod choice;
 mod element;
+pub(crate) mod history;
 mod math;
 mod matrix;
 mod memory;
@@ -27,10 +29,11 @@ mod world;
 pub use atomics::{AcqRel, Acquire, Atomic, AtomicInteger, AtomicNumber, Relaxed, Release, atomic, fence};
 pub use barrier::Barrier;
 pub use check::fault_if;
+pub use choice::select;
 pub(crate) use element::sealed;
 pub use element::{Element, Float, Integer, Number};
 pub use iris_compiler::ir::{Comparison, Description, LoadCache, Reduction, Scope, StoreCache};
-pub use math::{abs, exp, fma, ln, max, maximum, min, minimum, rsqrt, select, sqrt, tanh};
+pub use math::{abs, exp, fma, ln, max, maximum, min, minimum, rsqrt, sqrt, tanh};
 pub use matrix::{Matrix, SymmetricMatrix};
 pub use operand::{Broadcast, Operand};
 pub use place::Place;
@@ -54,5 +57,6 @@ pub mod markers {
 /// What the macros put in place of Rust's own syntax.
 pub(crate) mod expansion {
     pub use super::check::{assert, check_division, check_step, fail, record_failure};
+    pub use super::history::{Assigned, Assignment};
     pub use super::transfer::{Indexable, read_element, write_element};
 }

@@ -4,6 +4,7 @@ use std::ops::BitAnd;
 
 use iris_compiler::ir::Shape;
 
+use super::history::{History, Trace, TraceMut};
 use super::{Element, Tile};
 use crate::stage::Computed;
 
@@ -21,6 +22,17 @@ pub trait Operand: Computed {
 
     #[doc(hidden)]
     fn from_lanes(lane: impl FnMut(usize) -> Option<Self::Element>) -> Self;
+
+    /// `None` for a scalar.
+    #[doc(hidden)]
+    fn trace(&self) -> Option<Trace<'_>> {
+        None
+    }
+
+    #[doc(hidden)]
+    fn trace_mut(&mut self) -> Option<TraceMut<'_>> {
+        None
+    }
 }
 
 #[diagnostic::do_not_recommend]
@@ -44,6 +56,13 @@ pub trait Form: Operand<Element = bool, Mask = Self> + BitAnd<Output = Self> {
 
     #[doc(hidden)]
     const SHAPE: Option<Shape>;
+
+    /// The rows and the columns.
+    #[doc(hidden)]
+    const SIZE: [usize; 2] = match Self::SHAPE {
+        Some(shape) => [shape.rows as usize, shape.cols as usize],
+        None => [1, 1],
+    };
 
     #[doc(hidden)]
     const LANES: usize = match Self::SHAPE {
@@ -97,16 +116,48 @@ impl<T: Element, V: Operand<Element = T>> Broadcast<V> for T {}
 #[diagnostic::do_not_recommend]
 impl<T: Element, const R: usize, const C: usize> Broadcast<Self> for Tile<T, R, C> {}
 
+/// The result whose lanes `lane` computes from those of the operands with these traces.
+pub(super) fn lanewise<Out: Operand>(
+    operands: &[Option<Trace<'_>>],
+    lane: impl FnMut(usize) -> Option<Out::Element>,
+) -> Out {
+    let mut result = Out::from_lanes(lane);
+    if let Some(mut trace) = result.trace_mut() {
+        trace.join(operands);
+    }
+    result
+}
+
+/// `operand`, with its history changed if it is a tile.
+pub(super) fn with_history<X: Operand>(mut operand: X, change: impl FnOnce(&mut History)) -> X {
+    if let Some(TraceMut(history, _)) = operand.trace_mut() {
+        change(history);
+    }
+    operand
+}
+
+/// The rows and the columns of `operand` past which every lane is dead.
+pub(super) fn edges(operand: &impl Operand) -> [usize; 2] {
+    operand.trace().map_or([usize::MAX; 2], |Trace(history, _)| history.edges)
+}
+
+/// Tells whether a lane of `operand` is padding.
+pub(super) fn padding<X: Operand>(operand: &X) -> impl Fn(usize) -> bool + use<X> {
+    let counted = operand.trace().map(|Trace(history, _)| history.counted());
+    let width = X::Mask::SIZE[1];
+    move |lane| counted.is_some_and(|[rows, cols]| lane / width >= rows || lane % width >= cols)
+}
+
 /// `op` on each lane that is live in both.
 pub(super) fn zip<A: Operand, B: Operand, Out: Operand>(
     left: A,
     right: B,
     mut op: impl FnMut(A::Element, B::Element) -> Out::Element,
 ) -> Out {
-    Out::from_lanes(|lane| Some(op(left.lane(lane)?, right.lane(lane)?)))
+    lanewise(&[left.trace(), right.trace()], |lane| Some(op(left.lane(lane)?, right.lane(lane)?)))
 }
 
 /// `op` on each live lane.
 pub(super) fn map<A: Operand, Out: Operand>(operand: A, op: impl Fn(A::Element) -> Out::Element) -> Out {
-    Out::from_lanes(|lane| operand.lane(lane).map(&op))
+    lanewise(&[operand.trace()], |lane| operand.lane(lane).map(&op))
 }

@@ -7,7 +7,8 @@ use iris_compiler::ir::Comparison;
 use iris_macros::primitive;
 
 use super::check::division_fault;
-use super::operand::{map, zip};
+use super::markers::Form;
+use super::operand::{lanewise, map, padding, zip};
 use super::{Broadcast, Element, Integer, Number, Operand, Tile};
 use crate::kernel::reference;
 use crate::stage::staged;
@@ -53,16 +54,16 @@ fn divide<T: Number, V: Operand<Element = T>>(
     op: fn(T, T) -> T,
 ) -> V {
     let caller = Location::caller();
-    V::from_lanes(|lane| {
+    let fault = |lane| division_fault(&left.lane(lane)?, &right.lane(lane)?);
+    let quotients: V = lanewise(&[left.trace(), right.trace()], |lane| {
         let (dividend, divisor) = (left.lane(lane)?, right.lane(lane)?);
-        match division_fault(&dividend, &divisor) {
-            Some(cause) => {
-                reference::report(cause, [0; 2], caller);
-                None
-            }
-            None => Some(op(dividend, divisor)),
-        }
-    })
+        fault(lane).is_none().then(|| op(dividend, divisor))
+    });
+    let is_padding = padding(&quotients);
+    if let Some(cause) = (0..V::Mask::LANES).filter(|&lane| !is_padding(lane)).find_map(fault) {
+        reference::report(cause, [0; 2], caller);
+    }
+    quotients
 }
 
 impl<T: Number + Neg<Output = T>, const R: usize, const C: usize> Neg for Tile<T, R, C> {

@@ -6,7 +6,7 @@ use iris_macros::iris_fn;
 
 use super::base::Base;
 use super::markers::{Local, Translatable};
-use super::memory::{self, Address};
+use super::memory::{self, Address, pin};
 use super::{Broadcast, Element, LoadCache, Operand, Rank, StoreCache, Tile};
 
 /// Memory that holds a `V`, which is a scalar or a tile. Views and matrices give places; nothing is accessed until
@@ -99,12 +99,12 @@ impl<V: Operand, Offsets: Operand<Element = usize>> Site<V, Offsets> {
         let (fill, load_cache, store_cache) = comptime!(Default::default());
         Self {
             base,
-            start,
-            offsets,
-            len,
+            start: pin(start),
+            offsets: pin(offsets),
+            len: pin(len),
             is_signed: false,
-            rows,
-            cols,
+            rows: pin(rows),
+            cols: pin(cols),
             mask,
             fill,
             is_filled: false,

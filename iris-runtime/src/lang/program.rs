@@ -37,7 +37,11 @@ pub fn program_counts() -> (usize, usize, usize) {
 #[primitive]
 #[track_caller]
 pub(super) fn query(query: Query) -> usize {
-    staged!(|recorder| recorder.builder.value(Op::Query(query), Scalar::U64));
+    staged!(|recorder| {
+        let answer = recorder.builder.value(Op::Query(query), Scalar::U64);
+        recorder.note_count(answer);
+        answer
+    });
     let program = Program::current();
     match query {
         Query::ProgramId(axis) => program.id[usize::from(axis)] as usize,

@@ -1,9 +1,12 @@
 //! Sums, minima and maxima of a tile's live lanes.
 
-use iris_compiler::ir::{Axis, BinaryOp, Comparison, Op, Scalar, Shape, Type, Value};
+use std::ops::Range;
+
+use iris_compiler::ir::{Axis, Comparison, Op, Scalar, Shape, Type, Value};
 use iris_macros::{iris_fn, primitive};
 
 use super::math::{greater_or_nan, lesser_or_nan};
+use super::operand::{padding, with_history};
 use super::{Element, Number, Operand, Reduction, Tile};
 use crate::stage::{Extent, Lanes, Recorder, staged};
 
@@ -35,8 +38,11 @@ impl<T: Number, const R: usize, const C: usize> Tile<T, R, C> {
     #[track_caller]
     pub fn reduce(self, reduction: Reduction) -> T {
         let tile = self;
-        staged!(|recorder, tile| record(recorder, reduction, tile, None));
-        combine(reduction, (0..R * C).map(|lane| tile.lane(lane)).collect())
+        staged!(|recorder, tile| {
+            let counted = recorder.counted(tile.tile()).with(tile.data);
+            record(recorder, reduction, counted, None)
+        });
+        combine(reduction, counted(&tile, 0..R * C))
     }
 
     /// Reduces each row to one lane, which is live if any of the row's is.
@@ -44,7 +50,7 @@ impl<T: Number, const R: usize, const C: usize> Tile<T, R, C> {
     pub fn reduce_rows(self, reduction: Reduction) -> Tile<T, R> {
         let tile = self;
         staged!(|recorder, tile| record_lines(recorder, reduction, tile, Axis::Cols));
-        Tile::from_lanes(|row| combine_line(reduction, (0..C).map(|col| tile.lane(row * C + col)).collect()))
+        combine_lines(reduction, &tile, Axis::Cols, |row, col| row * C + col)
     }
 
     /// Reduces each column to one lane, which is live if any of the column's is.
@@ -52,12 +58,33 @@ impl<T: Number, const R: usize, const C: usize> Tile<T, R, C> {
     pub fn reduce_columns(self, reduction: Reduction) -> Tile<T, C> {
         let tile = self;
         staged!(|recorder, tile| record_lines(recorder, reduction, tile, Axis::Rows));
-        Tile::from_lanes(|col| combine_line(reduction, (0..R).map(|row| tile.lane(row * C + col)).collect()))
+        combine_lines(reduction, &tile, Axis::Rows, |col, row| row * C + col)
     }
 }
 
-fn combine_line<T: Number>(reduction: Reduction, lanes: Vec<Option<T>>) -> Option<T> {
-    lanes.iter().any(Option::is_some).then(|| combine(reduction, lanes))
+/// These lanes of `tile`, with its padding dead.
+fn counted<X: Operand>(tile: &X, lanes: Range<usize>) -> Vec<Option<X::Element>> {
+    let is_padding = padding(tile);
+    lanes.map(|lane| tile.lane(lane).filter(|_| !is_padding(lane))).collect()
+}
+
+/// `lane` gives the number of a lane from its line and its place in that line. A line of padding stays padding.
+fn combine_lines<T: Number, const R: usize, const C: usize, const N: usize>(
+    reduction: Reduction,
+    tile: &Tile<T, R, C>,
+    along: Axis,
+    lane: fn(usize, usize) -> usize,
+) -> Tile<T, N> {
+    let (from, (kept, combined)) = (tile.history, if along == Axis::Cols { (0, 1) } else { (1, 0) });
+    let length = from.counted()[combined];
+    let lines = Tile::from_lanes(|line| {
+        let lanes =
+            (0..[R, C][combined]).map(|place| tile.lane(lane(line, place)).filter(|_| place < length));
+        let lanes: Vec<_> = lanes.collect();
+        lanes.iter().any(Option::is_some).then(|| combine(reduction, lanes))
+    });
+    let edges = [from.edges[kept], length.min(1)];
+    with_history(lines, |history| *history = from.moved(edges, [from.reached[kept], 0], along == Axis::Rows))
 }
 
 fn combine<T: Number>(reduction: Reduction, lanes: Vec<Option<T>>) -> T {
@@ -91,20 +118,34 @@ fn record(recorder: &mut Recorder, reduction: Reduction, tile: Lanes, along: Opt
 }
 
 fn record_lines(recorder: &mut Recorder, reduction: Reduction, tile: Lanes, along: Axis) -> Lanes {
-    let from = tile.tile();
-    let (lines, rows, length) = match along {
-        Axis::Cols => (from.shape.rows, from.rows, from.cols),
-        Axis::Rows => (from.shape.cols, from.cols, from.rows),
+    let (from, counted) = (tile.tile(), recorder.counted(tile.tile()));
+    let (from, lines, rows, reached, length) = match along {
+        Axis::Cols => {
+            (Extent { cols: counted.cols, ..from }, from.shape.rows, from.rows, from.reached[0], counted.cols)
+        }
+        Axis::Rows => {
+            (Extent { rows: counted.rows, ..from }, from.shape.cols, from.cols, from.reached[1], counted.rows)
+        }
     };
-    let along = Some((along, Shape::line(lines)));
-    let data = record(recorder, reduction, tile, along);
-    let mut mask = from.mask;
-    if recorder.builder.kernel.type_of(mask).shape.is_some() {
-        let one = recorder.builder.constant(iris_compiler::ir::Constant::new(Scalar::U32, 1));
-        let has_lane = record(recorder, Reduction::Max, from.with(one), along);
-        mask = recorder.compare_with(Comparison::Ne, has_lane, 0);
+    let data = record(recorder, reduction, from.with(tile.data), Some((along, Shape::line(lines))));
+    let whole = recorder.whole(Shape { rows: lines, cols: 1 });
+    let (mask, cols) = (lines_with_a_lane(recorder, from, along), recorder.lesser(length, whole.cols));
+    let origins = recorder.moved(from.origins, along == Axis::Rows);
+    Extent { rows, cols, mask, reached: [reached, whole.reached[1]], origins, ..whole }.with(data)
+}
+
+/// For each line along an axis, whether the mask leaves one of its lanes live. Of an empty line it says either.
+pub(super) fn lines_with_a_lane(recorder: &mut Recorder, extent: Extent, along: Axis) -> Value {
+    if recorder.builder.kernel.type_of(extent.mask).shape.is_none() {
+        return extent.mask;
     }
-    let one = recorder.builder.constant(1);
-    let cols = recorder.builder.binary(BinaryOp::Min, length, one);
-    Extent { shape: Shape { rows: lines, cols: 1 }, rows, cols, mask }.with(data)
+    // With no empty line, the passes can drop all of this if the mask turns out to be constant.
+    let (one, whole) = (recorder.builder.constant(1_u64), recorder.whole(extent.shape));
+    let (searched, lines) = match along {
+        Axis::Cols => (Extent { cols: recorder.greater(extent.cols, one), ..whole }, extent.shape.rows),
+        Axis::Rows => (Extent { rows: recorder.greater(extent.rows, one), ..whole }, extent.shape.cols),
+    };
+    let flags = recorder.builder.cast(extent.mask, Scalar::U32);
+    let has_lane = record(recorder, Reduction::Max, searched.with(flags), Some((along, Shape::line(lines))));
+    recorder.compare_with(Comparison::Ne, has_lane, 0)
 }

@@ -1,17 +1,23 @@
 //! Tiles, and their lanes' liveness.
 
+use std::fmt::{self, Debug};
+
 use iris_compiler::abi::MAX_TILE_LANES;
 use iris_compiler::ir::{Axis, Op, Scalar, Shape};
 use iris_macros::{iris_fn, primitive};
 
-use super::operand::map;
+use super::history::{Assignment, History, Trace, TraceMut};
+use super::operand::{edges, lanewise, map, with_history};
 use super::{Broadcast, Element, Number, Operand};
-use crate::stage::{Computed, Data, Lanes, Node, Recorder, refuse, staged};
+use crate::stage::{
+    Computed, Data, Extent, IntoNode, Lanes, Node, Recorder, refuse, refuse_changed_type, staged,
+};
 
 /// `R` rows of `C` elements that a program works on at once. `Tile<T, N>` is a 1-D tile.
 ///
 /// A lane is live or dead. A load leaves the lanes past the end of its view dead, and a result's lane is live where
-/// all its operands' are. Stores, reductions and faults ignore dead lanes. A tile has 1 to 65,536 lanes:
+/// all its operands' are. Stores, reductions and faults ignore dead lanes. A variable that is updated from itself, as
+/// by `total += load(…)`, keeps its lanes where the update is dead. A tile has 1 to 65,536 lanes:
 ///
 /// ```no_run
 /// iris_runtime::lang::Tile::<u8, 65_536>::splat(0);
@@ -22,9 +28,18 @@ use crate::stage::{Computed, Data, Lanes, Node, Recorder, refuse, staged};
 /// ```compile_fail,E0080
 /// iris_runtime::lang::Tile::<u8, 65_537>::splat(0);
 /// ```
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub struct Tile<T, const R: usize, const C: usize = 1> {
     lanes: [[Option<T>; C]; R],
+    pub(super) history: History,
+    /// The variables that a `mask` has cut off from each lane.
+    blocked: [[u32; C]; R],
+}
+
+impl<T: Debug, const R: usize, const C: usize> Debug for Tile<T, R, C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tile").field("lanes", &self.lanes).finish()
+    }
 }
 
 impl<T, const R: usize, const C: usize> Tile<T, R, C> {
@@ -65,7 +80,13 @@ impl<T: Element, const R: usize, const C: usize> Tile<T, R, C> {
     pub fn fill(self, value: T) -> Self {
         let tile = self;
         staged!(|recorder, tile, value| recorder.fill(tile, value.data));
-        Self::from_lanes(|lane| tile.lane(lane).or(Some(value)))
+        with_history(lanewise(&[tile.trace()], |lane| tile.lane(lane).or(Some(value))), |history| {
+            for (axis, size) in
+                [R, C].into_iter().enumerate().filter(|&(axis, size)| tile.history.edges[axis] < size)
+            {
+                (history.edges[axis], history.reached[axis]) = (size, size);
+            }
+        })
     }
 
     /// Kills the lanes where `keep` is false or dead.
@@ -73,10 +94,22 @@ impl<T: Element, const R: usize, const C: usize> Tile<T, R, C> {
     pub fn mask(self, keep: impl Broadcast<Tile<bool, R, C>>) -> Self {
         let tile = self;
         staged!(|recorder, tile, keep| {
-            let selection = recorder.zip([tile, keep], |_, [_, keep]| keep);
-            Lanes { data: tile.data, extent: recorder.selected(selection) }
+            let from = tile.tile();
+            let whole = recorder.whole(from.shape);
+            let tested = keep.extent.unwrap_or(whole);
+            let mask = recorder.and(tested.mask, keep.data);
+            let kept = Extent { mask, ..whole.with_edges(tested.edges()) };
+            let origins = recorder.masked(from.origins, kept);
+            Lanes {
+                data: tile.data,
+                extent: recorder.intersect(&[Extent { origins, ..from }.with(mask), kept.with(mask)]),
+            }
         });
-        Self::from_lanes(|lane| tile.lane(lane).filter(|_| keep.lane(lane) == Some(true)))
+        let is_kept = |lane| keep.lane(lane) == Some(true);
+        let mut masked: Self = lanewise(&[tile.trace()], |lane| tile.lane(lane).filter(|_| is_kept(lane)));
+        masked.history.edges = [0, 1].map(|axis| tile.history.edges[axis].min(edges(&keep)[axis]));
+        TraceMut(&mut masked.history, masked.blocked.as_flattened_mut()).mask(&is_kept);
+        masked
     }
 
     /// Whether each lane is live. The answer's own lanes all are.
@@ -147,25 +180,43 @@ impl<T: Element, const R: usize, const C: usize> Operand for Tile<T, R, C> {
             lanes[number / C][number % C] = lane(number);
             number += 1;
         }
-        Self { lanes }
+        Self { lanes, history: History::whole([R, C]), blocked: [[0; C]; R] }
+    }
+
+    fn trace(&self) -> Option<Trace<'_>> {
+        Some(Trace(&self.history, self.blocked.as_flattened()))
+    }
+
+    fn trace_mut(&mut self) -> Option<TraceMut<'_>> {
+        Some(TraceMut(&mut self.history, self.blocked.as_flattened_mut()))
     }
 }
 
 impl<T: Element, const R: usize, const C: usize> Data for Tile<T, R, C> {
     fn dummy() -> Self {
-        Self { lanes: [[None; C]; R] }
+        Self { lanes: [[None; C]; R], history: History::whole([R, C]), blocked: [[0; C]; R] }
     }
 
     fn settle(&self, node: Node, recorder: &mut Recorder) -> Node {
-        if node != Node::Known {
-            return node;
+        match &node {
+            Node::Known => {}
+            Node::Tile(tile) if tile.is(T::SCALAR, Self::DIMENSIONS, recorder) => return node,
+            _ => refuse_changed_type(),
         }
         // Only code that never runs sees a dummy with no node.
         if self.lanes.as_flattened().iter().any(Option::is_some) {
             refuse("a tile cannot be a comptime value".into());
         }
         let zero = recorder.lanes_of(&T::dummy(), Node::Known).data;
-        recorder.whole(Self::DIMENSIONS).with(zero).into()
+        recorder.whole(Self::DIMENSIONS).with(zero).into_node(recorder)
+    }
+
+    fn assigned(&mut self, old: Option<&Self>, assignment: &mut Assignment<'_>) {
+        let (lanes, before) = (self.lanes.as_flattened_mut(), old.map(|old| old.lanes.as_flattened()));
+        let trace = TraceMut(&mut self.history, self.blocked.as_flattened_mut());
+        assignment.tile(old.map(|old| &old.history), trace, &mut |lane| {
+            lanes[lane] = lanes[lane].or(before.and_then(|before| before[lane]));
+        });
     }
 }
 

@@ -125,10 +125,10 @@ pub fn read_element<B: Indexable>(base: B, index: B::Index) -> B::Element {
     load(base.place(index))
 }
 
-/// `base[index] = value`
+/// `base[index] = value`. Rust evaluates the value first.
 #[doc(hidden)]
 #[iris_fn]
 #[track_caller]
-pub fn write_element<B: Indexable>(base: B, index: B::Index, value: B::Element) {
+pub fn write_element<B: Indexable>(value: B::Element, base: B, index: B::Index) {
     store(base.place(index), value);
 }

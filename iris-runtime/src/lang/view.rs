@@ -7,7 +7,8 @@ use iris_compiler::ir::Cause;
 use iris_macros::iris_fn;
 
 use super::base::Base;
-use super::check::check;
+use super::check::{check, check_start};
+use super::memory::pin;
 use super::place::{Plain, Site};
 use super::tile::Size;
 use super::{Element, Integer, Matrix, Place, Rank, Tile};
@@ -81,10 +82,12 @@ impl<T: Element, Home: Copy> View<T, Home> {
         self.len == 0
     }
 
-    /// The `N` elements from `start` on. Those past the end are dead lanes.
+    /// The `N` elements from `start` on. Those past the end are dead lanes. A `start` that has wrapped
+    /// below zero faults, unless the whole tile lies before the view.
     #[track_caller]
     pub fn tile<const N: usize>(self, start: usize) -> Place<Tile<T, N>, Home> {
         let () = Size::<N, 1>::IS_ALLOWED;
+        check_start(start, N);
         let rows = self.len.saturating_sub(start).min(N);
         Place::new(Site::rows(self.data, start, 1, rows, 1))
     }
@@ -117,6 +120,7 @@ impl<T: Element, Home: Copy> View<T, Home> {
     pub fn matrix(self, rows: usize, cols: usize) -> Matrix<T, Home> {
         let len = (rows as u128 * cols as u128).min(usize::MAX as u128) as usize;
         check(len > self.len, len, self.len, Cause::SliceOutOfRange);
+        let (rows, cols) = (pin(rows), pin(cols));
         Matrix { data: self.data, rows, cols, stride: cols, marker: PhantomData }
     }
 

@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use iris_compiler::ir::{Block, Label, LocationId, Op, Type, Value};
 
 use super::lanes::ir_shape;
+use super::origin::Variable;
 use super::recorder::quietly;
 use super::{Data, Node, Recorder, Source, with_recorder};
 
@@ -43,11 +44,14 @@ enum Kind {
         params: Vec<Value>,
         inits: Vec<Value>,
         carried: Vec<u32>,
+        /// The keys of the origins that their tiles carry.
+        origins: Vec<(Variable, bool)>,
     },
 }
 
 impl Recorder {
     fn open(&mut self, name: Option<u32>, assigned: &[u32], kind: Kind) {
+        self.check_size();
         name.inspect(|result| self.set(*result, Node::Known));
         let slots: Vec<_> = assigned.iter().copied().chain(name).collect();
         let construct = Construct {
@@ -114,8 +118,10 @@ impl Recorder {
     pub(super) fn open_loop(&mut self, name: Option<u32>, assigned: &[u32]) {
         self.open(name, assigned, Kind::Scope);
         let (mut params, mut inits, mut carried) = (Vec::new(), Vec::new(), Vec::new());
+        let origins = self.lasting_origins(assigned);
         for &slot in assigned {
             let mut node = self.get(slot);
+            self.carry_origins(&mut node, &origins);
             carried.extend((node != Node::Known).then_some(slot));
             node.for_each_leaf("", &mut |_, value, shape| {
                 inits.push(*value);
@@ -124,7 +130,8 @@ impl Recorder {
             });
             self.set(slot, node);
         }
-        self.innermost().kind = Kind::Loop { params, inits, carried };
+        self.renew(assigned);
+        self.innermost().kind = Kind::Loop { params, inits, carried, origins };
     }
 
     /// A new value that takes the place, type and name of `value`.
@@ -171,8 +178,13 @@ impl Recorder {
             return;
         }
         let Construct { kind, label, .. } = self.innermost();
-        if let (Kind::Loop { carried, .. }, label) = (kind, *label) {
-            let values = carried.clone().into_iter().flat_map(|slot| self.get(slot).leaves()).collect();
+        if let (Kind::Loop { carried, origins, .. }, label) = (kind, *label) {
+            let (carried, origins, mut values) = (carried.clone(), origins.clone(), Vec::new());
+            for slot in carried {
+                let mut node = self.get(slot);
+                self.carry_origins(&mut node, &origins);
+                values.extend(node.leaves());
+            }
             self.builder.effect(Op::Continue { label, values });
         } else {
             self.exit(self.constructs.len() - 1);
@@ -210,12 +222,13 @@ impl Recorder {
     fn merge(&mut self, construct: &Construct) -> (Vec<Value>, Vec<Vec<Value>>) {
         let (mut results, mut passed) = (Vec::new(), vec![Vec::new(); construct.exits.len()]);
         for (index, &slot) in construct.slots.iter().enumerate() {
-            let incoming: Vec<_> = construct.exits.iter().map(|exit| &exit[index]).collect();
+            let mut incoming: Vec<_> = construct.exits.iter().map(|exit| exit[index].clone()).collect();
             // With no exit, nothing after it runs. If a path leaves a variable unset, Rust lets nothing read it.
-            if incoming.is_empty() || incoming.contains(&&Node::Known) {
+            if incoming.is_empty() || incoming.contains(&Node::Known) {
                 self.set(slot, construct.entry[index].clone());
                 continue;
             }
+            self.align_origins(&mut incoming);
             let mut leaves: Vec<_> = incoming.iter().map(|node| node.leaves().into_iter()).collect();
             let mut merged = incoming[0].clone();
             merged.for_each_leaf("", &mut |_, value, shape| {

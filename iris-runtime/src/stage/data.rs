@@ -2,7 +2,7 @@
 
 use iris_compiler::ir::{Constant, Scalar};
 
-use super::{Node, Recorder};
+use super::{Assignment, Node, Recorder, refuse_changed_type};
 use crate::lang::Element;
 
 #[diagnostic::on_unimplemented(
@@ -15,6 +15,9 @@ pub trait Data: Copy {
 
     /// Turns whatever is still `Known` in `node` into IR constants.
     fn settle(&self, node: Node, recorder: &mut Recorder) -> Node;
+
+    /// In plain Rust, follows an assignment of `self` to a variable that held `old`. Only tiles have work to do.
+    fn assigned(&mut self, _old: Option<&Self>, _: &mut Assignment<'_>) {}
 }
 
 /// [`Data`] behind a pointer. rustc compiles generic code again for each type and tile size in each program, so the
@@ -54,8 +57,9 @@ impl<T: Element> Data for T {
 
     fn settle(&self, node: Node, recorder: &mut Recorder) -> Node {
         match node {
-            Node::Known => Node::scalar(recorder.builder.constant(Constant::new(T::SCALAR, self.to_raw()))),
-            node => node,
+            Node::Known => Node::Leaf(recorder.builder.constant(Constant::new(T::SCALAR, self.to_raw()))),
+            Node::Leaf(value) if recorder.builder.kernel.type_of(value) == T::SCALAR.into() => node,
+            _ => refuse_changed_type(),
         }
     }
 }
@@ -84,6 +88,10 @@ macro_rules! tuples {
             fn settle(&self, node: Node, recorder: &mut Recorder) -> Node {
                 Node::Record(vec![$((stringify!($field), self.$field.settle(node.field(stringify!($field)), recorder))),*])
             }
+
+            fn assigned(&mut self, old: Option<&Self>, assignment: &mut Assignment<'_>) {
+                $(self.$field.assigned(old.map(|old| &old.$field), assignment);)*
+            }
         }
     )*};
 }
@@ -108,9 +116,11 @@ macro_rules! __iris_record {
             }
 
             fn settle(&self, node: $crate::stage::Node, recorder: &mut $crate::stage::Recorder) -> $crate::stage::Node {
+                node.expect::<Self>();
                 $crate::stage::Node::Record(vec![
                     $((stringify!($field), self.$field.settle(node.field(stringify!($field)), recorder))),*
                 ])
+                .typed::<Self>()
             }
         }
 
@@ -119,6 +129,7 @@ macro_rules! __iris_record {
                 $crate::stage::Node::Record(vec![
                     $((stringify!($field), self.$field.declare(&format!("{name}.{}", stringify!($field)), recorder))),*
                 ])
+                .typed::<Self>()
             }
 
             #[inline]

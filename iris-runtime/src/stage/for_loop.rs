@@ -123,8 +123,13 @@ impl Recorder {
 
         self.open_branch(header.exit, header.assigned, has_items);
         self.next_arm();
-        self.set(header.item, Node::scalar(first));
+        self.set(header.item, Node::Leaf(first));
         self.open_loop(None, &[header.assigned, &[header.item]].concat());
+        if self.cannot_be_negative(start)
+            && let Node::Leaf(item) = self.get(header.item)
+        {
+            self.note_count(item);
+        }
         self.open_scope(header.round, header.assigned);
     }
 }
@@ -134,12 +139,12 @@ pub fn close_for() {
         recorder.close();
         let Some(counting) = recorder.countings.pop() else { return };
         let ForLoop { exit, item, .. } = *counting.header;
-        let current = recorder.lanes_at(&0usize, &Source::Register(item)).data;
+        let Node::Leaf(current) = recorder.get(item) else { return };
         let left = counting.distance_to_last(current, recorder);
         let is_done = recorder.builder.compare(Comparison::Lt, left, counting.step);
         recorder.jump_if(exit, is_done, true);
         let next = counting.advance(current, counting.step, recorder);
-        recorder.set(item, Node::scalar(next));
+        recorder.set(item, Node::Leaf(next));
         recorder.close();
         while recorder.next_arm().is_some() {}
     });

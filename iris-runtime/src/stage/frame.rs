@@ -4,7 +4,7 @@ use std::panic::Location;
 
 use super::data::Settle;
 use super::recorder::{quietly, try_recorder};
-use super::{Data, Lanes, Node, Recorder, Source, refuse};
+use super::{Lanes, Node, Recorder, Source, refuse};
 
 /// Kernels inline every call, so only a recursion that never ends gets this deep.
 const MAX_CALL_DEPTH: usize = 64;
@@ -19,6 +19,8 @@ pub struct Call {
 
 /// One run of one twin.
 pub(super) struct Activation {
+    /// Tells it from every other of the kernel.
+    pub number: u32,
     function: &'static str,
     arguments: Vec<Node>,
     registers: Vec<Register>,
@@ -36,8 +38,19 @@ enum Register {
     Alias(&'static Source),
 }
 
+impl Activation {
+    /// Its arguments, and what its registers hold.
+    pub fn nodes(&self) -> Vec<Node> {
+        let held = self.registers.iter().filter_map(|register| match register {
+            Register::Holds(node) => Some(node),
+            Register::Alias(_) => None,
+        });
+        self.arguments.iter().chain(held).cloned().collect()
+    }
+}
+
 impl Recorder {
-    fn activation(&mut self) -> &mut Activation {
+    pub(super) fn activation(&mut self) -> &mut Activation {
         self.activations.last_mut().expect("registers exist only inside a twin")
     }
 
@@ -52,7 +65,7 @@ impl Recorder {
             },
             Source::Field(record, name) => self.node(record).field(name),
             Source::Record(fields, rest) => {
-                let mut record = self.node(rest);
+                let mut record = self.node(rest).untyped();
                 for (name, source) in *fields {
                     *record.field_mut(&[name]) = self.node(source);
                 }
@@ -124,11 +137,14 @@ pub fn enter(function: &'static str, inputs: usize, registers: u32) -> Option<Fr
                  recursion must end on a comptime value; otherwise write a loop"
             ));
         }
+        recorder.entries += 1;
+        recorder.check_size();
         let (arguments, result) = recorder.take_call(Some((function, inputs)));
         let registers = vec![Register::Holds(Node::Known); registers as usize];
         let outer_calls = recorder.calls.len();
         let returned = &Source::Known;
         recorder.activations.push(Activation {
+            number: recorder.entries,
             function,
             arguments,
             registers,
@@ -152,9 +168,12 @@ impl Drop for Frame {
             return;
         }
         quietly(|recorder| {
-            let Activation { returned, result, outer_calls, .. } = *recorder.activation();
+            let Activation { number, returned, result, outer_calls, .. } = *recorder.activation();
             recorder.expect_no_calls_past(outer_calls);
-            let node = recorder.node(returned);
+            let mut node = recorder.node(returned);
+            for tile in node.tiles_mut() {
+                tile.origins.retain(|origin| origin.variable.activation != number);
+            }
             recorder.activations.pop();
             if !recorder.activations.is_empty() {
                 recorder.set(result, node);
@@ -204,20 +223,6 @@ pub fn bind(register: u32, name: &str, source: &Source) {
         let mut node = recorder.node(source);
         recorder.name(&mut node, name);
         recorder.set(register, node);
-    });
-}
-
-/// `let mut name = …` or `name.path = …`, where `value` is what was just assigned.
-pub fn assign<T: Data>(register: u32, name: &str, path: &[&'static str], source: &Source, value: &T) {
-    assign_any(register, name, path, source, value);
-}
-
-fn assign_any(register: u32, name: &str, path: &[&'static str], source: &Source, value: &dyn Settle) {
-    quietly(|recorder| {
-        let (node, mut variable) = (recorder.node(source), recorder.get(register));
-        *variable.field_mut(path) = value.settled(node, recorder);
-        recorder.name(&mut variable, name);
-        recorder.set(register, variable);
     });
 }
 

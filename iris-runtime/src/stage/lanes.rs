@@ -1,26 +1,28 @@
 //! A staged scalar or tile, and the bookkeeping of which lanes are live.
 
-use iris_compiler::ir::{
-    Axis, BinaryOp, Cause, Comparison, Constant, Live, Op, Scalar, Shape, Type, UnaryOp, Value,
-};
+use iris_compiler::ir::{Axis, Cause, Comparison, Live, Op, Scalar, Shape, Type, Value};
 
 use super::data::Settle;
+use super::origin::Origins;
 use super::{Node, Recorder, Source, refuse};
 
 /// A staged scalar, or a staged tile with its live lanes.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Lanes {
     pub data: Value,
     pub extent: Option<Extent>,
 }
 
 /// A tile's shape and live lanes, as the language sees them: a 1-D tile is a column.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Extent {
     pub shape: Shape,
     pub rows: Value,
     pub cols: Value,
     pub mask: Value,
+    /// As [`History::reached`](crate::lang::history::History::reached).
+    pub reached: [Value; 2],
+    pub origins: Origins,
 }
 
 /// The IR lays a column out as a row, which numbers the lanes alike.
@@ -50,6 +52,20 @@ impl Extent {
         if self.shape.cols == 1 { Live { rows: cols, cols: rows, mask } } else { Live { rows, cols, mask } }
     }
 
+    /// The rows and the columns.
+    pub fn edges(self) -> [Value; 2] {
+        [self.rows, self.cols]
+    }
+
+    pub fn with_edges(self, [rows, cols]: [Value; 2]) -> Self {
+        Self { rows, cols, ..self }
+    }
+
+    /// The same lanes, for a tile that was just read from memory.
+    pub fn loaded(self) -> Self {
+        Self { reached: self.edges(), origins: Origins::NONE, ..self }
+    }
+
     pub fn with(self, data: Value) -> Lanes {
         Lanes { data, extent: Some(self) }
     }
@@ -70,15 +86,7 @@ impl From<Value> for Lanes {
 
 impl From<Value> for Node {
     fn from(value: Value) -> Self {
-        Self::scalar(value)
-    }
-}
-
-impl From<Lanes> for Node {
-    fn from(Lanes { data, extent }: Lanes) -> Self {
-        let Some(Extent { shape, rows, cols, mask }) = extent else { return Self::scalar(data) };
-        let [data, mask] = [data, mask].map(|tile| Self::Leaf(tile, Some(shape)));
-        Self::Record(vec![("data", data), ("rows", rows.into()), ("cols", cols.into()), ("mask", mask)])
+        Self::Leaf(value)
     }
 }
 
@@ -89,12 +97,9 @@ fn data_of<const N: usize>(operands: [Lanes; N]) -> [Value; N] {
 impl Recorder {
     /// What `dummy`, a scalar or a tile, stands for.
     pub(crate) fn lanes_of(&mut self, dummy: &dyn Settle, node: Node) -> Lanes {
-        let node = dummy.settled(node, self);
-        match (node.field("data"), &node.leaves()[..]) {
-            (_, &[data]) => data.into(),
-            (Node::Leaf(_, Some(shape)), &[data, rows, cols, mask]) => {
-                Extent { shape, rows, cols, mask }.with(data)
-            }
+        match dummy.settled(node, self) {
+            Node::Leaf(data) => data.into(),
+            Node::Tile(tile) => self.unpack(*tile),
             _ => refuse("an operand came from a host function".into()),
         }
     }
@@ -107,7 +112,8 @@ impl Recorder {
     /// Every lane of `shape` is live.
     pub(crate) fn whole(&mut self, shape: Shape) -> Extent {
         let [rows, cols] = [shape.rows, shape.cols].map(|count| self.builder.constant(u64::from(count)));
-        Extent { shape, rows, cols, mask: self.builder.constant(true) }
+        let (mask, reached) = (self.builder.constant(true), [self.builder.constant(0_u64); 2]);
+        Extent { shape, rows, cols, mask, reached, origins: Origins::NONE }
     }
 
     /// The lanes that are live in all `operands`, if one of them is a tile.
@@ -117,7 +123,22 @@ impl Recorder {
             rows: self.fewer(left.rows, right.rows, left.shape.rows),
             cols: self.fewer(left.cols, right.cols, left.shape.cols),
             mask: self.and(left.mask, right.mask),
+            reached: [0, 1].map(|axis| self.greater(left.reached[axis], right.reached[axis])),
+            origins: self.join_origins(left.origins, right.origins),
         })
+    }
+
+    /// `extent` without its padding: the lanes that count in a reduction.
+    pub(crate) fn counted(&mut self, extent: Extent) -> Extent {
+        extent.with_edges([0, 1].map(|axis| {
+            let (edge, reached) = (extent.edges()[axis], extent.reached[axis]);
+            if self.is(reached, 0) || self.is_at_most(edge, reached) {
+                return edge;
+            }
+            let (is_unreached, clipped) =
+                (self.compare_with(Comparison::Eq, reached, 0), self.lesser(edge, reached));
+            self.choose(is_unreached, edge, clipped)
+        }))
     }
 
     /// Applies `op` to the operands' data, lane by lane.
@@ -129,58 +150,36 @@ impl Recorder {
         Lanes { extent: self.intersect(&operands), data: op(self, data_of(operands)) }
     }
 
-    /// The lesser of two counts that are both at most `limit`.
-    fn fewer(&mut self, left: Value, right: Value, limit: u32) -> Value {
-        match () {
-            () if left == right || self.is(right, limit.into()) => left,
-            () if self.is(left, limit.into()) => right,
-            () => self.builder.binary(BinaryOp::Min, left, right),
-        }
-    }
-
-    /// Keeps a mask the constant true where it is, which other code looks for.
-    pub(crate) fn and(&mut self, left: Value, right: Value) -> Value {
-        match () {
-            () if left == right || self.is(right, 1) => left,
-            () if self.is(left, 1) => right,
-            () => self.builder.binary(BinaryOp::And, left, right),
-        }
-    }
-
-    pub(crate) fn not(&mut self, value: Value) -> Value {
-        self.builder.unary(UnaryOp::Not, value)
-    }
-
-    /// Whether `value` is the constant with these bits.
-    pub(crate) fn is(&self, value: Value, bits: u128) -> bool {
-        self.builder.kernel.constant_of(value).is_some_and(|constant| constant.bits == bits)
-    }
-
-    /// `number`, in the element type of `like`.
-    pub(crate) fn number_like(&mut self, like: Value, number: i8) -> Value {
-        let scalar = self.builder.scalar_of(like);
-        let written_as = if scalar.is_float() { Scalar::I8 } else { scalar };
-        let constant = self.builder.constant(Constant::new(written_as, number as u128));
-        self.builder.cast(constant, scalar)
-    }
-
-    pub(crate) fn compare_with(&mut self, comparison: Comparison, value: Value, number: i8) -> Value {
-        let number = self.number_like(value, number);
-        self.builder.compare(comparison, value, number)
-    }
-
     /// True in the live lanes, and false in the others.
     pub(crate) fn liveness(&mut self, extent: Extent) -> Value {
         let Live { rows, cols, mask } = extent.ir_live();
+        if self.is(extent.rows, extent.shape.rows.into()) && self.is(extent.cols, extent.shape.cols.into()) {
+            return mask;
+        }
         let within = self.builder.value(Op::Within { rows, cols }, extent.ir_type(Scalar::Bool));
         self.and(within, mask)
     }
 
+    /// As [`Recorder::liveness`], where only the lanes inside `edges` matter.
+    pub(crate) fn liveness_inside(&mut self, extent: Extent, edges: [Value; 2]) -> Value {
+        let covers = self.is_at_most(edges[0], extent.rows) && self.is_at_most(edges[1], extent.cols);
+        if covers { extent.mask } else { self.liveness(extent) }
+    }
+
     /// `tile`, with `value` in the lanes that were dead.
     pub(crate) fn fill(&mut self, tile: Lanes, value: Value) -> Lanes {
-        let is_live = self.liveness(tile.tile());
+        let (from, whole) = (tile.tile(), self.whole(tile.tile().shape));
+        let is_live = self.liveness(from);
         let data = self.builder.select(is_live, tile.data, value);
-        self.whole(tile.tile().shape).with(data)
+        let reached = [0, 1].map(|axis| {
+            let (edge, size, reached) = (from.edges()[axis], whole.edges()[axis], from.reached[axis]);
+            if edge == reached {
+                return size;
+            }
+            let was_full = self.compare(Comparison::Eq, edge, size);
+            self.choose(was_full, reached, size)
+        });
+        Extent { reached, origins: self.widened(from.origins), ..whole }.with(data)
     }
 
     /// Ends the program with a fault if `failed`.
@@ -200,7 +199,7 @@ impl Recorder {
     pub(crate) fn report(&mut self, failed: Lanes, cause: Cause, details: Option<[Value; 2]>) {
         let details = details.unwrap_or([self.builder.constant(0); 2]);
         let fault = self.builder.fault(cause, details);
-        let lanes = failed.extent.map(|extent| (extent.ir_shape(), extent.ir_live()));
+        let lanes = failed.extent.map(|extent| (extent.ir_shape(), self.counted(extent).ir_live()));
         self.builder.effect(Op::Report { failed: failed.data, lanes, fault });
     }
 

@@ -15,20 +15,26 @@ mod lanes;
 mod log;
 mod node;
 mod operation;
+mod origin;
 mod recorder;
+mod shortcuts;
+mod sign;
 mod spin;
+mod variable;
 
-pub use built::{Built, Plain};
+pub use built::{Built, Plain, construct, expect_type};
 pub use control::*;
 pub use data::{Computed, Data};
 pub use for_loop::{ForLoop, close_for, open_for};
 pub use frame::*;
 pub(crate) use lanes::{Extent, Lanes};
 pub use log::{Loggable, logs, record_line, write_line};
+pub(crate) use node::{IntoNode, refuse_changed_type};
 pub use node::{Node, Source};
 pub use operation::{NEVER, Operation, operate, update};
 pub use recorder::{Recorder, on_host};
 pub(crate) use recorder::{Staged, is_staging, record_kernel, refuse, with_arguments, with_recorder};
+pub use variable::{assign, declare, start_round};
 
 pub use crate::kernel::expansion::*;
 pub(crate) use crate::kernel::record;
@@ -40,7 +46,8 @@ macro_rules! staged {
     (|$recorder:ident $(, $argument:ident)*| $body:expr) => {
         if $crate::stage::primitive(&|$recorder, _arguments| {
             $(let $argument = _arguments.take(&$argument, $recorder);)*
-            $crate::stage::Node::from($body)
+            let result = $body;
+            $crate::stage::IntoNode::into_node(result, $recorder)
         }) {
             return $crate::stage::Data::dummy();
         }

@@ -66,7 +66,8 @@ fn record(operation: Operation, result: u32, element: Scalar, operands: &dyn Fn(
     with_recorder(|recorder| {
         let Settled(operands) = operands(recorder);
         let lanes = recorder.operate(operation, &operands, element);
-        recorder.set(result, lanes.into());
+        let node = recorder.pack(lanes);
+        recorder.set(result, node);
     });
 }
 
@@ -105,7 +106,9 @@ impl Recorder {
         };
         let data =
             data.unwrap_or_else(|| refuse(format!("numbers have no `{operation:?}` with these operands")));
-        Lanes { data: self.builder.cast(data, element), extent }
+        let data = self.builder.cast(data, element);
+        self.note_sign(operation, &values, data);
+        Lanes { data, extent }
     }
 
     fn on_one(&mut self, operation: Operation, x: Value, element: Scalar) -> Option<Value> {

@@ -1,16 +1,21 @@
 //! The state of the kernel that this thread is staging.
 
 use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
 use std::panic::{self, AssertUnwindSafe, Location};
 
-use iris_compiler::ir::{self, Builder};
+use iris_compiler::ir::{self, Builder, Value};
 
 use super::control::Construct;
 use super::for_loop::Counting;
 use super::frame::{Activation, Call};
 use super::node::Node;
+use super::origin::Origin;
 use crate::kernel::spin::SpinLines;
 use crate::kernel::{panic_message, unwind};
+
+/// The most values, constructs and calls that staging one kernel may record.
+const MAX_KERNEL_SIZE: usize = 250_000;
 
 thread_local! {
     static RECORDER: RefCell<Option<Recorder>> = const { RefCell::new(None) };
@@ -30,6 +35,30 @@ pub struct Recorder {
     pub(super) constructs: Vec<Construct>,
     pub(super) countings: Vec<Counting>,
     pub(super) spins: Vec<SpinLines>,
+    /// How many twins have been entered.
+    pub(super) entries: u32,
+    /// How many versions of variables there have been.
+    pub(super) versions: u64,
+    pub(super) origin_lists: Vec<Vec<Origin>>,
+    /// The operands of each minimum of two counts of lanes.
+    pub(super) minima: HashMap<Value, [Value; 2]>,
+    /// For the result of a `dot`, or of a chain of them, the accumulator that it started from.
+    pub(crate) accumulators: HashMap<Value, Value>,
+    /// The numbers that cannot have wrapped below zero.
+    pub(super) counts: HashSet<Value>,
+}
+
+impl Recorder {
+    /// Only calls and unrolled loops let a kernel outgrow its source, so each of them comes here.
+    pub(super) fn check_size(&self) {
+        let kernel = &self.builder.kernel;
+        if kernel.values.len() + kernel.labels as usize + self.entries as usize > MAX_KERNEL_SIZE {
+            refuse(format!(
+                "the kernel has more than {MAX_KERNEL_SIZE} operations, with its calls inlined and its \
+                 `comptime!` loops unrolled; write a plain loop, which is compiled once"
+            ));
+        }
+    }
 }
 
 pub(crate) struct Staged {
@@ -54,6 +83,12 @@ pub(crate) fn record_kernel(
         constructs: Vec::new(),
         countings: Vec::new(),
         spins: Vec::new(),
+        entries: 0,
+        versions: 0,
+        origin_lists: Vec::new(),
+        minima: HashMap::new(),
+        accumulators: HashMap::new(),
+        counts: HashSet::new(),
     }));
     let outcome = panic::catch_unwind(AssertUnwindSafe(call_kernel));
     let Recorder { builder, needs_cooperation, spins, .. } =

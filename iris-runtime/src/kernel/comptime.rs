@@ -1,0 +1,80 @@
+//! Comptime values as keys of a kernel's instantiations.
+//!
+//! Two values are one key only if their bits are the same, at any depth. `==` does not say that of floats: it takes
+//! -0.0 for 0.0, and no NaN for itself.
+
+use std::fmt::Debug;
+use std::mem::MaybeUninit;
+use std::slice;
+
+/// `Comptime::new(value).key()` finds the inherent method if the type is `Eq`, and otherwise that of [`WithoutEq`].
+#[doc(hidden)]
+pub struct Comptime<T>(T);
+
+impl<T: Copy + PartialEq + Debug + Send + Sync + 'static> Comptime<T> {
+    #[inline]
+    pub fn new(value: T) -> Self {
+        Self(value)
+    }
+}
+
+impl<T: Eq> Comptime<T> {
+    /// Such a type has no float, so `==` is exact.
+    #[inline]
+    pub fn key(self) -> T {
+        self.0
+    }
+}
+
+#[doc(hidden)]
+pub trait WithoutEq<T> {
+    fn key(self) -> ByBits<T>;
+}
+
+impl<T> WithoutEq<T> for Comptime<T> {
+    #[inline]
+    fn key(self) -> ByBits<T> {
+        ByBits(self.0)
+    }
+}
+
+/// A value that may hold floats. Two are equal only if they are certain to have the same bits.
+#[doc(hidden)]
+pub struct ByBits<T>(T);
+
+impl<T: Copy + PartialEq + Debug> PartialEq for ByBits<T> {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        let [mut left, mut right] = [self.0, other.0].map(MaybeUninit::new);
+        let (left, right) = (bytes(&mut left), bytes(&mut right));
+        // Equal values with other bytes differ in padding, in the sign of a zero, or in where a reference points.
+        // `Debug` shows the signs behind a reference.
+        left == right
+            || self.0 == other.0 && !may_differ_in_a_zero(left, right) && print_alike(&self.0, &other.0)
+    }
+}
+
+/// The bytes of `value`, with arbitrary numbers for its padding.
+#[inline]
+fn bytes<T>(value: &mut MaybeUninit<T>) -> &[u8] {
+    let start = value.as_mut_ptr().cast::<u8>();
+    // SAFETY: the assembly is empty, but may have written any bytes through its operand, so none is uninitialised
+    // after it.
+    unsafe {
+        std::arch::asm!("/* {0} */", in(reg) start, options(nostack, preserves_flags));
+        slice::from_raw_parts(start, size_of::<T>())
+    }
+}
+
+/// The highest byte of a zero is 0x00 or 0x80, in every float type.
+fn may_differ_in_a_zero(left: &[u8], right: &[u8]) -> bool {
+    let is_zero = |bytes: &[u8]| matches!(bytes, [0, 0 | 0x80]);
+    left.windows(2)
+        .zip(right.windows(2))
+        .any(|(left, right)| left != right && is_zero(left) && is_zero(right))
+}
+
+#[cold]
+fn print_alike(left: &dyn Debug, right: &dyn Debug) -> bool {
+    format!("{left:?}") == format!("{right:?}")
+}

@@ -1,0 +1,62 @@
+//! Choosing between two operands, lane by lane.
+
+use iris_macros::primitive;
+
+use super::markers::{Form, Join};
+use super::math::Of3;
+use super::operand::{edges, lanewise, with_history};
+use super::{Element, Operand};
+use crate::stage::{Extent, Lanes, Recorder, staged};
+
+/// `then` where `condition` is true, and `otherwise` where it is false. A lane is live where the condition and the
+/// chosen one are.
+#[doc(alias = "where")]
+#[primitive]
+#[track_caller]
+pub fn select<T: Element, M, A, B>(condition: M, then: A, otherwise: B) -> Of3<M, A, B, T>
+where
+    M: Operand<Element = bool, Mask: Join<A::Mask, Output: Join<B::Mask>>>,
+    A: Operand<Element = T>,
+    B: Operand<Element = T>,
+{
+    staged!(|recorder, condition, then, otherwise| record(recorder, condition, [then, otherwise]));
+    let chosen = lanewise(&[condition.trace(), then.trace(), otherwise.trace()], |lane| {
+        if condition.lane(lane)? { then.lane(lane) } else { otherwise.lane(lane) }
+    });
+    let [of_condition, of_then, of_otherwise] = [edges(&condition), edges(&then), edges(&otherwise)];
+    let size = <Of3<M, A, B, T> as Operand>::Mask::SIZE;
+    with_history(chosen, |history| {
+        history.edges = [0, 1].map(|axis| match (condition.trace(), condition.lane(0)) {
+            (None, Some(true)) => of_then[axis].min(size[axis]),
+            (None, _) => of_otherwise[axis].min(size[axis]),
+            (Some(_), _) => of_condition[axis].min(of_then[axis].max(of_otherwise[axis])),
+        });
+    })
+}
+
+fn record(recorder: &mut Recorder, condition: Lanes, arms: [Lanes; 2]) -> Lanes {
+    let data = recorder.builder.select(condition.data, arms[0].data, arms[1].data);
+    let Some(all) = recorder.intersect(&[condition, arms[0], arms[1]]) else { return data.into() };
+    let whole = recorder.whole(all.shape);
+    let [then, otherwise] = arms.map(|arm| arm.extent.unwrap_or(whole));
+    let of_arms = [then.origins, otherwise.origins].map(|origins| recorder.widened(origins));
+    let of_arms = recorder.join_origins(of_arms[0], of_arms[1]);
+    let Some(tested) = condition.extent else {
+        let [rows, cols, mask] =
+            [(then.rows, otherwise.rows), (then.cols, otherwise.cols), (then.mask, otherwise.mask)]
+                .map(|(then, otherwise)| recorder.choose(condition.data, then, otherwise));
+        return Extent { rows, cols, mask, origins: of_arms, ..all }.with(data);
+    };
+    let edges = [(0, all.shape.rows), (1, all.shape.cols)].map(|(axis, size)| {
+        let (tested, arms) = (tested.edges()[axis], [then, otherwise].map(|arm| arm.edges()[axis]));
+        if arms.iter().any(|&arm| recorder.is_at_most(tested, arm)) {
+            return tested;
+        }
+        let either = recorder.more(arms[0], arms[1], size);
+        recorder.fewer(tested, either, size)
+    });
+    let [then, otherwise] = [then, otherwise].map(|arm| recorder.liveness_inside(arm, edges));
+    let chosen = recorder.choose(condition.data, then, otherwise);
+    let (mask, origins) = (recorder.and(tested.mask, chosen), recorder.join_origins(tested.origins, of_arms));
+    Extent { mask, origins, ..all.with_edges(edges) }.with(data)
+}

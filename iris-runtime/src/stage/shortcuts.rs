@@ -1,0 +1,128 @@
+//! Records the small operations of the bookkeeping of lanes, unless their result is known already.
+//!
+//! The passes would fold them too. But the front end itself chooses by what is constant, such as a mask that is true.
+
+use iris_compiler::ir::{BinaryOp, Comparison, Constant, Scalar, UnaryOp, Value};
+
+use super::Recorder;
+
+/// How many minima deep [`Recorder::is_at_most`] looks.
+const BOUND_DEPTH: u32 = 4;
+
+impl Recorder {
+    fn bits_of(&self, value: Value) -> Option<u128> {
+        self.builder.kernel.constant_of(value).map(|constant| constant.bits)
+    }
+
+    /// Whether `value` is the constant with these bits.
+    pub(crate) fn is(&self, value: Value, bits: u128) -> bool {
+        self.bits_of(value) == Some(bits)
+    }
+
+    /// `number`, in the element type of `like`.
+    pub(crate) fn number_like(&mut self, like: Value, number: i8) -> Value {
+        let scalar = self.builder.scalar_of(like);
+        let written_as = if scalar.is_float() { Scalar::I8 } else { scalar };
+        let constant = self.builder.constant(Constant::new(written_as, number as u128));
+        self.builder.cast(constant, scalar)
+    }
+
+    pub(crate) fn compare_with(&mut self, comparison: Comparison, value: Value, number: i8) -> Value {
+        let number = self.number_like(value, number);
+        self.builder.compare(comparison, value, number)
+    }
+
+    /// Compares two unsigned integers.
+    pub(crate) fn compare(&mut self, comparison: Comparison, left: Value, right: Value) -> Value {
+        match self.bits_of(left).zip(self.bits_of(right)).or((left == right).then_some((0, 0))) {
+            Some((left, right)) => self.builder.constant(comparison.holds(left, right)),
+            None => self.builder.compare(comparison, left, right),
+        }
+    }
+
+    /// Whether one unsigned integer is certain not to be above another.
+    pub(crate) fn is_at_most(&self, left: Value, right: Value) -> bool {
+        self.is_bounded(left, right, BOUND_DEPTH)
+    }
+
+    fn is_bounded(&self, left: Value, right: Value, depth: u32) -> bool {
+        let by_operands = |operands: &[Value; 2]| {
+            depth > 0 && operands.iter().any(|&operand| self.is_bounded(operand, right, depth - 1))
+        };
+        left == right
+            || self.bits_of(left).is_some_and(|bits| bits <= self.bits_of(right).unwrap_or(0))
+            || self.minima.get(&left).is_some_and(by_operands)
+    }
+
+    /// The lesser of two unsigned integers.
+    pub(crate) fn lesser(&mut self, left: Value, right: Value) -> Value {
+        match () {
+            () if self.is_at_most(left, right) => left,
+            () if self.is_at_most(right, left) => right,
+            () => {
+                let least = self.builder.binary(BinaryOp::Min, left, right);
+                self.minima.insert(least, [left, right]);
+                least
+            }
+        }
+    }
+
+    /// The greater of two unsigned integers.
+    pub(crate) fn greater(&mut self, left: Value, right: Value) -> Value {
+        match () {
+            () if self.is_at_most(left, right) => right,
+            () if self.is_at_most(right, left) => left,
+            () => self.builder.binary(BinaryOp::Max, left, right),
+        }
+    }
+
+    /// The lesser of two counts that are both at most `limit`.
+    pub(crate) fn fewer(&mut self, left: Value, right: Value, limit: u32) -> Value {
+        match () {
+            () if self.is(right, limit.into()) => left,
+            () if self.is(left, limit.into()) => right,
+            () => self.lesser(left, right),
+        }
+    }
+
+    /// The greater of two counts that are both at most `limit`.
+    pub(crate) fn more(&mut self, left: Value, right: Value, limit: u32) -> Value {
+        match () {
+            () if self.is(left, limit.into()) => left,
+            () if self.is(right, limit.into()) => right,
+            () => self.greater(left, right),
+        }
+    }
+
+    pub(crate) fn and(&mut self, left: Value, right: Value) -> Value {
+        self.logical(BinaryOp::And, 1, left, right)
+    }
+
+    pub(crate) fn or(&mut self, left: Value, right: Value) -> Value {
+        self.logical(BinaryOp::Or, 0, left, right)
+    }
+
+    /// `op` on two `bool`s. An operand that is `neutral` leaves the result to the other.
+    fn logical(&mut self, op: BinaryOp, neutral: u128, left: Value, right: Value) -> Value {
+        match () {
+            () if left == right || self.is(right, neutral) || self.is(left, 1 - neutral) => left,
+            () if self.is(left, neutral) || self.is(right, 1 - neutral) => right,
+            () => self.builder.binary(op, left, right),
+        }
+    }
+
+    pub(crate) fn not(&mut self, value: Value) -> Value {
+        match self.bits_of(value) {
+            Some(bits) => self.builder.constant(bits == 0),
+            None => self.builder.unary(UnaryOp::Not, value),
+        }
+    }
+
+    pub(crate) fn choose(&mut self, condition: Value, then: Value, otherwise: Value) -> Value {
+        match () {
+            () if then == otherwise || self.is(condition, 1) => then,
+            () if self.is(condition, 0) => otherwise,
+            () => self.builder.select(condition, then, otherwise),
+        }
+    }
+}
