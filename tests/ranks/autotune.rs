@@ -154,3 +154,72 @@ fn a_launch_that_fails_on_one_rank_fails_on_all() {
     });
     assert_eq!(errors.into_inner(), 2);
 }
+
+/// Tunes two candidates that both run `work`, with no record to go by. Then it launches the winner.
+fn tune_and_launch(ctx: &Context, work: &dyn Fn() -> Result<()>) -> Result<()> {
+    let candidates =
+        [stamp::kernel::<4>()?, stamp::kernel::<8>()?].map(|kernel| Candidate::new(kernel, work));
+    let key = ctx.broadcast(std::time::UNIX_EPOCH.elapsed().unwrap().as_nanos() as usize, Rank::new(0))?;
+    ctx.autotune(&[key], &candidates)?.launch()?;
+    ctx.barrier()
+}
+
+#[iris_kernel]
+fn count_locally(matrix: Matrix<u32>) {
+    store(matrix.tile::<2, 2>(0, 0), load(matrix.tile::<2, 2>(0, 0)) + 1);
+}
+
+#[iris_kernel]
+fn count_everywhere(counter: Symmetric<u32>, signals: Signals) {
+    for peer in ranks() {
+        atomic(counter.on(peer).at(0)).fetch_add(1);
+        signal_add(signals.at(0), 1, peer);
+    }
+}
+
+#[iris::test(ranks = 3, run_as = all)]
+fn tuning_takes_back_what_kernels_wrote_on_any_rank(ctx: &Context) -> Result<()> {
+    let (matrix, counter, signals) = (ctx.full([3, 3], 7_u32)?, ctx.full(1, 50_u32)?, ctx.signals(1)?);
+    let (own, side) = (ctx.rank().index(), ctx.new_stream()?);
+    tune_and_launch(ctx, &|| {
+        count_locally::launch(&side, 1, &matrix.block(1.., 1..)?)?;
+        // Rank 1 comes to the counters after the last rank has changed them, and rank 0 never does.
+        sleep(Duration::from_millis(if own == 1 { 3 } else { 0 }));
+        if own == 0 { Ok(()) } else { count_everywhere::launch(ctx, 1, &counter, &signals) }
+    })?;
+    let counted = ctx.world_size() - 1;
+    assert_eq!(matrix.to_vec()?, [7, 7, 7, 7, 8, 8, 7, 8, 8]);
+    assert_eq!((counter.to_vec()?, signals.to_vec()?), (vec![50 + counted as u32], vec![counted as u64]));
+    Ok(())
+}
+
+#[iris::test(ranks = 2)]
+fn every_timed_run_starts_from_the_same_values_whatever_calls_it_makes(ctx: &Context) -> Result<()> {
+    let (group, size) = (ctx.world_group()?, ctx.world_size() as i32);
+    let (summed, filled, copied) = (ctx.ones::<i32>(3000)?, ctx.ones::<i32>(4)?, ctx.ones::<i32>(4)?);
+    let made_inside = std::cell::OnceCell::new();
+    let work = || {
+        assert_eq!([summed.to_vec()?[2999], filled.to_vec()?[3], copied.to_vec()?[3]], [1; 3]);
+        group.all_reduce(&summed, &summed, ReduceOp::Sum)?;
+        made_inside.get_or_init(|| ctx.world_group().unwrap()).barrier()?;
+        filled.fill(8)?;
+        copied.copy_from_slice(&[9; 4])
+    };
+    tune_and_launch(ctx, &work)?;
+    assert_eq!([summed.to_vec()?[0], filled.to_vec()?[0], copied.to_vec()?[0]], [size, 8, 9]);
+    Ok(())
+}
+
+#[test]
+fn foreign_memory_is_restored_unless_a_candidate_may_free_it() -> Result<()> {
+    let (ctx, mut memory) = (&iris::init_with(on(DeviceKind::Cpu))?, [7_u32; 4]);
+    let pointer = memory.as_mut_ptr();
+    // SAFETY: `memory` outlives every launch and every tuning, and is read only between them.
+    let adopt = || unsafe { ctx.foreign(pointer, [2, 2]) };
+    let foreign = adopt();
+    tune_and_launch(ctx, &|| count_locally::launch(ctx, 1, &foreign))?;
+    let error = tune_and_launch(ctx, &|| count_locally::launch(ctx, 1, &adopt())).unwrap_err();
+    assert_mentions(error, &["a candidate makes a foreign buffer", "before `autotune`"]);
+    assert_eq!(memory, [8; 4]);
+    Ok(())
+}

@@ -1,18 +1,22 @@
 //! Buffers as the arguments of kernels.
 
+use std::any::TypeId;
 use std::fmt::Debug;
 
 use super::{Buffer, BufferError};
 use crate::kernel::{Argument, Binding, Queue};
+use crate::lang::markers::Heap;
 use crate::lang::{Element, Matrix, View};
+use crate::tune::undo::Use;
 use crate::{Error, Result};
 
 // SAFETY: the view is made for this launch alone, once the queue is known to be its rank's.
-unsafe impl<T: Element, Home> Argument<View<T, Home>> for &Buffer<T> {
+unsafe impl<T: Element, Home: 'static> Argument<View<T, Home>> for &Buffer<T> {
     #[inline]
     fn bind(&self, queue: &impl Queue, _: Binding) -> Result<View<T, Home>> {
         require_owner(self, self.owner, queue)?;
         self.require_contiguous()?;
+        self.announce(use_as::<Home>())?;
         // SAFETY: the elements are in this rank's heap, and their block is not reused or unmapped until the launches
         // queued before its drop have finished.
         Ok(unsafe { View::from_raw_parts(self.address, self.len()) })
@@ -20,13 +24,20 @@ unsafe impl<T: Element, Home> Argument<View<T, Home>> for &Buffer<T> {
 }
 
 // SAFETY: the view is made for this launch alone, once the queue is known to be its rank's.
-unsafe impl<T: Element, Home> Argument<Matrix<T, Home>> for &Buffer<T> {
+unsafe impl<T: Element, Home: 'static> Argument<Matrix<T, Home>> for &Buffer<T> {
     #[inline]
     fn bind(&self, queue: &impl Queue, _: Binding) -> Result<Matrix<T, Home>> {
         require_owner(self, self.owner, queue)?;
+        self.announce(use_as::<Home>())?;
         // SAFETY: as for a view.
         Ok(unsafe { Matrix::from_raw_parts(self.address, self.shape.rows(), self.shape.cols(), self.stride) })
     }
+}
+
+/// What a kernel can write through a view or a matrix with this `Home`.
+#[inline]
+fn use_as<Home: 'static>() -> Use {
+    if TypeId::of::<Home>() == TypeId::of::<Heap>() { Use::Symmetric } else { Use::Local }
 }
 
 /// Another rank's addresses would translate to nonsense, and its streams would not keep the memory alive.

@@ -6,9 +6,11 @@ use std::sync::Arc;
 
 use super::{Buffer, BufferError, Shape, element_name};
 use crate::heap::Block;
+use crate::kernel::Queue;
 use crate::lang::{Element, Float, Number};
 use crate::log::entry;
 use crate::race::Allocation;
+use crate::tune::undo::{self, Use};
 use crate::world::Operation;
 use crate::{Context, Result};
 
@@ -115,6 +117,7 @@ impl Context {
                 let allocation = Allocation::new(operation, shape, element.bytes, caller);
                 observer.allocate(block.address(), bytes as u64, allocation);
             }
+            undo::announce(self.owner(), block.address()..block.address() + bytes as u64, Use::Allocated)?;
             fill(block)
         })
     }

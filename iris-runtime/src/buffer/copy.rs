@@ -10,6 +10,7 @@ use super::{Buffer, Shape};
 use crate::Result;
 use crate::lang::Element;
 use crate::log::entry;
+use crate::tune::undo::Use;
 
 /// How much of a buffer the host computes at a time. It stays in the second-level cache.
 const CHUNK_BYTES: usize = 256 << 10;
@@ -46,6 +47,7 @@ impl<T: Element> Buffer<T> {
     #[entry(module = Transfer, skip(values), fields(buffer = self))]
     pub fn copy_from_slice(&self, values: &[T]) -> Result<()> {
         self.require_len(Shape::Vector(values.len()))?;
+        self.announce(Use::Local)?;
         let stream = &self.block.heap.stream;
         if self.is_empty() {
             return stream.synchronize();

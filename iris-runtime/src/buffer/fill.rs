@@ -4,6 +4,7 @@ use super::Buffer;
 use crate::kernel::Kernel;
 use crate::lang::{Element, Number, View, iota, program_id, store};
 use crate::log::entry;
+use crate::tune::undo::Use;
 use crate::{DeviceKind, Result, bundle, iris_kernel};
 
 const BLOCK: usize = 4096;
@@ -28,6 +29,7 @@ impl<T: Element> Buffer<T> {
     /// It is not collective: a barrier must come between it and a peer's use of the buffer.
     #[entry(module = Transfer, fields(buffer = self))]
     pub fn fill(&self, value: T) -> Result<()> {
+        self.announce(Use::Local)?;
         if self.is_contiguous() {
             return self.set_all(value);
         }

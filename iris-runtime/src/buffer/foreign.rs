@@ -9,6 +9,7 @@ use super::{Shape, element_name};
 use crate::kernel::{Argument, Binding, Queue};
 use crate::lang::{Element, Matrix, View};
 use crate::race::Allocation;
+use crate::tune::undo::{self, Use};
 use crate::{Context, Result};
 
 /// Device memory that Iris did not allocate, from [`Context::foreign`].
@@ -26,8 +27,9 @@ impl Context {
     ///
     /// # Safety
     /// `pointer` must be aligned, and valid on this context's device for reads and writes of all of `shape`, until
-    /// every launch that is given the result has finished. Nothing else may use that memory while one runs. Memory
-    /// that the host will read as `bool` must come to hold only 0 and 1.
+    /// every launch that is given the result has finished, and any [`autotune`](Self::autotune) whose candidates use it
+    /// has returned. Nothing else may use that memory while one runs. Memory that the host will read as `bool` must come to
+    /// hold only 0 and 1.
     #[track_caller]
     pub unsafe fn foreign<T: Element>(&self, pointer: *mut T, shape: impl Into<Shape>) -> ForeignBuffer<T> {
         let address = pointer.expose_provenance() as u64;
@@ -41,7 +43,19 @@ impl Context {
                 Allocation::of::<T>(name, shape, Location::caller()).written(),
             );
         }
-        ForeignBuffer { owner: self.owner(), address, shape, element: PhantomData }
+        let foreign = ForeignBuffer { owner: self.owner(), address, shape, element: PhantomData };
+        // This use only takes a note, which cannot fail.
+        let _ = foreign.announce(Use::Adopted);
+        foreign
+    }
+}
+
+impl<T> ForeignBuffer<T> {
+    /// Lets the autotuner save the elements before a candidate writes them.
+    #[inline]
+    pub(super) fn announce(&self, usage: Use) -> Result<()> {
+        let bytes = self.shape.rows() * self.shape.cols() * size_of::<T>();
+        undo::announce(self.owner, self.address..self.address + bytes as u64, usage)
     }
 }
 
@@ -50,6 +64,7 @@ unsafe impl<T: Element> Argument<View<T>> for &ForeignBuffer<T> {
     #[inline]
     fn bind(&self, queue: &impl Queue, _: Binding) -> Result<View<T>> {
         require_owner(self, self.owner, queue)?;
+        self.announce(Use::Local)?;
         // SAFETY: the caller of `foreign` vouched for these elements on this device.
         Ok(unsafe { View::from_raw_parts(self.address, self.shape.rows() * self.shape.cols()) })
     }
@@ -60,6 +75,7 @@ unsafe impl<T: Element> Argument<Matrix<T>> for &ForeignBuffer<T> {
     #[inline]
     fn bind(&self, queue: &impl Queue, _: Binding) -> Result<Matrix<T>> {
         require_owner(self, self.owner, queue)?;
+        self.announce(Use::Local)?;
         // SAFETY: as for a view.
         Ok(unsafe {
             Matrix::from_raw_parts(self.address, self.shape.rows(), self.shape.cols(), self.shape.cols())

@@ -28,6 +28,7 @@ use crate::heap::Block;
 use crate::kernel::Queue;
 use crate::lang::{Element, Rank};
 use crate::log::{History, Origin, Source};
+use crate::tune::undo::{self, Use};
 
 /// Elements in the symmetric heap: every rank has a buffer like it at the same offset.
 ///
@@ -43,6 +44,8 @@ pub struct Buffer<T> {
     shape: Shape,
     /// The elements from one row to the next. It equals the columns if there is no gap between elements.
     stride: usize,
+    /// See [`into_scratch`](Self::into_scratch).
+    is_scratch: bool,
     element: PhantomData<T>,
 }
 
@@ -50,7 +53,7 @@ impl<T: Element> Buffer<T> {
     /// `block` must be large enough for `shape`.
     fn new(block: Arc<Block>, shape: Shape) -> Self {
         let (owner, address) = (block.heap.stream.owner(), block.address());
-        Self { block, owner, address, shape, stride: shape.cols(), element: PhantomData }
+        Self { block, owner, address, shape, stride: shape.cols(), is_scratch: false, element: PhantomData }
     }
 
     /// The number of elements.
@@ -99,12 +102,15 @@ impl<T: Element> Buffer<T> {
     ///
     /// The host can use it only on the host devices. Peers may write there at any time.
     pub fn as_ptr(&self) -> *mut T {
+        // This call cannot fail. A failure of the device comes back from the next call that waits.
+        let _ = self.announce(Use::Local);
         self.expose(self.address)
     }
 
     /// The address at which this rank's device reaches the first element of `rank`'s copy, for other libraries.
     pub fn as_ptr_on(&self, rank: Rank) -> Result<*mut T> {
         let address = self.block.heap.base_on(rank.index())? + self.heap_offset();
+        self.announce(Use::Symmetric)?;
         Ok(self.expose(address))
     }
 
@@ -113,6 +119,22 @@ impl<T: Element> Buffer<T> {
             observer.expose(address);
         }
         std::ptr::with_exposed_provenance_mut(address as usize)
+    }
+
+    /// Makes it a library's own state, which stays valid from one call to the next. The autotuner does not restore it.
+    #[doc(hidden)]
+    pub fn into_scratch(self) -> Self {
+        Self { is_scratch: true, ..self }
+    }
+
+    /// Lets the autotuner save the elements, and the gaps between their rows, before a candidate writes them.
+    #[inline]
+    fn announce(&self, usage: Use) -> Result<()> {
+        if !undo::is_recording() || self.is_scratch || self.is_empty() {
+            return Ok(());
+        }
+        let bytes = ((self.rows() - 1) * self.stride + self.cols()) * size_of::<T>();
+        undo::announce(self.owner, self.address..self.address + bytes as u64, usage)
     }
 
     /// A range of its elements, counted row by row, as a vector. The buffer must be contiguous.

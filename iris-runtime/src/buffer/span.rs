@@ -6,9 +6,10 @@ use std::ops::Range;
 
 use super::argument::require_owner;
 use super::{Buffer, ForeignBuffer, Shape, element_name};
-use crate::Result;
 use crate::kernel::{Argument, Binding, Queue};
 use crate::lang::{Element, View};
+use crate::tune::undo::{self, Use};
+use crate::{Result, Stream};
 
 /// The elements of a contiguous [`Buffer`] or of a [`ForeignBuffer`], borrowed. A kernel takes it for a `View`.
 #[derive(Clone, Copy)]
@@ -17,6 +18,7 @@ pub struct Span<'a, T> {
     address: u64,
     len: usize,
     heap_offset: Option<u64>,
+    is_scratch: bool,
     memory: PhantomData<&'a T>,
 }
 
@@ -30,16 +32,26 @@ impl<T: Element> AsSpan<T> for Buffer<T> {
     #[inline]
     fn span(&self) -> Result<Span<'_, T>> {
         self.require_contiguous()?;
+        // A collective between hosts writes it with no launch.
+        self.announce(Use::Local)?;
         let (owner, address, heap_offset) = (self.owner, self.address, Some(self.heap_offset()));
-        Ok(Span { owner, address, len: self.len(), heap_offset, memory: PhantomData })
+        Ok(Span {
+            owner,
+            address,
+            len: self.len(),
+            heap_offset,
+            is_scratch: self.is_scratch,
+            memory: PhantomData,
+        })
     }
 }
 
 impl<T: Element> AsSpan<T> for ForeignBuffer<T> {
     #[inline]
     fn span(&self) -> Result<Span<'_, T>> {
+        self.announce(Use::Local)?;
         let (owner, address, len) = (self.owner, self.address, self.shape.rows() * self.shape.cols());
-        Ok(Span { owner, address, len, heap_offset: None, memory: PhantomData })
+        Ok(Span { owner, address, len, heap_offset: None, is_scratch: false, memory: PhantomData })
     }
 }
 
@@ -80,9 +92,28 @@ impl<'a, T: Element> Span<'a, T> {
     /// The same bytes as elements of another type, if they are aligned for it and make a whole number of them.
     #[inline]
     pub fn reinterpret<U: Element>(self) -> Option<Span<'a, U>> {
-        let (Self { owner, address, heap_offset, .. }, bytes) = (self, self.len * size_of::<T>());
-        let span = Span { owner, address, len: bytes / size_of::<U>(), heap_offset, memory: PhantomData };
+        let (Self { owner, address, heap_offset, is_scratch, .. }, bytes) = (self, self.len * size_of::<T>());
+        let span = Span {
+            owner,
+            address,
+            len: bytes / size_of::<U>(),
+            heap_offset,
+            is_scratch,
+            memory: PhantomData,
+        };
         (address as usize | bytes).is_multiple_of(size_of::<U>()).then_some(span)
+    }
+}
+
+impl Span<'_, u8> {
+    /// A copy of the bytes, once `stream` has finished what is queued on it.
+    #[track_caller]
+    pub fn to_vec_after(self, stream: &Stream) -> Result<Vec<u8>> {
+        require_owner(&self, self.owner, stream)?;
+        let mut bytes = vec![0; self.len];
+        // SAFETY: these are the bytes of a buffer of the stream's device, which is still borrowed.
+        unsafe { stream.read(self.address, &mut bytes) }?;
+        Ok(bytes)
     }
 }
 
@@ -102,6 +133,7 @@ impl<T: Element> Buffer<T> {
             address: heap.base(),
             shape: Shape::Vector(len),
             stride: len,
+            is_scratch: true,
             ..*self
         }
     }
@@ -112,6 +144,9 @@ unsafe impl<T: Element> Argument<View<T>> for Span<'_, T> {
     #[inline]
     fn bind(&self, queue: &impl Queue, _: Binding) -> Result<View<T>> {
         require_owner(self, self.owner, queue)?;
+        if !self.is_scratch {
+            undo::announce(self.owner, self.addresses(), Use::Local)?;
+        }
         // SAFETY: these are the aligned bytes of a buffer that is still borrowed, and could be passed itself.
         Ok(unsafe { View::from_raw_parts(self.address, self.len) })
     }

@@ -2,6 +2,7 @@
 
 mod race;
 mod record;
+pub(crate) mod undo;
 
 use std::collections::HashMap;
 use std::fmt;
@@ -59,8 +60,10 @@ impl Context {
     ///
     /// `key` has whatever else decides which is fastest, such as the matrices' sizes. The first call with these
     /// candidates and this key launches each of them several times, with a barrier before every launch, and judges
-    /// by the slowest rank. So the work must bear repeating. A candidate that is too large for the device is left
-    /// out.
+    /// by the slowest rank. A candidate that is too large for the device is left out.
+    ///
+    /// Every launch starts from the values that the buffers have now, and they have them again afterwards, on all ranks.
+    /// That holds for all that a candidate hands to Iris on this thread, of which the host keeps a copy meanwhile.
     ///
     /// The choice is kept in the context, so a later call waits for nobody, and in the kernel cache, so a later run
     /// times nothing. On `reference` and `simt`, where times mean nothing, it is the first candidate that compiles.
@@ -143,16 +146,19 @@ fn choose(ctx: &Context, key: &[usize], candidates: &[Candidate<'_>]) -> Result<
     Ok(chosen)
 }
 
+fn refusal(cause: String) -> Error {
+    KernelError::Arguments { operation: "autotune", cause }.into()
+}
+
 fn check_agreement(ctx: &Context, key: &[usize], candidates: &[Candidate<'_>]) -> Result<()> {
-    let refuse = |cause| Err(KernelError::Arguments { operation: "autotune", cause }.into());
     let own = format!("key {key:?} and candidates {candidates:?}");
     let all = ctx.world().turn()?.all_gather(Operation::new("autotune"), own.as_bytes())?;
     if let Some(rank) = all.iter().position(|other| *other != all[0]) {
         let [first, other] = [0, rank].map(|rank| String::from_utf8_lossy(&all[rank]));
-        return refuse(format!("rank 0 has {first}, but rank {rank} has {other}"));
+        return Err(refusal(format!("rank 0 has {first}, but rank {rank} has {other}")));
     }
     if candidates.is_empty() {
-        return refuse("there is no candidate".into());
+        return Err(refusal("there is no candidate".into()));
     }
     Ok(())
 }
@@ -182,8 +188,7 @@ fn prepare(ctx: &Context, candidates: &[Candidate<'_>], most: usize) -> Result<V
         }
     }
     if runnable.is_empty() {
-        let cause = format!("no candidate suits this device: {}", refusals.join("; "));
-        return Err(KernelError::Arguments { operation: "autotune", cause }.into());
+        return Err(refusal(format!("no candidate suits this device: {}", refusals.join("; "))));
     }
     Ok(runnable)
 }

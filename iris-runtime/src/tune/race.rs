@@ -1,15 +1,17 @@
 //! Times candidates against each other. Every rank works from the same gathered times, and so decides alike.
 
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use super::Candidate;
+use super::undo::UndoLog;
 use crate::{Context, Result};
 
 /// A median needs so many.
 const LEAST_ROUNDS: usize = 3;
 const MOST_ROUNDS: usize = 25;
 
-/// Rounds past the least are run only until each candidate has had about so long.
+/// Rounds past the least are run only until each candidate has had about so long, the restoring of buffers included.
 const BUDGET: Duration = Duration::from_millis(100);
 
 /// The median time of each of the `runnable` candidates on its slowest rank, with its index.
@@ -19,15 +21,16 @@ pub(super) fn run(
     runnable: &[usize],
 ) -> Result<Vec<(Duration, usize)>> {
     // The candidates take turns, so that a change in the machine's speed favours none.
-    let round = || runnable.iter().map(|&index| time(ctx, &candidates[index])).collect::<Result<Vec<_>>>();
+    let undo = UndoLog::new(ctx)?;
+    let round =
+        || runnable.iter().map(|&index| time(ctx, &candidates[index], &undo)).collect::<Result<Vec<_>>>();
     let _warm_up = round()?;
-    let (mut samples, mut spent) = (vec![Vec::new(); runnable.len()], Duration::ZERO);
+    let (mut samples, start) = (vec![Vec::new(); runnable.len()], Instant::now());
     for rounds in 1..=MOST_ROUNDS {
         for (samples, time) in samples.iter_mut().zip(round()?) {
             samples.push(time);
-            spent += time;
         }
-        if rounds >= LEAST_ROUNDS && spent >= BUDGET * runnable.len() as u32 {
+        if rounds >= LEAST_ROUNDS && longest(ctx, start.elapsed())? >= BUDGET * runnable.len() as u32 {
             break;
         }
     }
@@ -38,10 +41,18 @@ pub(super) fn run(
     Ok(samples.into_iter().map(median).zip(runnable.iter().copied()).collect())
 }
 
-fn time(ctx: &Context, candidate: &Candidate<'_>) -> Result<Duration> {
+/// Runs `candidate` once, and takes back what it wrote.
+fn time(ctx: &Context, candidate: &Candidate<'_>, undo: &Rc<UndoLog>) -> Result<Duration> {
     ctx.barrier()?;
     let start = Instant::now();
-    candidate.launch()?;
+    undo.record(|| candidate.launch())?;
     ctx.synchronize()?;
-    Ok(ctx.all_gather(start.elapsed())?.into_iter().max().unwrap_or_default())
+    let time = longest(ctx, start.elapsed())?;
+    undo.restore(ctx)?;
+    Ok(time)
+}
+
+/// The longest of the ranks' times.
+fn longest(ctx: &Context, own: Duration) -> Result<Duration> {
+    Ok(ctx.all_gather(own)?.into_iter().max().unwrap_or_default())
 }

@@ -1,0 +1,230 @@
+//! Takes back what candidates write.
+//!
+//! Before a candidate first hands some memory to a launch or a copy, its rank saves that memory on the host. A kernel can
+//! write symmetric memory on any rank of the host, so there the rank saves every rank's copy.
+//!
+//! Ranks run their candidates at their own pace, so one may save bytes that a peer has changed already. But that peer saved
+//! them before it did. So of all the saves of a byte, the one that ended first has its original value, and only that one is
+//! written back.
+
+use std::cell::{Cell, RefCell};
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use bytesize::ByteSize;
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+
+use super::refusal;
+use crate::heap::Heap;
+use crate::kernel::Queue;
+use crate::{Context, Result, Stream};
+
+thread_local! {
+    /// The logs whose candidates this thread is running. There are several if a candidate itself tunes something.
+    static RECORDING: RefCell<Vec<Rc<UndoLog>>> = const { RefCell::new(Vec::new()) };
+    /// Whether there is one. Unlike the list it has no destructor, so a launch pays one load for it.
+    static IS_RECORDING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// What is about to happen to some memory.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Use {
+    /// This rank's copy may be written.
+    Local,
+    /// The copy of any rank of this host may be written.
+    Symmetric,
+    /// It has been allocated just now, so it has no earlier values.
+    Allocated,
+    /// It becomes a foreign buffer.
+    Adopted,
+}
+
+/// Whether this thread is running a candidate.
+#[inline]
+pub(crate) fn is_recording() -> bool {
+    IS_RECORDING.get()
+}
+
+/// Announces a use of `addresses`, on the device of the rank with this [`Queue::owner`]. It does nothing unless this thread
+/// is running a candidate of that rank.
+#[inline]
+pub(crate) fn announce(owner: u64, addresses: Range<u64>, usage: Use) -> Result<()> {
+    if is_recording() { announce_to_logs(owner, addresses, usage) } else { Ok(()) }
+}
+
+#[cold]
+fn announce_to_logs(owner: u64, addresses: Range<u64>, usage: Use) -> Result<()> {
+    RECORDING.with_borrow(|logs| {
+        let mut logs = logs.iter().filter(|log| log.stream.owner() == owner && !addresses.is_empty());
+        logs.try_for_each(|log| log.note(addresses.clone(), usage))
+    })
+}
+
+/// The memory that one rank's candidates have used, with its earlier values.
+pub(super) struct UndoLog {
+    heap: Arc<Heap>,
+    rank: usize,
+    host_ranks: Vec<usize>,
+    /// For the copies. A candidate's own streams may be held up by kernels that wait.
+    stream: Stream,
+    saves: RefCell<Vec<Save>>,
+    /// The foreign buffers that candidates have made themselves.
+    adopted: RefCell<Vec<Range<u64>>>,
+}
+
+struct Save {
+    extent: Extent,
+    /// Empty if there is nothing to write back.
+    bytes: Vec<u8>,
+}
+
+/// What was saved, and when.
+#[derive(Clone, Serialize, Deserialize)]
+struct Extent {
+    space: Space,
+    range: Range<u64>,
+    /// The seconds and nanoseconds of the host's clock when the save ended. `None` for new memory.
+    time: Option<(i64, i64)>,
+}
+
+/// What a range of bytes counts from.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+enum Space {
+    /// The start of this rank's heap.
+    Heap(usize),
+    /// Address zero of this rank's device.
+    Foreign(usize),
+}
+
+impl UndoLog {
+    pub(super) fn new(ctx: &Context) -> Result<Rc<Self>> {
+        Ok(Rc::new(Self {
+            heap: ctx.heap().clone(),
+            rank: ctx.rank().index(),
+            host_ranks: ctx.host_ranks().iter().map(|rank| rank.index()).collect(),
+            stream: ctx.new_stream()?,
+            saves: RefCell::default(),
+            adopted: RefCell::default(),
+        }))
+    }
+
+    /// Runs `work`, and saves the memory that it uses on this thread.
+    pub(super) fn record(self: &Rc<Self>, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        struct StopRecording;
+        impl Drop for StopRecording {
+            fn drop(&mut self) {
+                RECORDING.with_borrow_mut(|logs| {
+                    logs.pop();
+                    IS_RECORDING.set(!logs.is_empty());
+                });
+            }
+        }
+        RECORDING.with_borrow_mut(|logs| logs.push(self.clone()));
+        IS_RECORDING.set(true);
+        let _stop = StopRecording;
+        work()
+    }
+
+    /// Writes the original values back. Collective: every rank must have finished its queued work.
+    pub(super) fn restore(&self, ctx: &Context) -> Result<()> {
+        let mut saves = self.saves.borrow_mut();
+        let extents: Vec<_> = saves.iter().map(|save| save.extent.clone()).collect();
+        let all = ctx.all_gather_in("autotune", extents)?.concat();
+        for Save { extent, bytes } in saves.iter_mut().filter(|save| !save.bytes.is_empty()) {
+            let earlier = all.iter().filter(|other| other.space == extent.space && other.time < extent.time);
+            let parts = without(extent.range.clone(), earlier.map(|other| &other.range));
+            if parts.is_empty() {
+                *bytes = Vec::new();
+            }
+            for part in parts {
+                let [from, to] = [part.start, part.end].map(|at| (at - extent.range.start) as usize);
+                // SAFETY: the range was a buffer's when it was saved. The heaps stay mapped, and the maker of a foreign
+                // buffer keeps its memory until `autotune` returns.
+                unsafe { self.stream.write(self.base_of(extent.space)? + part.start, &bytes[from..to]) }?;
+            }
+        }
+        ctx.barrier()
+    }
+
+    fn note(&self, addresses: Range<u64>, usage: Use) -> Result<()> {
+        if usage == Use::Adopted {
+            self.adopted.borrow_mut().push(addresses);
+            return Ok(());
+        }
+        let base = self.heap.base();
+        if !(base..base + self.heap.usage().capacity).contains(&addresses.start) {
+            // Its memory may be freed as soon as the candidate's launches have finished.
+            if without(addresses.clone(), self.adopted.borrow().iter()).is_empty() {
+                return Err(refusal(
+                    "a candidate makes a foreign buffer, whose memory may be gone before its values can be put \
+                     back; call `ctx.foreign` before `autotune`"
+                        .into(),
+                ));
+            }
+            return self.save(Space::Foreign(self.rank), addresses, usage);
+        }
+        let ranks = if usage == Use::Local { &[self.rank][..] } else { &self.host_ranks };
+        let offsets = addresses.start - base..addresses.end - base;
+        ranks.iter().try_for_each(|&rank| self.save(Space::Heap(rank), offsets.clone(), usage))
+    }
+
+    fn save(&self, space: Space, range: Range<u64>, usage: Use) -> Result<()> {
+        let mut saves = self.saves.borrow_mut();
+        // New memory may lie where a buffer was that has been saved and dropped since.
+        let is_new = usage == Use::Allocated;
+        let extents = saves.iter().map(|save| &save.extent);
+        let known = extents.filter(|extent| extent.space == space && (!is_new || extent.time.is_none()));
+        for range in without(range, known.map(|extent| &extent.range)) {
+            let bytes = if is_new { Vec::new() } else { self.read(space, &range)? };
+            let time = (!is_new).then(|| clock_gettime(ClockId::Monotonic)).map(|it| (it.tv_sec, it.tv_nsec));
+            saves.push(Save { extent: Extent { space, range, time }, bytes });
+        }
+        Ok(())
+    }
+
+    fn read(&self, space: Space, range: &Range<u64>) -> Result<Vec<u8>> {
+        let (mut bytes, len) = (Vec::new(), range.end - range.start);
+        bytes.try_reserve_exact(len as usize).map_err(|_| {
+            refusal(format!("the host has no room to save {} that a candidate may write", ByteSize(len)))
+        })?;
+        bytes.resize(len as usize, 0);
+        // SAFETY: the range lies within a live buffer, or within a peer's copy of it.
+        unsafe { self.stream.read(self.base_of(space)? + range.start, &mut bytes) }?;
+        Ok(bytes)
+    }
+
+    fn base_of(&self, space: Space) -> Result<u64> {
+        match space {
+            Space::Heap(rank) => self.heap.base_on(rank),
+            Space::Foreign(_) => Ok(0),
+        }
+    }
+}
+
+/// The parts of `range` that lie in none of `holes`.
+fn without<'a>(range: Range<u64>, holes: impl Iterator<Item = &'a Range<u64>>) -> Vec<Range<u64>> {
+    let mut holes: Vec<_> = holes.filter(|hole| hole.start < range.end && range.start < hole.end).collect();
+    holes.sort_unstable_by_key(|hole| hole.start);
+    let (mut parts, mut start) = (Vec::new(), range.start);
+    for hole in holes {
+        parts.push(start..hole.start);
+        start = start.max(hole.end);
+    }
+    parts.push(start..range.end);
+    parts.retain(|part| !part.is_empty());
+    parts
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn holes_may_overlap_each_other_and_the_ends() {
+        let holes = [40..45, 0..12, 20..30, 25..27, 28..33, 48..99, 70..80];
+        assert_eq!(without(10..50, holes.iter()), [12..20, 33..40, 45..48]);
+        assert_eq!(without(21..33, holes.iter()), []);
+    }
+}
