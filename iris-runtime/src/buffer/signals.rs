@@ -1,10 +1,12 @@
 //! The memory behind a kernel's `Signals` and `Barrier` parameters.
 
 use std::fmt;
+use std::sync::Arc;
 
 use super::{Buffer, Shape};
 use crate::kernel::{Argument, Binding, Queue};
 use crate::lang::{Barrier, Signals};
+use crate::stream::Sequence;
 use crate::{Context, Result};
 
 /// Signal slots on every rank, from [`Context::signals`]. A kernel takes `&signals` for a [`Signals`].
@@ -15,8 +17,11 @@ pub struct SignalBuffer {
 
 /// The state of a barrier that kernels pass, from [`Context::kernel_barrier`]. A kernel takes `&barrier` for a
 /// [`Barrier`].
+///
+/// Launches that take it run one after another, in the order in which they were queued, whichever streams they are on.
 pub struct KernelBarrier {
     words: Buffer<u64>,
+    launches: Arc<Sequence>,
 }
 
 impl Context {
@@ -27,13 +32,13 @@ impl Context {
         Ok(SignalBuffer { words: self.allocate("signals", shape, Buffer::clear)? })
     }
 
-    /// A barrier of this host's ranks for use inside kernels, by one launch at a time. Collective.
+    /// A barrier of this host's ranks for use inside kernels. Collective.
     #[track_caller]
     pub fn kernel_barrier(&self) -> Result<KernelBarrier> {
         let initial = Barrier::initial_words(self.host_ranks());
         let fill = |words: &Buffer<u64>| words.slice(..initial.len())?.copy_from_slice(&initial);
         let words = self.allocate("kernel_barrier", Barrier::WORDS.into(), fill)?;
-        Ok(KernelBarrier { words: words.slice(..initial.len())? })
+        Ok(KernelBarrier { words: words.slice(..initial.len())?.into_scratch(), launches: Arc::default() })
     }
 }
 
@@ -67,7 +72,9 @@ unsafe impl Argument<Signals> for &SignalBuffer {
 unsafe impl Argument<Barrier> for &KernelBarrier {
     #[inline]
     fn bind(&self, queue: &impl Queue, binding: Binding) -> Result<Barrier> {
-        Ok(Barrier::new((&self.words).bind(queue, binding)?))
+        let words = (&self.words).bind(queue, binding)?;
+        self.launches.join();
+        Ok(Barrier::new(words))
     }
 }
 

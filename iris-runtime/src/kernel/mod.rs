@@ -23,7 +23,7 @@ pub(crate) use reference::ReferenceFault;
 #[doc(inline)]
 pub use crate::__iris_record as record;
 use crate::lang::Rank;
-use crate::{DeviceKind, Result, Settings, log};
+use crate::{DeviceKind, Result, Settings, Stream, log};
 
 /// What the expansion of `#[iris_kernel]` uses.
 pub(crate) mod expansion {
@@ -113,6 +113,12 @@ pub trait Queue: log::Source + sealed::Sealed {
     /// How many of the host's threads share the programs of a launch. On a GPU, none.
     fn threads(&self) -> usize;
 
+    /// The stream that its launches go to.
+    #[inline]
+    fn as_stream(&self) -> &Stream {
+        sealed::Sealed::sealed_stream(self)
+    }
+
     /// Tells the ranks of this process from each other, so that none is handed another's buffer.
     #[doc(hidden)]
     fn owner(&self) -> u64;
@@ -124,9 +130,25 @@ pub trait Queue: log::Source + sealed::Sealed {
 
 /// A queue of the application's own could hand one rank's addresses to another's device.
 mod sealed {
-    pub trait Sealed {}
-    impl Sealed for crate::Context {}
-    impl Sealed for crate::Stream {}
+    use crate::{Context, Stream};
+
+    pub trait Sealed {
+        fn sealed_stream(&self) -> &Stream;
+    }
+
+    impl Sealed for Context {
+        #[inline]
+        fn sealed_stream(&self) -> &Stream {
+            self.default_stream()
+        }
+    }
+
+    impl Sealed for Stream {
+        #[inline]
+        fn sealed_stream(&self) -> &Stream {
+            self
+        }
+    }
 }
 
 /// Why a kernel cannot be instantiated or launched.

@@ -12,6 +12,7 @@ use super::{Kernel, KernelError, Launch, Queue};
 use crate::Result;
 use crate::lang::{Element, Rank};
 use crate::stage::{Data, Node, Recorder, with_arguments};
+use crate::stream::Sequence;
 
 /// The most words of one parameter, which only a [`record!`](super::record) can reach.
 const MOST_WORDS: usize = 8;
@@ -174,7 +175,7 @@ impl<const PARAMETERS: usize> Words<PARAMETERS> {
         queue: &impl Queue,
         argument: &impl Argument<P>,
     ) -> Result<()> {
-        let value = argument.bind(queue, Binding(()))?;
+        let value = argument.bind(queue, Binding(())).inspect_err(|_| drop(Sequence::take_joined()))?;
         (passing.write)(value, &mut WordWriter { words: self.words.as_flattened_mut(), len: &mut self.len });
         Ok(())
     }
@@ -186,11 +187,12 @@ impl<const PARAMETERS: usize> Words<PARAMETERS> {
     pub unsafe fn launch(&self, queue: &impl Queue, kernel: &'static Kernel, grid: Extents) -> Result<()> {
         if kernel.needs_cooperation && !grid.is_cooperative && grid.programs().iter().any(|count| *count > 1)
         {
+            drop(Sequence::take_joined());
             return Err(KernelError::NotCooperative { kernel: kernel.ir.name.clone() }.into());
         }
         // SAFETY: `WordWriter::push` has written every word below `len`.
         let args = unsafe { self.words.as_flattened()[..self.len].assume_init_ref() };
         let (cooperative, caller) = (grid.is_cooperative, Location::caller());
-        queue.submit(Launch { kernel, grid: grid.programs(), cooperative, args, caller })
+        Sequence::submit(queue, Launch { kernel, grid: grid.programs(), cooperative, args, caller })
     }
 }

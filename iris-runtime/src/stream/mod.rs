@@ -1,6 +1,7 @@
 //! Streams, on which launches are ordered, and the events that order one stream after another.
 
 mod executor;
+mod sequence;
 
 use std::ffi::c_void;
 use std::fmt;
@@ -9,6 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use executor::{Executor, Mark};
+pub(crate) use sequence::Sequence;
 
 use crate::DeviceKind;
 use crate::Result;
