@@ -206,6 +206,13 @@ fn on_the_numbers_of_an_operation_of_their_own() {
         [|f| f.group.agree::<f16>("project", &[]), |f| f.group.agree::<f32>("embed", &[])],
         &["project::<f16>(…)", "embed::<f32>(…)"],
     );
+    check(
+        [
+            |f| f.group.agree::<f16>("project", &[("scale", 1_f64.to_bits() as usize)]),
+            |f| f.group.agree::<f16>("project", &[("scale", 2_f64.to_bits() as usize)]),
+        ],
+        &["rank 0 is in project(scale = a large number", "rank 1 is in project(scale = a large number"],
+    );
 }
 
 #[test]

@@ -48,14 +48,22 @@ impl Group {
     }
 
     /// A [`barrier`](Self::barrier) with which to start an operation of your own. Members that differ in `name`, in `T`
-    /// or in the low 36 bits of up to eight labelled `numbers` get an error with both sides, as in the collectives.
+    /// or in up to eight labelled `numbers` get an error with both sides, as in the collectives.
     #[track_caller]
     pub fn agree<T: Element>(&self, name: &'static str, numbers: &[(&'static str, usize)]) -> Result<()> {
-        self.agree_on(name, T::SCALAR, numbers)
+        self.agree_and_tell(name, T::SCALAR, numbers, 0)
     }
 
+    /// [`agree`](Self::agree), in which each member also tells the others a word that may differ. Within one host, the
+    /// next kernels find it in [`Members::told_by`].
     #[track_caller]
-    fn agree_on(&self, name: &'static str, element: Scalar, numbers: &[(&'static str, usize)]) -> Result<()> {
+    pub(crate) fn agree_and_tell(
+        &self,
+        name: &'static str,
+        element: Scalar,
+        numbers: &[(&'static str, usize)],
+        told: u64,
+    ) -> Result<()> {
         if numbers.len() > MAX_NUMBERS {
             return Err(refusal(
                 name,
@@ -66,7 +74,7 @@ impl Group {
             |index| numbers.get(index).map_or(0, |&(label, value)| Call::number(name, index, label, value).0);
         let (call, numbers) = (Call::named(name, element), std::array::from_fn(word));
         match &self.across {
-            None => self.local.agree(call, numbers),
+            None => self.local.agree(call, numbers, told),
             Some(across) => across.agree(&self.local, call, numbers).map(drop),
         }
     }
@@ -80,9 +88,9 @@ impl Local {
     }
 
     #[track_caller]
-    pub(super) fn agree(&self, call: Call, numbers: [u64; MAX_NUMBERS]) -> Result<()> {
+    pub(super) fn agree(&self, call: Call, numbers: [u64; MAX_NUMBERS], told: u64) -> Result<()> {
         self.calls.count(Audience::Members, call.0);
-        agree::launch(&self.stream, 1, self, call.0, numbers)
+        agree::launch(&self.stream, 1, self, call.0, numbers, told)
     }
 }
 
@@ -92,7 +100,7 @@ pub(super) fn group_barrier(members: Members) {
 }
 
 #[iris_kernel(level = "trace", skip(members))]
-pub(super) fn agree(members: Members, call: u64, numbers: Numbers) {
+pub(super) fn agree(members: Members, call: u64, numbers: Numbers, told: u64) {
     let channel = Channel::open(members);
     let own = channel.scratch::<u64>(members.index, MAX_NUMBERS);
     own[0] = numbers.a;
@@ -103,15 +111,19 @@ pub(super) fn agree(members: Members, call: u64, numbers: Numbers) {
     own[5] = numbers.f;
     own[6] = numbers.g;
     own[7] = numbers.h;
+    channel.told(members.index)[0] = told;
     for step in 1..members.size {
         let member = members.after(step);
-        copy(own.tile::<MAX_NUMBERS>(0), channel.outbox::<u64>(member, MAX_NUMBERS).tile::<MAX_NUMBERS>(0));
+        let outbox = channel.outbox::<u64>(member, MAX_NUMBERS + 1);
+        copy(own.tile::<MAX_NUMBERS>(0), outbox.tile::<MAX_NUMBERS>(0));
+        outbox[MAX_NUMBERS] = told;
         channel.post(member, call);
     }
     for step in 1..members.size {
         let member = members.after(step);
         channel.expect(member, call);
-        let theirs = channel.inbox::<u64>(member, MAX_NUMBERS);
+        let theirs = channel.inbox::<u64>(member, MAX_NUMBERS + 1);
+        channel.told(member)[0] = theirs[MAX_NUMBERS];
         for index in 0..MAX_NUMBERS {
             channel.require(own[index] == theirs[index], own[index], member, theirs[index]);
         }

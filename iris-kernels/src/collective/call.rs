@@ -56,7 +56,7 @@ macro_rules! kinds {
 
 kinds! {
     Barrier, KernelBarrier, AllReduce, Reduce, ReduceScatter, AllGather, AllToAll, AllToAllV, Broadcast, Transfer, Swap,
-    Named, Number
+    Named, Number, LargeNumber
 }
 
 const ELEMENTS: [Scalar; 15] = {
@@ -79,10 +79,14 @@ impl Call {
         Self::new(Kind::Named, element, register([name, ""], 0) as usize)
     }
 
-    /// One of the numbers of a named call.
+    /// One of the numbers of a named call. One that is too large for a count is compared by its hash.
     pub fn number(name: &'static str, position: usize, label: &'static str, value: usize) -> Self {
         let label = register([name, label], position) & LABEL_MASK;
-        Self((Kind::Number as u64) << KIND | label << DETAIL | (value & MAX_COUNT) as u64)
+        let (kind, value) = match value {
+            ..=MAX_COUNT => (Kind::Number, value as u64),
+            _ => (Kind::LargeNumber, hash(value.to_le_bytes())),
+        };
+        Self((kind as u64) << KIND | label << DETAIL | value)
     }
 
     #[inline]
@@ -152,6 +156,10 @@ impl Call {
                 let [name, label] = look_up(self.0 >> DETAIL, LABEL_MASK);
                 return write!(f, "{name}({label} = {count})");
             }
+            Kind::LargeNumber => {
+                let [name, label] = look_up(self.0 >> DETAIL, LABEL_MASK);
+                return write!(f, "{name}({label} = a large number with the hash {count:#x})");
+            }
             Kind::AllReduce => (
                 "all_reduce",
                 format!("{count}, {op:?}, {:?}", Algorithm::ALL[detail % Algorithm::ALL.len()]),
@@ -202,7 +210,7 @@ pub(super) fn describe_sides([first, second]: [(u64, String); 2]) -> String {
 
 /// Keeps the names for [`look_up`], and gives their hash. Its low bits are `position`, which tells a call's labels apart.
 fn register(names: [&'static str; 2], position: usize) -> u64 {
-    let entry = (hash(names) & !7 | position as u64, names);
+    let entry = (hash(names.iter().flat_map(|name| name.bytes())) & !7 | position as u64, names);
     let mut known = NAMES.lock().unwrap_or_else(PoisonError::into_inner);
     known.retain(|other| *other != entry);
     known.push(entry);
@@ -217,9 +225,9 @@ fn look_up(bits: u64, mask: u64) -> [&'static str; 2] {
 }
 
 /// As wide as a count, and the same in every process and build.
-fn hash(names: [&str; 2]) -> u64 {
+fn hash(bytes: impl IntoIterator<Item = u8>) -> u64 {
     let mix = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    names.iter().flat_map(|name| name.bytes()).fold(0, mix) >> (64 - COUNT_BITS)
+    bytes.into_iter().fold(0, mix) >> (64 - COUNT_BITS)
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ use iris::network::IS_BUILT;
 use iris::{Result, bundle};
 
 use super::Reducible;
-use super::across::{fold, widen};
+use super::across::{flag_outliers, fold, widen};
 use super::barrier::{agree, group_barrier};
 use super::exchange_kernel::{Pattern, copy_words, exchange, exchange_short, set_routes};
 use super::local::Local;
@@ -15,6 +15,7 @@ use super::reduce_kernels::{Delivery, all_reduce_two_shot, reduce_direct, reduce
 use super::ring_kernels::{all_reduce_atomic, all_reduce_ring};
 use super::routes::with_word;
 use super::steps::Recipe;
+use super::total::Method;
 use super::transfer_kernel::transfer;
 use crate::catalog::{Entry, Variant};
 
@@ -36,8 +37,9 @@ pub(crate) fn entries<T: Reducible>() -> Vec<Entry> {
         ("set_routes", |_| set_routes::kernel()),
         ("send_receive", |variant| moving(T::SCALAR, Mover::Transfer, variant.store)),
         ("copy_words", |variant| moving(T::SCALAR, Mover::Copy, variant.store)),
-        ("widen", |_| widen::kernel::<T>()),
-        ("fold", |variant| fold::kernel::<T>(variant.op)),
+        ("widen", |variant| widen::kernel::<T>(Method::new(variant.op, T::SCALAR))),
+        ("fold", |variant| fold::kernel::<T>(Method::new(variant.op, T::SCALAR))),
+        ("flag_outliers", |_| flag_outliers::kernel::<T>()),
         ("barrier", |_| group_barrier::kernel()),
         ("agree", |_| agree::kernel()),
     ]

@@ -27,8 +27,8 @@ const INLINE: usize = 48;
 const ROUND: usize = INLINE / 8;
 const CALL: usize = ROUND + 1;
 
-/// The words of a link before its slots: the count of rounds and a note, which only its own rank uses. A member's link
-/// with itself has its bell after them.
+/// The words of a link before its slots: the count of rounds, a note, a bell, and what the member told in the latest
+/// agreement. Peers write only the bell, and only that of a member's link with itself.
 const OWN_WORDS: usize = LINE / 8;
 
 /// The bytes of a workspace: the table, and then for each channel a link with each member.
@@ -68,9 +68,20 @@ pub(super) struct Channel {
 impl Channel {
     #[track_caller]
     pub fn open(members: Members) -> Self {
+        Self::of_program(members, program_id())
+    }
+
+    /// Program 0's, for any program to read.
+    #[track_caller]
+    pub fn first(members: Members) -> Self {
+        Self::of_program(members, 0)
+    }
+
+    #[track_caller]
+    fn of_program(members: Members, program: usize) -> Self {
         let slot_words = (LINE + members.capacity) / 8;
         let table_words = (members.size * TABLE_WORDS).next_multiple_of(LINE / 8);
-        let start = table_words + program_id() * members.size * (OWN_WORDS + 2 * slot_words);
+        let start = table_words + program * members.size * (OWN_WORDS + 2 * slot_words);
         Self { members, start, slot_words }
     }
 
@@ -215,6 +226,13 @@ impl Channel {
     #[track_caller]
     pub fn note(self, member: usize) -> View<u64> {
         let at = self.link(member) + 1;
+        self.members.table().local().slice(at..at + 1)
+    }
+
+    /// The word that `member` told in the latest agreement.
+    #[track_caller]
+    pub fn told(self, member: usize) -> View<u64> {
+        let at = self.link(member) + 3;
         self.members.table().local().slice(at..at + 1)
     }
 

@@ -1,6 +1,9 @@
 //! How a reduction combines values, and in which type.
 
+use iris::compiler::ir::Scalar;
 use iris::prelude::*;
+
+use super::average::{average_of_floats, average_of_integers, scale_float, scale_integer};
 
 /// What a reduction computes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -14,7 +17,7 @@ pub enum ReduceOp {
     Min,
     /// The greatest. A NaN loses.
     Max,
-    /// The sum in the [`Reducible::Accumulator`], divided by the number of members. Integers round toward zero.
+    /// The sum divided by the number of members, even where the sum does not fit the type. Integers round toward zero.
     Average,
 }
 
@@ -32,6 +35,10 @@ pub trait Reducible: Number {
 /// A type in which reductions keep their running total.
 #[iris_fn]
 pub trait Accumulator: Number {
+    /// The greatest finite value.
+    #[doc(hidden)]
+    const GREATEST_FINITE: Self;
+
     /// Combines two tiles, lane by lane. For [`ReduceOp::Average`] it adds.
     fn combine<const R: usize, const C: usize>(
         a: Tile<Self, R, C>,
@@ -47,16 +54,23 @@ pub trait Accumulator: Number {
         tile: Tile<Self, N>,
         #[comptime] op: ReduceOp,
     );
+
+    /// The terms of an average's scaled sum.
+    #[doc(hidden)]
+    fn scale<const R: usize, const C: usize>(values: Tile<Self, R, C>) -> Tile<Self, R, C>;
+
+    /// The average of `members` values, from their sum, which may have overflowed, and their scaled sum.
+    #[doc(hidden)]
+    fn average<const R: usize, const C: usize>(
+        sum: Tile<Self, R, C>,
+        scaled: Tile<Self, R, C>,
+        members: Self,
+    ) -> Tile<Self, R, C>;
 }
 
-/// Turns the running total of `members` values into the result.
-#[iris_fn]
-pub(super) fn finish<A: Accumulator, const R: usize, const C: usize>(
-    total: Tile<A, R, C>,
-    members: usize,
-    #[comptime] op: ReduceOp,
-) -> Tile<A, R, C> {
-    if comptime!(op == ReduceOp::Average) { total / members.cast::<A>() } else { total }
+/// Whether an atomic addition can do `op`'s work. NVIDIA's flushes `f32` subnormals, whose average must not be lost.
+fn can_add_atomically(op: ReduceOp, accumulator: Scalar) -> bool {
+    op == ReduceOp::Sum || op == ReduceOp::Average && accumulator != Scalar::F32
 }
 
 /// As [`Accumulator::combine_atomically`], for operations that the hardware lacks. `Bits` has the size of `A`.
@@ -100,9 +114,11 @@ reducible! {
 }
 
 macro_rules! accumulators {
-    ($($ty:ty: |$a:ident, $b:ident| $sum:expr, $product:expr $(, $bits:ty)?;)*) => {$(
+    ($($ty:ty: |$a:ident, $b:ident| $sum:expr, $product:expr, $scale:ident, $average:ident $(, $bits:ty)?;)*) => {$(
         #[iris_fn]
         impl Accumulator for $ty {
+            const GREATEST_FINITE: Self = Self::MAX;
+
             fn combine<const R: usize, const C: usize>(
                 $a: Tile<Self, R, C>,
                 $b: Tile<Self, R, C>,
@@ -124,7 +140,7 @@ macro_rules! accumulators {
                 #[comptime] op: ReduceOp,
             ) {
                 $(
-                    if comptime!(matches!(op, ReduceOp::Sum | ReduceOp::Average)) {
+                    if comptime!(can_add_atomically(op, Self::SCALAR)) {
                         atomic(totals.tile::<N>(at)).ordering(Relaxed).fetch_add(tile);
                     } else {
                         combine_by_exchange::<Self, $bits, N>(totals, at, tile, op);
@@ -133,17 +149,29 @@ macro_rules! accumulators {
                 )?
                 panic!("128-bit integers have no atomic operations");
             }
+
+            fn scale<const R: usize, const C: usize>(values: Tile<Self, R, C>) -> Tile<Self, R, C> {
+                $scale(values)
+            }
+
+            fn average<const R: usize, const C: usize>(
+                sum: Tile<Self, R, C>,
+                scaled: Tile<Self, R, C>,
+                members: Self,
+            ) -> Tile<Self, R, C> {
+                $average(sum, scaled, members)
+            }
         }
     )*};
 }
 
 accumulators! {
-    f32: |a, b| a + b, a * b, u32;
-    f64: |a, b| a + b, a * b, u64;
-    i32: |a, b| a.wrapping_add(b), a.wrapping_mul(b), u32;
-    u32: |a, b| a.wrapping_add(b), a.wrapping_mul(b), u32;
-    i64: |a, b| a.wrapping_add(b), a.wrapping_mul(b), u64;
-    u64: |a, b| a.wrapping_add(b), a.wrapping_mul(b), u64;
-    i128: |a, b| a.wrapping_add(b), a.wrapping_mul(b);
-    u128: |a, b| a.wrapping_add(b), a.wrapping_mul(b);
+    f32: |a, b| a + b, a * b, scale_float, average_of_floats, u32;
+    f64: |a, b| a + b, a * b, scale_float, average_of_floats, u64;
+    i32: |a, b| a.wrapping_add(b), a.wrapping_mul(b), scale_integer, average_of_integers, u32;
+    u32: |a, b| a.wrapping_add(b), a.wrapping_mul(b), scale_integer, average_of_integers, u32;
+    i64: |a, b| a.wrapping_add(b), a.wrapping_mul(b), scale_integer, average_of_integers, u64;
+    u64: |a, b| a.wrapping_add(b), a.wrapping_mul(b), scale_integer, average_of_integers, u64;
+    i128: |a, b| a.wrapping_add(b), a.wrapping_mul(b), scale_integer, average_of_integers;
+    u128: |a, b| a.wrapping_add(b), a.wrapping_mul(b), scale_integer, average_of_integers;
 }

@@ -56,6 +56,11 @@ impl<'a> Data<'a> {
         Self { element, shift: element.bytes().ilog2(), ..self }
     }
 
+    /// The same bytes, of which `width` consecutive elements count as one. `width` is a power of two.
+    pub fn grouped(self, width: usize) -> Self {
+        Self { shift: self.shift + width.ilog2(), ..self }
+    }
+
     #[inline]
     pub fn overlaps(self, other: Self) -> bool {
         let (a, b) = (self.bytes.addresses(), other.bytes.addresses());

@@ -85,8 +85,9 @@ impl Groups for Context {
         let needs =
             self.all_gather_in("group", [Local::bytes(neighbours.len(), tuning), spread.staging_bytes()])?;
         let [bytes, staging] = [0, 1].map(|which| needs.iter().map(|need| need[which]).max().unwrap_or(0));
-        let workspace = self.zeros::<u128>(bytes / size_of::<u128>())?;
+        let workspace = self.zeros::<u128>(bytes / size_of::<u128>())?.into_scratch();
         let staging = (staging > 0).then(|| self.empty::<u128>(staging / size_of::<u128>())).transpose()?;
+        let staging = staging.map(Buffer::into_scratch);
         let network = self.network();
         let Some(index) = index else { return Ok(None) };
 
@@ -158,6 +159,16 @@ impl Group {
         fmt::from_fn(move |f| write!(f, "{{{{{}}}}}", ranks.join(",")))
     }
 
+    /// Tells it from this rank's other groups. It is the same on every member.
+    pub(crate) fn id(&self) -> u64 {
+        self.local.workspace.heap_offset()
+    }
+
+    /// The whole heap, through which a kernel reaches the buffers whose offsets the members have told it.
+    pub(crate) fn heap(&self) -> &Buffer<u128> {
+        &self.local.heap
+    }
+
     /// Refuses `operation` if the members are on several hosts.
     #[inline]
     pub(crate) fn require_one_host(&self, operation: &'static str) -> Result<()> {
@@ -184,7 +195,18 @@ unsafe impl Argument<Members> for &Group {
     #[inline]
     fn bind(&self, queue: &impl Queue, binding: Binding) -> Result<Members> {
         self.require_one_host("pass a group to a kernel")?;
-        Ok(Members { max_programs: self.max_programs(), ..(&self.local).bind(queue, binding)? })
+        let members = (&self.local).bind(queue, binding)?;
+        // Two kernels that ran at once would take each other's rounds.
+        if queue.as_stream() != self.stream() {
+            return Err(refusal(
+                "pass a group to a kernel",
+                format_args!(
+                    "the launch is on another stream than {self:?}'s; launch on `group.stream()`, move the group with \
+                     `set_stream`, or make a group for each stream"
+                ),
+            ));
+        }
+        Ok(Members { max_programs: self.max_programs(), ..members })
     }
 }
 

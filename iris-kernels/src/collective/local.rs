@@ -18,7 +18,7 @@ pub(super) struct Local {
     pub size: usize,
     pub index: usize,
     pub stream: Stream,
-    workspace: Buffer<u128>,
+    pub workspace: Buffer<u128>,
     /// Kernels touch only those parts of it that a member has posted as its buffers, during that member's call.
     pub heap: Buffer<u128>,
     pub tuning: Tuning,

@@ -7,14 +7,14 @@ use iris::prelude::*;
 
 use super::call::Call;
 use super::channel::Channel;
-use super::combine::finish;
-use super::{Accumulator, ReduceOp, Reducible};
+use super::total::{Method, finish, merge, total_of};
+use super::{ReduceOp, Reducible};
 
 /// The words that a workspace starts with, for each member: its rank, and then its route in an `all_to_all_v`.
 pub(super) const TABLE_WORDS: usize = 8;
 
-/// The ranks of a [`Group`](super::Group), inside a kernel. The host passes `&group`, and launches on the group's
-/// stream.
+/// The ranks of a [`Group`](super::Group), inside a kernel. The host passes `&group`. A launch on another stream than
+/// the group's is refused.
 #[derive(Clone, Copy, Debug)]
 pub struct Members {
     pub(super) workspace: Symmetric<u128>,
@@ -70,11 +70,12 @@ impl Members {
         place: Place<Tile<T, R, C>, Heap>,
         #[comptime] op: ReduceOp,
     ) -> Tile<T::Accumulator, R, C> {
-        let mut total = load(place.on(self.rank(0))).cast::<T::Accumulator>();
+        let method = comptime!(Method::new(op, T::SCALAR));
+        let mut total = total_of(load(place.on(self.rank(0))), method);
         for member in 1..self.size {
-            total = <T::Accumulator>::combine(total, load(place.on(self.rank(member))).cast(), op);
+            total = merge(total, total_of(load(place.on(self.rank(member))), method), method);
         }
-        finish(total, self.size, op)
+        finish(total, self.size, method)
     }
 
     /// Writes `tile` to `place` on every member, this one included.
@@ -87,6 +88,12 @@ impl Members {
         for step in 0..self.size {
             store(place.on(self.rank(self.after(step))), tile);
         }
+    }
+
+    /// What the member at this place told the others in the group's latest [`agree_and_tell`](super::Group::agree_and_tell).
+    #[track_caller]
+    pub(crate) fn told_by(self, member: usize) -> u64 {
+        Channel::first(self).told(member)[0]
     }
 
     /// The place of the member `step` after this one, in a ring. `step` is at most the size.

@@ -20,6 +20,7 @@
 
 mod across;
 mod arguments;
+mod average;
 mod barrier;
 mod call;
 pub(crate) mod catalog;
@@ -38,6 +39,7 @@ mod reducer;
 mod ring_kernels;
 mod routes;
 mod steps;
+mod total;
 mod transfer_kernel;
 mod tuning;
 

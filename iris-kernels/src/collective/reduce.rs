@@ -93,7 +93,7 @@ impl Group {
     ) -> Result<()> {
         count_of("all_reduce", src, dst, [1, 1])?;
         is_in_place("all_reduce", src, dst, 0)?;
-        let (job, algorithm) = (Reduction { src, dst, op, kernels }, self.algorithm_for(src, forced));
+        let (job, algorithm) = (Reduction::new(src, dst, op, kernels), self.algorithm_for(src, forced));
         if algorithm == Algorithm::Atomic && src.element.bytes() > 8 {
             return Err(refusal("all_reduce", format_args!("128-bit integers have no atomic operations")));
         }
@@ -125,7 +125,7 @@ impl Group {
     ) -> Result<()> {
         let count = count_of("reduce_scatter", src, dst, [self.size(), 1])?;
         is_in_place("reduce_scatter", dst, src, self.index() * count)?;
-        let job = Reduction { src, dst, op, kernels };
+        let job = Reduction::new(src, dst, op, kernels);
         let Some(across) = &self.across else { return self.local.reduce_scatter(&job) };
         across.start(&self.local, job.call(Kind::ReduceScatter, count))?.reduce_scatter(&job)
     }
@@ -145,7 +145,7 @@ impl Group {
             count_of("reduce", src, dst, [1, 1])?;
             is_in_place("reduce", src, dst, 0)?;
         }
-        let job = Reduction { src, dst, op, kernels };
+        let job = Reduction::new(src, dst, op, kernels);
         let Some(across) = &self.across else { return self.local.reduce(&job, place, root) };
         across.start(&self.local, job.call(Kind::Reduce, src.len()).rooted(root))?.reduce(&job, place)
     }

@@ -9,7 +9,7 @@ use iris::network::IS_BUILT;
 use iris::prelude::*;
 use iris::{Audience, Result, bundle};
 
-use super::across::{fold, running, widen};
+use super::across::{flag_outliers, fold, widen};
 use super::call::{Call, IS_DIRECT, Kind};
 use super::catalog::Mover;
 use super::data::Data;
@@ -17,14 +17,16 @@ use super::local::{Local, way};
 use super::reduce_kernels::{Delivery, Shares, all_reduce_two_shot, reduce_direct, reduce_one_shot};
 use super::ring_kernels::{all_reduce_atomic, all_reduce_ring};
 use super::steps::Recipe;
-use super::{Algorithm, Protocol, ReduceOp, Reducible};
+use super::total::Method;
+use super::{Accumulator, Algorithm, Protocol, ReduceOp, Reducible};
 
 /// One reduction, with its buffers checked.
 #[derive(Clone, Copy)]
 pub(super) struct Reduction<'a> {
     pub src: Data<'a>,
     pub dst: Data<'a>,
-    pub op: ReduceOp,
+    /// Kernels within a host take only its operation, and are right for any values.
+    pub method: Method,
     pub kernels: &'static dyn Reducer,
 }
 
@@ -47,7 +49,11 @@ pub(super) trait Folder: Sync {
     fn accumulator(&self) -> &'static dyn Reducer;
 
     #[track_caller]
-    fn widen(&self, local: &Local, src: Data, totals: Data) -> Result<()>;
+    fn widen(&self, local: &Local, src: Data, totals: Data, method: Method) -> Result<()>;
+
+    /// Sets some of `flags` if the sum of `members` values like those of `src` could overflow, and clears the rest.
+    #[track_caller]
+    fn flag_large_values(&self, local: &Local, src: Data, flags: Data, members: usize) -> Result<()>;
 
     /// The second of `parts` has one or more blocks of the first one's length.
     #[track_caller]
@@ -57,10 +63,10 @@ pub(super) trait Folder: Sync {
         parts: [Data; 2],
         results: Data,
         members: usize,
-        op: ReduceOp,
+        method: Method,
     ) -> Result<()>;
 
-    fn include(&self, op: ReduceOp) -> Result<()>;
+    fn include(&self, method: Method) -> Result<()>;
 }
 
 /// The kernels that any call may choose.
@@ -163,9 +169,24 @@ impl<T: Reducible> Folder for Usual<T> {
         &Usual::<T::Accumulator>(PhantomData)
     }
 
-    fn widen(&self, local: &Local, src: Data, totals: Data) -> Result<()> {
+    fn widen(&self, local: &Local, src: Data, totals: Data, method: Method) -> Result<()> {
         let grid = local.tuning.programs(totals.bytes.len());
-        widen::launch::<T>(&local.stream, grid, src.typed::<T>(), totals.typed::<T::Accumulator>())
+        widen::launch::<T>(&local.stream, grid, src.typed::<T>(), totals.typed::<T::Accumulator>(), method)
+    }
+
+    fn flag_large_values(&self, local: &Local, src: Data, flags: Data, members: usize) -> Result<()> {
+        // Half of the range, which leaves room for rounding.
+        let limit = <T::Accumulator>::GREATEST_FINITE.cast::<f64>() / (2 * members) as f64;
+        let [least, greatest] = [-limit, limit].map(f64::cast::<T::Accumulator>);
+        let grid = local.tuning.programs(src.bytes.len()).min(flags.len());
+        flag_outliers::launch::<T>(
+            &local.stream,
+            grid,
+            src.typed::<T>(),
+            least,
+            greatest,
+            flags.typed::<u32>(),
+        )
     }
 
     fn fold(
@@ -174,21 +195,29 @@ impl<T: Reducible> Folder for Usual<T> {
         parts: [Data; 2],
         results: Data,
         members: usize,
-        op: ReduceOp,
+        method: Method,
     ) -> Result<()> {
         let (grid, [first, others]) =
             (local.tuning.programs(parts[1].bytes.len()), parts.map(Data::typed::<T::Accumulator>));
-        fold::launch::<T>(&local.stream, grid, first, others, results.typed::<T>(), members, op)
+        fold::launch::<T>(&local.stream, grid, first, others, results.typed::<T>(), members, method)
     }
 
-    fn include(&self, op: ReduceOp) -> Result<()> {
-        let kernels =
-            [widen::kernel::<T>(), fold::kernel::<T>(op), fold::kernel::<T::Accumulator>(running(op))];
+    fn include(&self, method: Method) -> Result<()> {
+        let mut kernels = vec![fold::kernel::<T::Accumulator>(method.running())];
+        for method in [method, method.unscaled()] {
+            kernels.extend([widen::kernel::<T>(method), fold::kernel::<T>(method)]);
+        }
+        kernels.extend(method.has_scaled_sum.then(flag_outliers::kernel::<T>));
         kernels.into_iter().try_for_each(|kernel| bundle::include(kernel?))
     }
 }
 
-impl Reduction<'_> {
+impl<'a> Reduction<'a> {
+    #[inline]
+    pub fn new(src: Data<'a>, dst: Data<'a>, op: ReduceOp, kernels: &'static dyn Reducer) -> Self {
+        Self { src, dst, method: Method::new(op, src.element), kernels }
+    }
+
     /// For a group that spans hosts.
     pub fn folder(&self) -> &'static dyn Folder {
         self.kernels.across().expect("only a build with a network has such groups")
@@ -196,12 +225,12 @@ impl Reduction<'_> {
 
     /// The same reduction of running totals, which it does not finish.
     pub fn of_totals(&self) -> Self {
-        Self { op: running(self.op), kernels: self.folder().accumulator(), ..*self }
+        Self { method: self.method.running(), kernels: self.folder().accumulator(), ..*self }
     }
 
     #[inline]
     pub fn call(&self, kind: Kind, count: usize) -> Call {
-        Call::new(kind, self.element(), count).reducing(self.op)
+        Call::new(kind, self.element(), count).reducing(self.method.op)
     }
 
     #[inline]
@@ -289,8 +318,15 @@ impl Local {
     ) -> Result<()> {
         self.include_reductions(job, delivery, algorithm)?;
         if job.kernels.across().is_some() {
-            job.folder().include(job.op)?;
+            job.folder().include(job.method)?;
             self.include_reductions(&job.of_totals(), Delivery::ToRoot, Algorithm::OneShot)?;
+            if job.method.has_scaled_sum {
+                self.include_for_every_size(
+                    &Reduction::of_flags(job.src),
+                    Delivery::ToRoot,
+                    Algorithm::OneShot,
+                )?;
+            }
         }
         self.include(job.element(), &[Mover::Copy])
     }
@@ -308,7 +344,7 @@ impl Local {
                 if delivery == Delivery::ToAll && !is_pair { Algorithm::TwoShot } else { algorithm };
             let staged = [Algorithm::OneShot, two_shot, algorithm].map(Choice::Staged);
             for choice in staged.into_iter().chain([Choice::Direct(delivery)]) {
-                bundle::include(job.kernels.kernel(choice, Recipe { op: job.op, is_pair, store })?)?;
+                bundle::include(job.kernels.kernel(choice, Recipe { op: job.method.op, is_pair, store })?)?;
             }
         }
         Ok(())
@@ -323,7 +359,7 @@ impl Local {
         kernel: Choice,
         shares: Shares,
     ) -> Result<()> {
-        let Reduction { src, dst, op, kernels } = *job;
+        let Reduction { src, dst, method: Method { op, .. }, kernels } = *job;
         if self.size == 1 {
             return self.copy(src, dst);
         }

@@ -3,9 +3,9 @@
 use iris::prelude::*;
 
 use super::channel::{Channel, part};
-use super::combine::finish;
 use super::steps::{BLOCK, copy_all, window};
-use super::{Accumulator, Members, ReduceOp, Reducible};
+use super::total::{Method, Totals, finish, merge, total_of, totals_in};
+use super::{Members, ReduceOp, Reducible};
 
 /// Each shard goes round the ring twice: once as a running total, and once as the result.
 #[iris_kernel(level = "trace", skip(members, call))]
@@ -17,27 +17,30 @@ pub(super) fn all_reduce_ring<T: Reducible>(
     #[comptime] op: ReduceOp,
 ) {
     let (channel, size) = (Channel::open(members), members.size);
+    let method = comptime!(Method::new(op, T::SCALAR));
+    let width = comptime!(method.width());
     let (next, previous) = (members.after(1), members.after(size - 1));
     let (first, share) = channel.share::<T>(src.len());
     // Neighbours alone would let a member finish with no word from one that disagrees.
     channel.meet(call);
-    let chunk = size * channel.capacity::<T::Accumulator>();
+    let chunk = size * (channel.capacity::<T::Accumulator>() / width);
     for start in (first..first + share).step_by(chunk) {
         let len = chunk.min(first + share - start);
         let (from, to) = (window(src, (start, len)), window(dst, (start, len)));
         for hop in 0..size {
             let shard = part::<T>(len, size, members.after(size - hop));
             let (own, result) = (window(from, shard), window(to, shard));
-            let so_far = channel.inbox::<T::Accumulator>(previous, own.len());
+            let so_far = totals_in(channel.inbox::<T::Accumulator>(previous, width * own.len()), method);
             for at in (0..own.len()).step_by(BLOCK) {
-                let mut total = load(own.tile::<BLOCK>(at)).cast::<T::Accumulator>();
+                let mut total = total_of(load(own.tile::<BLOCK>(at)), method);
                 if hop > 0 {
-                    total = <T::Accumulator>::combine(load(so_far.tile::<BLOCK>(at)), total, op);
+                    total = merge(so_far.read(at, method), total, method);
                 }
                 if hop + 1 < size {
-                    store(channel.outbox::<T::Accumulator>(next, own.len()).tile::<BLOCK>(at), total);
+                    let outbox = channel.outbox::<T::Accumulator>(next, width * own.len());
+                    totals_in(outbox, method).write(at, total, method);
                 } else {
-                    store(result.tile::<BLOCK>(at), finish(total, size, op).cast::<T>());
+                    store(result.tile::<BLOCK>(at), finish(total, size, method).cast::<T>());
                 }
             }
             if hop + 1 < size {
@@ -76,29 +79,31 @@ pub(super) fn all_reduce_atomic<T: Reducible>(
     #[comptime] op: ReduceOp,
 ) {
     let (channel, size) = (Channel::open(members), members.size);
+    let method = comptime!(Method::new(op, T::SCALAR));
+    let width = comptime!(method.width());
     let (mut start, mut left) = channel.share::<T>(src.len());
     loop {
-        let len = left.min(size * channel.capacity::<T::Accumulator>());
+        let len = left.min(size * (channel.capacity::<T::Accumulator>() / width));
         let (from, to) = (window(src, (start, len)), window(dst, (start, len)));
         let own = window(from, part::<T>(len, size, members.index));
-        let totals = channel.scratch::<T::Accumulator>(members.index, own.len());
+        let totals = totals_kept_by::<T>(channel, members.index, own.len(), method);
         for at in (0..own.len()).step_by(BLOCK) {
-            store(totals.tile::<BLOCK>(at), load(own.tile::<BLOCK>(at)).cast::<T::Accumulator>());
+            totals.write(at, total_of(load(own.tile::<BLOCK>(at)), method), method);
         }
         channel.meet(call);
         for step in 1..size {
             let shard = window(from, part::<T>(len, size, members.after(step)));
-            let totals = channel.scratch::<T::Accumulator>(members.after(step), shard.len());
+            let totals = totals_kept_by::<T>(channel, members.after(step), shard.len(), method);
             for at in (0..shard.len()).step_by(BLOCK) {
-                <T::Accumulator>::combine_atomically(totals, at, load(shard.tile::<BLOCK>(at)).cast(), op);
+                totals.merge_atomically(at, total_of(load(shard.tile::<BLOCK>(at)), method), method);
             }
         }
         channel.meet(call);
         for step in 0..size {
             let shard = window(to, part::<T>(len, size, members.after(step)));
-            let totals = channel.scratch::<T::Accumulator>(members.after(step), shard.len());
+            let totals = totals_kept_by::<T>(channel, members.after(step), shard.len(), method);
             for at in (0..shard.len()).step_by(BLOCK) {
-                store(shard.tile::<BLOCK>(at), finish(load(totals.tile::<BLOCK>(at)), size, op).cast::<T>());
+                store(shard.tile::<BLOCK>(at), finish(totals.read(at, method), size, method).cast::<T>());
             }
         }
         // Nobody starts on new totals while a peer still reads these.
@@ -108,4 +113,15 @@ pub(super) fn all_reduce_atomic<T: Reducible>(
             break;
         }
     }
+}
+
+/// The running totals of the shard of `len` elements that `owner` keeps.
+#[iris_fn]
+fn totals_kept_by<T: Reducible>(
+    channel: Channel,
+    owner: usize,
+    len: usize,
+    #[comptime] method: Method,
+) -> Totals<T::Accumulator> {
+    totals_in(channel.scratch::<T::Accumulator>(owner, comptime!(method.width()) * len), method)
 }

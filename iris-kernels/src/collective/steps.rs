@@ -3,8 +3,8 @@
 use iris::prelude::*;
 
 use super::channel::Channel;
-use super::combine::finish;
-use super::{Accumulator, ReduceOp, Reducible};
+use super::total::{Method, finish, merge, total_of};
+use super::{ReduceOp, Reducible};
 
 /// The lanes of a tile. A running total fits a processor's first cache, and a few dozen programs on a GPU keep enough
 /// bytes in flight to fill its links.
@@ -135,16 +135,17 @@ pub(super) fn reduce_all<T: Reducible>(
 ) {
     let (members, first, second) = (channel.members, parts.of(0), parts.of(1));
     let (own, next) = (results.of(members.index), results.of(members.after(1)));
+    let method = comptime!(Method::new(recipe.op, T::SCALAR));
     for at in (0..first.len()).step_by(BLOCK) {
         let (a, b) = (load(first.tile::<BLOCK>(at)), load(second.tile::<BLOCK>(at)));
-        let mut total = <T::Accumulator>::combine(a.cast(), b.cast(), recipe.op);
+        let mut total = merge(total_of(a, method), total_of(b, method), method);
         if !recipe.is_pair {
             for member in 2..members.size {
                 let part = load(parts.of(member).tile::<BLOCK>(at));
-                total = <T::Accumulator>::combine(total, part.cast(), recipe.op);
+                total = merge(total, total_of(part, method), method);
             }
         }
-        let result = finish(total, if recipe.is_pair { 2 } else { members.size }, recipe.op).cast::<T>();
+        let result = finish(total, if recipe.is_pair { 2 } else { members.size }, method).cast::<T>();
         store(own.tile::<BLOCK>(at).cache(recipe.store), result);
         if is_for_all {
             store(next.tile::<BLOCK>(at).cache(recipe.store), result);

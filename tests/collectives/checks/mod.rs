@@ -1,5 +1,6 @@
 //! Runs each collective on a group of the whole world, and checks the result. The tests between hosts use it too.
 
+pub mod extremes;
 pub mod movement;
 pub mod reductions;
 

@@ -2,13 +2,14 @@
 
 use iris::Result;
 
-use super::{Lane, Session, chunks, running};
+use super::{Lane, Session, chunks};
 use crate::collective::data::Data;
 use crate::collective::reducer::Reduction;
 
 impl Session<'_> {
     #[track_caller]
     pub fn all_reduce_by_doubling(&self, job: &Reduction) -> Result<()> {
+        let job = &self.lighten(job)?;
         let slot = self.slot(job, 0)?;
         for range in chunks(job.src.len(), slot.totals.len()) {
             let [room, inbox] = [slot.totals, slot.inbox].map(|data| data.slice(0..range.len()));
@@ -47,9 +48,9 @@ impl Session<'_> {
             // Both put the lower host's first, and so get the same bits.
             let parts = if host < partner { [totals, inbox] } else { [inbox, totals] };
             if partner == host ^ (paired / 2) {
-                job.folder().fold(self.local, parts, results, self.spread.ranks.len(), job.op)?;
+                job.folder().fold(self.local, parts, results, self.spread.ranks.len(), job.method)?;
             } else {
-                job.of_totals().folder().fold(self.local, parts, room, 1, running(job.op))?;
+                job.of_totals().folder().fold(self.local, parts, room, 1, job.method.running())?;
                 totals = room;
             }
         }

@@ -1,19 +1,23 @@
-//! The kernels that reduce what has come from other hosts. They wait for nobody.
+//! The kernels that prepare totals for other hosts, and reduce those that have come. They wait for nobody.
 
 use iris::prelude::*;
 
+use crate::collective::Reducible;
 use crate::collective::channel::part;
-use crate::collective::combine::finish;
 use crate::collective::steps::{BLOCK, window};
-use crate::collective::{Accumulator, ReduceOp, Reducible};
+use crate::collective::total::{Method, finish, merge, total_of, totals_in};
 
 /// Turns values into running totals.
 #[iris_kernel(level = "trace")]
-pub(in crate::collective) fn widen<T: Reducible>(src: View<T>, totals: View<T::Accumulator>) {
+pub(in crate::collective) fn widen<T: Reducible>(
+    src: View<T>,
+    totals: View<T::Accumulator>,
+    #[comptime] method: Method,
+) {
     let share = part::<T>(src.len(), program_count(), program_id());
-    let (src, totals) = (window(src, share), window(totals, share));
+    let (src, totals) = (window(src, share), totals_in(totals, method).of_elements(share));
     for at in (0..src.len()).step_by(BLOCK) {
-        store(totals.tile::<BLOCK>(at), load(src.tile::<BLOCK>(at)).cast::<T::Accumulator>());
+        totals.write(at, total_of(load(src.tile::<BLOCK>(at)), method), method);
     }
 }
 
@@ -24,18 +28,36 @@ pub(in crate::collective) fn fold<T: Reducible>(
     others: View<T::Accumulator>,
     results: View<T>,
     members: usize,
-    #[comptime] op: ReduceOp,
+    #[comptime] method: Method,
 ) {
-    let (start, len) = part::<T>(first.len(), program_count(), program_id());
-    let (own, next, results) =
-        (window(first, (start, len)), window(others, (start, len)), window(results, (start, len)));
-    for at in (0..len).step_by(BLOCK) {
-        let mut total =
-            <T::Accumulator>::combine(load(own.tile::<BLOCK>(at)), load(next.tile::<BLOCK>(at)), op);
+    let share = part::<T>(first.len() / comptime!(method.width()), program_count(), program_id());
+    let (own, results) = (totals_in(first, method).of_elements(share), window(results, share));
+    let next = totals_in(window(others, (0, first.len())), method).of_elements(share);
+    for at in (0..results.len()).step_by(BLOCK) {
+        let mut total = merge(own.read(at, method), next.read(at, method), method);
         for block in (first.len()..others.len()).step_by(first.len()) {
-            let other = window(others, (block + start, len));
-            total = <T::Accumulator>::combine(total, load(other.tile::<BLOCK>(at)), op);
+            let other = totals_in(window(others, (block, first.len())), method).of_elements(share);
+            total = merge(total, other.read(at, method), method);
         }
-        store(results.tile::<BLOCK>(at), finish(total, members, op).cast::<T>());
+        store(results.tile::<BLOCK>(at), finish(total, members, method).cast::<T>());
+    }
+}
+
+/// Sets some of `flags` if an element of `src` lies outside `least..=greatest`, and clears the rest. The grid has at most
+/// one program for each flag.
+#[iris_kernel(level = "trace")]
+pub(in crate::collective) fn flag_outliers<T: Reducible>(
+    src: View<T>,
+    least: T::Accumulator,
+    greatest: T::Accumulator,
+    flags: View<u32>,
+) {
+    let (src, mut is_found) = (window(src, part::<T>(src.len(), program_count(), program_id())), false);
+    for at in (0..src.len()).step_by(BLOCK) {
+        let values = load(src.tile::<BLOCK>(at)).cast::<T::Accumulator>();
+        is_found |= any(values.lt(least) | values.gt(greatest));
+    }
+    for flag in (program_id()..flags.len()).step_by(program_count()) {
+        flags[flag] = is_found as u32;
     }
 }

@@ -4,6 +4,7 @@
 //! members starts with [`Across::agree`], so that later messages have the lengths that both ends expect.
 
 mod doubling;
+mod headroom;
 mod kernels;
 mod pairs;
 mod pipeline;
@@ -13,15 +14,16 @@ use iris::network::{Network, Transfer};
 use iris::prelude::*;
 use iris::{Result, WorldError};
 
-pub(super) use kernels::{fold, widen};
+pub(super) use kernels::{flag_outliers, fold, widen};
 
+use super::Algorithm;
 use super::barrier::MAX_NUMBERS;
 use super::call::Call;
 use super::data::Data;
 use super::local::Local;
 use super::reducer::Reduction;
 use super::tuning::Tuning;
-use super::{Algorithm, ReduceOp};
+use headroom::FLAG_BYTES;
 
 /// The most members of a host that carry data at once.
 const MAX_RAILS: usize = 8;
@@ -103,7 +105,11 @@ impl Spread {
     }
 
     pub fn staging_bytes(&self) -> usize {
-        if self.spans_hosts() { (self.pieces() * self.piece).max(WINDOW * self.chunk) } else { 0 }
+        if self.spans_hosts() {
+            (self.pieces() * self.piece).max(WINDOW * self.chunk) + FLAG_BYTES
+        } else {
+            0
+        }
     }
 
     /// How many pieces the staging buffer holds: a widened shard, and a member's [`Slot`]s for two waves.
@@ -165,7 +171,7 @@ impl Across {
     ) -> Result<Session<'a>> {
         let (session, Spread { host, hosts, .. }) = (self.session(local, call), &self.spread);
         if local.size > 1 {
-            session.with_neighbours(|| local.agree(call, numbers))?;
+            session.with_neighbours(|| local.agree(call, numbers, 0))?;
         }
         local.stream.synchronize()?;
         let header: Header = std::array::from_fn(|word| word.checked_sub(1).map_or(call.0, |at| numbers[at]));
@@ -178,14 +184,14 @@ impl Across {
             session.wait([departure])?;
         }
         if local.size > 1 {
-            session.with_neighbours(|| local.agree(call, numbers))?;
+            session.with_neighbours(|| local.agree(call, numbers, 0))?;
             local.stream.synchronize()?;
         }
         Ok(session)
     }
 }
 
-/// The room for one shard on its way, in accumulators.
+/// The room for one shard on its way. An element is one total, however many accumulators that takes.
 #[derive(Clone, Copy)]
 struct Slot<'a> {
     /// This host's running totals: a piece for each host.
@@ -247,10 +253,11 @@ impl<'a> Session<'a> {
 
     fn slot(&self, job: &Reduction, index: usize) -> Result<Slot<'a>> {
         let (hosts, accumulator) = (self.spread.hosts.len(), job.of_totals().folder().element());
+        let width = job.method.width();
         let first = hosts + index * (2 * hosts + 1);
         Ok(Slot {
-            totals: self.staged(first, hosts)?.retyped(accumulator),
-            inbox: self.staged(first + hosts, hosts)?.retyped(accumulator),
+            totals: self.staged(first, hosts)?.retyped(accumulator).grouped(width),
+            inbox: self.staged(first + hosts, hosts)?.retyped(accumulator).grouped(width),
             result: self.staged(first + 2 * hosts, 1)?.retyped(job.element()),
         })
     }
@@ -260,19 +267,21 @@ impl<'a> Session<'a> {
     #[track_caller]
     fn total<'d>(&self, job: &Reduction, part: Data<'d>, room: Data<'d>, carrier: usize) -> Result<Data<'d>> {
         let room = room.slice(0..part.len());
-        let is_narrow = part.element != room.element;
+        let is_narrow = part.bytes.len() < room.bytes.len();
         if self.local.size == 1 {
             return if is_narrow {
-                job.folder().widen(self.local, part, room).map(|()| room)
+                job.folder().widen(self.local, part, room, job.method).map(|()| room)
             } else {
                 Ok(part)
             };
         }
-        let widened = self.staged(0, self.spread.hosts.len())?.retyped(room.element).slice(0..part.len());
+        let widened =
+            self.staged(0, self.spread.hosts.len())?.slice(0..room.bytes.len()).retyped(room.element);
         if is_narrow {
-            job.folder().widen(self.local, part, widened)?;
+            job.folder().widen(self.local, part, widened, job.method)?;
         }
-        let job = Reduction { src: if is_narrow { widened } else { part }, dst: room, ..job.of_totals() };
+        let (src, dst) = (if is_narrow { widened } else { part }, room.retyped(room.element));
+        let job = Reduction { src, dst, ..job.of_totals() };
         self.with_neighbours(|| {
             self.local.reduce(&job, carrier, self.spread.rank_at(self.spread.host, carrier))
         })?;
@@ -293,11 +302,6 @@ impl<'a> Session<'a> {
     fn with_neighbours(&self, call: impl FnOnce() -> Result<()> + Send) -> Result<()> {
         if self.local.size == 1 { call() } else { self.across.network.with_neighbours(self.stream, call) }
     }
-}
-
-/// What `op` does to totals that are not the last.
-pub(super) fn running(op: ReduceOp) -> ReduceOp {
-    if op == ReduceOp::Average { ReduceOp::Sum } else { op }
 }
 
 /// `0..len` in ranges of at most `each`.

@@ -89,8 +89,11 @@ impl Session<'_> {
         cut: Cut,
         receivers: Receivers,
     ) -> Result<()> {
-        let element = reduction.map_or(dst.element, |job| job.of_totals().folder().element());
-        let piece = self.spread.piece / element.bytes() as usize;
+        let reduction = reduction.map(|job| self.lighten(job)).transpose()?;
+        let reduction = reduction.as_ref();
+        let bytes_of_total =
+            |job: &Reduction| job.of_totals().folder().element().bytes() as usize * job.method.width();
+        let piece = self.spread.piece / reduction.map_or(dst.bytes_of(1), bytes_of_total);
         Pipeline { session: self, reduction, dst, cut, receivers, count, piece }.run()
     }
 }
@@ -194,7 +197,13 @@ impl<'a> Pipeline<'a> {
         };
         if let Some((job, own)) = self.reduction.zip(own) {
             let others = self.slot(job, shard)?.inbox.slice(0..(self.hosts() - 1) * own.len());
-            job.folder().fold(session.local, [own, others], result, session.spread.ranks.len(), job.op)?;
+            job.folder().fold(
+                session.local,
+                [own, others],
+                result,
+                session.spread.ranks.len(),
+                job.method,
+            )?;
         }
         for peer in self.peers().filter(|&peer| is_wanted_on(peer)) {
             started.push(session.send(result, self.rank(shard, peer), Lane::Data)?);
@@ -259,7 +268,9 @@ impl<'a> Pipeline<'a> {
 
     /// The shard as runs of consecutive elements, each with the hosts whose pieces it has.
     fn runs(&self, shard: usize) -> Vec<(Range<usize>, Range<usize>)> {
-        let each = if self.cut == Cut::Even { self.hosts() } else { 1 };
+        // Scaled sums follow the other totals of their run, so such a run cannot be cut into pieces afterwards.
+        let has_scaled_sums = self.reduction.is_some_and(|job| job.method.has_scaled_sum);
+        let each = if self.cut == Cut::Even && !has_scaled_sums { self.hosts() } else { 1 };
         let run = |first| {
             (first..first + each, self.piece(shard, first).start..self.piece(shard, first + each - 1).end)
         };
