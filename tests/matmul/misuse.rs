@@ -105,6 +105,13 @@ fn ranks_that_disagree_hear_both_sides() {
         &["heap offset of out"],
     );
     check_disagreement(
+        |ctx, group, workspace, [x, out]| {
+            let bias = ctx.from_slice(&[f32::NAN, 1.0, 2.0 + ctx.rank().index() as f32, 0.0])?;
+            group.matmul_all_reduce(&x, &x, Some(&bias), &out.slice_rows(..4)?, workspace)
+        },
+        &["in column 2, rank 1 has another `bias`"],
+    );
+    check_disagreement(
         |ctx, group, workspace, [x, out]| match ctx.rank().index() {
             0 => group.matmul_reduce_scatter(&x, &x, None, &out.slice_rows(..2)?, Split::Rows, workspace),
             _ => group.matmul_all_gather(&x, &x, None, &out, Split::Rows),

@@ -8,9 +8,11 @@ use iris::kernel::Queue;
 use iris::log::entry;
 use iris::prelude::*;
 
+use super::bias::offset_of;
 use super::operands::{Operand, Operands, bias_or_empty, size};
 use super::shallow::{self, Part, Posting};
 use super::tiling::{Tiling, with_tile};
+use super::turns::Turn;
 use super::{MatmulWorkspace, Style, bundle, gather, multiply, ring, tiles};
 use crate::collective::Group;
 
@@ -53,7 +55,8 @@ impl Group {
 
     /// Sets every member's `out` to the sum of all members' `a × b`. All get the same bits.
     ///
-    /// Members may differ in the columns of `a`. They must give the same `out`, `workspace` and values of `bias`.
+    /// Members may differ in the columns of `a`. They must give the same `out` and `workspace`. They give the same `bias`,
+    /// or one gives it and the others give `None` or zeros.
     #[entry(module = Collective, source = self.stream(), fields(replica_groups = self.replica_groups()))]
     pub fn matmul_all_reduce<T: Factor, U: Factor>(
         &self,
@@ -72,28 +75,21 @@ impl Group {
             with_tile!(tiling, ring::matmul_all_reduce::kernel::<T, U, M, N, K>(style))
         })?;
         let bias = &bias_or_empty(bias, out)?;
-        let posting = self.prepare(workspace, a, b)?;
-        self.agree::<U>(
-            operands.operation,
-            &[
-                ("rows", rows),
-                ("columns", cols),
-                ("bias length", bias.len()),
-                ("heap offset of out", out.heap_offset() as usize),
-                ("row stride of out", out.row_stride()),
-                ("bits in a factor", 8 * size_of::<T>()),
-                ("exponent bits in a factor", exponent_bits(T::SCALAR)),
-                ("heap offset of workspace", workspace.heap_offset()),
-            ],
-        )?;
+        let numbers = [
+            ("rows", rows),
+            ("columns", cols),
+            ("heap offset of out", out.heap_offset() as usize),
+            ("row stride of out", out.row_stride()),
+        ];
+        let (_turn, posting) = self.start_sum(operands.operation, &numbers, workspace, [a, b], bias)?;
         if self.size() == 1 {
             return multiply(self.stream(), a, b, bias, out);
         }
         let ((tiling, style), has_posted) =
-            (self.plan(workspace.programs(), whole, 1, bias, out), posting == Posting::Posted);
+            (self.plan(workspace.programs(), whole, 1, true, out), posting == Posting::Posted);
         if has_posted {
             let (start, out) = ([self.share(rows).start, 0], &out.slice_rows(self.share(rows))?);
-            Part { whole, start, bias, out, is_for_all: true }.sum::<T>(self, workspace, tiling, style)?;
+            Part { whole, start, out, is_for_all: true }.sum::<T>(self, workspace, tiling, style)?;
         }
         with_tile!(tiling, {
             let grid = (rows.div_ceil(M) * cols.div_ceil(N)).div_ceil(self.size()).min(workspace.programs());
@@ -104,7 +100,7 @@ impl Group {
                 workspace,
                 a,
                 b,
-                bias,
+                self.heap(),
                 out,
                 Style { has_posted, ..style },
             )
@@ -115,7 +111,7 @@ impl Group {
     /// Sets each member's `out` to its share of the sum of all members' `a × b`.
     ///
     /// Members may differ in the columns of `a`, and must give the same `workspace`. `bias` has an element for each
-    /// column of `b`.
+    /// column of `b`, and is given as in [`matmul_all_reduce`](Self::matmul_all_reduce).
     #[entry(module = Collective, source = self.stream(), fields(replica_groups = self.replica_groups()))]
     pub fn matmul_reduce_scatter<T: Factor, U: Factor>(
         &self,
@@ -135,33 +131,19 @@ impl Group {
         bundle::include_sum::<T, U>(self, bias.is_some(), &|tiling, style| {
             with_tile!(tiling, ring::matmul_reduce_scatter::kernel::<T, U, M, N, K>(split, style))
         })?;
-        let mut bias = bias_or_empty(bias, out)?;
-        if split == Split::Columns && !bias.is_empty() {
-            bias = bias.slice(self.share(whole[1]))?;
-        }
-        let posting = self.prepare(workspace, a, b)?;
-        self.agree::<U>(
-            operands.operation,
-            &[
-                ("rows", whole[0]),
-                ("columns", whole[1]),
-                ("split axis", split.axis()),
-                ("bits in a factor", 8 * size_of::<T>()),
-                ("exponent bits in a factor", exponent_bits(T::SCALAR)),
-                ("heap offset of workspace", workspace.heap_offset()),
-            ],
-        )?;
+        let bias = &bias_or_empty(bias, out)?;
+        let numbers = [("rows", whole[0]), ("columns", whole[1]), ("split axis", split.axis())];
+        let (_turn, posting) = self.start_sum(operands.operation, &numbers, workspace, [a, b], bias)?;
         if self.size() == 1 {
-            return multiply(self.stream(), a, b, &bias, out);
+            return multiply(self.stream(), a, b, bias, out);
         }
         let ((tiling, style), has_posted) =
-            (self.plan(workspace.programs(), part, self.size(), &bias, out), posting == Posting::Posted);
+            (self.plan(workspace.programs(), part, self.size(), true, out), posting == Posting::Posted);
         if has_posted {
             let (own, mut start) = (self.share(whole[split.axis()]), [0; 2]);
             start[split.axis()] = own.start;
             let out = &split.cut(out, 0..own.len())?;
-            Part { whole, start, bias: &bias, out, is_for_all: false }
-                .sum::<T>(self, workspace, tiling, style)?;
+            Part { whole, start, out, is_for_all: false }.sum::<T>(self, workspace, tiling, style)?;
         }
         with_tile!(tiling, {
             let (stream, grid) =
@@ -173,7 +155,7 @@ impl Group {
                 workspace,
                 a,
                 b,
-                &bias,
+                self.heap(),
                 out,
                 split,
                 Style { has_posted, ..style },
@@ -220,7 +202,7 @@ impl Group {
             ],
         )?;
         let (stream, shares) = (self.stream(), if split == Split::Rows { self.size() } else { 1 });
-        let (tiling, style) = self.plan(stream.threads(), [part[0], cols], shares, bias, out);
+        let (tiling, style) = self.plan(stream.threads(), [part[0], cols], shares, !bias.is_empty(), out);
         with_tile!(tiling, {
             let grid = [part[0].div_ceil(M) * cols.div_ceil(N), shares];
             match split {
@@ -238,7 +220,8 @@ impl Group {
 
     /// Sets every member's `out` to the matrix whose shares are the members' `a × b`.
     ///
-    /// Members must give the same `out`. `bias` has an element for each column of this member's `b`.
+    /// Members must give the same `out`. `bias` has an element for each column of this member's `b`, and goes to this
+    /// member's share. If the shares are of rows, a member that gives `None` takes the first member's.
     #[entry(module = Collective, source = self.stream(), fields(replica_groups = self.replica_groups()))]
     pub fn matmul_all_gather<T: Factor, U: Factor>(
         &self,
@@ -257,12 +240,14 @@ impl Group {
         operands.require(Operand::A, [rows, depth], &reason)?;
         operands.require(Operand::B, [depth, cols], &reason)?;
         operands.check_rest()?;
-        bundle::include_product(self.stream().device(), bias.is_some(), &|tiling, style| {
+        let takes_first_bias = split == Split::Rows && bias.is_none() && self.index() > 0;
+        bundle::include_product(self.stream().device(), true, &|tiling, style| {
             with_tile!(tiling, gather::matmul_all_gather::kernel::<T, U, M, N, K>(style))
         })?;
         let bias = &bias_or_empty(bias, out)?;
-        self.agree::<U>(
+        self.agree_and_tell(
             operands.operation,
+            U::SCALAR,
             &[
                 ("rows", whole[0]),
                 ("columns", whole[1]),
@@ -270,8 +255,10 @@ impl Group {
                 ("heap offset of out", out.heap_offset() as usize),
                 ("row stride of out", out.row_stride()),
             ],
+            offset_of(bias),
         )?;
-        let (tiling, style) = self.plan(self.stream().threads(), part, 1, bias, out);
+        let has_bias = takes_first_bias || !bias.is_empty();
+        let (tiling, style) = self.plan(self.stream().threads(), part, 1, has_bias, out);
         let own = &split.cut(out, self.share(whole[split.axis()]))?;
         let [rows, cols] = size(own);
         let (a, b) = (&a.slice_rows(..rows)?, &b.block(.., ..cols)?);
@@ -285,6 +272,8 @@ impl Group {
                 a,
                 b,
                 bias,
+                self.heap(),
+                takes_first_bias,
                 own,
                 style,
             )
@@ -292,16 +281,35 @@ impl Group {
         self.barrier()
     }
 
-    /// Takes the workspace over for a sum of products.
+    /// Takes the workspace over for a sum of products, and agrees on the call and its `numbers`. The caller keeps the
+    /// turn until it has queued all of the call.
     #[track_caller]
-    fn prepare<T: Factor>(
+    fn start_sum<'w, T: Factor, U: Factor>(
         &self,
-        workspace: &MatmulWorkspace,
-        a: &Buffer<T>,
-        b: &Buffer<T>,
-    ) -> Result<Posting> {
-        workspace.hand_to(self.stream())?;
-        if self.size() == 1 { Ok(Posting::Nobody) } else { shallow::post(self.stream(), workspace, a, b) }
+        operation: &'static str,
+        numbers: &[(&'static str, usize)],
+        workspace: &'w MatmulWorkspace,
+        [a, b]: [&Buffer<T>; 2],
+        bias: &Buffer<U>,
+    ) -> Result<(Turn<'w>, Posting)> {
+        let turn = workspace.turns.take(self);
+        let of_any_sum = [
+            ("bits in a factor", 8 * size_of::<T>()),
+            ("exponent bits in a factor", exponent_bits(T::SCALAR)),
+            ("heap offset of workspace", workspace.heap_offset()),
+            ("other groups' earlier calls on the workspace", turn.calls_of_others),
+        ];
+        let numbers = [numbers, &of_any_sum].concat();
+        let agree = || self.agree_and_tell(operation, U::SCALAR, &numbers, offset_of(bias));
+        // If a peer has put the other group's call last, that call never ends. So compare before waiting for it.
+        if turn.follows_another_group {
+            agree()?;
+        }
+        turn.begin(self.stream())?;
+        let posting =
+            if self.size() == 1 { Posting::Nobody } else { shallow::post(self.stream(), workspace, a, b)? };
+        agree()?;
+        Ok((turn, posting))
     }
 
     fn size_of_share(&self, mut whole: [usize; 2], split: Split) -> [usize; 2] {
@@ -321,13 +329,13 @@ impl Group {
         threads: usize,
         size: [usize; 2],
         count: usize,
-        bias: &Buffer<U>,
+        has_bias: bool,
         out: &Buffer<U>,
     ) -> (Tiling, Style) {
         let device = self.stream().device();
         (
             Tiling::choose(device, threads, size, count),
-            Style::new(device, out.len() * size_of::<U>(), !bias.is_empty()),
+            Style::new(device, out.len() * size_of::<U>(), has_bias),
         )
     }
 }

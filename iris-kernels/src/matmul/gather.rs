@@ -3,21 +3,27 @@
 use iris::prelude::*;
 
 use super::Style;
+use super::bias::biases;
 use super::tiles::{add_product, bias_at, corner, finish, matmul, product, share, store_everywhere};
 use crate::collective::Members;
 
 /// Each program computes one tile of `out`, which is this member's share, and writes it to every member.
 #[iris_kernel]
+#[allow(clippy::too_many_arguments)]
 pub(super) fn matmul_all_gather<T: Factor, U: Factor, const M: usize, const N: usize, const K: usize>(
     members: Members,
     a: Matrix<T>,
     b: Matrix<T>,
     bias: View<U>,
+    heap: Symmetric<u128>,
+    takes_first_bias: bool,
     out: SymmetricMatrix<U>,
     #[comptime] style: Style,
 ) {
     let (row, col) = corner::<M, N>(program_id(), out.rows(), out.cols(), style);
     let sum = product::<T, M, N, K>(a, b, row, col);
+    let bias =
+        if style.has_bias && takes_first_bias { biases::<U>(members, heap, b.cols()).of(0) } else { bias };
     store_everywhere(members, out, row, col, finish::<U, M, N>(sum, bias_at(bias, col), style), style);
 }
 

@@ -1,5 +1,6 @@
 //! Matrix products, alone and fused with a collective.
 
+mod bias;
 mod bundle;
 pub(crate) mod catalog;
 mod fused;
@@ -9,6 +10,7 @@ mod ring;
 mod shallow;
 mod tiles;
 mod tiling;
+mod turns;
 mod workspace;
 
 use iris::Result;

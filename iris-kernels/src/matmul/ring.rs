@@ -11,8 +11,9 @@
 use iris::kernel::record;
 use iris::prelude::*;
 
+use super::bias::biases;
 use super::shallow::have_all_posted;
-use super::tiles::{bias_at, corner, finish, product, share, store_everywhere};
+use super::tiles::{corner, finish, product, share, store_everywhere};
 use super::{Split, Style};
 use crate::collective::Members;
 
@@ -48,11 +49,11 @@ pub(super) fn matmul_all_reduce<T: Factor, U: Factor, const M: usize, const N: u
     ring: Ring,
     a: Matrix<T>,
     b: Matrix<T>,
-    bias: View<U>,
+    heap: Symmetric<u128>,
     out: SymmetricMatrix<U>,
     #[comptime] style: Style,
 ) {
-    go_round::<T, U, M, N, K>(members, ring, a, b, bias, out, None, style);
+    go_round::<T, U, M, N, K>(members, ring, a, b, heap, out, None, style);
 }
 
 /// Leaves each member's share of the sum in its `out`.
@@ -63,12 +64,12 @@ pub(super) fn matmul_reduce_scatter<T: Factor, U: Factor, const M: usize, const 
     ring: Ring,
     a: Matrix<T>,
     b: Matrix<T>,
-    bias: View<U>,
+    heap: Symmetric<u128>,
     out: SymmetricMatrix<U>,
     #[comptime] split: Split,
     #[comptime] style: Style,
 ) {
-    go_round::<T, U, M, N, K>(members, ring, a, b, bias, out, comptime!(Some(split)), style);
+    go_round::<T, U, M, N, K>(members, ring, a, b, heap, out, comptime!(Some(split)), style);
 }
 
 /// With a `split`, a member owns the tiles of its share and keeps their sums. With none it owns a run of the whole
@@ -80,7 +81,7 @@ fn go_round<T: Factor, U: Factor, const M: usize, const N: usize, const K: usize
     ring: Ring,
     a: Matrix<T>,
     b: Matrix<T>,
-    bias: View<U>,
+    heap: Symmetric<u128>,
     out: SymmetricMatrix<U>,
     #[comptime] split: Option<Split>,
     #[comptime] style: Style,
@@ -89,6 +90,12 @@ fn go_round<T: Factor, U: Factor, const M: usize, const N: usize, const K: usize
         return;
     }
     let (size, mut sent, mut taken) = (members.size(), 0, 0);
+    let biases = biases::<U>(members, heap, b.cols());
+    let left = if comptime!(split == Some(Split::Columns)) {
+        share(b.cols(), size, members.index()).start
+    } else {
+        0
+    };
     let tiles = out.rows().div_ceil(M) * out.cols().div_ceil(N);
     let owned = if comptime!(split.is_some()) { tiles } else { tiles.div_ceil(size) };
     let reach = program_count() * ring.batch;
@@ -111,7 +118,7 @@ fn go_round<T: Factor, U: Factor, const M: usize, const N: usize, const K: usize
                     ring.send(members);
                     sent += 1;
                 } else {
-                    let bias = bias_at(bias, col);
+                    let bias = biases.of_sum::<N>(left + col);
                     let sum = finish::<U, M, N>(own + ring.take(extent, taken), bias, style);
                     if comptime!(split.is_some()) {
                         store(out.tile::<M, N>(row, col).cache(style.store), sum);
@@ -127,6 +134,10 @@ fn go_round<T: Factor, U: Factor, const M: usize, const N: usize, const K: usize
         }
     }
     ring.drain(sent);
+    // An all-reduce ends with a barrier of its own.
+    if comptime!(split.is_some()) && biases.exist() {
+        ring.wait_for_all(members);
+    }
 }
 
 /// The member whose tiles this one works on at `step` of a batch. At the last step it is this one.
@@ -205,6 +216,14 @@ impl Ring {
     /// Waits until the last of `turns` sums have been taken, which leaves the signals at zero.
     fn drain(self, turns: usize) {
         wait(self.signal(EMPTIED), turns.min(SLOTS * self.batch) as u64);
+    }
+
+    /// Waits until this program has come here on every member, and so has finished reading the others' biases.
+    fn wait_for_all(self, members: Members) {
+        for _ in 1..members.size() {
+            self.send(members);
+            wait(self.signal(FILLED), 1);
+        }
     }
 
     fn slot<const M: usize, const N: usize>(

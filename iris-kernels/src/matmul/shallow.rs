@@ -9,9 +9,10 @@
 use iris::Result;
 use iris::prelude::*;
 
+use super::bias::biases;
 use super::operands::size;
 use super::ring::Ring;
-use super::tiles::{add_product, bias_at, corner, finish, store_everywhere};
+use super::tiles::{add_product, corner, finish, store_everywhere};
 use super::tiling::{Tiling, with_tile};
 use super::{MatmulWorkspace, Style};
 use crate::collective::{Group, Members};
@@ -72,7 +73,6 @@ pub(super) struct Part<'a, U> {
     pub whole: [usize; 2],
     /// The row and the column at which `out` starts in it.
     pub start: [usize; 2],
-    pub bias: &'a Buffer<U>,
     pub out: &'a Buffer<U>,
     pub is_for_all: bool,
 }
@@ -87,11 +87,11 @@ impl<U: Factor> Part<'_, U> {
         tiling: Tiling,
         style: Style,
     ) -> Result<()> {
-        let Self { whole: [rows, cols], start: [top, left], bias, out, is_for_all } = *self;
+        let Self { whole: [rows, cols], start: [top, left], out, is_for_all } = *self;
         with_tile!(on_host tiling, {
             let (stream, grid) = (group.stream(), size(out)[0].div_ceil(M) * size(out)[1].div_ceil(N));
             sum_of_posted::launch::<T, U, M, N, K>(
-                stream, grid, group, workspace, rows, cols, top, left, bias, out, is_for_all, style,
+                stream, grid, group, workspace, rows, cols, top, left, group.heap(), out, is_for_all, style,
             )
         })
     }
@@ -124,7 +124,7 @@ pub(super) fn sum_of_posted<T: Factor, U: Factor, const M: usize, const N: usize
     cols: usize,
     top: usize,
     left: usize,
-    bias: View<U>,
+    heap: Symmetric<u128>,
     out: SymmetricMatrix<U>,
     is_for_all: bool,
     #[comptime] style: Style,
@@ -143,7 +143,8 @@ pub(super) fn sum_of_posted<T: Factor, U: Factor, const M: usize, const N: usize
             .block(0..depth, left..left + out.cols());
         sum = add_product::<T, M, N, K>(sum, a, b, row, col);
     }
-    let tile = finish::<U, M, N>(sum, bias_at(bias, col), style);
+    let bias = biases::<U>(members, heap, cols).of_sum::<N>(left + col);
+    let tile = finish::<U, M, N>(sum, bias, style);
     if is_for_all {
         store_everywhere(members, out, row, col, tile, style);
     } else {

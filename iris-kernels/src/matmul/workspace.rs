@@ -1,7 +1,6 @@
 //! The memory through which partial sums travel.
 
 use std::fmt;
-use std::sync::{Mutex, PoisonError};
 
 use iris::kernel::{Argument, Binding, Queue};
 use iris::prelude::*;
@@ -9,6 +8,7 @@ use iris::{Result, SignalBuffer};
 
 use super::ring::{Ring, SIGNALS, SLOTS};
 use super::tiling::Tiling;
+use super::turns::Turns;
 use crate::collective::Tuning;
 
 /// Room for the factors of a shallow product. A GPU has none: it does not cache a peer's memory, so it would fetch
@@ -22,14 +22,13 @@ const BATCH: usize = 8;
 /// [`Group::matmul_reduce_scatter`](crate::collective::Group::matmul_reduce_scatter) pass their sums through.
 ///
 /// One serves any number of calls, of any shape, type and group. Calls that share it run one after the other, even
-/// on different streams.
+/// on different streams and threads. Members that make them in different orders get an error.
 pub struct MatmulWorkspace {
     slots: Buffer<f32>,
     signals: SignalBuffer,
     factors: Buffer<f32>,
     depth: Buffer<usize>,
-    /// The stream of the latest call.
-    user: Mutex<Option<Stream>>,
+    pub(super) turns: Turns,
 }
 
 impl MatmulWorkspace {
@@ -38,11 +37,15 @@ impl MatmulWorkspace {
     pub fn new(ctx: &Context) -> Result<Self> {
         let programs = ctx.all_gather(Tuning::programs_at_once(ctx)?)?.into_iter().min().unwrap_or(1).max(1);
         Ok(Self {
-            slots: ctx.empty(programs * batch(programs) * SLOTS * Tiling::largest(ctx.device()).lanes())?,
+            slots: ctx
+                .empty(programs * batch(programs) * SLOTS * Tiling::largest(ctx.device()).lanes())?
+                .into_scratch(),
             signals: ctx.signals(programs * SIGNALS)?,
-            factors: ctx.empty(if ctx.device().is_gpu() { 0 } else { FACTOR_BYTES / size_of::<f32>() })?,
+            factors: ctx
+                .empty(if ctx.device().is_gpu() { 0 } else { FACTOR_BYTES / size_of::<f32>() })?
+                .into_scratch(),
             depth: ctx.zeros(1)?,
-            user: Mutex::default(),
+            turns: Turns::default(),
         })
     }
 
@@ -57,16 +60,6 @@ impl MatmulWorkspace {
 
     pub(super) fn heap_offset(&self) -> usize {
         self.slots.heap_offset() as usize
-    }
-
-    /// Holds later work on `stream` back until the latest call has finished.
-    pub(super) fn hand_to(&self, stream: &Stream) -> Result<()> {
-        let mut user = self.user.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(earlier) = user.as_ref().filter(|earlier| *earlier != stream) {
-            stream.wait(&earlier.record()?)?;
-        }
-        *user = Some(stream.clone());
-        Ok(())
     }
 }
 
