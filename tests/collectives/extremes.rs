@@ -1,10 +1,10 @@
-//! Averages whose sums overflow.
+//! Averages whose sums overflow, and NaNs in `Min` and `Max`.
 
 use iris::Result;
 use iris::prelude::*;
 
 use crate::ALGORITHMS;
-use crate::checks::extremes::{Way, check_float_averages, check_integer_averages};
+use crate::checks::extremes::{Way, check_float_averages, check_integer_averages, check_nans};
 
 type Check = fn(&Context, &Group, Way, usize) -> Result<()>;
 
@@ -46,6 +46,28 @@ fn a_pair_averages_the_narrowest_and_the_widest_types(ctx: &Context) -> Result<(
     check_float_averages::<f16>(ctx, &group, way, 50)?;
     check_integer_averages::<i8>(ctx, &group, way, 50)?;
     check_integer_averages::<i128>(ctx, &group, way, 50)?;
+    ctx.barrier()
+}
+
+const NANS: [fn(&Context, &Group, Way, ReduceOp) -> Result<()>; 4] =
+    [check_nans::<f32>, check_nans::<bf16>, check_nans::<f64>, check_nans::<f16>];
+
+#[iris::test(ranks = 3, devices = [reference, cpu])]
+fn each_way_lets_a_nan_win_min_and_max(ctx: &Context) -> Result<()> {
+    let group = ctx.world_group()?;
+    for (turn, way) in ways().enumerate() {
+        NANS[turn % 4](ctx, &group, way, [ReduceOp::Max, ReduceOp::Min][turn / 2 % 2])?;
+    }
+    ctx.barrier()
+}
+
+#[iris::test(ranks = [2, 3], devices = all)]
+#[ignore = "needs minutes to compile 56 kernels for each device; run on request"]
+fn every_way_lets_a_nan_of_every_type_win(ctx: &Context) -> Result<()> {
+    let group = ctx.world_group()?;
+    for (check, op) in NANS.into_iter().flat_map(|check| [(check, ReduceOp::Min), (check, ReduceOp::Max)]) {
+        ways().try_for_each(|way| check(ctx, &group, way, op))?;
+    }
     ctx.barrier()
 }
 

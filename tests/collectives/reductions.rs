@@ -125,16 +125,12 @@ fn check_bf16(ctx: &Context) -> Result<()> {
 }
 
 #[iris::test(ranks = 3, devices = [reference, cpu])]
-fn integers_wrap_and_nans_lose(ctx: &Context) -> Result<()> {
+fn integer_sums_wrap_and_narrow_averages_do_not(ctx: &Context) -> Result<()> {
     let group = ctx.world_group()?;
     let (wide, narrow) = (ctx.full(1, i32::MAX)?, ctx.full(1, 200_u8)?);
-    let floats = ctx
-        .from_fn(3, |index| if index == ctx.rank().index() { f32::NAN } else { ctx.rank().index() as f32 })?;
     group.all_reduce(&wide, &wide, ReduceOp::Sum)?;
     group.all_reduce(&narrow, &narrow, ReduceOp::Average)?;
-    group.all_reduce(&floats, &floats, ReduceOp::Max)?;
     assert_eq!((wide.to_vec()?, narrow.to_vec()?), (vec![i32::MAX.wrapping_mul(3)], vec![200]));
-    assert_eq!(floats.to_vec()?, [2.0, 2.0, 1.0]);
     ctx.barrier()
 }
 

@@ -1,6 +1,7 @@
 //! How a reduction combines values, and in which type.
 
 use iris::compiler::ir::Scalar;
+use iris::lang::{maximum, minimum};
 use iris::prelude::*;
 
 use super::average::{average_of_floats, average_of_integers, scale_float, scale_integer};
@@ -13,9 +14,9 @@ pub enum ReduceOp {
     Sum,
     /// The product. Integers wrap.
     Product,
-    /// The least. A NaN loses.
+    /// The least, or NaN if any value is one.
     Min,
-    /// The greatest. A NaN loses.
+    /// The greatest, or NaN if any value is one.
     Max,
     /// The sum divided by the number of members, even where the sum does not fit the type. Integers round toward zero.
     Average,
@@ -127,8 +128,8 @@ macro_rules! accumulators {
                 match op {
                     ReduceOp::Sum | ReduceOp::Average => $sum,
                     ReduceOp::Product => $product,
-                    ReduceOp::Min => min($a, $b),
-                    ReduceOp::Max => max($a, $b),
+                    ReduceOp::Min => minimum($a, $b),
+                    ReduceOp::Max => maximum($a, $b),
                 }
             }
 

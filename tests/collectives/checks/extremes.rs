@@ -76,6 +76,31 @@ pub fn check_float_averages<T: Reducible + Float>(
     check(ctx, group, ReduceOp::Average, way, count, &columns[..3])
 }
 
+/// Takes the `Min` or the `Max` of floats. In some elements one member has a NaN, each member in turn.
+pub fn check_nans<T: Reducible + Float>(ctx: &Context, group: &Group, way: Way, op: ReduceOp) -> Result<()> {
+    let (size, nan) = (group.size(), f32::NAN.cast::<T>());
+    let column = |odd_one: usize| {
+        let given = (0..size).map(|member| if member == odd_one { nan } else { member.cast() }).collect();
+        let of_numbers = if op == ReduceOp::Min { 0 } else { size - 1 };
+        (given, if odd_one < size { nan } else { of_numbers.cast() })
+    };
+    check(ctx, group, op, way, 101, &Vec::from_iter((0..=size).map(column)))
+}
+
+/// Every way that works between hosts, with so little data that an average keeps its scaled sums unasked, and with more.
+#[allow(dead_code, reason = "for the tests between hosts")]
+pub fn check_between_hosts(ctx: &Context, group: &Group) -> Result<()> {
+    let [one_shot, two_shot] = [Algorithm::OneShot, Algorithm::TwoShot].map(Way::AllReduce);
+    let ops = [ReduceOp::Min, ReduceOp::Max].into_iter().cycle();
+    for (way, op) in [one_shot, two_shot, Way::ReduceScatter, Way::Reduce].into_iter().zip(ops) {
+        check_integer_averages::<i32>(ctx, group, way, 301)?;
+        check_float_averages::<f32>(ctx, group, way, 301)?;
+        check_float_averages::<bf16>(ctx, group, way, 7)?;
+        check_nans::<f32>(ctx, group, way, op)?;
+    }
+    Ok(())
+}
+
 #[iris_kernel]
 fn reduce_in_kernel<T: Reducible>(
     members: Members,
