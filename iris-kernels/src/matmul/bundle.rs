@@ -46,16 +46,14 @@ pub(super) fn include_sum<T: Factor, U: Factor>(
     }
     let device = group.stream().device();
     include_matmul::<T, U>(device, has_bias)?;
-    // Any peer may have a bias, so a sum always adds one.
-    let include_with_bias = |kernel: Instantiate<'_>| {
-        include_product(device, false, &|tiling, style| kernel(tiling, Style { has_bias: true, ..style }))
-    };
-    include_with_bias(ring)?;
+    include_product(device, false, ring)?;
     if !device.is_gpu() {
         include(shallow::post_depth::kernel()?)?;
         include(shallow::post_factor::kernel::<T>()?)?;
-        include_with_bias(&|tiling, style| ring(tiling, Style { has_posted: true, ..style }))?;
-        include_with_bias(
+        include_product(device, false, &|tiling, style| ring(tiling, Style { has_posted: true, ..style }))?;
+        include_product(
+            device,
+            false,
             &|tiling, style| with_tile!(on_host tiling, shallow::sum_of_posted::kernel::<T, U, M, N, K>(style)),
         )?;
     }

@@ -41,7 +41,7 @@ fn style(variant: Variant) -> Style {
     Style { store: variant.store, ..Style::new(variant.device(), 0, variant.has_bias) }
 }
 
-/// Any peer may have a bias, so a sum always adds one.
+/// A sum finds out at run time whether any member has a bias.
 fn style_of_sum(variant: Variant) -> Style {
-    style(Variant { has_bias: true, ..variant })
+    style(Variant { has_bias: false, ..variant })
 }

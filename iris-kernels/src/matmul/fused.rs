@@ -86,7 +86,7 @@ impl Group {
             return multiply(self.stream(), a, b, bias, out);
         }
         let ((tiling, style), has_posted) =
-            (self.plan(workspace.programs(), whole, 1, true, out), posting == Posting::Posted);
+            (self.plan(workspace.programs(), whole, 1, false, out), posting == Posting::Posted);
         if has_posted {
             let (start, out) = ([self.share(rows).start, 0], &out.slice_rows(self.share(rows))?);
             Part { whole, start, out, is_for_all: true }.sum::<T>(self, workspace, tiling, style)?;
@@ -138,7 +138,7 @@ impl Group {
             return multiply(self.stream(), a, b, bias, out);
         }
         let ((tiling, style), has_posted) =
-            (self.plan(workspace.programs(), part, self.size(), true, out), posting == Posting::Posted);
+            (self.plan(workspace.programs(), part, self.size(), false, out), posting == Posting::Posted);
         if has_posted {
             let (own, mut start) = (self.share(whole[split.axis()]), [0; 2]);
             start[split.axis()] = own.start;

@@ -13,7 +13,7 @@ use iris::prelude::*;
 
 use super::bias::biases;
 use super::shallow::have_all_posted;
-use super::tiles::{corner, finish, product, share, store_everywhere};
+use super::tiles::{corner, deliver, product, share};
 use super::{Split, Style};
 use crate::collective::Members;
 
@@ -91,6 +91,7 @@ fn go_round<T: Factor, U: Factor, const M: usize, const N: usize, const K: usize
     }
     let (size, mut sent, mut taken) = (members.size(), 0, 0);
     let biases = biases::<U>(members, heap, b.cols());
+    let has_bias = biases.exist();
     let left = if comptime!(split == Some(Split::Columns)) {
         share(b.cols(), size, members.index()).start
     } else {
@@ -117,14 +118,14 @@ fn go_round<T: Factor, U: Factor, const M: usize, const N: usize, const K: usize
                     }
                     ring.send(members);
                     sent += 1;
+                } else if has_bias {
+                    let bias = biases.of_sum::<N>(left + col).broadcast_rows::<M>();
+                    let sum = own + ring.take(extent, taken) + bias;
+                    deliver::<U, M, N>(members, out, (row, col), sum, comptime!(split.is_none()), style);
                 } else {
-                    let bias = biases.of_sum::<N>(left + col);
-                    let sum = finish::<U, M, N>(own + ring.take(extent, taken), bias, style);
-                    if comptime!(split.is_some()) {
-                        store(out.tile::<M, N>(row, col).cache(style.store), sum);
-                    } else {
-                        store_everywhere(members, out, row, col, sum, style);
-                    }
+                    // A branch of its own, so that the sum is made and stored in one pass.
+                    let sum = own + ring.take(extent, taken);
+                    deliver::<U, M, N>(members, out, (row, col), sum, comptime!(split.is_none()), style);
                 }
                 if step > 0 {
                     ring.release(members);
@@ -135,7 +136,7 @@ fn go_round<T: Factor, U: Factor, const M: usize, const N: usize, const K: usize
     }
     ring.drain(sent);
     // An all-reduce ends with a barrier of its own.
-    if comptime!(split.is_some()) && biases.exist() {
+    if comptime!(split.is_some()) && has_bias {
         ring.wait_for_all(members);
     }
 }

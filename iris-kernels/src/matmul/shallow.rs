@@ -12,7 +12,7 @@ use iris::prelude::*;
 use super::bias::biases;
 use super::operands::size;
 use super::ring::Ring;
-use super::tiles::{add_product, corner, finish, store_everywhere};
+use super::tiles::{add_product, corner, deliver};
 use super::tiling::{Tiling, with_tile};
 use super::{MatmulWorkspace, Style};
 use crate::collective::{Group, Members};
@@ -143,13 +143,11 @@ pub(super) fn sum_of_posted<T: Factor, U: Factor, const M: usize, const N: usize
             .block(0..depth, left..left + out.cols());
         sum = add_product::<T, M, N, K>(sum, a, b, row, col);
     }
-    let bias = biases::<U>(members, heap, cols).of_sum::<N>(left + col);
-    let tile = finish::<U, M, N>(sum, bias, style);
-    if is_for_all {
-        store_everywhere(members, out, row, col, tile, style);
-    } else {
-        store(out.tile::<M, N>(row, col).cache(style.store), tile);
+    let biases = biases::<U>(members, heap, cols);
+    if biases.exist() {
+        sum += biases.of_sum::<N>(left + col).broadcast_rows::<M>();
     }
+    deliver::<U, M, N>(members, out, (row, col), sum, is_for_all, style);
 }
 
 #[iris_fn]

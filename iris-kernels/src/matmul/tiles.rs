@@ -91,6 +91,24 @@ pub(super) fn store_everywhere<U: Factor, const M: usize, const N: usize>(
     }
 }
 
+/// Rounds a finished `sum`, and writes it at `row` and `col` of this member's `out`, or of every member's.
+#[iris_fn]
+pub(super) fn deliver<U: Factor, const M: usize, const N: usize>(
+    members: Members,
+    out: SymmetricMatrix<U>,
+    (row, col): (usize, usize),
+    sum: Tile<f32, M, N>,
+    is_for_all: bool,
+    #[comptime] style: Style,
+) {
+    let tile = sum.cast::<U>();
+    if is_for_all {
+        store_everywhere(members, out, row, col, tile, style);
+    } else {
+        store(out.tile::<M, N>(row, col).cache(style.store), tile);
+    }
+}
+
 /// Each program computes one tile of `out`.
 #[iris_kernel]
 pub fn matmul<T: Factor, U: Factor, const M: usize, const N: usize, const K: usize>(

@@ -9,6 +9,7 @@ const STREAMING_BYTES: usize = 8 << 20;
 /// What a product's kernel is compiled for, apart from its types and its tile size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Style {
+    /// The two sums ignore it: only their kernels learn whether any member has a bias.
     pub(super) has_bias: bool,
     /// How many rows of tiles are worked on together.
     pub(super) band: usize,
