@@ -87,7 +87,7 @@ fn factors_may_be_masked_computed_constant_or_the_accumulator(ctx: &Context) -> 
     let lower = Host::from_fn(n, n, |row, col| if col <= row { x.at(row, col) } else { 0.0 });
     let square = x.times(&x, None);
     let expected = [
-        lower.times(&Host::from_fn(n, n, |row, col| x.at(col, row)), None).padded(SIDE, SIDE, 0.0),
+        lower.times(&Host::from_fn(n, n, |row, col| x.at(col, row)), None),
         Host::from_fn(SIDE, n, |_, _| 2.0).times(&x, None).padded(SIDE, SIDE, 0.0),
         Host::from_fn(
             n,
