@@ -25,6 +25,21 @@ pub const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
 /// How long a wait lasts before it sets [`Status::long_wait`].
 pub const LONG_WAIT_NS: u64 = 300_000_000;
 
+/// How long a wait lasts before Iris warns of it, unless half of its deadline is less. See [`warning_after_ns`].
+pub const WARNING_NS: u64 = 60_000_000_000;
+
+/// How often the host advances [`Status::host_clock_ns`].
+pub const HOST_CLOCK_PERIOD_NS: u64 = 100_000_000;
+
+/// How much less than a wait's true length [`Status::host_clock_ns`] may show. A kernel first reads that clock after
+/// [`LONG_WAIT_NS`], and the clock moves in steps.
+pub const HOST_CLOCK_SLACK_NS: u64 = LONG_WAIT_NS + 2 * HOST_CLOCK_PERIOD_NS;
+
+/// How long a wait with this deadline lasts before Iris warns of it.
+pub fn warning_after_ns(timeout_ns: u64) -> u64 {
+    WARNING_NS.min(timeout_ns / 2)
+}
+
 /// The hidden block of every kernel: one for each rank, in the device's memory.
 #[repr(C)]
 #[derive(Debug)]
@@ -105,4 +120,9 @@ pub struct Status {
     pub details: [AtomicU64; 2],
     /// A wait that has lasted [`LONG_WAIT_NS`] sets this, again and again. The host clears it.
     pub long_wait: AtomicU32,
+    /// As `long_wait`, for a wait that has a deadline and has lasted [`warning_after_ns`].
+    pub overdue_wait: AtomicU32,
+    /// The time for which the host's process has been running. A GPU's own clock goes on while the job is stopped,
+    /// so its waits end only when this one agrees.
+    pub host_clock_ns: AtomicU64,
 }

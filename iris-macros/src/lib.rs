@@ -63,7 +63,7 @@ pub fn entry(args: TokenStream, item: TokenStream) -> TokenStream {
 /// | `devices` | a list of devices, or `all` for `[reference, cpu, simt32, simt64]` | the default device |
 /// | `allocators` | `fixed`, `vmem`, or `all` | `IRIS_ALLOCATOR` |
 /// | `heap_size` | `"256M"` | `IRIS_HEAP_SIZE`, or 64 MiB |
-/// | `timeout` | `"5s"` | `IRIS_TIMEOUT` |
+/// | `timeout` | `"5s"`, `"off"` | `IRIS_TIMEOUT`, or 60 s |
 ///
 /// The tests are in a module with the function's name, as `my_test::cpu_ranks_2`. `IRIS_DEVICE` moves all of them to
 /// that device, and `IRIS_TEST_RANKS=1,2` to those sizes. If a rank fails, the test fails with the first cause.

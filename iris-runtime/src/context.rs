@@ -15,7 +15,7 @@ use crate::lang::Rank;
 use crate::log::{self, History, Origin, Source, entry};
 use crate::race::Observer;
 use crate::tune::Choices;
-use crate::world::{self, Operation, Seat, World};
+use crate::world::{self, Operation, Seat, Turn, World};
 use crate::{Result, Settings, Stream, WorldError, encoding};
 
 /// Joins the world that this process's launcher started, with the settings of the environment.
@@ -202,9 +202,43 @@ impl Context {
     /// A value may take 8 MiB, serialised. This does not wait for queued kernels.
     #[entry(module = Collective, skip(value), fields(value = type_name::<T>()))]
     pub fn broadcast<T: Serialize + DeserializeOwned>(&self, value: T, root: Rank) -> Result<T> {
+        self.broadcast_in(World::turn, value, root)
+    }
+
+    /// As [`broadcast`](Self::broadcast), where `root` may take any time to call it, as a server's first rank does
+    /// between requests. Until then the others have no deadline and log no warning. They still hear at once of a rank
+    /// that fails or leaves. Collective.
+    ///
+    /// ```
+    /// # extern crate iris_runtime as iris;
+    /// # iris::run_ranks(2, |ctx| {
+    /// # let (front, mut requests) = (ctx.rank_at(0)?, ["a", "b"].map(String::from).into_iter());
+    /// loop {
+    ///     let request = if ctx.rank() == front { requests.next() } else { None };
+    ///     let Some(request) = ctx.broadcast_without_deadline(request, front)? else { break };
+    ///     // Serve it, with the usual deadlines.
+    /// }
+    /// # Ok(()) })?;
+    /// # Ok::<(), iris::Error>(())
+    /// ```
+    #[entry(module = Collective, skip(value), fields(value = type_name::<T>()))]
+    pub fn broadcast_without_deadline<T: Serialize + DeserializeOwned>(
+        &self,
+        value: T,
+        root: Rank,
+    ) -> Result<T> {
+        self.broadcast_in(|world| Ok(world.turn()?.without_deadline_for(root.index())), value, root)
+    }
+
+    fn broadcast_in<T: Serialize + DeserializeOwned>(
+        &self,
+        turn: impl FnOnce(&World) -> Result<Turn<'_>>,
+        value: T,
+        root: Rank,
+    ) -> Result<T> {
         let operation = Operation::new("broadcast").of(type_name::<T>()).rooted(root.index());
         let payload = if root == self.rank() { self.encode(&value)? } else { Vec::new() };
-        let payloads = self.world.turn()?.all_gather(operation, &payload)?;
+        let payloads = turn(&self.world)?.all_gather(operation, &payload)?;
         decode(&payloads[self.rank_at(root.index())?.index()])
     }
 

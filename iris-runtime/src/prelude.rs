@@ -7,6 +7,7 @@ pub use crate::lang::{
     Symmetric, SymmetricMatrix, Tile, View, abs, all, any, atomic, copy, dot, exp, fence, fma, gather, get,
     iota, is_on_this_host, ln, load, max, min, next_rank, previous_rank, program_count, program_counts,
     program_id, program_ids, put, put_signal, rank, ranks, rsqrt, scatter, select, signal_add, signal_set,
-    sqrt, store, sum, tanh, wait, wait_until, watch, world_size,
+    sqrt, store, sum, tanh, wait, wait_until, wait_without_deadline, watch, watch_without_deadline,
+    world_size,
 };
 pub use crate::{Buffer, Context, Stream, bf16, f16, iris_fn, iris_kernel};

@@ -9,6 +9,7 @@ mod hangs;
 mod heap;
 mod kernels;
 mod launchers;
+mod long_waits;
 mod run;
 mod spins;
 mod start;

@@ -11,7 +11,7 @@ use iris::log::LevelFilter;
 use iris::{Context, Result, Settings};
 use rustix::process::{Pid, Signal, kill_process};
 
-/// How long a test waits for what should take a moment. It is well below the default `IRIS_TIMEOUT`, so an error
+/// How long a test waits for what should take a moment. It is well below the tests' deadline, so an error
 /// that comes within it did not come from the deadline, and long enough for a busy machine.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -19,7 +19,8 @@ pub const PATIENCE: Duration = Duration::from_secs(30);
 const AS_RANK: &str = "RANKS_TEST_AS_RANK";
 
 pub fn settings() -> Settings {
-    Settings::from_env().unwrap().with_heap_size(4 << 20).with_log_level(LevelFilter::OFF)
+    let settings = Settings::default().with_timeout(2 * PATIENCE).with_env().unwrap();
+    settings.with_heap_size(4 << 20).with_log_level(LevelFilter::OFF)
 }
 
 pub fn run<T: Send>(world_size: usize, body: impl Fn(&Context) -> Result<T> + Sync) -> Result<Vec<T>> {

@@ -4,8 +4,8 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 use std::{hint, ptr, thread};
 
-use super::monotonic_ns;
-use crate::abi::{Environment, LONG_WAIT_NS, Status};
+use super::running_ns;
+use crate::abi::{Environment, LONG_WAIT_NS, Status, warning_after_ns};
 
 /// How often a wait polls before its first [`Backoff::pause`]: a few microseconds, enough for a peer that is running.
 pub(crate) const SPINS: u32 = 128;
@@ -15,40 +15,57 @@ const YIELD_NS: u64 = 2_000_000;
 
 const LONGEST_SLEEP_NS: u64 = 2_000_000;
 
-/// Polls until `is_done`, as compiled CPU code does. False if the wait gave up: see [`Backoff::pause`].
+/// As [`Backoff::wait_until`], with the usual deadline.
 ///
 /// # Safety
 ///
 /// `environment.status` is the address of a live [`Status`].
-pub unsafe fn wait_until(environment: &Environment, mut is_done: impl FnMut() -> bool) -> bool {
-    for _ in 0..SPINS {
-        if is_done() {
-            return true;
-        }
-        hint::spin_loop();
-    }
-    let mut backoff = Backoff::default();
-    loop {
-        // SAFETY: the caller's promise.
-        let may_go_on = unsafe { backoff.pause(environment) };
-        if is_done() {
-            return true;
-        }
-        if !may_go_on {
-            return false;
-        }
-    }
+pub unsafe fn wait_until(environment: &Environment, is_done: impl FnMut() -> bool) -> bool {
+    // SAFETY: the caller's promise.
+    unsafe { Backoff::new(true).wait_until(environment, is_done) }
 }
 
 /// The slow part of one wait.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 #[repr(transparent)]
 pub struct Backoff {
-    /// Zero until the first pause.
-    started_ns: u64,
+    /// The time of the first pause, or zero until then, and [`NO_DEADLINE`](Self::NO_DEADLINE).
+    pub(crate) state: u64,
 }
 
 impl Backoff {
+    /// The bit that marks a wait which may last for ever.
+    const NO_DEADLINE: u64 = 1 << 63;
+
+    /// For a wait that is about to start.
+    pub fn new(has_deadline: bool) -> Self {
+        Self { state: if has_deadline { 0 } else { Self::NO_DEADLINE } }
+    }
+
+    /// Polls until `is_done`, as compiled CPU code does. False if the wait gave up: see [`pause`](Self::pause).
+    ///
+    /// # Safety
+    ///
+    /// `environment.status` is the address of a live [`Status`].
+    pub unsafe fn wait_until(mut self, environment: &Environment, mut is_done: impl FnMut() -> bool) -> bool {
+        for _ in 0..SPINS {
+            if is_done() {
+                return true;
+            }
+            hint::spin_loop();
+        }
+        loop {
+            // SAFETY: the caller's promise.
+            let may_go_on = unsafe { self.pause(environment) };
+            if is_done() {
+                return true;
+            }
+            if !may_go_on {
+                return false;
+            }
+        }
+    }
+
     /// Lets other threads run, for longer as the wait grows older.
     ///
     /// False means give up: the deadline has passed, the host has aborted, or this rank has faulted already.
@@ -58,13 +75,13 @@ impl Backoff {
     ///
     /// `environment.status` is the address of a live [`Status`].
     pub unsafe extern "C" fn pause(&mut self, environment: &Environment) -> bool {
-        let now = monotonic_ns();
-        if self.started_ns == 0 {
-            self.started_ns = now;
+        let now = running_ns();
+        if self.state & !Self::NO_DEADLINE == 0 {
+            self.state |= now;
         }
-        let waited = now - self.started_ns;
+        let waited = now - (self.state & !Self::NO_DEADLINE);
         // SAFETY: the caller's promise.
-        if unsafe { must_give_up(environment, waited) } {
+        if unsafe { must_give_up(environment, waited, self.state & Self::NO_DEADLINE == 0) } {
             return false;
         }
         if waited < YIELD_NS {
@@ -103,7 +120,7 @@ impl Stall {
     ///
     /// `environment.status` is the address of a live [`Status`].
     pub unsafe extern "C" fn check(&mut self, digest: u64, environment: &Environment) -> bool {
-        let now = monotonic_ns();
+        let now = running_ns();
         if self.since == 0 || self.misses >= Self::LONGEST_CYCLE {
             (self.since, self.digest) = (now, digest);
         }
@@ -114,7 +131,7 @@ impl Stall {
             thread::yield_now();
         }
         // SAFETY: the caller's promise.
-        !unsafe { must_give_up(environment, waited) }
+        !unsafe { must_give_up(environment, waited, true) }
     }
 }
 
@@ -123,12 +140,15 @@ impl Stall {
 /// # Safety
 ///
 /// `environment.status` is the address of a live [`Status`].
-unsafe fn must_give_up(environment: &Environment, waited_ns: u64) -> bool {
+unsafe fn must_give_up(environment: &Environment, waited_ns: u64, has_deadline: bool) -> bool {
     // SAFETY: the caller's promise.
     let status = unsafe { &*ptr::with_exposed_provenance::<Status>(environment.status as usize) };
     if waited_ns >= LONG_WAIT_NS {
         status.long_wait.store(1, Ordering::Relaxed);
     }
+    if has_deadline && waited_ns >= warning_after_ns(environment.timeout_ns).max(LONG_WAIT_NS) {
+        status.overdue_wait.store(1, Ordering::Relaxed);
+    }
     status.abort.load(Ordering::Acquire) | environment.fault_claim.load(Ordering::Relaxed) != 0
-        || waited_ns >= environment.timeout_ns
+        || has_deadline && waited_ns >= environment.timeout_ns
 }

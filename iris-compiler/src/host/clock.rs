@@ -27,6 +27,24 @@ pub fn monotonic_ns() -> u64 {
     time[0] * 1_000_000_000 + time[1]
 }
 
+/// The most that [`running_ns`] advances between two readings.
+const MAX_STEP_NS: u64 = 250_000_000;
+
+/// This thread's clock for deadlines, which stands still while the process is stopped.
+///
+/// No system clock does that, but a stop shows as a long gap between two readings, and a gap counts for at most a
+/// quarter of a second. So a wait must read the clock more often than that.
+pub fn running_ns() -> u64 {
+    thread_local! {
+        /// The latest reading of the system's clock, and what this one showed then.
+        static LATEST: Cell<(u64, u64)> = const { Cell::new((0, 0)) };
+    }
+    let (now, (then, shown)) = (monotonic_ns(), LATEST.get());
+    let running = shown + now.saturating_sub(then).min(MAX_STEP_NS);
+    LATEST.set((now, running));
+    running
+}
+
 #[derive(Clone, Copy)]
 struct Reading {
     ns: u64,

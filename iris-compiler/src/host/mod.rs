@@ -14,7 +14,7 @@ use crate::abi::Environment;
 use crate::{Compiled, Error, Result, Target};
 pub(crate) use backoff::SPINS;
 pub use backoff::{Backoff, Stall, wait_until};
-pub use clock::monotonic_ns;
+pub use clock::{monotonic_ns, running_ns};
 use library::Library;
 
 /// A kernel that is loaded into this process.

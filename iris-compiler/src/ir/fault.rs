@@ -50,6 +50,10 @@ pub enum Cause {
     Described(Description),
     /// The operation of this name needs atomic updates, and the link to a peer's GPU lacks them. Details: that rank.
     LinkWithoutAtomics(&'static str),
+    /// As `Timeout`, for a wait that can tell from the details what it lacked, as a barrier can.
+    DescribedTimeout(Description),
+    /// A wait that has no deadline was told to stop. Details: as for `Timeout`.
+    WaitAborted,
 }
 
 /// A kind of fault that a library defines.
@@ -85,7 +89,12 @@ impl fmt::Debug for Description {
 impl Cause {
     /// Whether a wait or a spin gave up, at its deadline or on an abort.
     pub fn is_timeout(&self) -> bool {
-        matches!(self, Self::Timeout | Self::Stalled)
+        matches!(self, Self::Timeout | Self::Stalled | Self::DescribedTimeout(_) | Self::WaitAborted)
+    }
+
+    /// Whether a wait that gives up with this cause does so at the deadline, and not only on an abort.
+    pub fn has_deadline(&self) -> bool {
+        *self != Self::WaitAborted
     }
 
     /// The cause in words.
@@ -124,6 +133,13 @@ impl Cause {
             Self::Stalled => {
                 "a loop timed out: the memory that it polls did not change (IRIS_TIMEOUT sets the limit)"
                     .into()
+            }
+            Self::DescribedTimeout(description) => format!(
+                "a wait timed out: {} (IRIS_TIMEOUT sets the limit)",
+                (description.describe)([first, second])
+            ),
+            Self::WaitAborted => {
+                format!("a wait was told to stop: it compared with {second} and last saw {first}")
             }
             Self::Assertion(message) => message.clone(),
             Self::Described(description) => (description.describe)([first, second]),

@@ -96,7 +96,8 @@ pub enum Op {
         scope: Scope,
     },
     /// Polls the 32- or 64-bit integer at `address`, of `value`'s type, until it compares so with `value`, then
-    /// acquires and gives what it saw. The program leaves at the deadline, with `timeout`, or on an abort.
+    /// acquires and gives what it saw. The program leaves with `timeout` on an abort, and at the deadline if
+    /// that fault's cause [has one](super::Cause::has_deadline).
     Wait {
         address: Value,
         until: Comparison,

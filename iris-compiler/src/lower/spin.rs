@@ -17,12 +17,15 @@ pub struct Spin<'c> {
     digest: Val<'c>,
     /// A [`Stall`].
     pub stall: Val<'c>,
+    /// On a GPU, the host's clock early in the stall.
+    pub host_start: Val<'c>,
 }
 
 impl<'c> Spin<'c> {
     pub fn new(e: &Emitter<'c>, variable: impl Fn(Ty<'c>) -> Val<'c>) -> Self {
         let stall = e.context.i64_type().array_type((size_of::<Stall>() / size_of::<u64>()) as u32);
-        Self { rounds: variable(e.int(64)), digest: variable(e.int(64)), stall: variable(stall.into()) }
+        let [rounds, digest, host_start] = [(); 3].map(|()| variable(e.int(64)));
+        Self { rounds, digest, stall: variable(stall.into()), host_start }
     }
 
     /// `check` takes the digest of a round, and ends the program if the loop must give up.
@@ -34,7 +37,7 @@ impl<'c> Spin<'c> {
             SpinStep::Enter => {
                 let rest =
                     [offset_of!(Stall, digest), offset_of!(Stall, misses)].map(|at| e.field(self.stall, at));
-                [self.rounds, self.digest, since].into_iter().chain(rest).for_each(clear);
+                [self.rounds, self.digest, self.host_start, since].into_iter().chain(rest).for_each(clear);
             }
             SpinStep::Progress => clear(since),
             SpinStep::Read(value) => _ = e.store(self.digest, e.add(get(self.digest), cx.scalar(value)), 8),

@@ -8,6 +8,7 @@ mod error;
 
 mod gpu;
 mod host;
+mod host_clock;
 mod interop;
 mod kind;
 mod monitor;
@@ -265,6 +266,11 @@ impl Device {
             self.0.backend.note_long_wait();
         }
         found
+    }
+
+    /// Whether a program has been in a wait that deserves a warning, since the last call.
+    pub(crate) fn take_overdue_wait(&self) -> bool {
+        self.monitor().take_overdue_wait()
     }
 
     /// The first wait that timed out or was aborted, unless a fault came before it.

@@ -11,6 +11,7 @@ use iris_compiler::ir::{Cause, Location};
 
 use super::code::Code;
 use super::error::{Reason, Result};
+use super::host_clock::HostClock;
 use super::{DeviceError, DeviceKind, DeviceOptions, Fault, lock};
 use crate::bundle::Rehearsal;
 use crate::kernel::{Kernel, ReferenceFault};
@@ -57,6 +58,8 @@ pub(super) struct Monitor {
     /// How many of the rank's threads are compiling a kernel, or waiting for another rank to.
     pub compiling: AtomicUsize,
     ring: Ring,
+    /// Only for code that is lowered for a GPU. It comes before the block, which it writes.
+    host_clock: Option<HostClock>,
     block: Box<dyn SharedBlock>,
 }
 
@@ -64,13 +67,13 @@ impl Monitor {
     pub(super) const BYTES: usize = RING_OFFSET + RING_BYTES;
 
     /// `clock_khz` is the rate of the clock that kernels read.
-    pub(super) fn new(options: DeviceOptions, block: Box<dyn SharedBlock>, clock_khz: u64) -> Self {
+    pub(super) fn new(options: DeviceOptions, block: Box<dyn SharedBlock>, clock_khz: u64) -> Result<Self> {
         let clock =
             if options.kind.is_gpu() { DeviceClock::Ticks { khz: clock_khz } } else { DeviceClock::Host };
         // SAFETY: that part of the block is zeroed, aligned, large enough and used for nothing else, and is freed
         // after the ring.
         let ring = unsafe { Ring::new(block.host_address().add(RING_OFFSET), options.origin, clock) };
-        let monitor = Self {
+        let mut monitor = Self {
             options,
             clock_khz,
             failure: OnceLock::new(),
@@ -79,6 +82,7 @@ impl Monitor {
             compiling: AtomicUsize::new(0),
             kernels: Mutex::default(),
             ring,
+            host_clock: None,
             block,
         };
         let handle = format!("{:p}", monitor.block.host_address());
@@ -88,7 +92,11 @@ impl Monitor {
             Self::BYTES as u64,
             &handle,
         );
-        monitor
+        if !matches!(monitor.kind(), DeviceKind::Reference | DeviceKind::Cpu) {
+            // SAFETY: the status is in the block, which is dropped after the clock.
+            monitor.host_clock = Some(unsafe { HostClock::start(monitor.status()) }?);
+        }
+        Ok(monitor)
     }
 
     pub(super) fn settings(&self) -> &Settings {
@@ -112,7 +120,7 @@ impl Monitor {
         let mut environment = Environment::zeroed();
         environment.rank = self.rank() as u64;
         environment.world_size = self.world_size() as u64;
-        // Kernels add it to a clock, and scale it to ticks. This is 36 years.
+        // Kernels add it to a clock, and scale it to ticks. The limit is 36 years, which also stands for none.
         environment.timeout_ns = self.settings().timeout.as_nanos().min(1 << 60) as u64;
         environment.clock_khz = self.clock_khz;
         environment.status = self.block.device_address();
@@ -142,6 +150,10 @@ impl Monitor {
             self.ring.drain();
         }
         found
+    }
+
+    pub(super) fn take_overdue_wait(&self) -> bool {
+        self.status().overdue_wait.swap(0, Relaxed) != 0
     }
 
     pub(super) fn abandoned_wait(&self) -> Option<Arc<Fault>> {

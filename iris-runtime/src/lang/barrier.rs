@@ -3,8 +3,12 @@
 use iris_compiler::abi::MAX_RANKS;
 use iris_macros::{iris_fn, primitive};
 
-use super::{Comparison, Rank, Relaxed, Release, Scope, Symmetric, atomic, program_counts, watch};
+use super::signal::{Deadline, poll};
+use super::{
+    Comparison, Description, Rank, Relaxed, Release, Scope, Symmetric, atomic, program_counts, rank,
+};
 use crate::stage::{record, staged};
+use crate::world::name_ranks;
 
 /// A barrier for all programs of all ranks of a host. `Context::kernel_barrier` allocates it.
 ///
@@ -20,19 +24,24 @@ impl Barrier {
     /// The most that one needs.
     pub(crate) const WORDS: usize = Self::RANKS + MAX_RANKS;
 
-    /// Two words, used in turn, to which every rank adds one in each round. They never go back, so nothing needs a
-    /// reset. With one word a rank that is a round ahead would release its next writes to a slow one, and hide their
-    /// races from the checker.
+    /// Two words, used in turn, to which every rank adds its [`mark`] in each round. They wrap around, so nothing
+    /// needs a reset. With one word a rank that is a round ahead would release its next writes to a slow one, and hide
+    /// their races from the checker.
     const RANKS_ARRIVED: usize = 0;
     /// This rank's own words, on another cache line than the one that peers write.
     const PROGRAMS_ARRIVED: usize = 16;
     const ROUNDS_DONE: usize = 17;
+    /// The sum of all ranks' marks.
+    const ALL_MARKS: usize = 18;
     /// The list of the host's ranks, which ends where the words do.
     const RANKS: usize = 32;
 
     /// What the words of a barrier among `ranks` start as.
     pub(crate) fn initial_words(ranks: &[Rank]) -> Vec<u64> {
-        [0; Self::RANKS].into_iter().chain(ranks.iter().map(|rank| rank.index() as u64)).collect()
+        let ranks = ranks.iter().map(|rank| rank.index() as u64);
+        let mut words = [0; Self::RANKS];
+        words[Self::ALL_MARKS] = ranks.clone().map(mark).sum();
+        words.into_iter().chain(ranks).collect()
     }
 
     /// `words` must start as [`initial_words`](Self::initial_words) on every rank.
@@ -45,7 +54,8 @@ impl Barrier {
 impl Barrier {
     /// Waits until every program of every rank of this host has come here. Each then sees what all have written before it.
     ///
-    /// A grid of more than one program must be cooperative, or the launch is refused.
+    /// A grid of more than one program must be cooperative, or the launch is refused. Past the deadline, the program
+    /// faults and names the late ranks.
     #[track_caller]
     pub fn wait(self) {
         require_cooperation();
@@ -61,14 +71,69 @@ impl Barrier {
             for place in Self::RANKS..self.data.len() {
                 let theirs = ranks_arrived.on(Rank::new(self.data[place] as usize));
                 theirs.site.require_atomics("Barrier::wait");
-                atomic(theirs).ordering(Release).fetch_add(1);
+                atomic(theirs).ordering(Release).fetch_add(mark(rank().index() as u64));
             }
         }
-        watch(ranks_arrived, Comparison::Ge, ((round + 1) >> 1) * (self.data.len() - Self::RANKS) as u64);
+        // The word cannot pass this value before the program has seen it: no rank can be two rounds ahead.
+        let complete = ((round + 1) >> 1).wrapping_mul(self.data[Self::ALL_MARKS]);
+        poll(ranks_arrived.site.address(), complete, Comparison::Eq, NAMES_LATE_RANKS);
     }
+}
+
+/// The low bits of a sum of marks count its ranks.
+const COUNT_BITS: u64 = MAX_RANKS.ilog2() as u64 + 1;
+
+/// Each rank below this has one of the next bits to itself. The numbers of higher ranks add up above those bits.
+const RANKS_WITH_A_BIT: u64 = 32;
+
+const NAMES_LATE_RANKS: Deadline =
+    Deadline::Described(Description { name: "barrier", describe: name_late_ranks });
+
+/// What a rank adds when it arrives. Marks differ, so what a barrier's word lacks tells who is late, at no cost to a
+/// barrier that succeeds.
+#[iris_fn]
+fn mark(rank: u64) -> u64 {
+    let identity = if rank < RANKS_WITH_A_BIT { 1_u64 << rank } else { rank << RANKS_WITH_A_BIT };
+    (identity << COUNT_BITS) + 1
+}
+
+fn name_late_ranks([seen, complete]: [u64; 2]) -> String {
+    let lacking = complete.wrapping_sub(seen);
+    let (count, identities) = (lacking as usize % (1 << COUNT_BITS), lacking >> COUNT_BITS);
+    let mut late: Vec<_> =
+        (0..RANKS_WITH_A_BIT as usize).filter(|rank| identities >> rank & 1 != 0).collect();
+    if count == late.len() + 1 {
+        late.push((identities >> RANKS_WITH_A_BIT) as usize);
+    }
+    let who = match count.saturating_sub(late.len()) {
+        0 => name_ranks(&late),
+        others if late.is_empty() => format!("{others} ranks"),
+        others => format!("{} and {others} others", name_ranks(&late)),
+    };
+    format!("{who} did not reach the barrier")
 }
 
 #[primitive]
 fn require_cooperation() {
     staged!(|recorder| recorder.needs_cooperation = true);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_a_word_lacks_names_the_late_ranks() {
+        let named = |late: &[u64]| {
+            // The word has just wrapped around.
+            let (complete, lacking) = (5_u64, late.iter().copied().map(mark).sum());
+            name_late_ranks([complete.wrapping_sub(lacking), complete])
+                .replace(" did not reach the barrier", "")
+        };
+        assert_eq!(named(&[0]), "rank 0");
+        assert_eq!(named(&[16_383]), "rank 16383");
+        assert_eq!(named(&[1, 2, 3, 31, 32]), "ranks 1-3, 31, 32");
+        assert_eq!(named(&[4, 40, 41]), "rank 4 and 2 others");
+        assert_eq!(named(&Vec::from_iter(16_128..16_384)), "256 ranks");
+    }
 }

@@ -40,7 +40,10 @@ pub use place::Place;
 pub use product::{Factor, dot};
 pub use program::{program_count, program_counts, program_id, program_ids};
 pub use reduce::{all, any, sum};
-pub use signal::{Signal, Signals, put_signal, signal_add, signal_set, wait, wait_until, watch};
+pub use signal::{
+    Signal, Signals, put_signal, signal_add, signal_set, wait, wait_until, wait_without_deadline, watch,
+    watch_without_deadline,
+};
 pub use tile::{Tile, iota};
 pub use transfer::{copy, gather, get, load, put, scatter, store};
 pub use view::{Symmetric, View};

@@ -3,8 +3,8 @@
 use std::panic::Location;
 use std::sync::atomic::Ordering;
 
-use iris_compiler::host;
-use iris_compiler::ir::{Cause, Op};
+use iris_compiler::host::Backoff;
+use iris_compiler::ir::{Cause, Description, Op};
 use iris_macros::{iris_fn, primitive};
 
 use super::check::check;
@@ -100,9 +100,23 @@ pub fn put_signal<V: Operand, From>(
 #[iris_fn]
 #[track_caller]
 pub fn wait(signal: Signal, count: u64) {
+    take(signal, count, Deadline::Usual);
+}
+
+/// As [`wait`], for a signal that may take any time, such as a server's next request. There is no deadline and no
+/// warning. The wait still ends if the world fails.
+#[iris_fn]
+#[track_caller]
+pub fn wait_without_deadline(signal: Signal, count: u64) {
+    take(signal, count, Deadline::None);
+}
+
+#[iris_fn]
+#[track_caller]
+fn take(signal: Signal, count: u64, #[comptime] deadline: Deadline) {
     let word = signal.data.at(0);
     loop {
-        let seen = watch(word, Comparison::Ge, count);
+        let seen = poll(word.site.address(), count, Comparison::Ge, deadline);
         if atomic(word).take(seen, seen - count) == seen {
             break;
         }
@@ -135,14 +149,44 @@ pub fn watch<T: AtomicInteger, Home>(
     #[comptime] comparison: Comparison,
     value: T,
 ) -> T {
-    poll(place.site.address(), value, comparison)
+    poll(place.site.address(), value, comparison, Deadline::Usual)
+}
+
+/// As [`watch`], with no deadline and no warning. The wait still ends if the world fails.
+#[iris_fn]
+#[track_caller]
+pub fn watch_without_deadline<T: AtomicInteger, Home>(
+    place: Place<T, Home, Plain>,
+    #[comptime] comparison: Comparison,
+    value: T,
+) -> T {
+    poll(place.site.address(), value, comparison, Deadline::None)
+}
+
+/// Whether a wait gives up at `IRIS_TIMEOUT`, and what it then says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Deadline {
+    Usual,
+    /// The usual deadline, with a message of the wait's own.
+    Described(Description),
+    None,
+}
+
+impl Deadline {
+    fn cause(self) -> Cause {
+        match self {
+            Self::Usual => Cause::Timeout,
+            Self::Described(description) => Cause::DescribedTimeout(description),
+            Self::None => Cause::WaitAborted,
+        }
+    }
 }
 
 #[primitive]
 #[track_caller]
-fn poll<T: AtomicInteger>(address: Address, value: T, until: Comparison) -> T {
+pub(super) fn poll<T: AtomicInteger>(address: Address, value: T, until: Comparison, deadline: Deadline) -> T {
     staged!(|recorder, address, value| {
-        let timeout = recorder.builder.fault_site(Cause::Timeout);
+        let timeout = recorder.builder.fault_site(deadline.cause());
         let op = Op::Wait { address: address.data, until, value: value.data, scope: Scope::System, timeout };
         recorder.builder.value(op, T::SCALAR)
     });
@@ -157,9 +201,10 @@ fn poll<T: AtomicInteger>(address: Address, value: T, until: Comparison) -> T {
             holds(until, seen, value).then(|| program.actor().end_wait(element, &load, &satisfies, caller));
         ended.flatten().map(|raw| seen = T::from_raw(raw.into())).is_some()
     };
+    let backoff = Backoff::new(deadline != Deadline::None);
     // SAFETY: a running program's environment points at its rank's status.
-    if !unsafe { host::wait_until(program.environment(), is_done) } {
-        reference::leave(Cause::Timeout, [seen, value].map(|word| word.to_raw() as u64));
+    if !unsafe { backoff.wait_until(program.environment(), is_done) } {
+        reference::leave(deadline.cause(), [seen, value].map(|word| word.to_raw() as u64));
     }
     note_read(&seen);
     seen

@@ -8,13 +8,14 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use iris_compiler::abi::MAX_RANKS;
 use rustix::fs::{FallocateFlags, FlockOperation, MemfdFlags, fallocate, fcntl_lock, fstat, memfd_create};
 use rustix::io::Errno;
 
 use super::event::Event;
+use crate::world::Stopwatch;
 
 const HEADER: u64 = (MAX_RANKS * size_of::<u64>()) as u64;
 
@@ -56,7 +57,7 @@ impl Journal {
 
     /// Waits for the right to append, for as long as `may_wait` allows.
     pub fn lock(&self, may_wait: &dyn Fn(Duration) -> bool) -> io::Result<()> {
-        let start = Instant::now();
+        let start = Stopwatch::start();
         while !self.try_lock()? {
             match start.elapsed() {
                 waited if waited < YIELD_FOR => thread::yield_now(),

@@ -11,7 +11,7 @@ use std::time::Duration;
 use iris_compiler::passes::Optimize;
 use iris_compiler::{Compiler, Target};
 
-pub(crate) use parse::level as parse_level;
+pub(crate) use parse::{level as parse_level, timeout as parse_timeout};
 #[doc(hidden)]
 pub use parse::{size as parse_size, time as parse_time};
 

@@ -80,7 +80,7 @@ pub fn time(text: &str) -> Result<Duration, String> {
     time.ok_or_else(|| "expected a time such as 500ms, 30s or 2h (a bare number is seconds)".into())
 }
 
-pub(super) fn timeout(text: &str) -> Result<Duration, String> {
+pub(crate) fn timeout(text: &str) -> Result<Duration, String> {
     if text.eq_ignore_ascii_case("off") {
         return Ok(Duration::MAX);
     }

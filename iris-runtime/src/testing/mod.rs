@@ -4,6 +4,7 @@ mod processes;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::time::Duration;
 
 use crate::device::{Allocator, DeviceKind};
 use crate::log::LevelFilter;
@@ -12,6 +13,9 @@ use crate::{Context, Error, Result, Settings};
 
 /// Room for most tests, and little enough for eight ranks on one GPU.
 const HEAP_SIZE: usize = 64 << 20;
+
+/// A test that hangs should fail soon, and has no checkpoint to wait for.
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Narrows the world sizes.
 const RANKS_VARIABLE: &str = "IRIS_TEST_RANKS";
@@ -120,8 +124,13 @@ impl Case {
     /// override the environment.
     fn settings(&self) -> Result<Settings> {
         let device = self.device.map(str::parse).transpose()?;
-        let defaults =
-            Settings { device, heap_size: HEAP_SIZE, log_level: LevelFilter::WARN, ..Settings::default() };
+        let defaults = Settings {
+            device,
+            heap_size: HEAP_SIZE,
+            timeout: TIMEOUT,
+            log_level: LevelFilter::WARN,
+            ..Settings::default()
+        };
         let mut settings = defaults.with_env()?;
         if let Some(allocator) = self.allocator {
             settings.allocator = allocator.parse::<Allocator>()?;
@@ -132,7 +141,7 @@ impl Case {
         }
         if let Some(time) = self.timeout {
             let refuse = |problem| Error::other(format!("timeout = {time:?}: {problem}"));
-            settings.timeout = humantime::parse_duration(time).map_err(refuse)?;
+            settings.timeout = crate::settings::parse_timeout(time).map_err(refuse)?;
         }
         Ok(settings)
     }

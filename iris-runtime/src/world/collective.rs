@@ -4,10 +4,11 @@
 use std::cell::Cell;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{hint, thread};
 
 use super::control::POST_PAYLOAD;
+use super::deadline::{Deadline, NAP};
 use super::network::{self, LEADER_GRACE};
 use super::operation::MAX_ENCODED;
 use super::{Operation, World, WorldError};
@@ -24,14 +25,12 @@ const SPINS: u32 = 128;
 /// How long to keep offering the core to others before sleeping, which costs a wake-up of some 50 µs.
 const YIELD_FOR: Duration = Duration::from_micros(200);
 
-/// The longest sleep. Only the last rank to arrive wakes the others, so this is how soon two ranks that
-/// disagree find out while a third is still away.
-const NAP: Duration = Duration::from_millis(100);
-
 /// The right to make this rank's collective calls, held for all the steps of one call.
 pub(crate) struct Turn<'a> {
     pub(crate) world: &'a World,
     progress: MutexGuard<'a, Progress>,
+    /// A rank that may take any time to make this call, until it is known to have made it.
+    unhurried: Option<usize>,
 }
 
 /// How far a rank has come. It is the same on all ranks that agree.
@@ -60,7 +59,7 @@ impl World {
         if let Some(fabric) = &self.health.fabric {
             fabric.count_call();
         }
-        Ok(Turn { world: self, progress })
+        Ok(Turn { world: self, progress, unhurried: None })
     }
 }
 
@@ -71,13 +70,20 @@ impl Drop for Turn<'_> {
 }
 
 impl Turn<'_> {
+    /// Starts this call's deadline only once `rank` has made the call. If that rank is on another host, this rank
+    /// cannot see when it does, and leaves the deadline to that host.
+    pub(crate) fn without_deadline_for(mut self, rank: usize) -> Self {
+        self.unhurried = Some(rank);
+        self
+    }
+
     /// Returns when every rank has come here with the same `operation`.
     pub(crate) fn barrier(&mut self, operation: Operation) -> Result<()> {
         self.barrier_on_host(operation)?;
         let health = &*self.world.health;
         let Some(fabric) = &health.fabric else { return Ok(()) };
         if fabric.is_leader() {
-            fabric.meet(health, operation, Vec::new())?;
+            fabric.meet(health, operation, Vec::new(), self.unhurried.is_none())?;
         }
         self.step(operation, 0, &[], LEADER_GRACE)
     }
@@ -98,7 +104,8 @@ impl Turn<'_> {
         let host = self.gather_on_host(operation, &own, usize::MAX, Duration::ZERO)?;
         let mut all = Vec::new();
         if fabric.is_leader() {
-            all = fabric.meet(health, operation, network::join(host.iter().map(Vec::as_slice)))?.concat();
+            let block = network::join(host.iter().map(Vec::as_slice));
+            all = fabric.meet(health, operation, block, self.unhurried.is_none())?.concat();
         }
         let all = self.hear_leader(operation, &all)?;
         let mut gathered = vec![Vec::new(); hosts.world_size()];
@@ -159,6 +166,9 @@ impl Turn<'_> {
         world.health.check()?;
         self.progress.steps += 1;
         let Progress { calls: call, steps: sequence } = *self.progress;
+        let unhurried = self.unhurried;
+        // A rank of this host will have come by the end of this step.
+        self.unhurried.take_if(|rank| world.health.control.place(*rank).is_some());
         let mut buffer = [0; MAX_ENCODED];
         let step = Step {
             world,
@@ -167,6 +177,7 @@ impl Turn<'_> {
             operation,
             encoded: operation.encode(&mut buffer),
             grace,
+            unhurried,
             arrived: Cell::new(0),
         };
 
@@ -197,6 +208,8 @@ struct Step<'a> {
     operation: Operation<'a>,
     encoded: &'a [u8],
     grace: Duration,
+    /// The deadline starts when this rank has arrived.
+    unhurried: Option<usize>,
     /// The host's first so many ranks are known to have arrived.
     arrived: Cell<usize>,
 }
@@ -226,28 +239,47 @@ impl Step<'_> {
 
     #[cold]
     fn wait_patiently(&self) -> Result<()> {
-        let (health, timeout) = (&self.world.health, self.world.timeout.saturating_add(self.grace));
-        let start = Instant::now();
+        let World { health, timeout, .. } = self.world;
+        let mut deadline = Deadline::after(*timeout);
+        while !self.is_complete() && deadline.waited() < YIELD_FOR {
+            thread::yield_now();
+        }
         while !self.is_complete() {
-            let waited = start.elapsed();
-            if waited < YIELD_FOR {
-                thread::yield_now();
-                continue;
-            }
-            let verdict = self.look_for_trouble(waited);
+            let verdict = self.look_for_trouble().and_then(|()| self.check_deadline(&mut deadline));
             // A step that every rank reached succeeds, whatever a faster rank has done since.
             if verdict.is_err() && !self.is_complete() {
                 return verdict;
             }
-            health.control.sleep(NAP.min(timeout.saturating_sub(waited)), || {
+            // Only the last rank to arrive wakes the others, so a nap is how soon two ranks that disagree find out
+            // while a third is still away.
+            health.control.sleep(NAP, || {
                 self.is_complete() || self.deserter().is_some() || health.control.first_failure().is_some()
             });
         }
         Ok(())
     }
 
-    fn look_for_trouble(&self, waited: Duration) -> Result<()> {
-        let World { health, timeout, rank: waiter, .. } = self.world;
+    fn check_deadline(&self, deadline: &mut Deadline) -> Result<()> {
+        let World { health, timeout, .. } = self.world;
+        let is_away = |rank| health.control.place(rank).is_none() || !self.has_arrived(rank);
+        let missing: Vec<_> = health.control.ranks().filter(|&rank| is_away(rank)).collect();
+        if missing.is_empty() || self.unhurried.is_some_and(is_away) {
+            *deadline = Deadline::after(*timeout);
+            return Ok(());
+        }
+        let operation = self.operation;
+        if deadline.has_passed(self.grace) {
+            let timeout =
+                WorldError::Timeout { missing, operation: operation.to_string(), timeout: *timeout };
+            return Err(health.fail(timeout.into()));
+        }
+        deadline
+            .warn_if_due(health.origin, || format!("{} to reach {operation}", health.name_late(&missing)));
+        Ok(())
+    }
+
+    fn look_for_trouble(&self) -> Result<()> {
+        let World { health, rank: waiter, .. } = self.world;
         health.listen();
         health.check()?;
         self.compare()?;
@@ -261,11 +293,6 @@ impl Step<'_> {
             return Err(
                 health.fail(WorldError::Left { rank, waiter: *waiter, operation: operation() }.into())
             );
-        }
-        let missing: Vec<_> = health.control.ranks().filter(|&rank| !self.has_arrived(rank)).collect();
-        if waited >= timeout.saturating_add(self.grace) && !missing.is_empty() {
-            let timeout = WorldError::Timeout { missing, operation: operation(), timeout: *timeout };
-            return Err(health.fail(timeout.into()));
         }
         Ok(())
     }

@@ -58,6 +58,8 @@ struct Slot {
     has_finished: AtomicU32,
     /// When its watcher last found its host held up by a long wait in a kernel, or zero if it has since found not.
     stuck_at: AtomicU64,
+    /// When its watcher last found a long wait in a kernel, or zero.
+    long_wait_at: AtomicU64,
     /// One more than the rank of another host for which it has been waiting for a while, or zero.
     awaited: AtomicUsize,
     process: Process,
@@ -174,6 +176,14 @@ impl Control {
 
     pub(super) fn stuck_at(&self, rank: usize) -> Option<u64> {
         Some(self.slot(rank).stuck_at.load(Relaxed)).filter(|&time| time != 0)
+    }
+
+    pub(super) fn set_long_wait_at(&self, rank: usize, time: u64) {
+        self.slot(rank).long_wait_at.store(time, Relaxed);
+    }
+
+    pub(super) fn long_wait_at(&self, rank: usize) -> Option<u64> {
+        Some(self.slot(rank).long_wait_at.load(Relaxed)).filter(|&time| time != 0)
     }
 
     /// Where `rank` counts its calls on groups.

@@ -262,7 +262,7 @@ fn headline(message: &str) -> String {
 }
 
 /// `rank 2`, or `ranks 0, 1, 4-7`.
-pub(super) fn name_ranks(ranks: &[usize]) -> String {
+pub(crate) fn name_ranks(ranks: &[usize]) -> String {
     let runs = ranks.chunk_by(|a, b| a + 1 == *b).flat_map(|run| match run {
         [first, _, .., last] => vec![format!("{first}-{last}")],
         short => short.iter().map(usize::to_string).collect(),

@@ -189,15 +189,19 @@ impl Table {
 impl Health {
     /// A member that has gone without answering one of this rank's calls on a group, and the latest such call.
     pub(super) fn deserted_call(&self) -> Option<(usize, String)> {
+        let mut gone = self.control.ranks().filter(|&peer| self.control.has_finished(peer));
+        gone.find_map(|peer| Some((peer, self.unanswered_call(peer)?)))
+    }
+
+    /// This rank's latest call on a group, if the member `peer` has made fewer.
+    pub(super) fn unanswered_call(&self, peer: usize) -> Option<String> {
         let Self { control, rank, groups, .. } = self;
-        control.ranks().filter(|&peer| control.has_finished(peer)).find_map(|peer| {
-            control.group_calls(*rank).shared_with(control.group_calls(peer)).find_map(
-                |(index, [own, theirs])| {
-                    let (_, call) = own.unanswered_by(theirs)?;
-                    Some((peer, (groups.lock().get(index)?.describe)(call)))
-                },
-            )
-        })
+        control.group_calls(*rank).shared_with(control.group_calls(peer)).find_map(
+            |(index, [own, theirs])| {
+                let (_, call) = own.unanswered_by(theirs)?;
+                Some((groups.lock().get(index)?.describe)(call))
+            },
+        )
     }
 }
 

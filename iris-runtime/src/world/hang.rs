@@ -23,7 +23,7 @@ struct Sighting {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-enum Position {
+pub(super) enum Position {
     Dead,
     Stopped,
     Silent,
@@ -32,7 +32,7 @@ enum Position {
     Computing,
     WaitsOnHost { operation: String, missing: Vec<usize> },
     WaitsForNetwork { peer: usize },
-    WaitsInKernel { place: Place, values: Option<[u64; 2]> },
+    WaitsInKernel { place: Place, awaited: String },
 }
 
 impl HangReport {
@@ -45,7 +45,7 @@ impl HangReport {
             let has_finished = control.has_finished(rank);
             let Statement { calls, activity } = control.statements(rank).read();
             let position = match (activity, condition) {
-                (Some(Activity::Waiting { place, values }), _) => Position::WaitsInKernel { place, values },
+                (Some(Activity::Waiting { place, awaited }), _) => Position::WaitsInKernel { place, awaited },
                 (Some(Activity::Left), _) => Position::Left,
                 (Some(Activity::Computing), _) => host_wait(control, rank).unwrap_or(Position::Computing),
                 (Some(Activity::OnHost), _) => host_wait(control, rank).unwrap_or(Position::InApplication),
@@ -123,7 +123,7 @@ impl Sighting {
 }
 
 /// The step that `rank` has posted, if some rank has not.
-fn host_wait(control: &Control, rank: usize) -> Option<Position> {
+pub(super) fn host_wait(control: &Control, rank: usize) -> Option<Position> {
     if let Some(peer) = control.awaited(rank) {
         return Some(Position::WaitsForNetwork { peer });
     }
@@ -166,12 +166,8 @@ impl fmt::Display for Position {
                 write!(f, "waiting in {operation} for {}", name_ranks(missing))
             }
             Self::WaitsForNetwork { peer } => write!(f, "waiting for rank {peer}, on another host"),
-            Self::WaitsInKernel { place: Place { name, file, line }, values } => {
-                write!(f, "waiting in kernel `{name}` at {file}:{line}, ")?;
-                match values {
-                    Some([seen, wanted]) => write!(f, "which compares with {wanted} and sees {seen}"),
-                    None => f.write_str("a loop that polls memory"),
-                }
+            Self::WaitsInKernel { place: Place { name, file, line }, awaited } => {
+                write!(f, "waiting in kernel `{name}` at {file}:{line}, {awaited}")
             }
         }
     }

@@ -3,12 +3,14 @@
 //! Ranks meet over sockets ([`rendezvous`]), which afterwards only pass descriptors and reveal deaths. All else goes
 //! through shared memory ([`control`]), where each collective call posts what it is ([`collective`]). One thread a
 //! rank ([`watch`]) carries failures between that memory and the device. After a timeout each rank says where it is
-//! ([`statement`]), and the first to time out reports that ([`hang`]).
+//! ([`statement`]), and the first to time out reports that ([`hang`]). Long before its
+//! [`deadline`], a wait warns of who is [`late`].
 //!
 //! All that is within one host. A world may have several ([`hosts`]), joined by MPI ([`network`]).
 
 mod collective;
 mod control;
+mod deadline;
 mod deadlock;
 mod error;
 mod exchange;
@@ -18,6 +20,7 @@ mod hang;
 mod health;
 mod hosts;
 mod job;
+mod late;
 mod launcher;
 mod link;
 pub mod network;
@@ -37,7 +40,9 @@ use std::time::Duration;
 use iris_compiler::abi::MAX_RANKS;
 
 pub(crate) use collective::{MAX_PAYLOAD, Turn};
+pub(crate) use deadline::Stopwatch;
 pub use error::WorldError;
+pub(crate) use error::name_ranks;
 pub use group_calls::{Audience, GroupCalls};
 pub(crate) use hosts::Hosts;
 pub use job::{Job, JobFailure};
@@ -86,8 +91,8 @@ impl World {
         }
         exit::leave_at_exit(&health);
         let links: Arc<[Link]> = links.into();
-        let watcher =
-            Watcher::start(health.clone(), links.clone()).map_err(|error| health.fail(error.into()))?;
+        let watcher = Watcher::start(health.clone(), links.clone(), timeout)
+            .map_err(|error| health.fail(error.into()))?;
         log::info!(
             origin,
             World,

@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use iris_compiler::abi::MAX_RANKS;
 use rustix::event::{PollFd, PollFlags};
@@ -11,9 +11,12 @@ use rustix::net::{self, SocketAddrUnix};
 use serde::{Deserialize, Serialize};
 
 use super::control::Control;
+use super::deadline::{Deadline, NAP, Stopwatch};
+use super::error::name_ranks;
 use super::launcher::{JobId, Placement};
 use super::link::{self, Link};
 use super::{WorldError, random_id};
+use crate::log::Origin;
 
 /// Changes with the messages and the control block, so it is the version of Iris.
 pub(super) const PROTOCOL: &str = env!("CARGO_PKG_VERSION");
@@ -48,8 +51,8 @@ pub(super) fn meet(
     purpose: &str,
     timeout: Duration,
 ) -> Result<(u64, Control, Vec<Link>), WorldError> {
-    let meeting =
-        Meeting { placement, ranks, address: placement.job.address(purpose), start: Instant::now(), timeout };
+    let (address, deadline) = (placement.job.address(purpose), Deadline::after(timeout));
+    let mut meeting = Meeting { placement, ranks, address, deadline, timeout };
     let met = if placement.rank == 0 { meeting.host() } else { meeting.join() };
     met.map_err(|failure| match failure {
         WorldError::Died { rank } => WorldError::Died { rank: ranks[rank] },
@@ -68,7 +71,7 @@ struct Meeting<'a> {
     /// Their numbers in the world.
     ranks: &'a [usize],
     address: SocketAddrUnix,
-    start: Instant,
+    deadline: Deadline,
     timeout: Duration,
 }
 
@@ -101,7 +104,7 @@ impl Guests {
 
 impl Meeting<'_> {
     /// Rank 0's part: waits for every other rank, then sends each the control block, or the reason why not.
-    fn host(&self) -> Result<(u64, Control, Vec<Link>), WorldError> {
+    fn host(&mut self) -> Result<(u64, Control, Vec<Link>), WorldError> {
         let size = self.placement.world_size;
         let members = (1..size).map(|_| None).collect();
         let mut guests =
@@ -127,16 +130,17 @@ impl Meeting<'_> {
         Ok((world_id, control, links))
     }
 
-    fn admit_all(&self, guests: &mut Guests) -> Result<(), WorldError> {
+    fn admit_all(&mut self, guests: &mut Guests) -> Result<(), WorldError> {
         loop {
             let missing: Vec<_> =
                 (1..=guests.members.len()).filter(|rank| guests.members[rank - 1].is_none()).collect();
             if missing.is_empty() {
                 return Ok(());
             }
-            let Some(limit) = guests.deadline.checked_sub(self.start.elapsed()) else {
+            let Some(limit) = guests.deadline.checked_sub(self.deadline.waited()) else {
                 return Err(self.timed_out(missing));
             };
+            self.warn_if_due(&missing);
             if let Some((link, hello)) = self.next_greeting(guests, limit)? {
                 self.admit(guests, link, hello)?;
             }
@@ -149,7 +153,7 @@ impl Meeting<'_> {
         let tell = |link: Link| _ = link.send(&Answer::Err(failure.clone()), None);
         let mut untold = guests.members.iter().filter(|member| member.is_none()).count();
         guests.members.drain(..).flatten().for_each(tell);
-        let start = Instant::now();
+        let start = Stopwatch::start();
         while untold > 0
             && let Some(limit) = LINGER.checked_sub(start.elapsed())
             && let Ok(greeting) = self.next_greeting(&mut guests, limit)
@@ -167,7 +171,7 @@ impl Meeting<'_> {
         guests: &mut Guests,
         limit: Duration,
     ) -> Result<Option<(Link, Hello)>, WorldError> {
-        guests.wait_for_news(limit)?;
+        guests.wait_for_news(limit.min(NAP))?;
         let Guests { listener, strangers, .. } = guests;
         if strangers.len() > MAX_STRANGERS {
             strangers.remove(0);
@@ -212,7 +216,7 @@ impl Meeting<'_> {
             },
             Some(place @ None) => {
                 *place = Some(link);
-                guests.deadline = guests.deadline.min(self.start.elapsed().saturating_add(patience));
+                guests.deadline = guests.deadline.min(self.deadline.waited().saturating_add(patience));
                 return Ok(());
             }
             _ => self.claimed_twice(rank),
@@ -223,7 +227,7 @@ impl Meeting<'_> {
     }
 
     /// The part of every other rank: connects to rank 0, which may not be there yet, and awaits its answer.
-    fn join(&self) -> Result<(u64, Control, Vec<Link>), WorldError> {
+    fn join(&mut self) -> Result<(u64, Control, Vec<Link>), WorldError> {
         let mut pause = Duration::from_micros(200);
         let mut has_hung_up = false;
         loop {
@@ -243,9 +247,10 @@ impl Meeting<'_> {
                 let reason = "rank 0 died, or gave up, before it answered".into();
                 return Err(WorldError::Start { reason });
             }
-            if self.start.elapsed() >= self.timeout {
+            if self.deadline.has_passed(Duration::ZERO) {
                 return Err(self.timed_out(vec![0]));
             }
+            self.warn_if_due(&[0]);
             thread::sleep(pause);
             pause = (pause * 2).min(Duration::from_millis(10));
         }
@@ -264,17 +269,26 @@ impl Meeting<'_> {
         }
     }
 
-    fn greet(&self, link: &Link) -> std::io::Result<(Answer, Option<OwnedFd>)> {
+    fn greet(&mut self, link: &Link) -> std::io::Result<(Answer, Option<OwnedFd>)> {
         let Placement { job, rank, world_size, .. } = self.placement;
-        let patience = self.timeout.saturating_sub(self.start.elapsed());
+        let patience = self.timeout.saturating_sub(self.deadline.waited());
         link.send(&Hello { job, protocol: PROTOCOL.into(), rank, world_size, patience }, None)?;
         let mut event = [PollFd::new(link, PollFlags::IN)];
-        while event[0].revents().is_empty()
-            && let Some(limit) = self.timeout.saturating_add(VERDICT_GRACE).checked_sub(self.start.elapsed())
-        {
-            link::wait_for_any(&mut event, limit)?;
+        while event[0].revents().is_empty() && !self.deadline.has_passed(VERDICT_GRACE) {
+            let first = self.ranks[0];
+            self.deadline.warn_if_due(Origin::UNKNOWN, || {
+                format!("rank {first}, which is stopped or waits for others to reach init()")
+            });
+            link::wait_for_any(&mut event, NAP)?;
         }
         link.receive()
+    }
+
+    fn warn_if_due(&mut self, missing: &[usize]) {
+        self.deadline.warn_if_due(Origin::UNKNOWN, || {
+            let missing: Vec<_> = missing.iter().map(|&place| self.ranks[place]).collect();
+            format!("{} to reach init() on this host", name_ranks(&missing))
+        });
     }
 
     fn timed_out(&self, missing: Vec<usize>) -> WorldError {

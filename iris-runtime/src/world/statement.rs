@@ -14,9 +14,10 @@ use crate::device::Device;
 
 const CALLS: u64 = 6;
 
-/// The most bytes of a name and of a path. With these a statement fits [`STATEMENT_BYTES`].
+/// The most bytes of a name, a path and what a wait lacks. With these a statement fits [`STATEMENT_BYTES`].
 const MAX_NAME: usize = 80;
 const MAX_PATH: usize = 160;
+const MAX_AWAITED: usize = 160;
 const STATEMENT_BYTES: usize = 2048;
 
 /// How long an aborted kernel has to leave its wait. One that is still running then was not waiting.
@@ -46,8 +47,8 @@ pub(super) enum Activity {
     Computing,
     Waiting {
         place: Place,
-        /// What the wait saw, and what it compared that with. A hand-written spin has neither.
-        values: Option<[u64; 2]>,
+        /// What the wait lacks, in words.
+        awaited: String,
     },
     Left,
 }
@@ -76,10 +77,12 @@ impl Activity {
             let is_idle = !device.holds_up_host() && queued.is_reached();
             if let Some(fault) = device.abandoned_wait() {
                 let place = Place::new(&fault.kernel, &fault.location.file, fault.location.line);
-                return Self::Waiting {
-                    place,
-                    values: (fault.cause == Cause::Timeout).then_some(fault.details),
+                let awaited = match (&fault.cause, fault.details) {
+                    (Cause::Stalled, _) => "a loop that polls memory".into(),
+                    (Cause::DescribedTimeout(it), details) => format!("where {}", (it.describe)(details)),
+                    (_, [seen, wanted]) => format!("which compares with {wanted} and sees {seen}"),
                 };
+                return Self::Waiting { place, awaited: clip(&awaited, MAX_AWAITED).into() };
             }
             if is_idle {
                 return Self::OnHost;
@@ -122,7 +125,7 @@ mod tests {
         let place = Place::new(&long, &format!("{long}/main.rs"), u32::MAX);
         assert!(place.file.ends_with("é/main.rs"));
         let calls = vec![(u64::MAX, place.clone()); CALLS as usize];
-        let activity = Some(Activity::Waiting { place, values: Some([u64::MAX; 2]) });
+        let activity = Some(Activity::Waiting { place, awaited: "x".repeat(MAX_AWAITED) });
         assert!(postcard::to_stdvec(&Statement { calls, activity }).unwrap().len() <= STATEMENT_BYTES);
     }
 }

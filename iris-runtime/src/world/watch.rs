@@ -10,6 +10,7 @@ use rustix::event::{PollFd, PollFlags};
 use super::WorldError;
 use super::deadlock::Suspicion;
 use super::health::Health;
+use super::late::KernelWarning;
 use super::link::{self, Link};
 use super::process::Condition;
 use crate::device::Device;
@@ -22,11 +23,15 @@ const PERIOD: Duration = Duration::from_millis(50);
 pub(super) struct Watcher(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
 
 impl Watcher {
-    pub(super) fn start(health: Arc<Health>, links: Arc<[Link]>) -> Result<Self, WorldError> {
+    pub(super) fn start(
+        health: Arc<Health>,
+        links: Arc<[Link]>,
+        timeout: Duration,
+    ) -> Result<Self, WorldError> {
         let (stop, stopped) = mpsc::channel();
         let thread = thread::Builder::new().name(format!("iris watch {}", health.rank)).spawn(move || {
             let (mut calls, mut standstill) = (0, None);
-            let mut suspicion = Suspicion::default();
+            let (mut suspicion, mut warning) = (Suspicion::default(), KernelWarning::default());
             while stopped.recv_timeout(PERIOD) == Err(RecvTimeoutError::Timeout) {
                 health.check_device();
                 look_for_deaths(&health, &links);
@@ -40,6 +45,7 @@ impl Watcher {
                 }
                 end_hopeless_waits(&health, device, &mut standstill);
                 suspicion.look(&health);
+                warning.look(&health, device, timeout);
             }
         });
         Ok(Self(Some((stop, thread.map_err(WorldError::system("start a thread"))?))))
@@ -83,6 +89,9 @@ fn look_for_deaths(health: &Health, links: &[Link]) {
 fn end_hopeless_waits(health: &Health, device: &Device, standstill: &mut Option<u64>) {
     let Health { control, rank: own, .. } = health;
     let is_waiting = device.take_long_wait();
+    if is_waiting {
+        control.set_long_wait_at(*own, now());
+    }
     // The kernel that is being compiled may be the one that ends the wait.
     let is_stuck = is_waiting && device.holds_up_host() && !device.is_compiling();
     control.set_stuck_at(*own, is_stuck.then(now));

@@ -6,7 +6,7 @@ use inkwell::AtomicOrdering;
 use inkwell::values::{BasicValue, GlobalValue};
 
 use super::Cpu;
-use crate::host::{SPINS, Services};
+use crate::host::{Backoff, SPINS, Services};
 use crate::ir::{Comparison, FaultId, Label, Op, Scalar, SpinStep, Value, walk};
 use crate::lower::emit::{Emitter, Ty, Val};
 use crate::lower::flow::Join;
@@ -43,9 +43,9 @@ impl<'c> Cpu<'_, 'c> {
             ([spins], e.likely(e.ne(spins, 0)))
         });
 
-        // A `Backoff` starts as one word of zero.
+        let has_deadline = cx.kernel.faults[timeout.index()].cause.has_deadline();
         let backoff = self.spare(e, Scalar::U64, 1);
-        e.store(backoff, e.u64(0), 8);
+        e.store(backoff, e.u64(Backoff::new(has_deadline).state), 8);
         let [last_seen] = e.repeat([wanted], |_| {
             let may_go_on = call_service(e, offset_of!(Services, pause), e.int(8), &[backoff, cx.env]);
             ([poll()], e.resize(may_go_on, 1))

@@ -8,7 +8,7 @@ use std::mem::offset_of;
 use super::Lowering;
 use super::access::TileAccess;
 use super::primitives::{Action, Atomic, Update};
-use crate::abi::{Environment, LONG_WAIT_NS, Status};
+use crate::abi::{Environment, HOST_CLOCK_SLACK_NS, LONG_WAIT_NS, Status, WARNING_NS};
 use crate::host::Stall;
 use crate::ir::{
     Access, AtomicOp, BinaryOp, Comparison, FaultId, Label, Ordering, Scalar, Scope, SpinStep, Value,
@@ -20,6 +20,9 @@ use crate::lower::spin::Spin;
 
 /// The abort word is across the bus, so a wait reads it and the clock only once in so many polls.
 const POLLS_PER_CHECK: u64 = 64;
+
+/// Stands for the host's clock at the start of a wait that has not read that clock yet.
+const NOT_READ: u64 = u64::MAX;
 
 /// An ordering and its scope.
 #[derive(Clone, Copy)]
@@ -186,14 +189,15 @@ impl<'c> Lowering<'_, 'c> {
     }
 
     /// Gives the first value that satisfies the wait, or the last one read after a deadline, an abort or a fault.
-    fn poll(&self, cx: &Program<'_, 'c>, Wait { address, until, value, scope, .. }: Wait) -> Val<'c> {
+    fn poll(&self, cx: &Program<'_, 'c>, Wait { address, until, value, scope, timeout }: Wait) -> Val<'c> {
         let (e, element, value) = (self.e, cx.scalar_of(value), cx.scalar(value));
         let ordering =
             if self.primitives.polls_with_acquire() { Ordering::Acquire } else { Ordering::Relaxed };
         let (mut head, mut done) = (Join::new(e, "poll"), Join::new(e, "polled"));
-        let initial = [e.u64(0), e.u64(0), e.bool(false)];
+        let has_deadline = cx.kernel.faults[timeout.index()].cause.has_deadline();
+        let initial = [e.u64(0), e.u64(0), e.u64(NOT_READ), e.bool(false)];
         head.arrive(e, &initial);
-        let [polls, start, is_last] =
+        let [polls, start, host_start, is_last] =
             head.enter(e).and_then(|state| state.try_into().ok()).unwrap_or(initial);
 
         // A peer may signal and then leave, so the address is read once more after an abort.
@@ -208,13 +212,14 @@ impl<'c> Lowering<'_, 'c> {
         let polls = e.add(polls, 1);
         let checked = e.choose(e.unlikely(e.eq(e.urem(polls, POLLS_PER_CHECK), 0)), |checks| {
             if !checks {
-                return vec![start, e.bool(false)];
+                return vec![start, host_start, e.bool(false)];
             }
             let now = self.primitives.clock();
             let start = e.select(e.eq(polls, POLLS_PER_CHECK), now, start);
-            vec![start, self.must_give_up(cx, e.sub(now, start))]
+            let [host_start, gives_up] = self.check_wait(cx, e.sub(now, start), host_start, has_deadline);
+            vec![start, host_start, gives_up]
         });
-        head.arrive(e, &[polls, checked[0], checked[1]]);
+        head.arrive(e, &[polls, checked[0], checked[1], checked[2]]);
 
         done.enter(e);
         if ordering == Ordering::Relaxed {
@@ -229,14 +234,13 @@ impl<'c> Lowering<'_, 'c> {
         let spin =
             *self.spins.borrow_mut().entry(repeated).or_insert_with(|| Spin::new(e, |ty| self.reserve(ty)));
         spin.step(cx, step, |digest, timeout| {
-            let gave_up =
-                self.broadcast(Scalar::Bool, || self.must_give_up(cx, self.stalled_for(spin, digest)));
+            let gave_up = self.broadcast(Scalar::Bool, || self.check_stall(cx, spin, digest));
             cx.leave_if(gave_up, || self.once(|| cx.record_fault(timeout, [e.u64(0); 2])));
         });
     }
 
-    /// The bookkeeping of [`Stall::check`]. Gives ticks of the clock.
-    fn stalled_for(&self, spin: Spin<'c>, digest: Val<'c>) -> Val<'c> {
+    /// Whether a spin must give up: [`Stall::check`] in generated code.
+    fn check_stall(&self, cx: &Program<'_, 'c>, spin: Spin<'c>, digest: Val<'c>) -> Val<'c> {
         let (e, now) = (self.e, self.primitives.clock());
         let fields = [offset_of!(Stall, since), offset_of!(Stall, digest), offset_of!(Stall, misses)]
             .map(|offset| e.field(spin.stall, offset));
@@ -248,24 +252,69 @@ impl<'c> Lowering<'_, 'c> {
         for (field, value) in fields.into_iter().zip([since, kept, misses]) {
             e.store(field, value, 8);
         }
-        e.select(is_stalled, e.sub(now, since), 0)
+        let waited = e.select(is_stalled, e.sub(now, since), 0);
+        let host_start = e.select(starts_over, e.u64(NOT_READ), e.load(e.int(64), spin.host_start, 8));
+        let [host_start, gives_up] = self.check_wait(cx, waited, host_start, true);
+        e.store(spin.host_start, host_start, 8);
+        gives_up
     }
 
-    /// Whether the deadline has passed after `waited` ticks, or there is an abort or a fault. It also tells the host
-    /// of a long wait.
-    fn must_give_up(&self, cx: &Program<'_, 'c>, waited: Val<'c>) -> Val<'c> {
+    /// Checks a wait that has lasted `waited` ticks, and tells the host if that is long. Gives the next `host_start`,
+    /// and whether the deadline has passed or there is an abort or a fault.
+    ///
+    /// A time has passed only when the host's clock agrees, since that one stands still while the job is stopped. It
+    /// is across the bus, so only a long wait reads it; `host_start` is the first reading.
+    fn check_wait(
+        &self,
+        cx: &Program<'_, 'c>,
+        waited: Val<'c>,
+        host_start: Val<'c>,
+        has_deadline: bool,
+    ) -> [Val<'c>; 2] {
         let e = self.e;
-        e.if_then(self.primitives.lasts(cx, waited, e.u64(LONG_WAIT_NS)), || {
-            self.apply(Atomic {
-                address: cx.status(offset_of!(Status, long_wait)),
-                element: Scalar::U32,
-                action: Action::Store(e.u32(1)),
-                ordering: Ordering::Relaxed,
-                scope: Scope::System,
-                wants_result: false,
-            });
-        });
+        let is_long = self.primitives.lasts(cx, waited, e.u64(LONG_WAIT_NS));
+        if !has_deadline {
+            e.if_then(is_long, || self.raise_flag(cx, offset_of!(Status, long_wait)));
+            return [host_start, self.is_told_to_stop(cx)];
+        }
         let limit = cx.environment(offset_of!(Environment, timeout_ns));
+        let has_lasted = |time, host_waited| {
+            let host_agrees = e.uge(e.add(host_waited, HOST_CLOCK_SLACK_NS), time);
+            e.and(self.primitives.lasts(cx, waited, time), host_agrees)
+        };
+        let host = e.choose(is_long, |is_long| {
+            if !is_long {
+                return vec![host_start, e.u64(0)];
+            }
+            self.raise_flag(cx, offset_of!(Status, long_wait));
+            let clock = cx.status(offset_of!(Status, host_clock_ns));
+            let host_now = self.load_word(clock, Scalar::U64, Ordering::Relaxed, Scope::System);
+            let host_start = e.umin(host_start, host_now);
+            let host_waited = e.sub(host_now, host_start);
+            let warning_after = e.umin(e.lshr(limit, 1), WARNING_NS);
+            e.if_then(has_lasted(warning_after, host_waited), || {
+                self.raise_flag(cx, offset_of!(Status, overdue_wait));
+            });
+            vec![host_start, host_waited]
+        });
+        [host[0], e.or(has_lasted(limit, host[1]), self.is_told_to_stop(cx))]
+    }
+
+    /// Sets the word that is `offset` bytes into the [`Status`].
+    fn raise_flag(&self, cx: &Program<'_, 'c>, offset: usize) {
+        self.apply(Atomic {
+            address: cx.status(offset),
+            element: Scalar::U32,
+            action: Action::Store(self.e.u32(1)),
+            ordering: Ordering::Relaxed,
+            scope: Scope::System,
+            wants_result: false,
+        });
+    }
+
+    /// Whether the host has aborted, or the rank has faulted.
+    fn is_told_to_stop(&self, cx: &Program<'_, 'c>) -> Val<'c> {
+        let e = self.e;
         let abort = self.load_word(
             cx.status(offset_of!(Status, abort)),
             Scalar::U32,
@@ -273,8 +322,7 @@ impl<'c> Lowering<'_, 'c> {
             Scope::System,
         );
         // Or each program of a large grid would wait out the deadline in its turn.
-        let stopped = e.or(e.ne(abort, 0), self.has_faulted(cx, Scope::Device));
-        e.or(self.primitives.lasts(cx, waited, limit), stopped)
+        e.or(e.ne(abort, 0), self.has_faulted(cx, Scope::Device))
     }
 
     fn load_word(&self, address: Val<'c>, element: Scalar, ordering: Ordering, scope: Scope) -> Val<'c> {

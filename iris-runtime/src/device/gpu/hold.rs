@@ -2,12 +2,13 @@
 //! inside the driver.
 
 use std::fmt;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::device::DeviceError;
 use crate::device::error::Result;
 use crate::device::monitor::Monitor;
 use crate::log;
+use crate::world::Stopwatch;
 
 const POLL: Duration = Duration::from_micros(200);
 
@@ -17,7 +18,7 @@ const STALL: Duration = Duration::from_secs(2);
 /// The time that one call has been held.
 pub(super) struct Hold<'a> {
     monitor: &'a Monitor,
-    start: Instant,
+    start: Stopwatch,
     /// The tries that have failed since it stalled.
     stalled_tries: u32,
     /// Why no spare context can take the call, once that is known.
@@ -26,7 +27,7 @@ pub(super) struct Hold<'a> {
 
 impl<'a> Hold<'a> {
     pub(super) fn new(monitor: &'a Monitor) -> Self {
-        Self { monitor, start: Instant::now(), stalled_tries: 0, no_spare: None }
+        Self { monitor, start: Stopwatch::start(), stalled_tries: 0, no_spare: None }
     }
 
     /// Whether `time` has passed. A short timeout shortens it, so that the waiting kernel does not time out first.

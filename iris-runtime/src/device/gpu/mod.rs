@@ -98,7 +98,7 @@ impl Gpu {
             options,
             Box::new(HostMemory::new(session, Monitor::BYTES)?),
             session.card.properties.clock_khz,
-        );
+        )?;
         let granularity = vmm.clone().ok().filter(|_| session.card.driver.contexts().is_some());
         let environment = PrivateMemory::new(session, size_of::<Environment>(), granularity)?;
         let address = environment.address;

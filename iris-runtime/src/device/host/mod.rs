@@ -80,7 +80,7 @@ impl Host {
             options,
             Box::new(block.map_err(DeviceError::system("map the status block"))?),
             1_000_000,
-        );
+        )?;
         let environment = UnsafeCell::new(monitor.environment());
         Ok(Self { monitor, environment, entries: KernelTable::default(), pool: Pool::new(threads), observer })
     }

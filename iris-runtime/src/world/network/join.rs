@@ -3,7 +3,7 @@
 use std::fs;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use iris_compiler::abi::MAX_WORLD_SIZE;
 use serde::{Deserialize, Serialize};
@@ -13,6 +13,8 @@ use super::message::Memory;
 use super::mpi::{Communicator, Duplicate};
 use super::wait::pause;
 use crate::WorldError;
+use crate::log::Origin;
+use crate::world::deadline::Deadline;
 use crate::world::hosts::Hosts;
 use crate::world::launcher::JobId;
 use crate::world::operation::clip;
@@ -49,14 +51,14 @@ impl Joined {
     }
 
     pub fn new(mut duplicate: Duplicate, timeout: Duration) -> Result<Self, WorldError> {
-        let start = Instant::now();
-        let communicator = wait(start, timeout, || duplicate.poll())?;
-        Self::exchange_cards(communicator, start, timeout)
+        let mut deadline = Deadline::after(timeout);
+        let communicator = wait(&mut deadline, timeout, || duplicate.poll())?;
+        Self::exchange_cards(communicator, &mut deadline, timeout)
     }
 
     fn exchange_cards(
         communicator: Communicator,
-        start: Instant,
+        deadline: &mut Deadline,
         timeout: Duration,
     ) -> Result<Self, WorldError> {
         let refuse = |reason| WorldError::Start { reason };
@@ -73,7 +75,7 @@ impl Joined {
         postcard::to_slice(&own, &mut encoded).expect("the name was clipped to fit");
         // SAFETY: the sizes fit, and neither is freed before the request has ended.
         let mut request = unsafe { communicator.all_gather(encoded.bytes(), all.bytes()) }?;
-        wait(start, timeout, || request.poll())?;
+        wait(deadline, timeout, || request.poll())?;
         let [_, all] = [encoded, all].map(ManuallyDrop::into_inner);
 
         let versions: Vec<&str> =
@@ -98,7 +100,7 @@ fn machine() -> JobId {
 }
 
 fn wait<T>(
-    start: Instant,
+    deadline: &mut Deadline,
     timeout: Duration,
     mut poll: impl FnMut() -> Result<Option<T>, WorldError>,
 ) -> Result<T, WorldError> {
@@ -106,13 +108,14 @@ fn wait<T>(
         if let Some(outcome) = poll()? {
             return Ok(outcome);
         }
-        if start.elapsed() >= timeout {
+        if deadline.has_passed(Duration::ZERO) {
             let reason = format!(
                 "some rank did not reach init() within {}, or its host cannot be reached (IRIS_TIMEOUT sets the limit)",
                 humantime::format_duration(timeout)
             );
             return Err(WorldError::Start { reason });
         }
-        pause(start.elapsed());
+        deadline.warn_if_due(Origin::UNKNOWN, || "every rank to reach init()");
+        pause(deadline.waited());
     }
 }

@@ -43,8 +43,10 @@ impl Fabric {
         health: &Health,
         operation: Operation,
         block: Vec<u8>,
+        has_deadline: bool,
     ) -> Result<Vec<Vec<u8>>> {
-        let waiter = Waiter { health, fabric: self, operation: &operation, purpose: Purpose::Meeting };
+        let purpose = Purpose::Meeting { has_deadline };
+        let waiter = Waiter { health, fabric: self, operation: &operation, purpose };
         gather(waiter, operation, block, tag::MEETING).map_err(|error| health.fail(error))
     }
 }

@@ -12,6 +12,7 @@ use super::wait::pause;
 use super::{Fabric, lock};
 use crate::WorldError::{self, Died, Silent, Timeout};
 use crate::log::{self, Origin};
+use crate::world::Stopwatch;
 
 /// In a world of up to this many ranks, one that leaves tells all. In a larger one it opens no connection for that.
 const TELL_ALL_UP_TO: usize = 64;
@@ -162,7 +163,7 @@ impl Fabric {
             );
             self.communicator.abort();
         }
-        let (start, mut barrier) = (Instant::now(), None);
+        let (start, mut barrier) = (Stopwatch::start(), None);
         while notices.failure.is_none() && start.elapsed() < self.timeout {
             notices.exchange(self);
             if notices.sending.is_empty() {

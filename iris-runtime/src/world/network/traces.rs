@@ -8,12 +8,13 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::fabric::tag;
 use super::wait::{Purpose, Waiter};
 use super::{Fabric, lock};
 use crate::timeline::{self, ClockReading, now};
+use crate::world::deadline::Deadline;
 use crate::world::health::Health;
 use crate::world::{Operation, Turn};
 use crate::{Error, Result, Settings, WorldError, log};
@@ -38,7 +39,8 @@ impl Turn<'_> {
             return Ok(log::start_timeline(settings)?);
         };
         let operation = Operation::new("init");
-        let waiter = Waiter { health, fabric, operation: &operation, purpose: Purpose::Meeting };
+        let purpose = Purpose::Meeting { has_deadline: true };
+        let waiter = Waiter { health, fabric, operation: &operation, purpose };
         let mut at_start = ClockReading::default();
         if fabric.rank == 0 {
             (1..fabric.hosts.count()).try_for_each(|host| tell_time(waiter, fabric.hosts.leader(host)))?;
@@ -93,16 +95,18 @@ fn take_part(waiter: Waiter, leader: usize) -> Result<()> {
 }
 
 fn send_part(waiter: Waiter, SharedTrace { path, at_start }: &SharedTrace) -> Result<()> {
-    let Health { control, .. } = waiter.health;
-    let (start, timeout) = (Instant::now(), waiter.fabric.timeout);
+    let Health { control, origin, .. } = waiter.health;
+    let timeout = waiter.fabric.timeout;
+    let mut deadline = Deadline::after(timeout);
     while let Some(rank) = control.ranks().find(|&rank| !control.has_finished(rank)) {
         waiter.health.listen();
         waiter.health.check()?;
-        if start.elapsed() >= timeout {
+        if deadline.has_passed(Duration::ZERO) {
             return Err(
                 WorldError::Timeout { missing: vec![rank], operation: "its end".into(), timeout }.into()
             );
         }
+        deadline.warn_if_due(*origin, || format!("rank {rank} to end, so that the timeline can be merged"));
         thread::sleep(Duration::from_millis(1));
     }
 

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use super::Fabric;
 use super::fabric::{Route, Ticket};
 use super::message::{Memory, Message};
+use crate::world::deadline::Deadline;
 use crate::world::health::Health;
 use crate::{Result, WorldError};
 
@@ -33,7 +34,7 @@ pub(super) enum Purpose {
     /// A message of a group's call.
     Transfer,
     /// A collective call of the whole world, between the hosts' leaders.
-    Meeting,
+    Meeting { has_deadline: bool },
     /// Between ranks that have left.
     Farewell,
 }
@@ -71,18 +72,22 @@ impl Waiter<'_> {
         self.fabric.mpi()?;
         let (start, mut next_look, mut has_told) =
             (Instant::now(), LOOK_EVERY, self.purpose != Purpose::Transfer);
+        let mut deadline = Deadline::after(self.fabric.timeout);
         let outcome = loop {
             if let Some(outcome) = poll()? {
                 break outcome;
             }
-            let waited = start.elapsed();
+            let waited = deadline.waited();
             if waited >= next_look {
                 next_look = waited + LOOK_EVERY;
                 control.set_awaited(*rank, Some(peer));
                 if waited >= LONG_WAIT && !std::mem::replace(&mut has_told, true) {
                     self.fabric.tell_of_long_wait(peer, ticket, self.operation.to_string());
                 }
-                if let Err(trouble) = self.look_for_trouble(peer, start) {
+                let verdict = self
+                    .look_for_trouble(peer, start)
+                    .and_then(|()| self.check_deadline(peer, &mut deadline));
+                if let Err(trouble) = verdict {
                     // A message that has come counts, whatever a faster rank has done since.
                     break poll()?.ok_or(trouble)?;
                 }
@@ -100,7 +105,7 @@ impl Waiter<'_> {
         health.listen();
         health.check()?;
         let operation = || self.operation.to_string();
-        if purpose == Purpose::Meeting
+        if matches!(purpose, Purpose::Meeting { .. })
             && let Some(stranded) = fabric.stranded_peer()
         {
             let sequence = fabric.calls.load(std::sync::atomic::Ordering::Relaxed);
@@ -110,14 +115,25 @@ impl Waiter<'_> {
         if purpose != Purpose::Farewell && fabric.departure(peer).is_some_and(is_gone) {
             return Err(WorldError::Left { rank: peer, waiter: health.rank, operation: operation() }.into());
         }
-        let (timeout, grace) =
-            (fabric.timeout, if purpose == Purpose::Meeting { Self::GRACE } else { Duration::ZERO });
-        if start.elapsed() >= timeout.saturating_add(grace) {
-            let host = fabric.hosts.name(fabric.hosts.host_of(peer)).into();
-            let silence =
-                WorldError::Silent { rank: peer, host, waiter: health.rank, operation: operation(), timeout };
-            return Err(silence.into());
+        Ok(())
+    }
+
+    fn check_deadline(self, peer: usize, deadline: &mut Deadline) -> Result<()> {
+        let Self { health, fabric, operation, purpose } = self;
+        let grace = match purpose {
+            Purpose::Meeting { has_deadline: false } => return Ok(()),
+            Purpose::Meeting { has_deadline: true } => Self::GRACE,
+            Purpose::Transfer | Purpose::Farewell => Duration::ZERO,
+        };
+        let host = fabric.hosts.name(fabric.hosts.host_of(peer));
+        if deadline.has_passed(grace) {
+            let (host, operation, timeout) = (host.into(), operation.to_string(), fabric.timeout);
+            return Err(
+                WorldError::Silent { rank: peer, host, waiter: health.rank, operation, timeout }.into()
+            );
         }
+        deadline
+            .warn_if_due(health.origin, || format!("rank {peer} on host {host} to answer in {operation}"));
         Ok(())
     }
 }

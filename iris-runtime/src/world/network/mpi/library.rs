@@ -12,6 +12,8 @@ use std::time::Duration;
 use std::{mem, process, ptr};
 
 use crate::WorldError;
+use crate::log::Origin;
+use crate::world::deadline::{Deadline, NAP};
 
 /// The thread that has started MPI, or is starting it.
 struct Owner {
@@ -51,7 +53,16 @@ pub(super) fn start(timeout: Duration) -> Result<(), WorldError> {
     });
     let thread = thread.map_err(WorldError::system("start a thread"))?;
     *owner = Some(Owner { process: process::id(), finalize, thread });
-    match has_started.recv_timeout(timeout) {
+    let mut deadline = Deadline::after(timeout);
+    let outcome = loop {
+        match has_started.recv_timeout(NAP) {
+            Err(RecvTimeoutError::Timeout) if !deadline.has_passed(Duration::ZERO) => {
+                deadline.warn_if_due(Origin::UNKNOWN, || "every rank to reach init() and start MPI");
+            }
+            outcome => break outcome,
+        }
+    };
+    match outcome {
         Ok(threading) if threading >= mpi::Threading::Serialized => {
             // If this fails, the launcher reports that MPI was not finalised.
             on_exit(finalize_if_well, ptr::null_mut());
