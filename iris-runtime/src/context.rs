@@ -20,8 +20,8 @@ use crate::{Result, Settings, Stream, WorldError, encoding};
 
 /// Joins the world that this process's launcher started, with the settings of the environment.
 ///
-/// The launcher may be `iris run`, torchrun, mpirun or srun. With none, the world has one rank. It returns when
-/// every rank has called it and mapped the heaps of its host.
+/// The launcher may be `iris run`, torchrun, mpirun, srun, Flux, PALS or any that speaks PMIx. With none, the world has
+/// one rank. It returns when every rank has called it and mapped the heaps of its host.
 ///
 /// Ranks on several hosts need the cargo feature `mpi`, and mpirun or srun. Unless the application has initialised MPI,
 /// this does, and finalises it when the process exits.
@@ -328,7 +328,7 @@ fn open(
         kind,
         origin: world.origin(),
         local_rank: world.place(),
-        local_ranks: world.host_ranks().len(),
+        cores: turn.share_of_cores()?,
         process_ranks: if world.sharing() == Sharing::Threads { world.host_ranks().len() } else { 1 },
         starter,
         settings: settings.clone().with_timeout(world.kernel_timeout()),

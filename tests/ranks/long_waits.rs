@@ -148,7 +148,7 @@ fn a_long_wait_warns_once_names_the_late_rank_and_goes_on() {
         };
         let late = match case.0 {
             "init" | "barrier" | "all_reduce" => format!("rank 1 to reach {}", case.0),
-            _ => "probably from rank 1; the last call was".into(),
+            _ => "probably from rank 1; the last launch was".into(),
         };
         assert_mentions(warning, &[&late, "The job ends at 10s (IRIS_TIMEOUT)"]);
         thread::sleep(Duration::from_millis(300));

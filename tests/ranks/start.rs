@@ -233,6 +233,48 @@ fn a_rank_whose_heap_cannot_be_made_is_named() {
 }
 
 #[test]
+fn a_limit_on_file_size_is_named_and_a_heap_within_it_starts() {
+    let program = program(|| {
+        let limit = Some(std::env::var("LIMIT").unwrap().parse::<u64>().unwrap() << 10);
+        setrlimit(Resource::Fsize, Rlimit { current: limit, maximum: limit }).unwrap();
+        let ctx = iris::init_with(settings().with_heap_size(1 << 30).with_device(iris::DeviceKind::Cpu))?;
+        ctx.empty::<u8>(1 << 20)?;
+        say("started");
+        ctx.empty::<u8>(1000 << 20).map(drop)
+    });
+    let start = |limit, allocator| {
+        Running::start(program.under_iris_run(2).env("LIMIT", limit).env("IRIS_ALLOCATOR", allocator))
+    };
+    start("1000000", "fixed").expect(1, &["`ulimit -f` allows only 1000000 KiB", "IRIS_HEAP_SIZE"]);
+    start("1000000", "vmem").expect(1, &["started", "cannot grow", "`ulimit -f` allows only 1000000 KiB"]);
+    start("100", "vmem").expect(1, &["the ranks' shared memory", "`ulimit -f` allows only 100 KiB"]);
+    start("2000000", "fixed").expect(0, &["started"]);
+}
+
+/// Rank 0 may use every core, and rank 1 is bound to one of them.
+#[test]
+fn a_rank_shares_only_the_cores_that_its_peers_may_use() {
+    use iris::kernel::Queue;
+    use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+    let program = program(|| {
+        let (allowed, mut first) = (sched_getaffinity(None).unwrap(), CpuSet::new());
+        first.set((0..).find(|&core| allowed.is_set(core)).unwrap());
+        if std::env::var("IRIS_RANK").unwrap() == "1" {
+            sched_setaffinity(None, &first).unwrap();
+        }
+        let usable = std::thread::available_parallelism().unwrap().get();
+        let ctx = iris::init_with(settings().with_device(iris::DeviceKind::Cpu).with_threads(None))?;
+        let cores = allowed.count() as usize;
+        // Rank 0 loses half a core.
+        let expected = if ctx.rank().index() == 0 { usable * (2 * cores - 1) / (2 * cores) } else { 1 };
+        assert_eq!(ctx.threads(), expected.max(1));
+        ctx.barrier()
+    });
+    Running::start(&mut program.under_iris_run(2)).expect(0, &[]);
+}
+
+#[test]
 fn a_rank_logs_its_lifecycle_at_info_and_its_descriptors_at_debug() {
     let program = program(|| {
         let ctx = iris::init()?;

@@ -65,6 +65,7 @@ fn load_error(error: libloading::Error) -> Error {
 /// then, and descriptor numbers come round again. So the path spells a counter in `./` and `/`.
 fn write_to_memory(code: &[u8]) -> io::Result<(File, String)> {
     static LOADS: AtomicU64 = AtomicU64::new(0);
+    super::check_file_size(code.len() as u64)?;
     let mut file = File::from(memfd_create("iris-kernel", MemfdFlags::CLOEXEC)?);
     file.write_all(code)?;
     let counter = format!("{:b}", LOADS.fetch_add(1, Ordering::Relaxed)).replace('0', "/").replace('1', "./");

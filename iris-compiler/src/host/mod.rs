@@ -2,6 +2,7 @@
 
 mod backoff;
 mod clock;
+mod file_limit;
 mod library;
 pub(crate) mod simt;
 
@@ -15,6 +16,7 @@ use crate::{Compiled, Error, Result, Target};
 pub(crate) use backoff::SPINS;
 pub use backoff::{Backoff, Stall, wait_until};
 pub use clock::{monotonic_ns, running_ns};
+pub use file_limit::check_file_size;
 use library::Library;
 
 /// A kernel that is loaded into this process.

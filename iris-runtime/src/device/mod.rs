@@ -52,8 +52,8 @@ pub(crate) struct DeviceOptions {
     pub origin: Origin,
     /// The rank's place among those of its host. It picks the GPU.
     pub local_rank: usize,
-    /// How many ranks share this host's cores.
-    pub local_ranks: usize,
+    /// The rank's share of the host's cores.
+    pub cores: usize,
     /// How many of the world's ranks are in this process.
     pub process_ranks: usize,
     /// The thread that started them.

@@ -11,6 +11,7 @@ use std::thread;
 use std::time::Duration;
 
 use iris_compiler::abi::MAX_RANKS;
+use iris_compiler::host::check_file_size;
 use rustix::fs::{FallocateFlags, FlockOperation, MemfdFlags, fallocate, fcntl_lock, fstat, memfd_create};
 use rustix::io::Errno;
 
@@ -39,6 +40,7 @@ pub(super) struct Journal {
 impl Journal {
     pub fn create() -> io::Result<OwnedFd> {
         let file = File::from(memfd_create("iris-races", MemfdFlags::CLOEXEC)?);
+        check_file_size(HEADER)?;
         file.set_len(HEADER)?;
         Ok(file.into())
     }
@@ -100,6 +102,7 @@ impl Journal {
     /// It needs the lock, and a [`read`](Self::read) since that was taken.
     pub fn append(&mut self, event: &Event) -> io::Result<()> {
         let bytes = postcard::to_stdvec(event).map_err(io::Error::other)?;
+        check_file_size(self.position + bytes.len() as u64)?;
         self.file.write_all_at(&bytes, self.position)?;
         self.position += bytes.len() as u64;
         Ok(())

@@ -96,7 +96,7 @@ impl Turn<'_> {
     pub(crate) fn all_gather(&mut self, operation: Operation, payload: &[u8]) -> Result<Vec<Vec<u8>>> {
         let World { health, hosts, .. } = self.world;
         let Some(fabric) = &health.fabric else {
-            return self.gather_on_host(operation, payload, MAX_PAYLOAD, Duration::ZERO);
+            return self.all_gather_on_host(operation, payload);
         };
         // A payload that is too large sends only its length, so that all hosts refuse it alike.
         let own = [&payload.len().to_le_bytes()[..], if payload.len() > MAX_PAYLOAD { &[] } else { payload }]
@@ -118,6 +118,15 @@ impl Turn<'_> {
             gathered[rank] = payload.into();
         }
         Ok(gathered)
+    }
+
+    /// As [`all_gather`](Self::all_gather), among the ranks of this host.
+    pub(super) fn all_gather_on_host(
+        &mut self,
+        operation: Operation,
+        payload: &[u8],
+    ) -> Result<Vec<Vec<u8>>> {
+        self.gather_on_host(operation, payload, MAX_PAYLOAD, Duration::ZERO)
     }
 
     /// Gives all ranks of this host the `payload` of their leader, who has been with the other hosts.

@@ -1,17 +1,18 @@
 //! The shared memory through which the ranks of one host talk. Every access to it is atomic.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 use std::time::Duration;
 
+use iris_compiler::host::check_file_size;
 use rustix::fs::{MemfdFlags, fstat, ftruncate, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use rustix::thread::futex;
 
 use super::operation::MAX_ENCODED;
-use super::process::Process;
+use super::process::{self, Condition};
 use super::statement::Statements;
 use super::{WorldError, group_calls};
 
@@ -25,6 +26,8 @@ const FAILURE_BYTES: usize = 4096;
 #[derive(Debug)]
 pub(super) struct Control {
     memory: NonNull<Header>,
+    /// This process's only descriptor of the block: closing another would release its [lock](process).
+    file: OwnedFd,
     /// The world's ranks that have a slot, ascending.
     ranks: Box<[usize]>,
     /// The slot of each of them, indexed by rank.
@@ -62,7 +65,8 @@ struct Slot {
     long_wait_at: AtomicU64,
     /// One more than the rank of another host for which it has been waiting for a while, or zero.
     awaited: AtomicUsize,
-    process: Process,
+    /// Set once its process holds its [lock](process). A rank that is a thread has none.
+    has_lock: AtomicU32,
     statements: Statements,
     failure: Bytes<{ FAILURE_BYTES / 8 }>,
     /// Whether `failure` began with a wait that passed its deadline.
@@ -89,15 +93,16 @@ pub(super) struct Bytes<const WORDS: usize> {
 }
 
 impl Control {
-    /// A new control block, and the descriptor by which other processes map it.
-    pub(super) fn create(ranks: &[usize]) -> Result<(Self, OwnedFd), WorldError> {
-        let failed = WorldError::system("create the ranks' shared memory");
+    pub(super) fn create(ranks: &[usize]) -> Result<Self, WorldError> {
+        const ACTION: &str = "create the ranks' shared memory";
+        let failed = WorldError::system(ACTION);
+        check_file_size(Self::bytes(ranks) as u64).map_err(WorldError::system(ACTION))?;
         let descriptor = memfd_create("iris-control", MemfdFlags::CLOEXEC).map_err(&failed)?;
         ftruncate(&descriptor, Self::bytes(ranks) as u64).map_err(&failed)?;
-        Ok((Self::map(&descriptor, ranks)?, descriptor))
+        Self::map(descriptor, ranks)
     }
 
-    pub(super) fn map(descriptor: impl AsFd, ranks: &[usize]) -> Result<Self, WorldError> {
+    pub(super) fn map(descriptor: OwnedFd, ranks: &[usize]) -> Result<Self, WorldError> {
         let failed = WorldError::system("map the ranks' shared memory");
         let bytes = Self::bytes(ranks);
         if fstat(&descriptor).map_err(&failed)?.st_size as usize != bytes {
@@ -105,11 +110,16 @@ impl Control {
         }
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks the address, so no existing mapping is replaced.
-        let memory = unsafe { mmap(ptr::null_mut(), bytes, access, MapFlags::SHARED, descriptor, 0) };
+        let memory = unsafe { mmap(ptr::null_mut(), bytes, access, MapFlags::SHARED, &descriptor, 0) };
         let memory = NonNull::new(memory.map_err(&failed)?.cast()).expect("mmap never picks address zero");
         let mut places = vec![usize::MAX; ranks.last().map_or(0, |last| last + 1)];
         ranks.iter().enumerate().for_each(|(place, &rank)| places[rank] = place);
-        Ok(Self { memory, ranks: ranks.into(), places: places.into() })
+        Ok(Self { memory, file: descriptor, ranks: ranks.into(), places: places.into() })
+    }
+
+    /// By which other processes map the block.
+    pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
     }
 
     fn bytes(ranks: &[usize]) -> usize {
@@ -162,8 +172,17 @@ impl Control {
         self.slot(rank).awaited.load(Relaxed).checked_sub(1)
     }
 
-    pub(super) fn process(&self, rank: usize) -> &Process {
-        &self.slot(rank).process
+    /// Lets the peers see what becomes of this process, which is `rank`.
+    pub(super) fn register_process(&self, rank: usize) {
+        self.slot(rank).has_lock.store(process::hold(self.descriptor(), rank).into(), Release);
+    }
+
+    /// Of the process of `rank`, as the rank `observer` finds it. One that has finished may be gone too.
+    pub(super) fn condition(&self, rank: usize, observer: usize) -> Condition {
+        match rank != observer && self.slot(rank).has_lock.load(Acquire) != 0 {
+            true => process::condition(self.descriptor(), rank),
+            false => Condition::Running,
+        }
     }
 
     pub(super) fn statements(&self, rank: usize) -> &Statements {

@@ -41,7 +41,7 @@ impl HangReport {
         let start = Instant::now();
         let sight = |rank| loop {
             // A rank answers before it ends, so these two are read first.
-            let condition = control.process(rank).condition(control.process(observer));
+            let condition = control.condition(rank, observer);
             let has_finished = control.has_finished(rank);
             let Statement { calls, activity } = control.statements(rank).read();
             let position = match (activity, condition) {

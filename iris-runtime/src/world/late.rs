@@ -8,6 +8,8 @@ use super::deadline::{self, Stopwatch};
 use super::error::name_ranks;
 use super::hang::{Position, host_wait};
 use super::health::Health;
+use super::process::Condition;
+use super::statement::CALLS;
 use crate::device::Device;
 use crate::timeline::now;
 
@@ -25,9 +27,13 @@ impl KernelWarning {
     pub(super) fn look(&mut self, health: &Health, device: &Device, timeout: Duration) {
         self.since_overdue.take_if(|since| since.elapsed() >= WAIT_IS_OVER_AFTER);
         if device.take_overdue_wait() && self.since_overdue.replace(Stopwatch::start()).is_none() {
-            let call = device.history().latest(1).last();
+            // The calls that only wait for a kernel say nothing about which one it is.
+            let calls = device.history().latest(CALLS);
+            let call = calls
+                .filter(|(_, name, _)| !matches!(*name, "synchronize" | "barrier" | "copy_to_slice"))
+                .last();
             let call = call
-                .map(|(_, name, at)| format!("; the last call was {name} at {}:{}", at.file(), at.line()));
+                .map(|(_, name, at)| format!("; the last launch was {name} at {}:{}", at.file(), at.line()));
             let awaited = format!("{}{}", health.awaited_by_kernel(), call.unwrap_or_default());
             deadline::warn(health.origin, timeout, awaited);
         }
@@ -59,8 +65,7 @@ impl Health {
     }
 
     fn is_stopped(&self, rank: usize) -> bool {
-        self.control.process(rank).condition(self.control.process(self.rank))
-            == super::process::Condition::Stopped
+        self.control.condition(rank, self.rank) == Condition::Stopped
     }
 
     fn waits_in_kernel(&self, rank: usize) -> bool {

@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::event::{PollFd, poll};
@@ -36,7 +36,14 @@ impl Link {
 
     /// Whether the process at the other end is this user's.
     pub(super) fn is_same_user(&self) -> bool {
-        net::sockopt::socket_peercred(self).is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+        // Not rustix's call, whose result cannot hold the pid 0 of a peer in another PID namespace.
+        let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+        let (socket, mut length) = (self.0.as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
+        // SAFETY: the option fills a `ucred`, and `length` is the size of this one.
+        let status = unsafe {
+            libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut length)
+        };
+        status == 0 && peer.uid == rustix::process::geteuid().as_raw()
     }
 
     pub(super) fn send(&self, message: &impl Serialize, descriptor: Option<BorrowedFd>) -> io::Result<()> {

@@ -10,6 +10,7 @@
 
 mod collective;
 mod control;
+mod cores;
 mod deadline;
 mod deadlock;
 mod error;
@@ -87,7 +88,7 @@ impl World {
         let health =
             Arc::new(Health { rank, origin, control, device, reporter, fabric, cause, has_answered, groups });
         if sharing == Sharing::Processes {
-            health.control.process(rank).set_to_own();
+            health.control.register_process(rank);
         }
         exit::leave_at_exit(&health);
         let links: Arc<[Link]> = links.into();

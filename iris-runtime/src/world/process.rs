@@ -1,20 +1,11 @@
 //! What the system says of a peer's process.
+//!
+//! Ranks may be in different PID namespaces, so none tells another its pid. Each holds a POSIX lock on one byte of the
+//! control block's file instead. The system releases it when the process ends, and gives whoever asks about it the
+//! holder's pid as the asker's namespace has it, if at all.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicI32, AtomicU64};
-
-use rustix::io::Errno;
-use rustix::process::{Pid, test_kill_process};
-
-/// A rank's process, in the control block. It stays zero for a rank that is a thread, or cannot see itself in /proc.
-#[repr(C)]
-pub(super) struct Process {
-    id: AtomicI32,
-    /// The device of /proc. Ranks in different containers have different ones, and cannot use each other's ids.
-    table: AtomicU64,
-}
+use std::os::fd::{AsRawFd, BorrowedFd};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Condition {
@@ -25,37 +16,32 @@ pub(super) enum Condition {
     Gone,
 }
 
-impl Process {
-    pub(super) fn set_to_own(&self) {
-        let id = std::process::id();
-        if fs::read_link("/proc/self").is_ok_and(|link| link.as_os_str() == &*id.to_string())
-            && let Ok(table) = fs::metadata("/proc")
-        {
-            self.table.store(table.dev(), Relaxed);
-            self.id.store(id.cast_signed(), Release);
-        }
-    }
+/// Locks `byte` until this process ends, or closes any descriptor of `file`. Says whether it could.
+pub(super) fn hold(file: BorrowedFd, byte: usize) -> bool {
+    lock_command(file, libc::F_SETLK, byte).is_some()
+}
 
-    /// As the process `observer` finds it.
-    pub(super) fn condition(&self, observer: &Self) -> Condition {
-        let Some(id) = Pid::from_raw(self.id.load(Acquire)) else { return Condition::Running };
-        if self.table.load(Relaxed) != observer.table.load(Relaxed) {
-            return Condition::Running;
-        }
-        let Ok(status) = fs::read_to_string(format!("/proc/{}/status", id.as_raw_nonzero())) else {
-            // /proc can hide a process that lives.
-            return if test_kill_process(id) == Err(Errno::SRCH) {
-                Condition::Gone
-            } else {
-                Condition::Running
-            };
-        };
-        let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default().trim();
-        match field("State:").as_bytes() {
-            [b'T' | b't', ..] => Condition::Stopped,
-            // The state is the main thread's, and the others can outlive it.
-            [b'Z' | b'X', ..] if matches!(field("Threads:"), "0" | "1") => Condition::Gone,
-            _ => Condition::Running,
-        }
+/// Of the other process that came to [`hold`] `byte`.
+pub(super) fn condition(file: BorrowedFd, byte: usize) -> Condition {
+    match lock_command(file, libc::F_GETLK, byte) {
+        Some(lock) if lock.l_type == libc::F_UNLCK as i16 => Condition::Gone,
+        Some(lock) if is_stopped(lock.l_pid) => Condition::Stopped,
+        _ => Condition::Running,
     }
+}
+
+fn lock_command(file: BorrowedFd, command: i32, byte: usize) -> Option<libc::flock> {
+    let (l_type, l_whence) = (libc::F_WRLCK as i16, libc::SEEK_SET as i16);
+    let mut lock = libc::flock { l_type, l_whence, l_start: byte as i64, l_len: 1, l_pid: 0 };
+    // SAFETY: both commands take a `flock`, and neither waits.
+    (unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) } == 0).then_some(lock)
+}
+
+fn is_stopped(pid: i32) -> bool {
+    // A /proc that was mounted for another namespace has other numbers.
+    let is_own_table =
+        fs::read_link("/proc/self").is_ok_and(|link| link.as_os_str() == &*std::process::id().to_string());
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+    let state = status.lines().find_map(|line| line.strip_prefix("State:")).unwrap_or_default();
+    is_own_table && state.trim().starts_with(['T', 't'])
 }

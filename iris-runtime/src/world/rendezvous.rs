@@ -1,6 +1,6 @@
 //! How the ranks of one host meet. Processes use an abstract Unix socket: it has no file, and ends with rank 0's process.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::thread;
 use std::time::Duration;
 
@@ -109,19 +109,18 @@ impl Meeting<'_> {
         let members = (1..size).map(|_| None).collect();
         let mut guests =
             Guests { listener: self.listen()?, members, strangers: Vec::new(), deadline: self.timeout };
-        let (control, descriptor) =
-            match self.admit_all(&mut guests).and_then(|()| Control::create(self.ranks)) {
-                Ok(control) => control,
-                Err(failure) => {
-                    self.turn_all_away(guests, &failure);
-                    return Err(failure);
-                }
-            };
+        let control = match self.admit_all(&mut guests).and_then(|()| Control::create(self.ranks)) {
+            Ok(control) => control,
+            Err(failure) => {
+                self.turn_all_away(guests, &failure);
+                return Err(failure);
+            }
+        };
         drop(guests.listener);
         let (world_id, links): (_, Vec<_>) = (random_id(), guests.members.into_iter().flatten().collect());
         for link in &links {
             // The watcher reports a rank that has died since it came.
-            if let Err(error) = link.send(&Answer::Ok(world_id), Some(descriptor.as_fd()))
+            if let Err(error) = link.send(&Answer::Ok(world_id), Some(control.descriptor()))
                 && !link::is_closed(&error)
             {
                 return Err(WorldError::system("answer a rank")(error));

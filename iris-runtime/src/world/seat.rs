@@ -42,7 +42,7 @@ impl Seat {
             return Err(WorldError::TooManyThreads { requested: size });
         }
         let hosts = Arc::new(Hosts::one(size));
-        let (control, world_id) = (Arc::new(Control::create(&hosts.beside(0))?.0), random_id());
+        let (control, world_id) = (Arc::new(Control::create(&hosts.beside(0))?), random_id());
         let pairs: Result<(Vec<_>, Vec<_>), _> = (1..size).map(|_| Link::pair()).collect();
         let (hub, spokes) = pairs.map_err(WorldError::system("connect the ranks"))?;
         let links = [hub].into_iter().chain(spokes.into_iter().map(|link| vec![link]));

@@ -12,7 +12,8 @@ use super::control::Bytes;
 use super::operation::clip;
 use crate::device::Device;
 
-const CALLS: u64 = 6;
+/// How many of its last calls a rank shows.
+pub(super) const CALLS: u64 = 6;
 
 /// The most bytes of a name, a path and what a wait lacks. With these a statement fits [`STATEMENT_BYTES`].
 const MAX_NAME: usize = 80;

@@ -76,8 +76,7 @@ fn look_for_deaths(health: &Health, links: &[Link]) {
         .filter(|rank| rank > own)
         .chain(control.ranks().filter(|rank| rank < own))
         .find(|&rank| !control.has_finished(rank));
-    let gone =
-        neighbour.filter(|&rank| control.process(rank).condition(control.process(*own)) == Condition::Gone);
+    let gone = neighbour.filter(|&rank| control.condition(rank, *own) == Condition::Gone);
     if let Some(rank) = hung_up.map(|(rank, _)| rank).chain(gone).find(|&rank| !control.has_finished(rank)) {
         health.end(WorldError::Died { rank }.into());
     }

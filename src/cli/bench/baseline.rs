@@ -2,13 +2,13 @@
 
 use std::arch::x86_64::*;
 use std::hint::black_box;
-use std::num::NonZeroUsize;
 use std::ptr::{self, with_exposed_provenance, with_exposed_provenance_mut};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use iris::device::cudarc::driver::{result, sys};
+use iris::kernel::Queue;
 use iris::{Context, DeviceKind};
 
 use super::Result;
@@ -42,7 +42,7 @@ pub unsafe fn copies(ctx: &Context, route: Route) -> Result<Vec<Contender<'_>>> 
         DeviceKind::Cuda => Ok(vec![unsafe { cuda_copy(ctx, route) }?]),
         device if device.is_gpu() => Ok(Vec::new()),
         _ => {
-            let threads = threads_of_a_rank(ctx)?.min(route.bytes.div_ceil(LEAST_SHARE));
+            let threads = ctx.threads().min(route.bytes.div_ceil(LEAST_SHARE));
             let ways = [("memcpy", ptr::copy_nonoverlapping as CopyFn), ("streaming stores", stream)];
             let contender = |(name, copy): (&str, CopyFn)| Contender {
                 name: name.into(),
@@ -52,12 +52,6 @@ pub unsafe fn copies(ctx: &Context, route: Route) -> Result<Vec<Contender<'_>>> 
             Ok(ways.map(contender).into())
         }
     }
-}
-
-/// As many as `cpu` gives each rank.
-fn threads_of_a_rank(ctx: &Context) -> Result<usize> {
-    let share = (thread::available_parallelism()?.get() / ctx.host_ranks().len()).max(1);
-    Ok(ctx.settings().threads.map_or(share, NonZeroUsize::get))
 }
 
 /// The slowest thread's time. The threads start together, and unlike a launch's, do not meet between repeats.

@@ -6,6 +6,7 @@ use std::ptr::{self, NonNull};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use iris_compiler::host::check_file_size;
 use rustix::fs::{MemfdFlags, fstat, ftruncate, memfd_create};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 
@@ -99,6 +100,11 @@ impl Mapping for SharedMemory {
             let cause = format!("this machine has {}", bytesize::ByteSize(total));
             return Err(DeviceError::OutOfMemory { device: self.kind, bytes: chunk.end(), cause });
         }
+        check_file_size(chunk.length).map_err(|cause| DeviceError::OutOfMemory {
+            device: self.kind,
+            bytes: chunk.end(),
+            cause: cause.to_string(),
+        })?;
         let file =
             memfd_create("iris-heap", MemfdFlags::CLOEXEC).map_err(DeviceError::system("create the heap"))?;
         ftruncate(&file, chunk.length).map_err(DeviceError::system("size the heap"))?;

@@ -69,10 +69,7 @@ impl Host {
     pub(super) fn open(options: DeviceOptions) -> Result<Self> {
         let threads = match options.kind {
             DeviceKind::Reference => 1,
-            _ => options
-                .settings
-                .threads
-                .map_or_else(|| share_of_cores(options.local_ranks), NonZeroUsize::get),
+            _ => options.settings.threads.map_or(options.cores, NonZeroUsize::get),
         };
         let observer = options.observer.clone();
         let block = Pages::new(Monitor::BYTES, ProtFlags::READ | ProtFlags::WRITE);
@@ -274,12 +271,6 @@ fn target(kind: DeviceKind) -> Option<Target> {
     }
 }
 
-/// The host's cores divided by its ranks.
-fn share_of_cores(ranks: usize) -> usize {
-    let allowed = thread::available_parallelism().map_or(1, NonZeroUsize::get);
-    (allowed / ranks.max(1)).max(1)
-}
-
 fn describe(kind: DeviceKind, threads: usize) -> String {
     format!("{kind}, {threads} thread{}", if threads == 1 { "" } else { "s" })
 }
@@ -287,7 +278,8 @@ fn describe(kind: DeviceKind, threads: usize) -> String {
 pub(super) fn report(kind: DeviceKind) -> Report {
     let chunk = Chunk { offset: 0, length: HUGE_PAGE };
     let shared = SharedMemory::reserve(kind, HUGE_PAGE).and_then(|memory| memory.commit(chunk));
-    let threads = if kind == DeviceKind::Reference { 1 } else { share_of_cores(1) };
+    let cores = thread::available_parallelism().map_or(1, NonZeroUsize::get);
+    let threads = if kind == DeviceKind::Reference { 1 } else { cores };
     Report {
         name: describe(kind, threads),
         target: target(kind),
