@@ -143,7 +143,25 @@ fn a_late_rank_is_named() {
         Ok(())
     });
     let ended = check(&program, "2+2", &["TIMED=1"], &[0, 1, 2], &["barrier() within 8s"]);
-    ended.fails(&["likely culprit: rank 3", "rank 0: waiting for rank 2, on another host"]);
+    ended.fails(&["likely culprit: rank 3", "rank 0: waiting for rank 2, on another host"]).fails(&[
+        "still waiting after 4s for rank 3 to reach barrier()",
+        "still waiting after 4s for rank 2 on host host1 to answer in barrier()",
+    ]);
+}
+
+#[test]
+fn other_hosts_wait_for_a_request_with_no_deadline() {
+    let program = program(|| {
+        let (ctx, front) = (init()?, Rank::new(3));
+        say("idle");
+        if ctx.rank() == front {
+            thread::sleep(TIMEOUT + Duration::from_secs(2));
+        }
+        assert_eq!(ctx.broadcast_without_deadline(ctx.rank().index(), front)?, 3);
+        ctx.barrier()
+    });
+    let ended = run(&program, "2+2", &["TIMED=1"]).succeeds(&[]);
+    assert!(!ended.stderr.split_once("idle").unwrap().1.contains("still waiting"), "{}", ended.stderr);
 }
 
 /// Has rank 3 take interfaces of its host down, and all ranks repeat `call` until it fails.

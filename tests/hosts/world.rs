@@ -133,3 +133,15 @@ fn kernels_reach_their_own_host_by_world_rank() {
         run(&program, layout, &[&format!("IRIS_DEVICE={device}")]).succeeds(&[]);
     }
 }
+
+/// Iris asks PMIx for the size, and MPI must still be able to start after that.
+#[test]
+fn a_launcher_that_speaks_only_pmix_spans_hosts() {
+    let program = program(|| {
+        let ctx = init()?;
+        assert_eq!((ctx.host_count(), ctx.all_gather(ctx.rank().index())?), (2, vec![0, 1, 2]));
+        ctx.barrier()
+    });
+    let hidden = ["env", "-u", "OMPI_COMM_WORLD_RANK", "-u", "OMPI_COMM_WORLD_SIZE"];
+    run(&program, "2+1", &hidden).succeeds(&["a PMIx launcher"]);
+}

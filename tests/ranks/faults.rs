@@ -66,6 +66,16 @@ fn ranks_that_disagree_see_both_sides() {
     );
 }
 
+#[test]
+fn types_that_differ_only_at_the_end_of_a_long_name_disagree() {
+    type Names = (String, String, String, String, String, String, String, String, String, String);
+    check_mismatch(
+        |ctx| ctx.all_gather((Names::default(), 1_u32)).map(drop),
+        |ctx| ctx.all_gather((Names::default(), -1_i32)).map(drop),
+        ["all_gather::<((alloc::string::String"; 2],
+    );
+}
+
 #[iris::test(ranks = [2, 3, 8], run_as = all)]
 fn each_rank_allocates_another_size(ctx: &Context) -> Result<()> {
     let error = ctx.empty::<u8>((ctx.rank().index() + 1) * 1024).unwrap_err();

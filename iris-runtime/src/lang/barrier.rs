@@ -12,7 +12,7 @@ use crate::world::name_ranks;
 
 /// A barrier for all programs of all ranks of a host. `Context::kernel_barrier` allocates it.
 ///
-/// It can be used any number of times, in any number of launches, but by one stream at a time.
+/// It can be used any number of times, in any number of launches.
 #[derive(Clone, Copy, Debug)]
 pub struct Barrier {
     data: Symmetric<u64>,

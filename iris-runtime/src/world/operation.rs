@@ -16,6 +16,8 @@ const MAX_TYPE_NAME: usize = 200;
 pub(crate) struct Operation<'a> {
     name: &'a str,
     element: &'a str,
+    /// Of a type's whole name, if that is too long to post. Such types often differ only near the end.
+    element_digest: Option<u32>,
     rows: Option<usize>,
     count: Option<usize>,
     root: Option<usize>,
@@ -29,7 +31,11 @@ impl<'a> Operation<'a> {
 
     /// On values of this type.
     pub(crate) fn of(self, element: &'a str) -> Self {
-        Self { element: clip(element, MAX_TYPE_NAME), ..self }
+        // The multiplier is odd, so a change of any one byte changes the digest.
+        let digest =
+            || element.bytes().fold(0_u32, |sum, byte| sum.wrapping_mul(0x0100_0193) ^ u32::from(byte));
+        let element_digest = (element.len() > MAX_TYPE_NAME).then(digest);
+        Self { element: clip(element, MAX_TYPE_NAME), element_digest, ..self }
     }
 
     /// On `count` values, or on `rows` rows of that many.
@@ -58,7 +64,8 @@ impl fmt::Display for Operation<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name)?;
         if !self.element.is_empty() {
-            write!(f, "::<{}>", self.element)?;
+            let rest = self.element_digest.map(|digest| format!("… #{digest:08x}"));
+            write!(f, "::<{}{}>", self.element, rest.unwrap_or_default())?;
         }
         let size = self.count.map(|count| match self.rows {
             Some(rows) => format!("[{rows}, {count}]"),
