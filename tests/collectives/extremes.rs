@@ -6,10 +6,10 @@ use iris::prelude::*;
 use crate::ALGORITHMS;
 use crate::checks::extremes::{Way, check_float_averages, check_integer_averages, check_nans};
 
-type Check = fn(&Context, &Group, Way, usize) -> Result<()>;
+type AverageCheck = fn(&Context, &Group, Way, usize) -> Result<()>;
 
 /// The 128-bit types come last.
-const AVERAGES: [Check; 14] = [
+const AVERAGES: [AverageCheck; 14] = [
     check_integer_averages::<i32>,
     check_float_averages::<bf16>,
     check_integer_averages::<u64>,
@@ -49,8 +49,9 @@ fn a_pair_averages_the_narrowest_and_the_widest_types(ctx: &Context) -> Result<(
     ctx.barrier()
 }
 
-const NANS: [fn(&Context, &Group, Way, ReduceOp) -> Result<()>; 4] =
-    [check_nans::<f32>, check_nans::<bf16>, check_nans::<f64>, check_nans::<f16>];
+type NanCheck = fn(&Context, &Group, Way, ReduceOp) -> Result<()>;
+
+const NANS: [NanCheck; 4] = [check_nans::<f32>, check_nans::<bf16>, check_nans::<f64>, check_nans::<f16>];
 
 #[iris::test(ranks = 3, devices = [reference, cpu])]
 fn each_way_lets_a_nan_win_min_and_max(ctx: &Context) -> Result<()> {

@@ -88,7 +88,7 @@ pub fn check_nans<T: Reducible + Float>(ctx: &Context, group: &Group, way: Way, 
 }
 
 /// Every way that works between hosts, with so little data that an average keeps its scaled sums unasked, and with more.
-#[allow(dead_code, reason = "for the tests between hosts")]
+#[allow(dead_code, reason = "only the tests between hosts call it")]
 pub fn check_between_hosts(ctx: &Context, group: &Group) -> Result<()> {
     let [one_shot, two_shot] = [Algorithm::OneShot, Algorithm::TwoShot].map(Way::AllReduce);
     let ops = [ReduceOp::Min, ReduceOp::Max].into_iter().cycle();
