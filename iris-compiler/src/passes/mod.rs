@@ -10,6 +10,7 @@ mod footprint;
 mod fuse;
 mod hoist;
 mod prune;
+mod specialize;
 
 use std::fmt;
 
@@ -44,6 +45,8 @@ pub enum Pass {
     Prune,
     /// Does repeated work, translations, checks and reports once, and folds what that reveals.
     Share,
+    /// Copies code that handles ragged edges, and simplifies the copy for full tiles.
+    Specialize,
     /// Rewrites `exp`, `log`, `tanh` and reductions along an axis as simpler operations.
     Expand,
     /// Moves translations, checks and scalar work out of loops.
@@ -62,6 +65,7 @@ impl Pass {
         Self::Fold,
         Self::Prune,
         Self::Share,
+        Self::Specialize,
         Self::Expand,
         Self::Hoist,
         Self::Feed,
@@ -75,6 +79,7 @@ impl Pass {
             Self::Fold => "fold",
             Self::Prune => "prune",
             Self::Share => "share",
+            Self::Specialize => "specialize",
             Self::Expand => "expand",
             Self::Hoist => "hoist",
             Self::Feed => "feed",
@@ -115,6 +120,10 @@ pub fn run(
             Pass::Fold => fold::fold(&kernel),
             Pass::Prune => prune::run(kernel),
             Pass::Share => fold::share(&kernel),
+            Pass::Specialize => match specialize::run(&kernel) {
+                Some(specialized) => specialized,
+                None => continue,
+            },
             Pass::Expand => expand::run(kernel),
             Pass::Hoist => hoist::run(kernel),
             Pass::Feed => feed::run(kernel),
@@ -135,7 +144,7 @@ fn pipeline(model: Model, optimize: Optimize) -> impl Iterator<Item = Pass> {
     let before_fusion: &[Pass] = match optimize {
         // Pruning first spares the others most of the front end's plumbing. Sharing bares the checks that hoisting
         // can move, and hoisting brings repeated work together for sharing.
-        Optimize::On => &[Fold, Prune, Share, Expand, Hoist, Share, Prune, Feed],
+        Optimize::On => &[Fold, Prune, Share, Specialize, Expand, Hoist, Share, Prune, Feed],
         Optimize::Off => &[Expand],
     };
     before_fusion.iter().copied().chain([Fuse]).chain((model == Model::Threads).then_some(Barriers))

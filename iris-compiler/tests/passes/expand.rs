@@ -23,7 +23,7 @@ fn a_sum_adds_the_upper_half_to_the_lower() {
 }
 
 #[test]
-fn a_maximum_of_nans_is_minus_infinity() {
+fn a_maximum_of_floats_lets_a_nan_win() {
     insta::assert_snapshot!(after(
         Pass::Prune,
         &reduction(Reduction::Max, Axis::Rows, Shape { rows: 4, cols: 3 })

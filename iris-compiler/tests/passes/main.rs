@@ -10,5 +10,6 @@ mod hoist;
 mod math;
 mod scale;
 mod sketch;
+mod specialize;
 mod text;
 mod verify;

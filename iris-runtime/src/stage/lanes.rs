@@ -132,7 +132,10 @@ impl Recorder {
     pub(crate) fn counted(&mut self, extent: Extent) -> Extent {
         extent.with_edges([0, 1].map(|axis| {
             let (edge, reached) = (extent.edges()[axis], extent.reached[axis]);
-            if self.is(reached, 0) || self.is_at_most(edge, reached) {
+            if [extent.shape.rows, extent.shape.cols][axis] == 1
+                || self.is(reached, 0)
+                || self.is_at_most(edge, reached)
+            {
                 return edge;
             }
             let (is_unreached, clipped) =

@@ -3,13 +3,11 @@
 //! A chunk moves in pieces of up to 16 bytes. A piece that is aligned and wholly live takes one access, and any
 //! other takes a loop over its live lanes.
 
-use std::collections::HashSet;
-
 use super::Lowering;
 use super::layout::{Layout, WIDE_BYTES};
 use super::primitives::word;
 use super::tiles::Round;
-use crate::ir::{Addressing, Lanes, LoadCache, Scalar, Shape, StoreCache, Value};
+use crate::ir::{Addressing, Lanes, LoadCache, Scalar, StoreCache, Value};
 use crate::lower::emit::{Ty, Val, element_of, lanes_of};
 use crate::lower::program::Program;
 
@@ -44,12 +42,10 @@ pub(super) struct TileAccess {
 }
 
 impl TileAccess {
-    /// Whether the access has rows, and a mask that is the constant true or one of `always`. It can then be made
-    /// with no test of its lanes.
-    pub fn is_unmasked(self, cx: &Program<'_, '_>, always: &HashSet<Value>) -> bool {
-        let Lanes { addressing, live, .. } = self.lanes;
-        matches!(addressing, Addressing::Rows { .. })
-            && (is_true(cx, live.mask) || always.contains(&live.mask))
+    /// The stride, if the access has rows and no mask, and so can be made with no test of its lanes.
+    pub fn unmasked_stride(self, cx: &Program<'_, '_>) -> Option<Value> {
+        let Addressing::Rows { stride } = self.lanes.addressing else { return None };
+        is_true(cx, self.lanes.live.mask).then_some(stride)
     }
 
     fn piece_lanes(self, layout: Layout) -> u32 {
@@ -64,12 +60,6 @@ pub(super) fn is_true(cx: &Program<'_, '_>, value: Value) -> bool {
     cx.kernel.constant_of(value) == Some(true.into())
 }
 
-/// Whether so many rows and columns are the whole of `shape`.
-pub(super) fn is_full<'c>(cx: &Program<'_, 'c>, shape: Shape, [rows, cols]: [Value; 2]) -> Val<'c> {
-    let e = cx.e;
-    e.and(e.eq(cx.scalar(rows), u64::from(shape.rows)), e.eq(cx.scalar(cols), u64::from(shape.cols)))
-}
-
 impl<'c> Lowering<'_, 'c> {
     /// Whether all the lanes of these unmasked accesses are live, and all their pieces aligned.
     pub(super) fn all_whole(&self, cx: &Program<'_, 'c>, layout: Layout, accesses: &[TileAccess]) -> Val<'c> {
@@ -77,12 +67,11 @@ impl<'c> Lowering<'_, 'c> {
         let (mut full, mut stray_bits) = (e.bool(true), e.u32(0));
         for &access in accesses {
             let live = access.lanes.live;
-            full = e.and(full, is_full(cx, shape, [live.rows, live.cols]));
+            full = e.and(full, e.eq(cx.scalar(live.rows), u64::from(shape.rows)));
+            full = e.and(full, e.eq(cx.scalar(live.cols), u64::from(shape.cols)));
             let (lanes, bytes) = (access.piece_lanes(layout), access.element.bytes());
             let mut starts = e.resize(e.address(cx.scalar(access.base)), 32);
-            if let Addressing::Rows { stride } = access.lanes.addressing
-                && shape.rows > 1
-            {
+            if let Some(stride) = access.unmasked_stride(cx).filter(|_| shape.rows > 1) {
                 starts = e.or(starts, e.mul(e.resize(cx.scalar(stride), 32), e.u32(bytes)));
             }
             if lanes > 1 {

@@ -6,10 +6,10 @@
 use std::collections::{HashMap, HashSet};
 
 use super::Lowering;
-use super::access::{TileAccess, is_full, is_true};
+use super::access::{TileAccess, is_true};
 use super::layout::Layout;
 use super::tiles::{Batch, Round};
-use crate::ir::{Access, Axis, BinaryOp, Fault, Inst, Op, Shape, Value};
+use crate::ir::{Access, Axis, Fault, Inst, Op, Shape, Value};
 use crate::lower::emit::{Val, lanes_of};
 use crate::lower::program::Program;
 
@@ -19,8 +19,6 @@ struct Path<'g> {
     layout: Layout,
     /// The accesses that are known to be wholly live and aligned.
     whole: &'g [TileAccess],
-    /// The `bool` tiles that are known to be true in every lane.
-    always: &'g HashSet<Value>,
     keeps_barriers: bool,
     batch: Batch,
 }
@@ -42,37 +40,26 @@ impl<'c> Lowering<'_, 'c> {
             Op::Load { access, .. } | Op::Store { access, .. } => tile_access(access),
             _ => None,
         });
-        let (always, never) = (true_on_full_tiles(cx, body), HashSet::new());
-        let unmasked: Vec<_> = accesses.filter(|access| access.is_unmasked(cx, &always)).collect();
-        let keeps_barriers = !is_true(cx, independent);
-        let general = Path { layout, whole: &[], always: &never, keeps_barriers, batch: Batch::Compact };
+        let unmasked: Vec<_> = accesses.filter(|access| access.unmasked_stride(cx).is_some()).collect();
+        let general =
+            Path { layout, whole: &[], keeps_barriers: !is_true(cx, independent), batch: Batch::Compact };
         if unmasked.is_empty() {
             return self.path(cx, general, body, results);
         }
         let never_independent = cx.kernel.constant_of(independent) == Some(false.into());
-        let fast = Path {
-            whole: &unmasked,
-            always: &always,
-            keeps_barriers: never_independent,
-            batch: Batch::Several,
-            ..general
-        };
-        let bounds = body.iter().filter_map(|inst| match inst.op {
-            Op::Within { rows, cols } if always.contains(&inst.results[0]) => Some([rows, cols]),
-            _ => None,
-        });
-        let mut condition = bounds.fold(e.bool(true), |all, bounds| e.and(all, is_full(cx, shape, bounds)));
+        let fast =
+            Path { layout, whole: &unmasked, keeps_barriers: never_independent, batch: Batch::Several };
+        let mut is_fast = self.all_whole(cx, layout, &unmasked);
         if !never_independent {
-            condition = e.and(condition, cx.scalar(independent));
+            is_fast = e.and(is_fast, cx.scalar(independent));
         }
-        let is_fast = e.and(self.all_whole(cx, layout, &unmasked), condition);
         let moves: Vec<_> = results.iter().map(|&result| (result, result)).collect();
         let registers = e.choose(e.likely(is_fast), |is_fast| {
             if is_fast {
                 self.path(cx, fast, body, results);
             } else if layout.width > 1 && !never_independent && results.is_empty() && !takes_tiles(cx, body) {
                 let narrow = Path { layout: layout.lane_by_lane(), ..fast };
-                let is_narrow = e.and(self.all_whole(cx, narrow.layout, &unmasked), condition);
+                let is_narrow = e.and(self.all_whole(cx, narrow.layout, &unmasked), cx.scalar(independent));
                 self.either(
                     is_narrow,
                     || self.fenced_off(|| self.path(cx, narrow, body, results)),
@@ -134,8 +121,11 @@ impl<'c> Lowering<'_, 'c> {
         let read = |value| locals.get(&value).copied().unwrap_or_else(|| self.read(cx, value, round));
         let pieces = |access| {
             let access = tile_access(access)?;
-            let whole = !path.whole.is_empty() && access.is_unmasked(cx, path.always);
+            let whole = !path.whole.is_empty() && access.unmasked_stride(cx).is_some();
             Some(self.pieces(cx, access, round, whole, &read))
+        };
+        let is_full = |rows, cols| {
+            path.whole.iter().any(|access| (access.lanes.live.rows, access.lanes.live.cols) == (rows, cols))
         };
         let chunk = match inst.op {
             Op::Barrier => return None,
@@ -153,7 +143,7 @@ impl<'c> Lowering<'_, 'c> {
                 return None;
             }
             Op::Load { access, cache } => pieces(access).map(|pieces| self.load_pieces(pieces, cache)),
-            Op::Within { .. } if path.always.contains(&inst.results[0]) => Some(e.bool(true)),
+            Op::Within { rows, cols } if is_full(rows, cols) => Some(e.bool(true)),
             Op::Within { rows, cols } => Some(self.within(cx, round, rows, cols)),
             Op::Iota(axis) => {
                 let numbers = if axis == Axis::Rows { round.row } else { self.columns(round) };
@@ -179,27 +169,6 @@ impl<'c> Lowering<'_, 'c> {
             cx.record_fault(fault.site, fault.details.map(read).map(first));
         });
     }
-}
-
-/// The masks of `body` that only a ragged edge can make false.
-fn true_on_full_tiles(cx: &Program<'_, '_>, body: &[Inst]) -> HashSet<Value> {
-    let mut always = HashSet::new();
-    for inst in body {
-        let holds = |value| always.contains(&value) || is_true(cx, value);
-        let is_always = match inst.op {
-            // Constant bounds that were full have been folded away.
-            Op::Within { rows, cols } => {
-                [rows, cols].iter().any(|&count| cx.kernel.constant_of(count).is_none())
-            }
-            Op::Binary(BinaryOp::Or, a, b) => holds(a) || holds(b),
-            Op::Binary(BinaryOp::And, a, b) | Op::Select { then: a, otherwise: b, .. } => {
-                holds(a) && holds(b)
-            }
-            _ => false,
-        };
-        always.extend(inst.results.first().filter(|_| is_always));
-    }
-    always
 }
 
 /// Whether `body` reads a tile that it does not define.
