@@ -98,7 +98,7 @@ fn replacements(x: View<i32>, out: Matrix<i32>, is_true: bool) {
     let (mut last, mut delta, mut mean, mut chosen, mut before) = (zero, zero, zero, zero, zero);
     for at in [0, 4] {
         let tile = load(x.tile::<4>(at));
-        last = tile + sum(last) * 0;
+        last = tile + sum(last).min(0);
         delta = tile - mean;
         mean += delta;
         chosen = if is_true { tile } else { chosen + tile };
@@ -107,7 +107,7 @@ fn replacements(x: View<i32>, out: Matrix<i32>, is_true: bool) {
         let earlier = before;
         before = zero;
         let _ = before;
-        before = earlier * 0 + load(x.tile::<4>(at));
+        before = earlier.min(0) + load(x.tile::<4>(at));
     }
     let (mut front, mut back) = (load(x.tile::<4>(4)), zero);
     (front, back) = (back, front);

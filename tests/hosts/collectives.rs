@@ -252,3 +252,13 @@ fn kernels_and_fused_products_take_only_the_hosts_group() {
     });
     run(&program, "2+1", &[]).succeeds(&[]);
 }
+
+#[test]
+fn overflowing_averages_and_nans_cross_hosts() {
+    let program = program(|| {
+        let ctx = &init()?;
+        checks::extremes::check_between_hosts(ctx, &ctx.world_group()?)?;
+        ctx.barrier()
+    });
+    run(&program, "2+1", &["IRIS_DEVICE=reference"]).succeeds(&[]);
+}

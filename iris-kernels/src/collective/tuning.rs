@@ -1,8 +1,6 @@
 //! The sizes at which collectives change their ways, for each device.
 
-use std::num::NonZeroUsize;
-use std::thread;
-
+use iris::kernel::Queue;
 use iris::lang::StoreCache;
 use iris::{Context, DeviceKind, Result};
 
@@ -73,10 +71,7 @@ impl Tuning {
     /// How many programs this rank can run at once, while its peers run as many.
     pub fn programs_at_once(ctx: &Context) -> Result<usize> {
         Ok(match ctx.device() {
-            DeviceKind::Cpu => {
-                let cores = thread::available_parallelism().map_or(1, NonZeroUsize::get);
-                ctx.settings().threads.map_or(cores / ctx.host_ranks().len(), NonZeroUsize::get)
-            }
+            DeviceKind::Cpu => ctx.threads(),
             // One for each multiprocessor. More could crowd out the peer that they wait for, if it shares the GPU.
             device if device.is_gpu() => {
                 ctx.default_stream().cooperative_limit(group_barrier::kernel()?)? / SMALL_PROGRAMS

@@ -8,7 +8,7 @@ use super::Style;
 use crate::collective::Members;
 
 /// The `M` by `N` tile of `a × b` whose first element is at `row` and `col`, summed `K` columns of `a` at a time.
-/// Its lanes past the product's edge are dead, as in any [`dot`].
+/// Its lanes past the product's edge are padding: a store writes them as zeros, and reductions skip them.
 #[iris_fn]
 #[track_caller]
 pub fn product<T: Factor, const M: usize, const N: usize, const K: usize>(

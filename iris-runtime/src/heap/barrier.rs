@@ -1,15 +1,14 @@
 //! The barrier that runs on a stream, with no word from the host.
 
 use std::fmt;
-use std::sync::Mutex;
 
-use super::lock;
 use crate::kernel::{Argument, Binding, Queue};
 use crate::lang::{Barrier, Symmetric};
 use crate::log::entry;
+use crate::stream::Sequence;
 use crate::world::World;
 use crate::world::network::Envoy;
-use crate::{DeviceError, Event, Result, Stream, WorldError, iris_kernel};
+use crate::{DeviceError, Result, Stream, WorldError, iris_kernel};
 
 #[iris_kernel]
 fn stream_barrier(barrier: Barrier) {
@@ -23,8 +22,8 @@ pub(super) struct StreamBarrier {
     words: usize,
     has_other_hosts: bool,
     envoy: Option<Envoy>,
-    /// The stream of the latest barrier, and that barrier's end unless it was captured into a graph.
-    latest: Mutex<Option<(Stream, Option<Event>)>>,
+    /// The barriers that this rank has queued.
+    queued: Sequence,
 }
 
 impl StreamBarrier {
@@ -36,7 +35,7 @@ impl StreamBarrier {
         // SAFETY: the caller's promise is the same.
         unsafe { stream.write(address, &bytes) }?;
         let (has_other_hosts, envoy) = (world.hosts().count() > 1, world.envoy());
-        Ok(Self { address, words: words.len(), has_other_hosts, envoy, latest: Mutex::default() })
+        Ok(Self { address, words: words.len(), has_other_hosts, envoy, queued: Sequence::default() })
     }
 }
 
@@ -64,27 +63,20 @@ impl Stream {
     #[entry(module = Collective, name = "stream.barrier")]
     pub fn barrier(&self) -> Result<()> {
         let heap = self.heap().ok_or(WorldError::Closed)?;
-        let is_captured = self.is_capturing()?;
-        if is_captured && heap.barrier.has_other_hosts {
+        let barrier = &heap.barrier;
+        if barrier.has_other_hosts && self.is_capturing()? {
             return Err(DeviceError::Capturing.into());
         }
-        let mut latest = lock(&heap.barrier.latest);
-        // No event may lead into a capture or out of one. The application synchronises before it begins one.
-        match latest.as_ref().filter(|(stream, _)| !stream.is_same(self)) {
-            Some((_, Some(end))) if !is_captured => self.wait(end)?,
-            // The barrier is earlier in this capture, or in a graph that the stream may be replaying.
-            Some((stream, None)) if stream.is_capturing()? == is_captured => self.wait(&stream.record()?)?,
-            _ => {}
-        }
-        stream_barrier::launch(self, 1, &heap.barrier)?;
-        if let Some(envoy) = &heap.barrier.envoy {
-            self.synchronize()?;
-            envoy.meet()?;
-        }
-        if heap.barrier.has_other_hosts {
-            stream_barrier::launch(self, 1, &heap.barrier)?;
-        }
-        *latest = Some((self.clone(), (!is_captured).then(|| self.record()).transpose()?));
-        Ok(())
+        barrier.queued.append(self, || {
+            stream_barrier::launch(self, 1, barrier)?;
+            if let Some(envoy) = &barrier.envoy {
+                self.synchronize()?;
+                envoy.meet()?;
+            }
+            if barrier.has_other_hosts {
+                stream_barrier::launch(self, 1, barrier)?;
+            }
+            Ok(())
+        })
     }
 }
