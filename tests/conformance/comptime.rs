@@ -68,3 +68,20 @@ fn a_kernel_past_the_size_limit_is_refused() {
     }
     assert!(unrolled::kernel(2_000, true).is_ok());
 }
+
+/// Calls -0.0 and 0.0 equal, as wrappers that order floats do.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Ordered(f32);
+
+impl Eq for Ordered {}
+
+#[iris_kernel]
+fn invert(#[comptime] divisor: Ordered, out: View<f32>) {
+    out[0] = 1.0 / divisor.0;
+}
+
+#[test]
+fn the_zeros_of_a_type_that_is_eq_are_told_apart() -> Result<()> {
+    assert!(!ptr::eq(invert::kernel(Ordered(0.0))?, invert::kernel(Ordered(-0.0))?));
+    Ok(())
+}

@@ -271,3 +271,69 @@ fn a_tile_that_ends_before_its_view_is_dead(ctx: &Context) -> Result<()> {
     assert_eq!(x.to_vec()?, [7; 4]);
     Ok(())
 }
+
+/// `keys` has five rows of zeros. With `is_masked` they are the first of more.
+#[iris_kernel]
+fn softmax_total(queries: Matrix<f32>, keys: Matrix<f32>, out: View<f32>, #[comptime] is_masked: bool) {
+    let mut totals = Square::splat(0.0);
+    for first in (0..5).step_by(4) {
+        let mut scores = Square::splat(0.0);
+        for depth in (0..queries.cols()).step_by(4) {
+            let mut tile = load(keys.tile::<4, 4>(first, depth));
+            if is_masked {
+                tile = tile.mask((Tile::row_numbers() + first).lt(5));
+            }
+            scores = dot(load(queries.tile::<4, 4>(0, depth)), tile.transpose(), scores);
+        }
+        out[4 + first / 4] = sum(exp(scores).transpose());
+        totals += exp(scores);
+    }
+    store(out.tile(0), totals.reduce_rows(Reduction::Sum));
+}
+
+#[iris::test(ranks = [1], devices = all)]
+fn the_padding_of_one_variable_does_not_update_another(ctx: &Context) -> Result<()> {
+    for (rows, is_masked) in [(5, false), (8, true)] {
+        let (queries, keys, out) =
+            (ctx.ones::<f32>([4, 6])?, ctx.zeros::<f32>([rows, 6])?, poisoned::<f32>(ctx, 6)?);
+        softmax_total::launch(ctx, 1, &queries, &keys, &out, is_masked)?;
+        assert_eq!(out.to_vec()?, [5.0, 5.0, 5.0, 5.0, 16.0, 4.0], "with {rows} keys");
+    }
+    Ok(())
+}
+
+/// `x` is `[1, 2]`, and `ones` is a full tile.
+#[iris_kernel]
+fn late_data(x: View<i32>, ones: Matrix<f32>, out: View<i32>) {
+    let mut pattern = iota::<i32, 4>() * 10;
+    pattern += load(x.tile::<4>(0));
+    out[0] = sum(pattern);
+
+    // The first product masks the first row, and the second gives it data.
+    let (tile, mut total) = (load(ones.tile::<4, 4>(0, 0)), Square::splat(0.0));
+    for round in 0..x.len() {
+        total = dot(tile.mask(Tile::row_numbers().ne(round)), tile, total);
+    }
+    out[1] = sum(total) as i32;
+
+    let (mut most, mut even, mut odd) = (Line::splat(0), Line::splat(0), Line::splat(0));
+    for round in 0..x.len() {
+        let mut wide = most.broadcast_columns::<2>() + 1;
+        for _ in 0..round {
+            wide += load(x.matrix(2, 1).tile::<4, 2>(0, 0));
+        }
+        most = (wide + load(x.matrix(2, 1).tile::<4, 2>(round, 0))).reduce_rows(Reduction::Max);
+    }
+    store(out.tile(2), most);
+    even += load(x.tile::<4>(0));
+    odd += load(x.tile::<4>(1));
+    out[6] = sum(even + odd);
+}
+
+#[iris::test(ranks = [1], devices = all)]
+fn padding_never_hides_a_value(ctx: &Context) -> Result<()> {
+    let out = poisoned::<i32>(ctx, 7)?;
+    late_data::launch(ctx, 1, &ctx.from_slice(&[1, 2])?, &ctx.ones::<f32>([4, 4])?, &out)?;
+    assert_eq!(out.to_vec()?, [63, 96, 6, 3, 0, 0, 5]);
+    Ok(())
+}

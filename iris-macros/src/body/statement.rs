@@ -21,9 +21,10 @@ impl Translator {
     ) -> Result<Twin> {
         self.scoped(|this| {
             let mut whole = Twin { constant: true, ..Twin::effect(TokenStream::new()) };
-            let (count, mut declared) = (block.stmts.len(), Vec::new());
+            let (count, first_variable, mut declared) = (block.stmts.len(), this.variables.len(), Vec::new());
             for (index, statement) in block.stmts.iter_mut().enumerate() {
                 let demand = if index + 1 == count { demand } else { Demand::Effect };
+                this.note_first_value(statement, first_variable);
                 let (earlier, twin) = (this.variables.len(), this.statement(statement, demand)?);
                 declared.push(earlier..this.variables.len());
                 whole.tokens.extend(twin.tokens);

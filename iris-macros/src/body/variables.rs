@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use proc_macro2::{Span, TokenStream};
 use quote::{format_ident, quote, quote_spanned};
-use syn::{Ident, Stmt, parse_quote};
+use syn::{Expr, Ident, Stmt, parse_quote};
 
 use super::source::Register;
 use super::{Translator, Variable};
@@ -18,6 +18,8 @@ pub(super) enum VariableKind {
     Mutable,
     /// `let mut name;`, which cannot be borrowed until it has a value.
     MutableWithoutValue,
+    /// Such a variable, after a statement that is certain to give it one.
+    MutableWithLateValue,
 }
 
 impl Variable {
@@ -50,6 +52,18 @@ impl Translator {
         parse_quote!(#(#statements)*)
     }
 
+    /// Notes it if `statement` assigns to a variable of its own block, whose variables start at `first`.
+    pub(super) fn note_first_value(&mut self, statement: &Stmt, first: usize) {
+        if let Stmt::Expr(Expr::Assign(assignment), _) = statement
+            && let Expr::Path(target) = &*assignment.left
+            && let Some(variable) =
+                self.variables[first..].iter_mut().rfind(|it| target.path.is_ident(&it.name))
+            && variable.kind == VariableKind::MutableWithoutValue
+        {
+            variable.kind = VariableKind::MutableWithLateValue;
+        }
+    }
+
     /// What follows the assignments that are listed in [`Translator::assigned`] from `first` on.
     pub(super) fn after_assignments(&self, first: usize) -> TokenStream {
         self.assigned_since(first).filter_map(|variable| variable.tell("to")).collect()
@@ -57,7 +71,8 @@ impl Translator {
 
     /// What starts each round of a loop whose assignments are listed from `first` on.
     pub(super) fn start_of_round(&self, first: usize) -> Vec<Stmt> {
-        let variables = self.assigned_since(first).filter(|variable| variable.kind == VariableKind::Mutable);
+        let variables =
+            self.assigned_since(first).filter(|variable| variable.kind != VariableKind::MutableWithoutValue);
         let statements = variables.filter_map(|variable| variable.tell("start_round"));
         parse_quote!(#(#statements)*)
     }

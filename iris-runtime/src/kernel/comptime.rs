@@ -19,10 +19,24 @@ impl<T: Copy + PartialEq + Debug + Send + Sync + 'static> Comptime<T> {
 }
 
 impl<T: Eq> Comptime<T> {
-    /// Such a type has no float, so `==` is exact.
     #[inline]
-    pub fn key(self) -> T {
-        self.0
+    pub fn key(self) -> ByEq<T> {
+        ByEq(self.0)
+    }
+}
+
+/// A value that is `Eq`. Most have no float, but a wrapper that orders floats may take -0.0 for 0.0.
+#[doc(hidden)]
+pub struct ByEq<T>(T);
+
+impl<T: Copy + Eq + Debug> PartialEq for ByEq<T> {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        let [mut left, mut right] = [self.0, other.0].map(MaybeUninit::new);
+        self.0 == other.0 && {
+            let (left, right) = (bytes(&mut left), bytes(&mut right));
+            left == right || !may_differ_in_a_zero(left, right) || print_alike(&self.0, &other.0)
+        }
     }
 }
 

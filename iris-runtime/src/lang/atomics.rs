@@ -19,7 +19,7 @@ use super::{Broadcast, Integer, Number, Operand, Place, Scope};
 use crate::kernel::reference::{self, Program};
 use crate::kernel::spin;
 use crate::race::{self, Effect};
-use crate::stage::{Extent, IntoNode, Lanes, Node, Recorder, staged};
+use crate::stage::{IntoNode, Lanes, Node, Recorder, staged};
 
 /// Atomic operations on each live lane of `place`, which may be on another rank. Unless told otherwise they
 /// acquire and release, at [`Scope::System`], which is right between ranks.
@@ -262,7 +262,7 @@ fn update_lanes<V: Operand<Element: Number>, O: Operand<Element = usize>>(
     (update, ordering, scope): (Update, Ordering, Scope),
 ) -> V {
     staged!(|recorder, base, offsets, selection, first, second| {
-        let extent = recorder.selected(selection).map(Extent::loaded);
+        let extent = recorder.loaded(selection);
         let (access, ty) = recorder.access(V::ELEMENT, base, offsets, extent);
         record_release(recorder, ordering);
         let op = Op::Atomic { access, op: update.op(first.data, second.data), ordering, scope };

@@ -2,6 +2,7 @@
 
 use iris_macros::primitive;
 
+use super::history::{Trace, TraceMut};
 use super::markers::{Form, Join};
 use super::math::Of3;
 use super::operand::{edges, lanewise, with_history};
@@ -20,9 +21,18 @@ where
     B: Operand<Element = T>,
 {
     staged!(|recorder, condition, then, otherwise| record(recorder, condition, [then, otherwise]));
-    let chosen = lanewise(&[condition.trace(), then.trace(), otherwise.trace()], |lane| {
-        if condition.lane(lane)? { then.lane(lane) } else { otherwise.lane(lane) }
-    });
+    let mut chosen: Of3<M, A, B, T> =
+        lanewise(&[condition.trace(), then.trace(), otherwise.trace()], |lane| {
+            if condition.lane(lane)? { then.lane(lane) } else { otherwise.lane(lane) }
+        });
+    if let Some(TraceMut(_, marks)) = chosen.trace_mut() {
+        let is_gap =
+            |trace: Option<Trace<'_>>, lane: usize| trace.is_some_and(|Trace(_, marks)| marks[lane].is_gap);
+        for (lane, marks) in marks.iter_mut().enumerate().filter(|(_, marks)| marks.is_gap) {
+            let arm = if condition.lane(lane) == Some(true) { then.trace() } else { otherwise.trace() };
+            marks.is_gap = is_gap(condition.trace(), lane) || is_gap(arm, lane);
+        }
+    }
     let [of_condition, of_then, of_otherwise] = [edges(&condition), edges(&then), edges(&otherwise)];
     let size = <Of3<M, A, B, T> as Operand>::Mask::SIZE;
     with_history(chosen, |history| {
@@ -36,16 +46,19 @@ where
 
 fn record(recorder: &mut Recorder, condition: Lanes, arms: [Lanes; 2]) -> Lanes {
     let data = recorder.builder.select(condition.data, arms[0].data, arms[1].data);
+    let arms = arms.map(|Lanes { data, extent }| Lanes {
+        data,
+        extent: extent.map(|arm| Extent { origins: recorder.widened(arm.origins), ..arm }),
+    });
     let Some(all) = recorder.intersect(&[condition, arms[0], arms[1]]) else { return data.into() };
     let whole = recorder.whole(all.shape);
     let [then, otherwise] = arms.map(|arm| arm.extent.unwrap_or(whole));
-    let of_arms = [then.origins, otherwise.origins].map(|origins| recorder.widened(origins));
-    let of_arms = recorder.join_origins(of_arms[0], of_arms[1]);
+    let gaps = recorder.choose(condition.data, then.gaps, otherwise.gaps);
     let Some(tested) = condition.extent else {
         let [rows, cols, mask] =
             [(then.rows, otherwise.rows), (then.cols, otherwise.cols), (then.mask, otherwise.mask)]
                 .map(|(then, otherwise)| recorder.choose(condition.data, then, otherwise));
-        return Extent { rows, cols, mask, origins: of_arms, ..all }.with(data);
+        return Extent { rows, cols, mask, gaps, ..all }.with(data);
     };
     let edges = [(0, all.shape.rows), (1, all.shape.cols)].map(|(axis, size)| {
         let (tested, arms) = (tested.edges()[axis], [then, otherwise].map(|arm| arm.edges()[axis]));
@@ -57,6 +70,6 @@ fn record(recorder: &mut Recorder, condition: Lanes, arms: [Lanes; 2]) -> Lanes 
     });
     let [then, otherwise] = [then, otherwise].map(|arm| recorder.liveness_inside(arm, edges));
     let chosen = recorder.choose(condition.data, then, otherwise);
-    let (mask, origins) = (recorder.and(tested.mask, chosen), recorder.join_origins(tested.origins, of_arms));
-    Extent { mask, origins, ..all.with_edges(edges) }.with(data)
+    let (mask, gaps) = (recorder.and(tested.mask, chosen), recorder.or(tested.gaps, gaps));
+    Extent { mask, gaps, ..all.with_edges(edges) }.with(data)
 }

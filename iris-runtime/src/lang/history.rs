@@ -4,11 +4,13 @@
 //! round of any loop that assigns to it. The variable then keeps its lanes where the new tile is dead, except those
 //! that a `mask` took from it on the way. Loads, the factors of `dot` and `is_live` end that chain.
 //!
-//! This file follows those rules in plain Rust, and `stage/origin.rs` records them as IR.
+//! A variable that started as a splat keeps lanes that no data ever reached. They are *padding*: live, but skipped by
+//! reductions, and as good as dead in the update of another variable.
+//!
+//! This file follows those rules in plain Rust, and `stage/origin.rs` and `stage/update.rs` record them as IR.
 
 use std::cell::RefCell;
-
-use crate::stage::Data;
+use std::iter;
 
 /// The most tiles that may be in assigned variables at once, in plain Rust.
 const MAX_VARIABLES: usize = Variables::BITS as usize;
@@ -16,8 +18,41 @@ const MAX_VARIABLES: usize = Variables::BITS as usize;
 /// A bit for each tile in a variable, by its place in [`Clock::assigned_at`].
 type Variables = u128;
 
-/// For one lane, the variables that a `mask` has cut off. Past 32 variables, several share a bit.
+/// As [`Variables`], for one lane. Past 32 variables several share a bit, so a mask on one also counts for the others.
 type Blocked = u32;
+
+/// What one lane remembers.
+#[doc(hidden)]
+#[derive(Clone, Copy)]
+pub struct Marks {
+    /// The variables that a `mask` has cut off from it.
+    blocked: Blocked,
+    /// Whether it is padding because the masks of a `dot`'s factors left out its row or its column.
+    pub(super) is_gap: bool,
+}
+
+impl Marks {
+    pub(super) const NONE: Self = Self { blocked: 0, is_gap: false };
+}
+
+/// For the rows and for the columns of a reshaped tile, the axis of its source that they follow, if any.
+#[derive(Clone, Copy)]
+pub(crate) struct Axes([Option<usize>; 2]);
+
+impl Axes {
+    pub const ROWS: Self = Self([Some(0), None]);
+    pub const ROWS_TO_COLUMNS: Self = Self([None, Some(0)]);
+    pub const COLUMNS_TO_ROWS: Self = Self([Some(1), None]);
+    pub const EXCHANGED: Self = Self([Some(1), Some(0)]);
+
+    pub fn transposes(self) -> bool {
+        self.0[0] != Some(0)
+    }
+
+    pub fn apply<T: Copy>(self, source: [T; 2], otherwise: T) -> [T; 2] {
+        self.0.map(|axis| axis.map_or(otherwise, |axis| source[axis]))
+    }
+}
 
 thread_local! {
     static CLOCK: RefCell<Clock> = const { RefCell::new(Clock { now: 0, assigned_at: [0; MAX_VARIABLES], in_use: 0 }) };
@@ -37,14 +72,25 @@ impl Clock {
 
     /// Those of `variables` that still hold what they held at `time`.
     fn unchanged(&self, variables: Variables, time: u64) -> Variables {
-        let (mut left, mut kept) = (variables & self.in_use, 0);
-        while left != 0 {
-            let place = left.trailing_zeros();
-            kept |= Variables::from(self.assigned_at[place as usize] <= time) << place;
-            left &= left - 1;
-        }
-        kept
+        places(variables & self.in_use)
+            .filter(|&place| self.assigned_at[place] <= time)
+            .map(|place| 1 << place)
+            .sum()
     }
+}
+
+fn places(variables: Variables) -> impl Iterator<Item = usize> {
+    let rest = iter::successors(Some(variables), |rest| Some(rest & rest.wrapping_sub(1)));
+    rest.take_while(|&rest| rest != 0).map(|rest| rest.trailing_zeros() as usize)
+}
+
+fn farther(a: [usize; 2], b: [usize; 2]) -> [usize; 2] {
+    [a[0].max(b[0]), a[1].max(b[1])]
+}
+
+/// `edges`, cut back to where data has `reached`.
+fn counted(edges: [usize; 2], reached: [usize; 2]) -> [usize; 2] {
+    [0, 1].map(|axis| if reached[axis] == 0 { edges[axis] } else { reached[axis].min(edges[axis]) })
 }
 
 fn fold(variables: Variables) -> Blocked {
@@ -56,29 +102,48 @@ fn fold(variables: Variables) -> Blocked {
 pub struct History {
     /// The rows and the columns past which every lane is dead, because a view ended there.
     pub(super) edges: [usize; 2],
-    /// The rows and the columns that data from memory has reached, or zero along an axis that it says nothing of, as
-    /// for a splat. Live lanes past these are *padding*: a variable has kept them, but no update ever reached them.
-    pub(crate) reached: [usize; 2],
+    /// The rows and the columns that data from memory has reached. Live lanes past these are padding. Zero means that
+    /// no data lies along that axis, as in a splat or after an empty load, and then no lane is padding.
+    pub(super) reached: [usize; 2],
+    /// Whether its lanes may differ though no data has reached them, as in an `iota`. Such lanes never become padding.
+    pub(super) is_patterned: bool,
+    /// Whether a lane may be a [gap](Marks::is_gap).
+    has_gaps: bool,
+    /// Whether `dot` has just given it.
+    pub(super) is_product: bool,
     /// The variables that the tile was computed from: as they are, and with their axes exchanged.
     variables: [Variables; 2],
+    /// For each of them, what `reached` would be without its own data.
+    reached_by_others: [[[u32; 2]; MAX_VARIABLES]; 2],
     /// Those that reach it only through a `mask`.
     masked: Variables,
     /// When `variables` was true.
     time: u64,
 }
 
-/// A tile's history, and what is [`Blocked`] in each lane.
+/// A tile's history, and that of each lane.
 #[doc(hidden)]
-pub struct Trace<'a>(pub(super) &'a History, pub(super) &'a [Blocked]);
+#[derive(Clone, Copy)]
+pub struct Trace<'a>(pub(super) &'a History, pub(super) &'a [Marks]);
 
 /// As [`Trace`], for a tile that is being made.
 #[doc(hidden)]
-pub struct TraceMut<'a>(pub(super) &'a mut History, pub(super) &'a mut [Blocked]);
+pub struct TraceMut<'a>(pub(super) &'a mut History, pub(super) &'a mut [Marks]);
 
 impl History {
     /// That of a tile that comes from nothing but scalars.
     pub(super) const fn whole(size: [usize; 2]) -> Self {
-        Self { edges: size, reached: [0; 2], variables: [0; 2], masked: 0, time: 0 }
+        Self {
+            edges: size,
+            reached: [0; 2],
+            is_patterned: false,
+            has_gaps: false,
+            is_product: false,
+            variables: [0; 2],
+            reached_by_others: [[[0; 2]; MAX_VARIABLES]; 2],
+            masked: 0,
+            time: 0,
+        }
     }
 
     /// That of a tile that was just read from memory.
@@ -86,12 +151,35 @@ impl History {
         Self { reached: edges, ..Self::whole(edges) }
     }
 
-    /// The rows and the columns that count in a reduction: all but the padding.
+    /// The rows and the columns that count in a reduction.
     pub(super) fn counted(&self) -> [usize; 2] {
-        [0, 1].map(|axis| match self.reached[axis] {
-            0 => self.edges[axis],
-            reached => reached.min(self.edges[axis]),
-        })
+        counted(self.edges, self.reached)
+    }
+
+    /// Each variable that it was computed from: whether with its axes exchanged, as an index, and its place.
+    fn sources(&self) -> impl Iterator<Item = (usize, usize)> + use<> {
+        let variables = self.variables;
+        (0..2).flat_map(move |way| places(variables[way]).map(move |place| (way, place)))
+    }
+
+    /// How far its data reaches, leaving out that of one variable.
+    fn reached_without(&self, (way, place): (usize, usize)) -> [usize; 2] {
+        match self.variables[way] >> place & 1 {
+            0 => self.reached,
+            _ => self.reached_by_others[way][place].map(|count| count as usize),
+        }
+    }
+
+    fn set_reached_without(&mut self, (way, place): (usize, usize), reached: [usize; 2]) {
+        self.reached_by_others[way][place] = reached.map(|count| count as u32);
+    }
+
+    /// Notes new data, which reaches so far.
+    pub(super) fn add_data(&mut self, reached: [usize; 2]) {
+        self.reached = farther(self.reached, reached);
+        self.sources().for_each(|source| {
+            self.set_reached_without(source, farther(self.reached_without(source), reached))
+        });
     }
 
     /// As it stands now: without the variables that have changed since.
@@ -100,13 +188,26 @@ impl History {
         Self { variables, masked: self.masked & variables[0], ..*self }
     }
 
-    /// That of a tile whose lanes have been moved or combined, with or without an exchange of the axes.
-    pub(super) fn moved(&self, edges: [usize; 2], reached: [usize; 2], transposes: bool) -> Self {
+    /// That of a tile whose lanes have been moved or combined. A mask's lanes do not move with them, so a variable
+    /// that reached this tile only through a mask is dropped.
+    pub(super) fn moved(&self, edges: [usize; 2], axes: Axes) -> Self {
         CLOCK.with_borrow_mut(|clock| {
-            let Self { variables: [straight, transposed], masked, .. } = self.current(clock);
-            let mut variables = [straight & !masked, transposed];
-            variables.rotate_left(transposes.into());
-            Self { edges, reached, variables, masked: 0, time: clock.tick() }
+            let mut from = self.current(clock);
+            from.variables[0] &= !from.masked;
+            let (reached, time) = (axes.apply(from.reached, 0), clock.tick());
+            let mut to = Self {
+                reached,
+                is_patterned: from.is_patterned,
+                has_gaps: from.has_gaps,
+                time,
+                ..Self::whole(edges)
+            };
+            for (way, place) in from.sources() {
+                let new_way = way ^ usize::from(axes.transposes());
+                to.variables[new_way] |= 1 << place;
+                to.set_reached_without((new_way, place), axes.apply(from.reached_without((way, place)), 0));
+            }
+            to
         })
     }
 }
@@ -114,24 +215,34 @@ impl History {
 impl TraceMut<'_> {
     /// Makes it that of a tile which is computed lane by lane from these operands. A scalar has no trace.
     pub(super) fn join(&mut self, operands: &[Option<Trace<'_>>]) {
-        let Self(history, blocked) = self;
+        let Self(history, marks) = self;
         CLOCK.with_borrow_mut(|clock| {
-            let (mut unmasked, operands) = (0, operands.iter().flatten());
-            for Trace(operand, _) in operands.clone() {
-                let operand = operand.current(clock);
-                for axis in 0..2 {
-                    history.edges[axis] = history.edges[axis].min(operand.edges[axis]);
-                    history.reached[axis] = history.reached[axis].max(operand.reached[axis]);
-                    history.variables[axis] |= operand.variables[axis];
-                }
+            let operands: Vec<_> = operands
+                .iter()
+                .flatten()
+                .map(|Trace(operand, marks)| (operand.current(clock), *marks))
+                .collect();
+            let mut unmasked = 0;
+            for (operand, _) in &operands {
+                history.edges = [0, 1].map(|axis| history.edges[axis].min(operand.edges[axis]));
+                history.reached = farther(history.reached, operand.reached);
+                history.is_patterned |= operand.is_patterned;
+                history.variables = [0, 1].map(|way| history.variables[way] | operand.variables[way]);
                 unmasked |= operand.variables[0] & !operand.masked;
             }
+            for source in history.sources() {
+                let each = operands.iter().map(|(operand, _)| operand.reached_without(source));
+                history.set_reached_without(source, each.fold([0; 2], farther));
+            }
             history.masked = history.variables[0] & !unmasked;
-            if history.masked != 0 {
-                blocked.fill(fold(history.masked));
-                for Trace(operand, theirs) in operands {
-                    let absent = !fold(operand.current(clock).masked);
-                    blocked.iter_mut().zip(*theirs).for_each(|(lane, theirs)| *lane &= theirs | absent);
+            history.has_gaps = operands.iter().any(|(operand, _)| operand.has_gaps);
+            if history.masked != 0 || history.has_gaps {
+                marks.fill(Marks { blocked: fold(history.masked), is_gap: false });
+                for (operand, theirs) in &operands {
+                    for (lane, theirs) in marks.iter_mut().zip(*theirs) {
+                        lane.blocked &= theirs.blocked | !fold(operand.masked);
+                        lane.is_gap |= theirs.is_gap;
+                    }
                 }
             }
             history.time = clock.tick();
@@ -140,101 +251,75 @@ impl TraceMut<'_> {
 
     /// Cuts every variable off from the lanes that `is_kept` refuses.
     pub(super) fn mask(&mut self, is_kept: &dyn Fn(usize) -> bool) {
-        let Self(history, blocked) = self;
+        let Self(history, marks) = self;
         history.variables[1] = 0;
         history.masked = history.variables[0];
-        blocked
+        marks
             .iter_mut()
             .enumerate()
             .filter(|(lane, _)| !is_kept(*lane))
-            .for_each(|(_, lane)| *lane = Blocked::MAX);
+            .for_each(|(_, lane)| lane.blocked = Blocked::MAX);
     }
 }
 
-/// Stands beside each variable that a kernel assigns to, when the kernel runs as plain Rust.
-#[doc(hidden)]
-pub struct Assigned<T> {
-    /// A copy, since the variable itself cannot be read before its first assignment.
-    held: Option<T>,
-    places: Places,
+/// Takes the first free place for a tile in a variable.
+pub(super) fn take_place() -> usize {
+    CLOCK.with_borrow_mut(|clock| {
+        let free = clock.in_use.trailing_ones() as usize;
+        assert!(free < MAX_VARIABLES, "more than {MAX_VARIABLES} tiles are in mutable variables at once");
+        clock.in_use |= 1 << free;
+        free
+    })
 }
 
-/// The place in the [`Clock`] of each of a variable's tiles.
-struct Places(Vec<usize>);
-
-impl Drop for Places {
-    fn drop(&mut self) {
-        self.0.iter().for_each(|place| CLOCK.with_borrow_mut(|clock| clock.in_use &= !(1 << place)));
-    }
+pub(super) fn free_place(place: usize) {
+    CLOCK.with_borrow_mut(|clock| clock.in_use &= !(1 << place));
 }
 
-impl<T> Default for Assigned<T> {
-    fn default() -> Self {
-        Self { held: None, places: Places(Vec::new()) }
-    }
-}
-
-impl<T> Assigned<T> {
-    /// Follows each assignment to the variable.
-    pub fn to(&mut self, variable: &mut T)
-    where
-        T: Data,
-    {
-        variable.assigned(self.held.as_ref(), &mut Assignment { places: &mut self.places.0, tiles: 0 });
-        self.held = Some(*variable);
-    }
-
-    /// Starts a round of a loop that assigns to the variable. Nothing computed before counts as its update.
-    pub fn start_round(&mut self, variable: &mut T)
-    where
-        T: Data,
-    {
-        self.held = None;
-        self.to(variable);
-    }
-}
-
-/// One assignment to a variable, which visits its tiles in order.
-#[doc(hidden)]
-pub struct Assignment<'a> {
-    places: &'a mut Vec<usize>,
-    tiles: usize,
-}
-
-impl Assignment<'_> {
-    /// Visits the next tile, which takes the place of `old`. In an update it calls `may_keep` for each lane that no
-    /// `mask` has cut off.
-    pub(super) fn tile(&mut self, old: Option<&History>, new: TraceMut<'_>, may_keep: &mut dyn FnMut(usize)) {
-        let TraceMut(new, blocked) = new;
-        self.tiles += 1;
-        if old.is_some_and(|old| old.time == new.time) {
+impl TraceMut<'_> {
+    /// Makes it that of the tile in the variable at `place`, which held `old` and has `width` columns.
+    ///
+    /// In an update, `choose` is called for each lane that no `mask` has cut off, and told whether the update counts
+    /// there. It keeps the old lane unless the update counts and is live, and says whether it took the update.
+    pub(super) fn assign(
+        self,
+        place: usize,
+        old: Option<Trace<'_>>,
+        width: usize,
+        choose: &mut dyn FnMut(usize, bool) -> bool,
+    ) {
+        let (Self(new, marks), own) = (self, 1 << place);
+        if old.is_some_and(|Trace(old, _)| old.time == new.time) {
             return;
         }
+        *new = CLOCK.with_borrow(|clock| new.current(clock));
+        if let Some(Trace(old, old_marks)) = old.filter(|_| new.variables[0] & own != 0) {
+            let ([rows, cols], cut_off) =
+                (counted(new.edges, new.reached_without((0, place))), fold(new.masked & own));
+            for (lane, marks) in
+                marks.iter_mut().enumerate().filter(|(_, marks)| marks.blocked & cut_off == 0)
+            {
+                let (row, col, is_others_gap) =
+                    (lane / width, lane % width, marks.is_gap && !old_marks[lane].is_gap);
+                let is_inside = row < rows && col < cols;
+                let is_taken = choose(lane, is_inside && !is_others_gap);
+                let held_data = row < old.reached[0] && col < old.reached[1];
+                marks.is_gap =
+                    marks.is_gap && !is_others_gap || new.is_product && is_inside && !is_taken && !held_data;
+                new.has_gaps |= marks.is_gap;
+            }
+            for (axis, size) in [marks.len() / width, width].into_iter().enumerate() {
+                let grown = new.reached[axis].min([rows, cols][axis]);
+                let has_no_padding = old.is_patterned && old.reached[axis] == 0 && grown != 0;
+                new.reached[axis] = if has_no_padding { size } else { old.reached[axis].max(grown) };
+            }
+            new.edges = farther(old.edges, [rows, cols]);
+        }
+        new.variables = [new.variables[0] | own, new.variables[1] & !own];
+        new.set_reached_without((0, place), [0; 2]);
+        (new.masked, new.is_product) = (new.masked & !own, false);
+        marks.iter_mut().for_each(|lane| lane.blocked &= fold(new.masked));
         CLOCK.with_borrow_mut(|clock| {
-            *new = new.current(clock);
-            if self.places.len() < self.tiles {
-                let free = clock.in_use.trailing_ones() as usize;
-                assert!(
-                    free < MAX_VARIABLES,
-                    "more than {MAX_VARIABLES} tiles are in mutable variables at once"
-                );
-                clock.in_use |= 1 << free;
-                self.places.push(free);
-            }
-            let place = self.places[self.tiles - 1];
-            let own: Variables = 1 << place;
-            if let Some(old) = old.filter(|_| new.variables[0] & own != 0) {
-                let cut_off = fold(new.masked & own);
-                (0..blocked.len()).filter(|&lane| blocked[lane] & cut_off == 0).for_each(may_keep);
-                for axis in 0..2 {
-                    new.reached[axis] = old.reached[axis].max(new.reached[axis].min(new.edges[axis]));
-                    new.edges[axis] = old.edges[axis].max(new.edges[axis]);
-                }
-            }
-            new.variables = [new.variables[0] | own, new.variables[1] & !own];
-            new.masked &= !own;
-            let still_masked = fold(new.masked);
-            blocked.iter_mut().for_each(|lane| *lane &= still_masked);
             new.time = clock.tick();
             clock.assigned_at[place] = new.time;
         });

@@ -181,7 +181,8 @@ pub(super) fn in_range<M: Form, O: Operand<Element = usize>>(
             let (indices, whole) =
                 (recorder.counted(extent).with(offsets.data), recorder.whole(extent.shape));
             let indexed = recorder.zip([selection, indices], |_, [selection, _]| selection);
-            let indexed = Extent { reached: whole.reached, ..indexed.tile() }.with(indexed.data);
+            let indexed =
+                Extent { reached: whole.reached, gaps: whole.gaps, ..indexed.tile() }.with(indexed.data);
             let data = recorder.builder.compare(Comparison::Ge, offsets.data, len.data);
             let failed = Lanes { data, extent: recorder.selected(indexed) };
             let extent = recorder.guard(failed, cause(), Some([offsets.data, len.data]));
@@ -212,7 +213,7 @@ pub(super) fn report_overrun<M: Form>(selection: M, rows: usize, cols: usize) {
     staged!(|recorder, selection, rows, cols| {
         let Some(wanted) = recorder.selected(selection) else { return Node::Known };
         let room = Extent { rows: rows.data, cols: cols.data, ..recorder.whole(wanted.shape) };
-        let wanted = Extent { reached: room.reached, ..wanted };
+        let wanted = Extent { reached: room.reached, gaps: room.gaps, ..wanted };
         let [wanted_count, room_count] =
             [wanted, room].map(|of| recorder.builder.binary(BinaryOp::Mul, of.rows, of.cols));
         let failed = if recorder.is(wanted.mask, 1) {
@@ -244,7 +245,7 @@ pub(super) fn read<V: Operand, O: Operand<Element = usize>>(
     cache: LoadCache,
 ) -> V {
     staged!(|recorder, base, offsets, selection, fill| {
-        let extent = recorder.selected(selection).map(Extent::loaded);
+        let extent = recorder.loaded(selection);
         let (access, ty) = recorder.access(V::ELEMENT, base, offsets, extent);
         let data = recorder.builder.value(Op::Load { access, cache }, ty);
         match extent {

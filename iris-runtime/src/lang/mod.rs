@@ -3,6 +3,7 @@
 //! A few primitives have two implementations, one in plain Rust for the reference device and one that records IR.
 //! The rest is written in the language itself.
 
+mod assigned;
 mod atomics;
 mod barrier;
 mod base;
@@ -59,7 +60,7 @@ pub mod markers {
 
 /// What the macros put in place of Rust's own syntax.
 pub(crate) mod expansion {
+    pub use super::assigned::{Assigned, Assignment};
     pub use super::check::{assert, check_division, check_step, fail, record_failure};
-    pub use super::history::{Assigned, Assignment};
     pub use super::transfer::{Indexable, read_element, write_element};
 }

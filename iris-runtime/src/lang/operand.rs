@@ -142,10 +142,14 @@ pub(super) fn edges(operand: &impl Operand) -> [usize; 2] {
 }
 
 /// Tells whether a lane of `operand` is padding.
-pub(super) fn padding<X: Operand>(operand: &X) -> impl Fn(usize) -> bool + use<X> {
-    let counted = operand.trace().map(|Trace(history, _)| history.counted());
+pub(super) fn padding<X: Operand>(operand: &X) -> impl Fn(usize) -> bool {
+    let counted = operand.trace().map(|Trace(history, marks)| (history.counted(), marks));
     let width = X::Mask::SIZE[1];
-    move |lane| counted.is_some_and(|[rows, cols]| lane / width >= rows || lane % width >= cols)
+    move |lane| {
+        counted.is_some_and(|([rows, cols], marks)| {
+            lane / width >= rows || lane % width >= cols || marks[lane].is_gap
+        })
+    }
 }
 
 /// `op` on each lane that is live in both.

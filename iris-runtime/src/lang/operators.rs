@@ -59,8 +59,11 @@ fn divide<T: Number, V: Operand<Element = T>>(
         let (dividend, divisor) = (left.lane(lane)?, right.lane(lane)?);
         fault(lane).is_none().then(|| op(dividend, divisor))
     });
-    let is_padding = padding(&quotients);
-    if let Some(cause) = (0..V::Mask::LANES).filter(|&lane| !is_padding(lane)).find_map(fault) {
+    let first = {
+        let is_padding = padding(&quotients);
+        (0..V::Mask::LANES).filter(|&lane| !is_padding(lane)).find_map(fault)
+    };
+    if let Some(cause) = first {
         reference::report(cause, [0; 2], caller);
     }
     quotients

@@ -5,7 +5,7 @@ use iris_compiler::ir::{self, Axis, Comparison, Dot, Op, Permutation, Scalar, Sh
 use iris_macros::primitive;
 
 use super::history::History;
-use super::operand::{lanewise, padding, with_history};
+use super::operand::{lanewise, padding};
 use super::reduce::lines_with_a_lane;
 use super::{Float, Operand, Tile};
 use crate::stage::{Extent, Lanes, Recorder, staged};
@@ -24,7 +24,8 @@ impl Factor for bf16 {}
 /// `acc + a × b`, the matrix product, summed in `f32`.
 ///
 /// Tiles that hang over the edge of a matrix need no care. A dead row of `a` or a dead column of `b` is dead in the
-/// result, unless `acc` holds data there. Any other dead lane counts as zero. Devices differ in whether such a zero
+/// result, unless `acc` has values from memory or from an earlier product there. Any other dead
+/// lane counts as zero. Devices differ in whether such a zero
 /// times a live infinity or NaN gives a NaN.
 ///
 /// Each device adds the products in an order of its own, and may round them first. So the last bits can differ
@@ -53,16 +54,21 @@ pub fn dot<T: Factor, const M: usize, const K: usize, const N: usize>(
         (0..N).map(|col| b_depth == 0 || y[col..].iter().step_by(N).any(Option::is_some)).collect();
     let History { edges, reached: held, .. } = acc.history;
     let reached = [held[0].max(rows), held[1].max(cols)];
-    let product = lanewise(&[acc.trace()], |lane| {
+    // Outside the factors' edges, their masks say nothing.
+    let is_masked = |row: usize, col: usize| row < rows && !has_row[row] || col < cols && !has_col[col];
+    let mut product: Tile<f32, M, N> = lanewise(&[acc.trace()], |lane| {
         let (row, col) = (lane / N, lane % N);
-        // Outside the factors' edges, their masks say nothing.
-        let is_masked = row < rows && !has_row[row] || col < cols && !has_col[col];
-        let is_live = row < reached[0] && col < reached[1] && (!is_masked || row < held[0] && col < held[1]);
+        let holds_data = row < held[0] && col < held[1];
+        let is_live = row < reached[0] && col < reached[1] && (holds_data || !is_masked(row, col));
         acc.lane(lane).filter(|_| is_live).map(|_| sums[lane])
     });
-    with_history(product, |history| {
-        (history.edges, history.reached) = ([0, 1].map(|axis| edges[axis].min(reached[axis])), reached);
-    })
+    for (lane, marks) in product.marks.as_flattened_mut().iter_mut().enumerate() {
+        marks.is_gap &= is_masked(lane / N, lane % N);
+    }
+    product.history.add_data([rows, cols]);
+    product.history.edges = [0, 1].map(|axis| edges[axis].min(reached[axis]));
+    product.history.is_product = true;
+    product
 }
 
 /// The lanes of a factor, with its padding dead.
@@ -87,11 +93,11 @@ fn record(recorder: &mut Recorder, element: Scalar, factors: [Lanes; 2], acc: La
     let (held, op) =
         (acc.tile(), Dot { element, a: factor(recorder, a), b: factor(recorder, b), acc: acc.data });
     let data = recorder.builder.value(Op::Dot(op), held.ir_type(Scalar::F32));
-    let first = recorder.accumulators.get(&acc.data).copied().unwrap_or(acc.data);
-    recorder.accumulators.insert(data, first);
+    recorder.accumulators.insert(data, acc.data);
 
     let (a, b) = (a.tile(), b.tile());
-    let reached = [recorder.greater(held.reached[0], a.rows), recorder.greater(held.reached[1], b.cols)];
+    let product = recorder.with_data(held, [a.rows, b.cols]);
+    let reached = product.reached;
     let edges = [
         recorder.fewer(held.rows, reached[0], held.shape.rows),
         recorder.fewer(held.cols, reached[1], held.shape.cols),
@@ -99,12 +105,14 @@ fn record(recorder: &mut Recorder, element: Scalar, factors: [Lanes; 2], acc: La
     let [has_row, has_col] = [(a, Axis::Cols), (b, Axis::Rows)]
         .map(|(factor, along)| unmasked_lines(recorder, factor, along, held));
     let mut is_live = recorder.and(has_row, has_col);
+    let is_masked = recorder.not(is_live);
+    let gaps = recorder.and(held.gaps, is_masked);
     if !recorder.is(is_live, 1) {
         let whole = recorder.whole(held.shape);
         let holds_data = recorder.liveness(whole.with_edges(held.reached));
         is_live = recorder.or(is_live, holds_data);
     }
-    Extent { mask: recorder.and(held.mask, is_live), reached, ..held.with_edges(edges) }.with(data)
+    Extent { mask: recorder.and(held.mask, is_live), gaps, ..product.with_edges(edges) }.with(data)
 }
 
 /// False in the rows or the columns of `product` whose whole line of `factor`, along `along`, is masked.

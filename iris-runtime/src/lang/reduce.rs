@@ -5,6 +5,7 @@ use std::ops::Range;
 use iris_compiler::ir::{Axis, Comparison, Op, Scalar, Shape, Type, Value};
 use iris_macros::{iris_fn, primitive};
 
+use super::history::Axes;
 use super::math::{greater_or_nan, lesser_or_nan};
 use super::operand::{padding, with_history};
 use super::{Element, Number, Operand, Reduction, Tile};
@@ -78,13 +79,17 @@ fn combine_lines<T: Number, const R: usize, const C: usize, const N: usize>(
     let (from, (kept, combined)) = (tile.history, if along == Axis::Cols { (0, 1) } else { (1, 0) });
     let length = from.counted()[combined];
     let lines = Tile::from_lanes(|line| {
-        let lanes =
-            (0..[R, C][combined]).map(|place| tile.lane(lane(line, place)).filter(|_| place < length));
+        let counts = |place| place < length && !tile.marks.as_flattened()[lane(line, place)].is_gap;
+        let lanes = (0..[R, C][combined]).map(|place| tile.lane(lane(line, place)).filter(|_| counts(place)));
         let lanes: Vec<_> = lanes.collect();
         lanes.iter().any(Option::is_some).then(|| combine(reduction, lanes))
     });
     let edges = [from.edges[kept], length.min(1)];
-    with_history(lines, |history| *history = from.moved(edges, [from.reached[kept], 0], along == Axis::Rows))
+    with_history(lines, |history| *history = from.moved(edges, kept_axis(along)))
+}
+
+fn kept_axis(along: Axis) -> Axes {
+    if along == Axis::Cols { Axes::ROWS } else { Axes::COLUMNS_TO_ROWS }
 }
 
 fn combine<T: Number>(reduction: Reduction, lanes: Vec<Option<T>>) -> T {
@@ -119,19 +124,14 @@ fn record(recorder: &mut Recorder, reduction: Reduction, tile: Lanes, along: Opt
 
 fn record_lines(recorder: &mut Recorder, reduction: Reduction, tile: Lanes, along: Axis) -> Lanes {
     let (from, counted) = (tile.tile(), recorder.counted(tile.tile()));
-    let (from, lines, rows, reached, length) = match along {
-        Axis::Cols => {
-            (Extent { cols: counted.cols, ..from }, from.shape.rows, from.rows, from.reached[0], counted.cols)
-        }
-        Axis::Rows => {
-            (Extent { rows: counted.rows, ..from }, from.shape.cols, from.cols, from.reached[1], counted.rows)
-        }
+    let (from, lines, rows, length) = match along {
+        Axis::Cols => (Extent { rows: from.rows, ..counted }, from.shape.rows, from.rows, counted.cols),
+        Axis::Rows => (Extent { cols: from.cols, ..counted }, from.shape.cols, from.cols, counted.rows),
     };
     let data = record(recorder, reduction, from.with(tile.data), Some((along, Shape::line(lines))));
     let whole = recorder.whole(Shape { rows: lines, cols: 1 });
     let (mask, cols) = (lines_with_a_lane(recorder, from, along), recorder.lesser(length, whole.cols));
-    let origins = recorder.moved(from.origins, along == Axis::Rows);
-    Extent { rows, cols, mask, reached: [reached, whole.reached[1]], origins, ..whole }.with(data)
+    recorder.moved(from, Extent { rows, cols, mask, ..whole }, kept_axis(along)).with(data)
 }
 
 /// For each line along an axis, whether the mask leaves one of its lanes live. Of an empty line it says either.

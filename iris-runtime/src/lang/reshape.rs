@@ -3,8 +3,7 @@
 use iris_compiler::ir::{BinaryOp, Op, Permutation, Shape, Value};
 use iris_macros::primitive;
 
-use super::history::History;
-use super::operand::with_history;
+use super::history::Axes;
 use super::tile::Size;
 use super::{Element, Operand, Tile};
 use crate::stage::{Extent, Lanes, Recorder, staged};
@@ -18,11 +17,10 @@ impl<T: Element, const N: usize> Tile<T, N> {
         let line = self;
         staged!(|recorder, line| {
             let whole = recorder.whole(Tile::<T, R, N>::DIMENSIONS);
-            let (cols, reached) = (length(recorder, line), [whole.reached[0], line.tile().reached[0]]);
-            permute(recorder, line, Extent { cols, reached, ..whole }, [0, 1], true)
+            let to = Extent { cols: length(recorder, line), ..whole };
+            permute(recorder, line, to, [0, 1], Axes::ROWS_TO_COLUMNS)
         });
-        let History { edges: [rows, cols], reached: [reached, _], .. } = line.history;
-        moved(&line, [R, rows * cols], [0, reached], true, |lane| lane % N)
+        moved(&line, [R, line.history.edges.iter().product()], Axes::ROWS_TO_COLUMNS, |lane| lane % N)
     }
 
     /// `C` columns, each a copy of this tile.
@@ -32,11 +30,10 @@ impl<T: Element, const N: usize> Tile<T, N> {
         let line = self;
         staged!(|recorder, line| {
             let whole = recorder.whole(Tile::<T, N, C>::DIMENSIONS);
-            let (rows, reached) = (length(recorder, line), [line.tile().reached[0], whole.reached[1]]);
-            permute(recorder, line, Extent { rows, reached, ..whole }, [1, 0], false)
+            let to = Extent { rows: length(recorder, line), ..whole };
+            permute(recorder, line, to, [1, 0], Axes::ROWS)
         });
-        let History { edges: [rows, cols], reached: [reached, _], .. } = line.history;
-        moved(&line, [rows * cols, C], [reached, 0], false, |lane| lane / C)
+        moved(&line, [line.history.edges.iter().product(), C], Axes::ROWS, |lane| lane / C)
     }
 }
 
@@ -48,25 +45,27 @@ impl<T: Element, const R: usize, const C: usize> Tile<T, R, C> {
         let tile = self;
         staged!(|recorder, tile| {
             let (from, shape) = (tile.tile(), Tile::<T, C, R>::DIMENSIONS);
-            let reached = [from.reached[1], from.reached[0]];
-            let to = Extent { shape, rows: from.cols, cols: from.rows, reached, ..from };
-            permute(recorder, tile, to, [1, C as u32], true)
+            let to = Extent { shape, rows: from.cols, cols: from.rows, ..from };
+            permute(recorder, tile, to, [1, C as u32], Axes::EXCHANGED)
         });
-        let History { edges: [rows, cols], reached, .. } = tile.history;
-        moved(&tile, [cols, rows], [reached[1], reached[0]], true, |lane| lane % R * C + lane / R)
+        let [rows, cols] = tile.history.edges;
+        moved(&tile, [cols, rows], Axes::EXCHANGED, |lane| lane % R * C + lane / R)
     }
 }
 
 /// The tile that has lane `source(lane)` of `tile` in each lane.
-fn moved<T: Element, const R: usize, const C: usize, Out: Operand<Element = T>>(
+fn moved<T: Element, const R: usize, const C: usize, const M: usize, const N: usize>(
     tile: &Tile<T, R, C>,
     edges: [usize; 2],
-    reached: [usize; 2],
-    transposes: bool,
+    axes: Axes,
     source: impl Fn(usize) -> usize,
-) -> Out {
-    let lanes = Out::from_lanes(|lane| tile.lane(source(lane)));
-    with_history(lanes, |history| *history = tile.history.moved(edges, reached, transposes))
+) -> Tile<T, M, N> {
+    let mut moved = Tile::from_lanes(|lane| tile.lane(source(lane)));
+    moved.history = tile.history.moved(edges, axes);
+    for (lane, marks) in moved.marks.as_flattened_mut().iter_mut().enumerate() {
+        marks.is_gap = tile.marks.as_flattened()[source(lane)].is_gap;
+    }
+    moved
 }
 
 /// How many of a 1-D tile's first lanes may be live.
@@ -81,7 +80,7 @@ fn permute(
     tile: Lanes,
     to: Extent,
     [row_step, col_step]: [u32; 2],
-    transposes: bool,
+    axes: Axes,
 ) -> Lanes {
     let from = tile.tile();
     let by = match to.shape {
@@ -89,9 +88,10 @@ fn permute(
         _ => Permutation { offset: 0, row_step, col_step },
     };
     let builder = &mut recorder.builder;
-    let [data, mask] = [tile.data, from.mask].map(|tile| match builder.kernel.type_of(tile) {
-        ty if ty.shape.is_none() => tile,
-        ty => builder.value(Op::Permute { tile, from: from.ir_shape(), by }, to.ir_type(ty.scalar)),
-    });
-    Extent { mask, origins: recorder.moved(from.origins, transposes), ..to }.with(data)
+    let [data, mask, gaps] =
+        [tile.data, from.mask, from.gaps].map(|tile| match builder.kernel.type_of(tile) {
+            ty if ty.shape.is_none() => tile,
+            ty => builder.value(Op::Permute { tile, from: from.ir_shape(), by }, to.ir_type(ty.scalar)),
+        });
+    recorder.moved(from, Extent { mask, gaps, ..to }, axes).with(data)
 }

@@ -6,7 +6,8 @@ use iris_compiler::abi::MAX_TILE_LANES;
 use iris_compiler::ir::{Axis, Op, Scalar, Shape};
 use iris_macros::{iris_fn, primitive};
 
-use super::history::{Assignment, History, Trace, TraceMut};
+use super::assigned::Assignment;
+use super::history::{History, Marks, Trace, TraceMut};
 use super::operand::{edges, lanewise, map, with_history};
 use super::{Broadcast, Element, Number, Operand};
 use crate::stage::{
@@ -32,8 +33,7 @@ use crate::stage::{
 pub struct Tile<T, const R: usize, const C: usize = 1> {
     lanes: [[Option<T>; C]; R],
     pub(super) history: History,
-    /// The variables that a `mask` has cut off from each lane.
-    blocked: [[u32; C]; R],
+    pub(super) marks: [[Marks; C]; R],
 }
 
 impl<T: Debug, const R: usize, const C: usize> Debug for Tile<T, R, C> {
@@ -80,13 +80,14 @@ impl<T: Element, const R: usize, const C: usize> Tile<T, R, C> {
     pub fn fill(self, value: T) -> Self {
         let tile = self;
         staged!(|recorder, tile, value| recorder.fill(tile, value.data));
-        with_history(lanewise(&[tile.trace()], |lane| tile.lane(lane).or(Some(value))), |history| {
-            for (axis, size) in
-                [R, C].into_iter().enumerate().filter(|&(axis, size)| tile.history.edges[axis] < size)
-            {
-                (history.edges[axis], history.reached[axis]) = (size, size);
-            }
-        })
+        let mut filled: Self = lanewise(&[tile.trace()], |lane| tile.lane(lane).or(Some(value)));
+        filled.history.add_data(
+            [0, 1].map(|axis| if tile.history.edges[axis] < [R, C][axis] { [R, C][axis] } else { 0 }),
+        );
+        filled.history.edges = [R, C];
+        let marks = filled.marks.as_flattened_mut().iter_mut().zip(tile.lanes.as_flattened());
+        marks.for_each(|(marks, before)| marks.is_gap &= before.is_some());
+        filled
     }
 
     /// Kills the lanes where `keep` is false or dead.
@@ -108,7 +109,7 @@ impl<T: Element, const R: usize, const C: usize> Tile<T, R, C> {
         let is_kept = |lane| keep.lane(lane) == Some(true);
         let mut masked: Self = lanewise(&[tile.trace()], |lane| tile.lane(lane).filter(|_| is_kept(lane)));
         masked.history.edges = [0, 1].map(|axis| tile.history.edges[axis].min(edges(&keep)[axis]));
-        TraceMut(&mut masked.history, masked.blocked.as_flattened_mut()).mask(&is_kept);
+        TraceMut(&mut masked.history, masked.marks.as_flattened_mut()).mask(&is_kept);
         masked
     }
 
@@ -118,9 +119,9 @@ impl<T: Element, const R: usize, const C: usize> Tile<T, R, C> {
         let tile = self;
         staged!(|recorder, tile| {
             let is_live = recorder.liveness(tile.tile());
-            recorder.whole(Self::DIMENSIONS).with(is_live)
+            recorder.patterned(Self::DIMENSIONS).with(is_live)
         });
-        Tile::from_lanes(|lane| Some(tile.lane(lane).is_some()))
+        Tile::patterned(|lane| tile.lane(lane).is_some())
     }
 }
 
@@ -131,7 +132,7 @@ impl<T: Number, const R: usize, const C: usize> Tile<T, R, C> {
     pub fn row_numbers() -> Self {
         let () = Size::<R, C>::IS_ALLOWED;
         staged!(|recorder| Self::record_numbers(recorder, Axis::Rows));
-        Self::from_lanes(|lane| Some((lane / C).cast()))
+        Self::patterned(|lane| (lane / C).cast())
     }
 
     /// Each lane's column, converted as by `as`.
@@ -139,7 +140,7 @@ impl<T: Number, const R: usize, const C: usize> Tile<T, R, C> {
     pub fn column_numbers() -> Self {
         let () = Size::<R, C>::IS_ALLOWED;
         staged!(|recorder| Self::record_numbers(recorder, Axis::Cols));
-        Self::from_lanes(|lane| Some((lane % C).cast()))
+        Self::patterned(|lane| (lane % C).cast())
     }
 }
 
@@ -157,8 +158,12 @@ impl<T: Element, const R: usize, const C: usize> Tile<T, R, C> {
         map(self, T::bitcast)
     }
 
+    fn patterned(lane: impl Fn(usize) -> T) -> Self {
+        with_history(Self::from_lanes(|number| Some(lane(number))), |history| history.is_patterned = true)
+    }
+
     fn record_numbers(recorder: &mut Recorder, axis: Axis) -> Lanes {
-        let extent = recorder.whole(Self::DIMENSIONS);
+        let extent = recorder.patterned(Self::DIMENSIONS);
         let counter = if T::SCALAR.is_integer() { T::SCALAR } else { Scalar::I32 };
         let numbers = recorder.builder.value(Op::Iota(extent.ir_axis(axis)), extent.ir_type(counter));
         extent.with(recorder.builder.cast(numbers, T::SCALAR))
@@ -180,21 +185,21 @@ impl<T: Element, const R: usize, const C: usize> Operand for Tile<T, R, C> {
             lanes[number / C][number % C] = lane(number);
             number += 1;
         }
-        Self { lanes, history: History::whole([R, C]), blocked: [[0; C]; R] }
+        Self { lanes, history: History::whole([R, C]), marks: [[Marks::NONE; C]; R] }
     }
 
     fn trace(&self) -> Option<Trace<'_>> {
-        Some(Trace(&self.history, self.blocked.as_flattened()))
+        Some(Trace(&self.history, self.marks.as_flattened()))
     }
 
     fn trace_mut(&mut self) -> Option<TraceMut<'_>> {
-        Some(TraceMut(&mut self.history, self.blocked.as_flattened_mut()))
+        Some(TraceMut(&mut self.history, self.marks.as_flattened_mut()))
     }
 }
 
 impl<T: Element, const R: usize, const C: usize> Data for Tile<T, R, C> {
     fn dummy() -> Self {
-        Self { lanes: [[None; C]; R], history: History::whole([R, C]), blocked: [[0; C]; R] }
+        Self { lanes: [[None; C]; R], history: History::whole([R, C]), marks: [[Marks::NONE; C]; R] }
     }
 
     fn settle(&self, node: Node, recorder: &mut Recorder) -> Node {
@@ -213,9 +218,14 @@ impl<T: Element, const R: usize, const C: usize> Data for Tile<T, R, C> {
 
     fn assigned(&mut self, old: Option<&Self>, assignment: &mut Assignment<'_>) {
         let (lanes, before) = (self.lanes.as_flattened_mut(), old.map(|old| old.lanes.as_flattened()));
-        let trace = TraceMut(&mut self.history, self.blocked.as_flattened_mut());
-        assignment.tile(old.map(|old| &old.history), trace, &mut |lane| {
-            lanes[lane] = lanes[lane].or(before.and_then(|before| before[lane]));
+        let trace = TraceMut(&mut self.history, self.marks.as_flattened_mut());
+        assignment.tile(old.and_then(Self::trace), trace, C, &mut |lane, takes_update| {
+            let kept = before.and_then(|before| before[lane]);
+            let is_taken = takes_update && lanes[lane].is_some();
+            if !is_taken {
+                lanes[lane] = kept;
+            }
+            is_taken
         });
     }
 }

@@ -20,8 +20,10 @@ pub(crate) struct Extent {
     pub rows: Value,
     pub cols: Value,
     pub mask: Value,
-    /// As [`History::reached`](crate::lang::history::History::reached).
+    /// These three are as in [`History`](crate::lang::history::History).
     pub reached: [Value; 2],
+    pub gaps: Value,
+    pub is_patterned: Value,
     pub origins: Origins,
 }
 
@@ -59,11 +61,6 @@ impl Extent {
 
     pub fn with_edges(self, [rows, cols]: [Value; 2]) -> Self {
         Self { rows, cols, ..self }
-    }
-
-    /// The same lanes, for a tile that was just read from memory.
-    pub fn loaded(self) -> Self {
-        Self { reached: self.edges(), origins: Origins::NONE, ..self }
     }
 
     pub fn with(self, data: Value) -> Lanes {
@@ -113,7 +110,19 @@ impl Recorder {
     pub(crate) fn whole(&mut self, shape: Shape) -> Extent {
         let [rows, cols] = [shape.rows, shape.cols].map(|count| self.builder.constant(u64::from(count)));
         let (mask, reached) = (self.builder.constant(true), [self.builder.constant(0_u64); 2]);
-        Extent { shape, rows, cols, mask, reached, origins: Origins::NONE }
+        let no = self.builder.constant(false);
+        Extent { shape, rows, cols, mask, reached, gaps: no, is_patterned: no, origins: Origins::NONE }
+    }
+
+    /// Every lane of `shape` is live, and they may differ, though none came from memory.
+    pub(crate) fn patterned(&mut self, shape: Shape) -> Extent {
+        Extent { is_patterned: self.builder.constant(true), ..self.whole(shape) }
+    }
+
+    /// The lanes of a tile that is read from memory, where `selection` is live and true.
+    pub(crate) fn loaded(&mut self, selection: Lanes) -> Option<Extent> {
+        let Extent { shape, rows, cols, mask, .. } = self.selected(selection)?;
+        Some(Extent { rows, cols, mask, reached: [rows, cols], ..self.whole(shape) })
     }
 
     /// The lanes that are live in all `operands`, if one of them is a tile.
@@ -123,13 +132,17 @@ impl Recorder {
             rows: self.fewer(left.rows, right.rows, left.shape.rows),
             cols: self.fewer(left.cols, right.cols, left.shape.cols),
             mask: self.and(left.mask, right.mask),
-            reached: [0, 1].map(|axis| self.greater(left.reached[axis], right.reached[axis])),
-            origins: self.join_origins(left.origins, right.origins),
+            reached: self.farther(left.reached, right.reached),
+            gaps: self.or(left.gaps, right.gaps),
+            is_patterned: self.or(left.is_patterned, right.is_patterned),
+            origins: self.join_origins(left, right),
         })
     }
 
     /// `extent` without its padding: the lanes that count in a reduction.
     pub(crate) fn counted(&mut self, extent: Extent) -> Extent {
+        let is_no_gap = self.not(extent.gaps);
+        let extent = Extent { mask: self.and(extent.mask, is_no_gap), ..extent };
         extent.with_edges([0, 1].map(|axis| {
             let (edge, reached) = (extent.edges()[axis], extent.reached[axis]);
             if [extent.shape.rows, extent.shape.cols][axis] == 1
@@ -174,15 +187,23 @@ impl Recorder {
         let (from, whole) = (tile.tile(), self.whole(tile.tile().shape));
         let is_live = self.liveness(from);
         let data = self.builder.select(is_live, tile.data, value);
-        let reached = [0, 1].map(|axis| {
-            let (edge, size, reached) = (from.edges()[axis], whole.edges()[axis], from.reached[axis]);
-            if edge == reached {
+        // The filled lanes count as data.
+        let filled = [0, 1].map(|axis| {
+            let (edge, size) = (from.edges()[axis], whole.edges()[axis]);
+            if edge == from.reached[axis] && from.origins == Origins::NONE {
                 return size;
             }
             let was_full = self.compare(Comparison::Eq, edge, size);
-            self.choose(was_full, reached, size)
+            self.choose(was_full, whole.reached[axis], size)
         });
-        Extent { reached, origins: self.widened(from.origins), ..whole }.with(data)
+        let (origins, gaps) = (self.widened(from.origins), self.and(from.gaps, is_live));
+        let kept = Extent { mask: whole.mask, origins, gaps, ..from.with_edges(whole.edges()) };
+        let mut result = self.with_data(kept, filled);
+        result.reached =
+            [0, 1].map(
+                |axis| if filled[axis] == whole.edges()[axis] { filled[axis] } else { result.reached[axis] },
+            );
+        result.with(data)
     }
 
     /// Ends the program with a fault if `failed`.

@@ -20,6 +20,7 @@ mod recorder;
 mod shortcuts;
 mod sign;
 mod spin;
+mod update;
 mod variable;
 
 pub use built::{Built, Plain, construct, expect_type};

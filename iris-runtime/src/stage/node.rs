@@ -130,8 +130,11 @@ impl Node {
             Self::Known => {}
             Self::Leaf(value) => visit(path, value, None),
             Self::Tile(tile) => {
-                let TileNode { data, extent: Extent { shape, rows, cols, mask, reached, .. }, origins } =
-                    &mut **tile;
+                let TileNode {
+                    data,
+                    extent: Extent { shape, rows, cols, mask, reached, gaps, is_patterned, .. },
+                    origins,
+                } = &mut **tile;
                 visit(path, data, Some(*shape));
                 let mut part =
                     |name: &str, value: &mut Value, shape| visit(&format!("{path}.{name}"), value, shape);
@@ -139,7 +142,11 @@ impl Node {
                 part("cols", cols, None);
                 part("mask", mask, Some(*shape));
                 reached.iter_mut().for_each(|count| part("reached", count, None));
-                for Origin { version, lanes, .. } in origins {
+                part("gaps", gaps, Some(*shape));
+                part("is_patterned", is_patterned, None);
+                for Origin { version, lanes, is_masked, reached_by_others, .. } in origins {
+                    part("is_masked", is_masked, None);
+                    reached_by_others.iter_mut().for_each(|count| part("reached_by_others", count, None));
                     part("version", version, None);
                     part("unmasked", lanes, Some(*shape));
                 }

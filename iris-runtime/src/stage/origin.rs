@@ -6,7 +6,8 @@
 
 use iris_compiler::ir::{Comparison, Value};
 
-use super::{Extent, Lanes, Recorder};
+use super::{Extent, Recorder};
+use crate::lang::history::Axes;
 
 /// A tile that a mutable variable holds: the whole variable, or one of its fields.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,6 +28,10 @@ pub(super) struct Origin {
     pub version: Value,
     /// The lanes in which the variable reaches the tile past every `mask`.
     pub lanes: Value,
+    /// Whether every way from the variable to the tile goes through a `mask`.
+    pub is_masked: Value,
+    /// How far the tile's data would reach without the variable's own.
+    pub reached_by_others: [Value; 2],
     /// Whether the tile is certain to be dead wherever that value is.
     pub is_narrower: bool,
 }
@@ -71,43 +76,75 @@ impl Recorder {
     /// The origin of the value that `variable` takes now.
     pub(super) fn new_version(&mut self, variable: Variable) -> Origin {
         self.versions += 1;
-        let (version, lanes) = (self.builder.constant(self.versions), self.builder.constant(true));
-        Origin { variable, is_transposed: false, version, lanes, is_narrower: true }
+        Origin { version: self.builder.constant(self.versions), ..self.no_version((variable, false)) }
     }
 
     /// An origin that says that a tile was not computed from a variable.
     pub(super) fn no_version(&mut self, (variable, is_transposed): (Variable, bool)) -> Origin {
-        let (version, lanes) = (self.builder.constant(0_u64), self.builder.constant(true));
-        Origin { variable, is_transposed, version, lanes, is_narrower: true }
+        let (version, [lanes, is_masked]) =
+            (self.builder.constant(0_u64), [true, false].map(|it| self.builder.constant(it)));
+        Origin {
+            variable,
+            is_transposed,
+            version,
+            lanes,
+            is_masked,
+            reached_by_others: [version; 2],
+            is_narrower: true,
+        }
     }
 
     /// The origins of a tile that is live where both of its operands are.
-    pub(crate) fn join_origins(&mut self, left: Origins, right: Origins) -> Origins {
-        if left == right || left == Origins::NONE || right == Origins::NONE {
-            return Origins(left.0.or(right.0));
+    pub(crate) fn join_origins(&mut self, left: Extent, right: Extent) -> Origins {
+        let [of_left, of_right] = [left, right].map(|operand| self.origins(operand.origins));
+        let mut all = Vec::new();
+        for origin in &of_left {
+            all.push(match of_right.iter().find(|other| other.key() == origin.key()) {
+                Some(other) => self.later([(*origin, left), (*other, right)]),
+                None => self.beside(*origin, right.reached),
+            });
         }
-        let mut all = self.origins(left);
-        for origin in self.origins(right) {
-            match all.iter().position(|known| known.key() == origin.key()) {
-                Some(position) => all[position] = self.later(all[position], origin),
-                None => all.push(origin),
-            }
+        for origin in
+            of_right.into_iter().filter(|origin| of_left.iter().all(|other| other.key() != origin.key()))
+        {
+            all.push(self.beside(origin, left.reached));
         }
         self.list_origins(all)
     }
 
-    /// Of two values of one variable, only the later can be the one that it holds.
-    fn later(&mut self, a: Origin, b: Origin) -> Origin {
-        let [(of_a, a_counts), (of_b, b_counts)] = [(a, b), (b, a)].map(|(this, other)| {
+    /// `origin`, in a tile that also has other data, which reaches so far.
+    fn beside(&mut self, origin: Origin, reached: [Value; 2]) -> Origin {
+        Origin { reached_by_others: self.farther(origin.reached_by_others, reached), ..origin }
+    }
+
+    /// Joins two operands' origins in one variable. Only the later of its values can be the one that it holds.
+    fn later(&mut self, [(a, in_a), (b, in_b)]: [(Origin, Extent); 2]) -> Origin {
+        let [a, b] = [(a, in_a, b), (b, in_b, a)].map(|(this, operand, other)| {
             let counts = self.compare(Comparison::Ge, this.version, other.version);
-            (self.and(counts, this.lanes), self.is(counts, 1))
+            let is_stale = self.not(counts);
+            Origin {
+                lanes: self.and(counts, this.lanes),
+                is_masked: self.or(is_stale, this.is_masked),
+                reached_by_others: [0, 1]
+                    .map(|axis| self.choose(counts, this.reached_by_others[axis], operand.reached[axis])),
+                is_narrower: this.is_narrower && (self.is(counts, 1) || other.is_narrower),
+                ..this
+            }
         });
         Origin {
             version: self.greater(a.version, b.version),
-            lanes: self.or(of_a, of_b),
-            is_narrower: a.is_narrower && (a_counts || b.is_narrower) || b.is_narrower && b_counts,
-            ..a
+            lanes: self.or(a.lanes, b.lanes),
+            is_masked: self.and(a.is_masked, b.is_masked),
+            is_narrower: a.is_narrower || b.is_narrower,
+            ..self.beside(a, b.reached_by_others)
         }
+    }
+
+    /// `tile`, once it has also got data that reaches so far.
+    pub(crate) fn with_data(&mut self, tile: Extent, reached: [Value; 2]) -> Extent {
+        let origins =
+            self.map_origins(tile.origins, |recorder, origin| Some(recorder.beside(origin, reached)));
+        Extent { reached: self.farther(tile.reached, reached), origins, ..tile }
     }
 
     /// The origins of a tile that may be live where its operand is not.
@@ -119,67 +156,29 @@ impl Recorder {
     pub(crate) fn masked(&mut self, list: Origins, keep: Extent) -> Origins {
         self.map_origins(list, |recorder, origin| {
             let keep = (!origin.is_transposed).then(|| recorder.liveness(keep))?;
-            Some(Origin { lanes: recorder.and(origin.lanes, keep), ..origin })
+            Some(Origin {
+                lanes: recorder.and(origin.lanes, keep),
+                is_masked: recorder.builder.constant(true),
+                ..origin
+            })
         })
     }
 
-    /// The origins of a tile whose lanes have been moved or combined, with or without an exchange of the axes.
-    pub(crate) fn moved(&mut self, list: Origins, transposes: bool) -> Origins {
-        self.map_origins(list, |recorder, origin| {
-            let is_transposed = origin.is_transposed != transposes;
-            recorder.is(origin.lanes, 1).then_some(Origin { is_transposed, is_narrower: false, ..origin })
-        })
-    }
-
-    /// What `variable` holds once `new` is assigned to it, if it held `old`.
-    pub(super) fn assigned(&mut self, variable: Variable, old: Option<Lanes>, new: Lanes) -> Lanes {
-        let mut origins = self.origins(new.tile().origins);
-        let own =
-            |origins: &[Origin]| origins.iter().copied().find(|origin| origin.key() == (variable, false));
-        let held = old.and_then(|old| own(&self.origins(old.tile().origins)));
-        let mut result = new;
-        if let (Some(old), Some(held), Some(source)) = (old, held, own(&origins)) {
-            let is_update = self.compare(Comparison::Eq, source.version, held.version);
-            if !self.is(is_update, 0) {
-                result = self.updated(old, new, source, is_update);
-                origins.iter_mut().for_each(|origin| origin.is_narrower = false);
-            }
-        }
-        origins.retain(|origin| origin.variable != variable);
-        origins.push(self.new_version(variable));
-        Extent { origins: self.list_origins(origins), ..result.tile() }.with(result.data)
-    }
-
-    /// `new`, and if `is_update`, `old` in the lanes where `new` is dead and no `mask` has cut `old` off.
-    fn updated(&mut self, old: Lanes, new: Lanes, source: Origin, is_update: Value) -> Lanes {
-        let (before, after) = (old.tile(), new.tile());
-        let reached = [0, 1].map(|axis| {
-            let grown = self.lesser(after.reached[axis], after.edges()[axis]);
-            let grown = self.greater(before.reached[axis], grown);
-            self.choose(is_update, grown, after.reached[axis])
+    /// `to`, with the history of `from`, whose lanes have been moved or combined to make it. A mask's lanes do not
+    /// move with them, so a variable that reached `from` only through a mask is dropped.
+    pub(crate) fn moved(&mut self, from: Extent, to: Extent, axes: Axes) -> Extent {
+        let (none, everywhere) = (self.builder.constant(0_u64), self.builder.constant(true));
+        let origins = self.map_origins(from.origins, |recorder, origin| {
+            Some(Origin {
+                is_transposed: origin.is_transposed != axes.transposes(),
+                version: recorder.choose(origin.is_masked, none, origin.version),
+                lanes: everywhere,
+                is_masked: recorder.builder.constant(false),
+                reached_by_others: axes.apply(origin.reached_by_others, none),
+                is_narrower: false,
+                ..origin
+            })
         });
-        let is_inside = source.is_narrower && self.is(is_update, 1);
-        if is_inside && (before.edges(), before.mask) == (after.edges(), after.mask) {
-            return Extent { reached, ..after }.with(new.data);
-        }
-        let (was_live, is_live) = (self.liveness(before), self.liveness(after));
-        // A product adds nothing to the lanes that it leaves dead.
-        let data = if self.accumulators.get(&new.data) == Some(&old.data) {
-            new.data
-        } else {
-            let was_dead = self.not(was_live);
-            let takes_new = self.or(is_live, was_dead);
-            self.choose(takes_new, new.data, old.data)
-        };
-        if is_inside {
-            return Extent { mask: self.and(before.mask, source.lanes), reached, ..before }.with(data);
-        }
-        let edges = [(0, before.shape.rows), (1, before.shape.cols)].map(|(axis, size)| {
-            let both = self.more(before.edges()[axis], after.edges()[axis], size);
-            self.choose(is_update, both, after.edges()[axis])
-        });
-        let may_keep = self.and(is_update, source.lanes);
-        let keeps = self.and(may_keep, was_live);
-        Extent { mask: self.or(is_live, keeps), reached, ..after.with_edges(edges) }.with(data)
+        Extent { reached: axes.apply(from.reached, none), is_patterned: from.is_patterned, origins, ..to }
     }
 }

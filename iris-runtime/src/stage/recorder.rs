@@ -42,7 +42,7 @@ pub struct Recorder {
     pub(super) origin_lists: Vec<Vec<Origin>>,
     /// The operands of each minimum of two counts of lanes.
     pub(super) minima: HashMap<Value, [Value; 2]>,
-    /// For the result of a `dot`, or of a chain of them, the accumulator that it started from.
+    /// The accumulator of each `dot`, by its result.
     pub(crate) accumulators: HashMap<Value, Value>,
     /// The numbers that cannot have wrapped below zero.
     pub(super) counts: HashSet<Value>,

@@ -76,6 +76,11 @@ impl Recorder {
         }
     }
 
+    /// The greater of two counts, along each axis.
+    pub(crate) fn farther(&mut self, left: [Value; 2], right: [Value; 2]) -> [Value; 2] {
+        [0, 1].map(|axis| self.greater(left[axis], right[axis]))
+    }
+
     /// The lesser of two counts that are both at most `limit`.
     pub(crate) fn fewer(&mut self, left: Value, right: Value, limit: u32) -> Value {
         match () {
