@@ -37,7 +37,7 @@ fn spellings(x: View<i32>, out: Matrix<i32>, is_true: bool) {
         b = tile + b;
         let next = c + tile;
         c = next;
-        d = plus(d, tile);
+        d = plus(d, tile).mask((iota() + at).lt(x.len()));
         e = if is_true { e + tile } else { tile };
         f = select(tile.gt(0), f + tile, f);
         spare = g + tile;

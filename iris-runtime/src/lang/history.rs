@@ -249,15 +249,15 @@ impl TraceMut<'_> {
         });
     }
 
-    /// Cuts every variable off from the lanes that `is_kept` refuses.
-    pub(super) fn mask(&mut self, is_kept: &dyn Fn(usize) -> bool) {
+    /// Cuts every variable off from the lanes that are not spared.
+    pub(super) fn mask(&mut self, is_spared: &dyn Fn(usize) -> bool) {
         let Self(history, marks) = self;
         history.variables[1] = 0;
         history.masked = history.variables[0];
         marks
             .iter_mut()
             .enumerate()
-            .filter(|(lane, _)| !is_kept(*lane))
+            .filter(|(lane, _)| !is_spared(*lane))
             .for_each(|(_, lane)| lane.blocked = Blocked::MAX);
     }
 }

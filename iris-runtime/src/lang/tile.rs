@@ -100,7 +100,7 @@ impl<T: Element, const R: usize, const C: usize> Tile<T, R, C> {
             let tested = keep.extent.unwrap_or(whole);
             let mask = recorder.and(tested.mask, keep.data);
             let kept = Extent { mask, ..whole.with_edges(tested.edges()) };
-            let origins = recorder.masked(from.origins, kept);
+            let origins = recorder.masked(from, kept);
             Lanes {
                 data: tile.data,
                 extent: recorder.intersect(&[Extent { origins, ..from }.with(mask), kept.with(mask)]),
@@ -109,7 +109,8 @@ impl<T: Element, const R: usize, const C: usize> Tile<T, R, C> {
         let is_kept = |lane| keep.lane(lane) == Some(true);
         let mut masked: Self = lanewise(&[tile.trace()], |lane| tile.lane(lane).filter(|_| is_kept(lane)));
         masked.history.edges = [0, 1].map(|axis| tile.history.edges[axis].min(edges(&keep)[axis]));
-        TraceMut(&mut masked.history, masked.marks.as_flattened_mut()).mask(&is_kept);
+        TraceMut(&mut masked.history, masked.marks.as_flattened_mut())
+            .mask(&|lane| is_kept(lane) || tile.lane(lane).is_none());
         masked
     }
 

@@ -152,12 +152,15 @@ impl Recorder {
         self.map_origins(list, |_, origin| Some(Origin { is_narrower: false, ..origin }))
     }
 
-    /// The origins of a tile after `mask` has left only the lanes in `keep`.
-    pub(crate) fn masked(&mut self, list: Origins, keep: Extent) -> Origins {
-        self.map_origins(list, |recorder, origin| {
-            let keep = (!origin.is_transposed).then(|| recorder.liveness(keep))?;
+    /// The origins of `tile` after `mask` has killed its live lanes outside `keep`.
+    pub(crate) fn masked(&mut self, tile: Extent, keep: Extent) -> Origins {
+        self.map_origins(tile.origins, |recorder, origin| {
+            let (is_kept, was_live) =
+                (!origin.is_transposed).then(|| (recorder.liveness(keep), recorder.liveness(tile)))?;
+            let was_dead = recorder.not(was_live);
+            let is_spared = recorder.or(is_kept, was_dead);
             Some(Origin {
-                lanes: recorder.and(origin.lanes, keep),
+                lanes: recorder.and(origin.lanes, is_spared),
                 is_masked: recorder.builder.constant(true),
                 ..origin
             })

@@ -35,13 +35,16 @@ impl Recorder {
             let whole = self.whole(before.shape);
             let held_data = self.liveness(whole.with_edges(before.reached));
             let is_no_gap = self.or(after.mask, held_data);
-            let is_gap = self.not(is_no_gap);
+            let (is_gap, is_inside) = (self.not(is_no_gap), self.liveness(whole.with_edges(after.edges())));
+            let is_gap = self.and(is_gap, is_inside);
             let is_gap = self.and(is_update, is_gap);
             gaps = self.or(gaps, is_gap);
         }
         let (history, is_inside) =
             (Extent { reached, gaps, ..after }, source.is_narrower && self.is(is_update, 1));
-        if is_inside && (before.edges(), before.mask) == (after.edges(), after.mask) {
+        let is_only_masked =
+            new.data == old.data && self.is(source.is_masked, 1) && after.edges() == before.edges();
+        if is_inside && (is_only_masked || (before.edges(), before.mask) == (after.edges(), after.mask)) {
             return history.with(new.data);
         }
         let (was_live, is_live) = (self.liveness(before), self.liveness(after));
