@@ -8,20 +8,18 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 
+use libc::{F_OFD_SETLK, F_SETLKW};
+
 /// Held by the process that is writing. A forked child does not inherit it, so it ends with that process.
 const WRITER_BYTE: i64 = 0;
 /// Shared by all who have the file open as part of a job. It stays when the process closes another descriptor of it.
 const MEMBER_BYTE: i64 = 1;
 
-const F_SETLKW: c_int = 7;
-const F_OFD_SETLK: c_int = 37;
-
 #[derive(Clone, Copy)]
-#[repr(i16)]
 enum Mode {
-    Shared = 0,
-    Exclusive = 1,
-    Unlocked = 2,
+    Shared = libc::F_RDLCK as isize,
+    Exclusive = libc::F_WRLCK as isize,
+    Unlocked = libc::F_UNLCK as isize,
 }
 
 /// Runs `work` while no other process writes to `file`.
@@ -53,23 +51,10 @@ pub(super) fn leave(file: &File) -> io::Result<()> {
 
 /// rustix and the standard library lock only whole files.
 fn set(file: &File, command: c_int, byte: i64, mode: Mode) -> io::Result<()> {
-    /// C's `struct flock`.
-    #[repr(C)]
-    struct Request {
-        mode: Mode,
-        whence: i16,
-        start: i64,
-        length: i64,
-        pid: i32,
-    }
-
-    unsafe extern "C" {
-        fn fcntl(descriptor: c_int, command: c_int, ...) -> c_int;
-    }
-
-    let request = Request { mode, whence: 0, start: byte, length: 1, pid: 0 };
+    let (l_type, l_whence) = (mode as i16, libc::SEEK_SET as i16);
+    let request = libc::flock { l_type, l_whence, l_start: byte, l_len: 1, l_pid: 0 };
     // SAFETY: both commands only read a `struct flock`.
-    while unsafe { fcntl(file.as_raw_fd(), command, &raw const request) } != 0 {
+    while unsafe { libc::fcntl(file.as_raw_fd(), command, &raw const request) } != 0 {
         let error = io::Error::last_os_error();
         if error.kind() != io::ErrorKind::Interrupted {
             return Err(error);

@@ -21,7 +21,7 @@ pub(super) fn hold(file: BorrowedFd, byte: usize) -> bool {
     lock_command(file, libc::F_SETLK, byte).is_some()
 }
 
-/// Of the other process that came to [`hold`] `byte`.
+/// The condition of the process that locked `byte` with [`hold`]. That must not be the calling process.
 pub(super) fn condition(file: BorrowedFd, byte: usize) -> Condition {
     match lock_command(file, libc::F_GETLK, byte) {
         Some(lock) if lock.l_type == libc::F_UNLCK as i16 => Condition::Gone,

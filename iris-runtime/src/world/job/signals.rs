@@ -1,18 +1,10 @@
 //! What a launcher must know and change of its own process's signals.
 
-use std::ffi::c_int;
 use std::fs;
 use std::sync::{Mutex, PoisonError};
 
+use libc::{SIG_DFL, SIG_IGN};
 use rustix::process::Signal;
-
-const SIG_DFL: usize = 0;
-const SIG_IGN: usize = 1;
-
-unsafe extern "C" {
-    fn signal(signal: c_int, handler: usize) -> usize;
-    safe fn raise(signal: c_int) -> c_int;
-}
 
 /// Whether this process ignores `signal`. A process inherits that from its parent.
 pub(super) fn is_ignored(signal: Signal) -> bool {
@@ -26,7 +18,8 @@ pub(super) fn is_ignored(signal: Signal) -> bool {
 /// Stops this process, and returns when it is continued.
 pub(super) fn stop_until_continued() {
     // Unlike `kill`, this stops the calling thread before it returns.
-    raise(Signal::STOP.as_raw());
+    // SAFETY: stopping runs no code.
+    unsafe { libc::raise(libc::SIGSTOP) };
 }
 
 /// While one of these lives, SIGCHLD is not ignored. If it were, Linux would discard the exit statuses of children.
@@ -43,7 +36,7 @@ impl KeepExitStatuses {
         if is_ignored(Signal::CHILD) {
             *was_ignored = true;
             // SAFETY: the default action runs no code.
-            unsafe { signal(Signal::CHILD.as_raw(), SIG_DFL) };
+            unsafe { libc::signal(libc::SIGCHLD, SIG_DFL) };
         }
         Self(())
     }
@@ -55,7 +48,7 @@ impl Drop for KeepExitStatuses {
         *count -= 1;
         if *count == 0 && std::mem::take(was_ignored) {
             // SAFETY: ignoring a signal runs no code.
-            unsafe { signal(Signal::CHILD.as_raw(), SIG_IGN) };
+            unsafe { libc::signal(libc::SIGCHLD, SIG_IGN) };
         }
     }
 }
