@@ -2,7 +2,8 @@
 //!
 //! A fixed limit could deadlock: the running kernel may be waiting for something that the caller does after its next
 //! launches. So the limit rises while the stream stands still. It rises ever more slowly, because the usual cause is a
-//! late peer, and then more tasks only cost memory.
+//! late peer, and then more tasks only cost memory. At the ceiling the caller waits for the stream as `synchronize`
+//! does, and the deadline of the kernel's wait ends both.
 
 use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
@@ -17,6 +18,9 @@ const MAX_TASKS: u64 = 16_384;
 
 /// What one second of standstill adds to the limit. Four times as long adds twice as many.
 const EXTRA_AFTER_A_SECOND: f64 = 65_536.0;
+
+/// The limit rises no further. It gets here after a minute.
+const CEILING: u64 = 524_288;
 
 /// A full queue keeps the stream busy for longer than this.
 const POLL: Duration = Duration::from_millis(1);
@@ -55,7 +59,8 @@ impl Backlog {
         let mut last_progress = lock(&self.last_progress);
         last_progress.take_if(|(seen, _)| *seen != finished);
         let (_, since) = *last_progress.get_or_insert_with(|| (finished, now()));
-        excess < (EXTRA_AFTER_A_SECOND * (now() - since).as_secs_f64().sqrt()) as u64
+        let extra = EXTRA_AFTER_A_SECOND * (now() - since).as_secs_f64().sqrt();
+        excess < (extra as u64).min(CEILING - MAX_TASKS)
     }
 }
 
@@ -79,6 +84,16 @@ mod tests {
         assert_eq!(fill_at(104), 16_384 + 131_072);
         backlog.count_finished();
         assert_eq!(fill_at(200), 16_384 + 131_072 - 1);
+    }
+
+    #[test]
+    fn the_limit_has_a_ceiling() {
+        let (backlog, start) = (Backlog { queued: 524_287.into(), ..Backlog::default() }, Instant::now());
+        let next_day = || start + Duration::from_secs(86_400);
+        assert!(!backlog.has_room(|| start));
+        assert!(backlog.has_room(next_day));
+        backlog.count_queued();
+        assert!(!backlog.has_room(next_day));
     }
 
     #[test]
