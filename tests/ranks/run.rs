@@ -37,7 +37,11 @@ fn idle_job_under(mut launcher: Command, prelude: &str) -> (Running, Vec<String>
     let text = format!("{prelude} sleep 600 & echo ready $$ $! >&2; until wait; do :; done");
     let mut job = Running::start(launcher.args(["-n", "2", "sh", "-c", &text]));
     let ids = [(); 2].map(|()| job.read_after("ready ")).join(" ");
-    (job, ids.split(' ').map(String::from).collect())
+    let ids: Vec<_> = ids.split(' ').map(String::from).collect();
+    // Until then a child has its shell's traps, and could miss a signal.
+    let has_started = |id| fs::read_to_string(format!("/proc/{id}/comm")).unwrap() == "sleep\n";
+    eventually("both children have started", || ids.iter().skip(1).step_by(2).all(has_started));
+    (job, ids)
 }
 
 /// The letter that `ps` shows.
@@ -133,6 +137,25 @@ fn a_rank_keeps_its_grace_after_a_peer_has_ended_and_a_second_hangup() {
     job.read_after("saving");
     job.signal(Signal::HUP);
     job.expect(129, &["saved", "rank 1", "SIGHUP"]);
+}
+
+/// Two ranks, each a shell that dies of SIGTERM, around a worker that runs `on_term` once its shell has gone.
+fn terminate_wrapped_workers(grace: &str, on_term: &str) -> (String, [String; 2]) {
+    let worker = format!(
+        "trap 'while kill -0 $PPID; do sleep 0.01; done; {on_term}' TERM; echo ready $$ >&2; while :; do sleep 0.01; done"
+    );
+    let arguments = ["-n", "2", "--grace", grace, "sh", "-c", r#"sh -c "$0"; true"#, &worker];
+    let mut job = Running::start(&mut iris_run(&arguments));
+    let workers = [(); 2].map(|()| job.read_after("ready "));
+    job.signal(Signal::TERM);
+    (job.expect(143, &[]), workers)
+}
+
+#[test]
+fn a_worker_behind_a_wrapper_has_the_grace_and_no_more() {
+    let (output, _) = terminate_wrapped_workers("1h", "sleep 0.2; echo saved >&2; exit 0");
+    assert_eq!(output.matches("saved").count(), 2, "{output}");
+    assert_all_end(&terminate_wrapped_workers("200ms", "sleep 600").1);
 }
 
 #[test]

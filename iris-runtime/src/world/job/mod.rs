@@ -1,5 +1,6 @@
 //! Ranks as child processes: what `iris run` and `#[iris::test]` start them with.
 
+mod descendants;
 mod signals;
 
 use std::io::{self, Read};
@@ -14,6 +15,7 @@ use super::launcher::{IRIS_JOB, IRIS_RANK, IRIS_WORLD_SIZE, JobId};
 use super::report::Reports;
 use super::{WorldError, check_size, random_id};
 use crate::Result;
+use descendants::Descendants;
 use signals::KeepExitStatuses;
 
 /// Leads the ranks' process group, and kills it when its input closes. That happens however the launcher ends,
@@ -107,7 +109,7 @@ impl Job {
     /// |---|---|
     /// | SIGUSR1, SIGUSR2 | is sent to each rank, but not to its children |
     /// | SIGTSTP | stops the job and this process. The job continues when this process does |
-    /// | any other | is sent to the ranks and their children. They are killed after the [grace](Self::with_grace), or at a second such signal other than SIGHUP |
+    /// | any other | is sent to the ranks and their children. Any that remain are killed after the [grace](Self::with_grace), or at a second such signal other than SIGHUP |
     pub fn wait(mut self, mut next_signal: impl FnMut() -> Option<i32>) -> Result<(), JobFailure> {
         let mut running: Vec<_> = (0..self.ranks.len()).collect();
         // In the order in which they were seen.
@@ -117,6 +119,8 @@ impl Job {
         let (mut cause, mut terminate_at, mut kill_at) = (None, None, None);
         // A rank whose exit status the application has taken, by waiting for any child.
         let mut lost = None;
+        // Set once the job has been asked to end.
+        let mut descendants: Option<Descendants> = None;
         // Counted in polls, so that time spent stopped is no part of a grace.
         let mut now = Duration::ZERO;
         loop {
@@ -137,7 +141,10 @@ impl Job {
             if cause.is_none() {
                 cause = self.reports.first();
             }
-            if running.is_empty() {
+            let is_in_grace = kill_at.is_some_and(|at| now < at);
+            if running.is_empty()
+                && !(is_in_grace && descendants.as_mut().is_some_and(Descendants::any_lives))
+            {
                 break;
             }
             match next_signal().and_then(Signal::from_named_raw) {
@@ -150,7 +157,7 @@ impl Job {
                 // A terminal that closes sends it twice: once from the shell, and once from the kernel.
                 Some(Signal::HUP) if kill_at.is_some() => {}
                 Some(signal) => {
-                    self.signal(signal);
+                    descendants = Some(self.ask_to_end(signal));
                     kill_at = Some(if kill_at.is_some() { now } else { now.saturating_add(self.grace) });
                 }
             }
@@ -162,7 +169,7 @@ impl Job {
                 && now >= *terminate_at.get_or_insert(now + FAILURE_GRACE)
             {
                 unprompted = Some(failures.len());
-                self.signal(Signal::TERM);
+                descendants = Some(self.ask_to_end(Signal::TERM));
                 kill_at = Some(now + FAILURE_GRACE);
             }
             thread::sleep(POLL);
@@ -175,6 +182,13 @@ impl Job {
             Some(&(rank, status)) => Err(JobFailure { rank, status, cause }),
             None => lost.map_or(Ok(()), |rank| Err(JobFailure::status_lost(rank, cause))),
         }
+    }
+
+    /// Sends `signal` to the job, and gives the processes that get time to act on it even if their ranks end first.
+    fn ask_to_end(&mut self, signal: Signal) -> Descendants {
+        let descendants = Descendants::before(signal, Pid::from_child(&self.guardian));
+        self.signal(signal);
+        descendants
     }
 
     /// Stops the job and this process, and returns once both have been continued.

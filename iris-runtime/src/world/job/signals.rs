@@ -1,5 +1,6 @@
 //! What a launcher must know and change of its own process's signals.
 
+use std::fmt::Display;
 use std::fs;
 use std::sync::{Mutex, PoisonError};
 
@@ -8,7 +9,12 @@ use rustix::process::Signal;
 
 /// Whether this process ignores `signal`. A process inherits that from its parent.
 pub(super) fn is_ignored(signal: Signal) -> bool {
-    let status = fs::read("/proc/self/status").unwrap_or_default();
+    is_ignored_by("self", signal)
+}
+
+/// `process` is its name in /proc.
+pub(super) fn is_ignored_by(process: impl Display, signal: Signal) -> bool {
+    let status = fs::read(format!("/proc/{process}/status")).unwrap_or_default();
     let status = String::from_utf8_lossy(&status);
     let mask =
         status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
