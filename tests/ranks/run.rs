@@ -80,6 +80,20 @@ fn the_first_failure_ends_all_and_is_the_status() {
 }
 
 #[test]
+fn a_rank_that_exits_with_zero_before_init_is_named_if_a_peer_waits() {
+    let program = program(|| {
+        let [quitters, rank] = ["QUITTERS", "IRIS_RANK"].map(|name| std::env::var(name).unwrap());
+        if quitters.contains(&rank) { Ok(()) } else { greet() }
+    });
+    let start = |quitters| Running::start(program.under_iris_run(3).env("QUITTERS", quitters));
+    for rank in ["0", "2"] {
+        start(rank)
+            .expect(1, &[&format!("first cause: the ranks could not start: rank {rank} exited with 0")]);
+    }
+    start("0 1 2").expect(0, &[]);
+}
+
+#[test]
 fn a_rank_that_only_heard_of_the_failure_is_not_blamed() {
     let program = program(|| {
         let ctx = iris::init_with(settings())?;

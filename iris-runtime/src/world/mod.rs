@@ -13,6 +13,7 @@ mod control;
 mod cores;
 mod deadline;
 mod deadlock;
+mod departure;
 mod error;
 mod exchange;
 mod exit;

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::control::Control;
 use super::deadline::{Deadline, NAP, Stopwatch};
+use super::departure::Departure;
 use super::error::name_ranks;
 use super::launcher::{JobId, Placement};
 use super::link::{self, Link};
@@ -130,11 +131,16 @@ impl Meeting<'_> {
     }
 
     fn admit_all(&mut self, guests: &mut Guests) -> Result<(), WorldError> {
+        let mut next_look = Duration::ZERO;
         loop {
             let missing: Vec<_> =
                 (1..=guests.members.len()).filter(|rank| guests.members[rank - 1].is_none()).collect();
             if missing.is_empty() {
                 return Ok(());
+            }
+            if self.deadline.waited() >= next_look {
+                missing.iter().try_for_each(|&rank| Departure::check(self.placement.job, rank))?;
+                next_look = self.deadline.waited() + NAP;
             }
             let Some(limit) = guests.deadline.checked_sub(self.deadline.waited()) else {
                 return Err(self.timed_out(missing));
@@ -246,6 +252,7 @@ impl Meeting<'_> {
                 let reason = "rank 0 died, or gave up, before it answered".into();
                 return Err(WorldError::Start { reason });
             }
+            Departure::check(self.placement.job, 0)?;
             if self.deadline.has_passed(Duration::ZERO) {
                 return Err(self.timed_out(vec![0]));
             }

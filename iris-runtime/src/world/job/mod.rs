@@ -11,6 +11,7 @@ use std::{fmt, thread};
 
 use rustix::process::{self, Pid, Signal};
 
+use super::departure::Departure;
 use super::launcher::{IRIS_JOB, IRIS_RANK, IRIS_WORLD_SIZE, JobId};
 use super::report::Reports;
 use super::{WorldError, check_size, random_id};
@@ -36,6 +37,7 @@ const DEFAULT_GRACE: Duration = Duration::from_secs(30);
 /// SIGCHLD, it stops doing so while the job lives, or the ranks' exit statuses would be lost.
 #[derive(Debug)]
 pub struct Job {
+    id: JobId,
     ranks: Vec<Child>,
     guardian: Child,
     reports: Reports,
@@ -62,11 +64,12 @@ impl Job {
         let world_size = commands.len();
         check_size(world_size)?;
         let name = format!("{:016x}{:016x}", random_id(), random_id());
-        let reports = Reports::listen(JobId::new(&name)).map_err(WorldError::system("open a socket"))?;
+        let id = JobId::new(&name);
+        let reports = Reports::listen(id).map_err(WorldError::system("open a socket"))?;
         let _statuses = KeepExitStatuses::new();
         let guardian =
             start_guardian().map_err(WorldError::system("start /bin/sh to clean up after the ranks"))?;
-        let mut job = Self { ranks: Vec::new(), guardian, reports, grace: DEFAULT_GRACE, _statuses };
+        let mut job = Self { id, ranks: Vec::new(), guardian, reports, grace: DEFAULT_GRACE, _statuses };
         for (rank, mut command) in commands.enumerate() {
             command
                 .env(IRIS_JOB, &name)
@@ -119,6 +122,7 @@ impl Job {
         let (mut cause, mut terminate_at, mut kill_at) = (None, None, None);
         // A rank whose exit status the application has taken, by waiting for any child.
         let mut lost = None;
+        let mut departures = Vec::new();
         // Set once the job has been asked to end.
         let mut descendants: Option<Descendants> = None;
         // Counted in polls, so that time spent stopped is no part of a grace.
@@ -131,7 +135,10 @@ impl Job {
                     failures.push((rank, status));
                     false
                 }
-                Ok(Some(_)) => false,
+                Ok(Some(_)) => {
+                    departures.extend(Departure::announce(self.id, rank));
+                    false
+                }
                 Err(_) => {
                     lost.get_or_insert(rank);
                     false
