@@ -21,6 +21,8 @@ const FLUX: &str =
 const PALS: &str = "PALS_RANKID={r} PALS_LOCAL_RANKID={r} PALS_LOCAL_SIZE=2 PALS_APID={job}";
 const KUBEFLOW: &str = "PET_NODE_RANK={r} PET_NNODES=2 PET_MASTER_ADDR=127.0.0.1 PET_MASTER_PORT={job}";
 
+const BY_HAND: &str = "RANK={r} WORLD_SIZE=2 MASTER_ADDR=master.invalid MASTER_PORT={job}";
+
 /// One task of a step on four hosts.
 const OUTER_SRUN: &str =
     "SLURM_PROCID=3 SLURM_LOCALID=0 SLURM_NTASKS=4 SLURM_NNODES=4 SLURM_JOB_ID=1 SLURM_STEP_ID=0";
@@ -45,8 +47,9 @@ fn each_launchers_variables_make_a_world() {
         format!("{PALS} PMI_RANK={{r}} PMI_SIZE=2"),
         format!("{PALS} PMIX_RANK={{r}} PALS_APINFO={}", file.path().display()),
         format!("{TORCHRUN} PET_NNODES=1:4"),
+        format!("{TORCHRUN} PET_NNODES=1 PET_NPROC_PER_NODE=2"),
     ];
-    let alone = [TORCHRUN, OPEN_MPI, MPICH, SRUN, FLUX, KUBEFLOW];
+    let alone = [TORCHRUN, OPEN_MPI, MPICH, SRUN, FLUX, KUBEFLOW, BY_HAND];
     for variables in alone.into_iter().chain(nested.iter().chain(&combined).map(String::as_str)) {
         let [first, second] = ["0", "1"].map(|rank| start(&program, &variables.replace("{r}", rank)));
         first.expect(0, &["rank 0 of [0, 1]"]);
@@ -65,7 +68,14 @@ fn the_innermost_launcher_wins_even_inside_iris_run() {
 fn variables_that_no_launcher_set_leave_a_process_alone() {
     let program = program(greet);
     let batch_script = "SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NTASKS=8 SLURM_JOB_ID=1";
-    let one_of_one = ["PET_NODE_RANK=0 PET_NNODES=1", "HOROVOD_RANK=0 HOROVOD_SIZE=1"];
+    let one_of_one = [
+        "PET_NODE_RANK=0 PET_NNODES=1",
+        "HOROVOD_RANK=0 HOROVOD_SIZE=1",
+        "PET_NNODES=1:1 RANK=0 WORLD_SIZE=1",
+        "PET_NNODES=1 PET_NPROC_PER_NODE=1 RANK=0 WORLD_SIZE=1",
+        "LOCAL_RANK=0",
+        "MP_PROCS=2",
+    ];
     for variables in
         [batch_script, "RANK=3", "WORLD_SIZE=8", "RANK= WORLD_SIZE="].into_iter().chain(one_of_one)
     {
@@ -80,6 +90,12 @@ fn one_of_many_that_cannot_find_the_others_is_refused() {
         ("MV2_COMM_WORLD_RANK=0 MV2_COMM_WORLD_SIZE=2", "MV2_COMM_WORLD_SIZE is 2"),
         ("JSM_NAMESPACE_RANK=0 JSM_NAMESPACE_SIZE=6", "JSM_NAMESPACE_SIZE is 6"),
         ("PMI_RANK=1", "PMI_RANK is 1"),
+        ("WORLD_SIZE=2 LOCAL_RANK=0", "WORLD_SIZE is 2"),
+        ("WORLD_SIZE=2 LOCAL_RANK=1", "WORLD_SIZE is 2"),
+        ("RANK=1 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2", "LOCAL_WORLD_SIZE is 2"),
+        ("SLURM_PROCID=1", "SLURM_PROCID is 1"),
+        ("MP_CHILD=0 MP_PROCS=2", "MP_PROCS is 2"),
+        ("MP_CHILD=1 MP_PROCS=2", "MP_PROCS is 2"),
         ("IRIS_WORLD_SIZE=4", "IRIS_WORLD_SIZE is 4"),
         ("PET_NNODES=2:4", "PET_NNODES is 2:4"),
         ("PMIX_RANK=0 PMIX_NAMESPACE=job", "PMIX_RANK is 0, but the number of ranks is unknown"),
@@ -127,6 +143,25 @@ fn several_hosts_and_bad_variables_are_refused_by_name() {
     ] {
         start(&program, variables).expect(1, &parts);
     }
+}
+
+#[test]
+fn a_pod_that_lacks_torchrun_is_refused() {
+    let program = program(greet);
+    let pod = [("PET_NNODES", "1"), ("PET_NPROC_PER_NODE", "2"), ("WORLD_SIZE", "2"), ("RANK", "0")];
+    Running::start(program.under(&[]).envs(pod)).expect(1, &["Kubeflow pod", "torchrun --no-python"]);
+    Running::start(program.under_iris_run(2).envs(pod)).expect(0, &["rank 1 of [0, 1]"]);
+}
+
+#[test]
+fn a_rank_that_may_be_alone_in_its_pod_is_warned() {
+    let program = program(|| iris::init().map(drop));
+    let is_warned = |variables: &str| {
+        let variables = format!("{} {variables} IRIS_TIMEOUT=600ms", BY_HAND.replace("{r}", "1"));
+        start(&program, &variables).expect(1, &["rank 0 did not reach init()"]).contains("separate pods")
+    };
+    assert!(is_warned(""));
+    assert!(!is_warned("LOCAL_RANK=1"));
 }
 
 /// Two jobs at once, so that each must be told from the other.

@@ -14,7 +14,7 @@ use super::control::Control;
 use super::deadline::{Deadline, NAP, Stopwatch};
 use super::departure::Departure;
 use super::error::name_ranks;
-use super::launcher::{JobId, Placement};
+use super::launcher::{JobId, Placement, likely_cause_of_absence};
 use super::link::{self, Link};
 use super::{WorldError, random_id};
 use crate::log::Origin;
@@ -253,10 +253,10 @@ impl Meeting<'_> {
                 return Err(WorldError::Start { reason });
             }
             Departure::check(self.placement.job, 0)?;
+            self.warn_if_due(&[0]);
             if self.deadline.has_passed(Duration::ZERO) {
                 return Err(self.timed_out(vec![0]));
             }
-            self.warn_if_due(&[0]);
             thread::sleep(pause);
             pause = (pause * 2).min(Duration::from_millis(10));
         }
@@ -293,7 +293,8 @@ impl Meeting<'_> {
     fn warn_if_due(&mut self, missing: &[usize]) {
         self.deadline.warn_if_due(Origin::UNKNOWN, || {
             let missing: Vec<_> = missing.iter().map(|&place| self.ranks[place]).collect();
-            format!("{} to reach init() on this host", name_ranks(&missing))
+            let cause = likely_cause_of_absence(self.placement.launcher);
+            format!("{} to reach init() on this host{cause}", name_ranks(&missing))
         });
     }
 

@@ -16,6 +16,8 @@ pub(super) struct Launcher {
     pub job: &'static [&'static str],
     /// What must also hold for the variables to be this launcher's.
     pub condition: fn() -> bool,
+    /// Why the other ranks will never come, if the variables show that.
+    pub obstacle: fn() -> Option<&'static str>,
     /// Finds the world's size if no variable has it, or says why it cannot.
     pub ask_size: Option<fn() -> Result<JobSize, String>>,
     /// If MPI cannot find its ranks, how to start them so that it can.
@@ -31,9 +33,12 @@ const DEFAULTS: Launcher = Launcher {
     hosts: &[],
     job: &[],
     condition: || true,
+    obstacle: || None,
     ask_size: None,
     instead_for_mpi: None,
 };
+
+const TORCHRUN: &str = "torchrun";
 
 /// The pods of a PyTorchJob or a TrainJob. Their variables are meant for torchrun, which sets `LOCAL_RANK`.
 const KUBEFLOW: Launcher = Launcher {
@@ -60,12 +65,13 @@ pub(super) const LAUNCHERS: [Launcher; 11] = [
     // Each pod has a network of its own, and so counts as a host.
     Launcher { condition: is_one_of_several_pods, hosts: &["PET_NNODES"], ..KUBEFLOW },
     Launcher {
-        name: "torchrun",
+        name: TORCHRUN,
         rank: &["RANK"],
         world_size: &["WORLD_SIZE"],
         local_rank: &["LOCAL_RANK"],
         local_size: &["LOCAL_WORLD_SIZE"],
         job: &["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"],
+        obstacle: pod_without_torchrun,
         instead_for_mpi: Some("with mpirun or srun"),
         ..DEFAULTS
     },
@@ -149,12 +155,15 @@ pub(super) const RANK_VARIABLES: &[&str] = &[
     "FLUX_TASK_RANK",
     "HOROVOD_RANK",
     "JSM_NAMESPACE_RANK",
+    "LOCAL_RANK",
+    "MP_CHILD",
     "MPI_LOCALRANKID",
     "MV2_COMM_WORLD_RANK",
     "OMPI_COMM_WORLD_RANK",
     "PET_NODE_RANK",
     "PMI_ID",
     "PMI_RANK",
+    "SLURM_PROCID",
 ];
 
 /// So does a value above 1 in one of these. Slurm's sizes are left out, since a batch script has them too.
@@ -163,6 +172,7 @@ pub(super) const SIZE_VARIABLES: &[&str] = &[
     "FLUX_JOB_SIZE",
     "HOROVOD_SIZE",
     "JSM_NAMESPACE_SIZE",
+    "LOCAL_WORLD_SIZE",
     "MPI_LOCALNRANKS",
     "MV2_COMM_WORLD_SIZE",
     "OMPI_COMM_WORLD_SIZE",
@@ -170,8 +180,38 @@ pub(super) const SIZE_VARIABLES: &[&str] = &[
     "PMI_SIZE",
 ];
 
+/// Sizes that a user's shell may have too. Each counts only beside the rank that follows it.
+pub(super) const SIZES_WITH_A_RANK: &[(&str, &str)] =
+    &[("MP_PROCS", "MP_CHILD"), ("WORLD_SIZE", "LOCAL_RANK")];
+
+/// The most pods of the job, if this process is in one and torchrun did not start it. `PET_NNODES` may be a range, `1:4`.
+fn pods_without_torchrun() -> Option<String> {
+    let pods = variable("PET_NNODES").filter(|_| variable("LOCAL_RANK").is_none())?;
+    pods.rsplit(':').next().map(String::from)
+}
+
 fn is_one_of_several_pods() -> bool {
-    variable("LOCAL_RANK").is_none() && variable("PET_NNODES").is_some_and(|pods| pods != "1")
+    pods_without_torchrun().is_some_and(|pods| pods != "1")
+}
+
+fn pod_without_torchrun() -> Option<&'static str> {
+    (pods_without_torchrun().is_some() && variable("PET_NPROC_PER_NODE").is_some()).then_some(
+        "PET_NPROC_PER_NODE is set and LOCAL_RANK is not, so this is a Kubeflow pod in which nothing starts the other \
+         ranks. Make the pod's command `torchrun --no-python PROGRAM` or `iris run -n N PROGRAM`",
+    )
+}
+
+/// A sentence for the warning that ranks have not come to `init`, or nothing. Pods that have only `RANK`, `WORLD_SIZE`
+/// and the master's address look just like ranks that were started by hand on one host.
+pub(in crate::world) fn likely_cause_of_absence(launcher: &str) -> &'static str {
+    let may_be_apart =
+        variable("LOCAL_RANK").is_none() && variable("MASTER_ADDR").is_some() && !is_master_on_loopback();
+    if launcher == TORCHRUN && may_be_apart {
+        ". MASTER_ADDR is set and LOCAL_RANK is not, so the ranks are probably in separate pods or on separate hosts. \
+         Iris does not connect to MASTER_ADDR: between hosts it uses MPI, so start them with mpirun, srun or an MPIJob"
+    } else {
+        ""
+    }
 }
 
 /// All pods then share one network.

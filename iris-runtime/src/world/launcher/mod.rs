@@ -14,7 +14,8 @@ use serde::{Deserialize, Serialize};
 
 use super::WorldError;
 use ancestor::Ancestor;
-use known::{LAUNCHERS, Launcher, RANK_VARIABLES, SIZE_VARIABLES};
+pub(super) use known::likely_cause_of_absence;
+use known::{LAUNCHERS, Launcher, RANK_VARIABLES, SIZE_VARIABLES, SIZES_WITH_A_RANK};
 
 pub(super) const IRIS_RANK: &str = "IRIS_RANK";
 pub(super) const IRIS_WORLD_SIZE: &str = "IRIS_WORLD_SIZE";
@@ -104,7 +105,9 @@ fn require_alone() -> Result<(), WorldError> {
         let is_more = |text: &String| text.rsplit(':').next().and_then(|last| last.parse().ok()) > Some(most);
         names.iter().find_map(|&name| Some((name, variable(name).filter(is_more)?)))
     };
-    let Some((name, value)) = exceeds(SIZE_VARIABLES, 1).or_else(|| exceeds(RANK_VARIABLES, 0)) else {
+    let beside_ranks = SIZES_WITH_A_RANK.iter().filter(|(_, rank)| variable(rank).is_some());
+    let sizes: Vec<_> = SIZE_VARIABLES.iter().chain(beside_ranks.map(|(size, _)| size)).copied().collect();
+    let Some((name, value)) = exceeds(&sizes, 1).or_else(|| exceeds(RANK_VARIABLES, 0)) else {
         return Ok(());
     };
     Err(WorldError::Launcher {
@@ -168,6 +171,9 @@ impl Launcher {
         }
         if rank >= world_size {
             return Err(self.refusal(format!("{rank_name} is {rank}, but {size_name} is only {world_size}")));
+        }
+        if let Some(obstacle) = (self.obstacle)().filter(|_| world_size > 1) {
+            return Err(self.refusal(format!("{size_name} is {world_size}, but {obstacle}")));
         }
 
         let other_hosts = match local_size {
