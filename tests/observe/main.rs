@@ -1,6 +1,7 @@
 //! Logs, artifacts and the timeline, as their users see them.
 
 mod artifacts;
+mod file_limit;
 mod job;
 mod kernel_lines;
 mod kernel_timeline;

@@ -10,6 +10,8 @@ pub fn check_file_size(bytes: u64) -> io::Result<()> {
         return Ok(());
     };
     let (needed, limit) = (bytes.div_ceil(1024), limit / 1024);
-    let cause = format!("it takes a file of {needed} KiB in memory, and `ulimit -f` allows only {limit} KiB");
+    let cause = format!(
+        "it takes a file of {needed} KiB, and `ulimit -f` allows only {limit} KiB, in memory as on disk"
+    );
     Err(io::Error::new(io::ErrorKind::FileTooLarge, cause))
 }

@@ -79,6 +79,7 @@ fn write_to_memory(code: &[u8]) -> io::Result<(File, String)> {
 fn write_to_folder(code: &[u8], folder: &Path) -> io::Result<PathBuf> {
     let path = std::path::absolute(folder)?.join(format!("kernel-{:.16}.so", blake3::hash(code).to_hex()));
     if !fs::read(&path).is_ok_and(|known| known == code) {
+        super::check_file_size(code.len() as u64)?;
         fs::create_dir_all(folder)?;
         let mut file = tempfile::NamedTempFile::new_in(folder)?;
         file.write_all(code)?;

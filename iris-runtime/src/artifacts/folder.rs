@@ -7,8 +7,9 @@ use std::fs::{self, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, Once, PoisonError};
 
+use iris_compiler::host::check_file_size;
 use iris_compiler::ir::Kernel;
 use iris_compiler::{Artifacts, Compiler, Stage, Target};
 use serde_json::json;
@@ -36,8 +37,17 @@ pub(super) fn write(
     }
     match compiler.artifacts(kernel, target) {
         Ok(artifacts) => {
-            write_files(&folder, kernel, target, grid, &artifacts)
-                .map_err(log::Error::unwritable("IRIS_KERNEL_ARTIFACTS_DIR", &folder))?;
+            let outcome = write_files(&folder, kernel, target, grid, &artifacts);
+            if let Some(error) =
+                outcome.as_ref().err().filter(|error| error.kind() == io::ErrorKind::FileTooLarge)
+            {
+                static WARNING: Once = Once::new();
+                WARNING.call_once(|| {
+                    log::warn!(origin, Compile, "artifacts are missing from {}: {error}", root.display())
+                });
+                return Ok(());
+            }
+            outcome.map_err(log::Error::unwritable("IRIS_KERNEL_ARTIFACTS_DIR", &folder))?;
             log::debug!(origin, Compile, "wrote the artifacts of {} to {}", kernel.name, folder.display());
             written.insert(folder);
         }
@@ -55,6 +65,7 @@ fn write_files(
 ) -> io::Result<()> {
     fs::create_dir_all(folder)?;
     let put = |name: &str, text: &str| {
+        check_file_size(text.len() as u64)?;
         let mut file =
             tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder)?;
         file.write_all(text.as_bytes())?;

@@ -8,6 +8,9 @@ mod folder;
 mod ptxas;
 mod recompiles;
 
+use std::sync::Once;
+
+use iris_compiler::host::check_file_size;
 use iris_compiler::ir::Kernel;
 use iris_compiler::{Compiled, Compiler, Provenance, Stage, Target};
 
@@ -36,6 +39,13 @@ pub(crate) fn prepared(
             Provenance::Bundle => "from the bundle",
         };
         log::debug!(origin, Compile, "{outcome}: {} for {target}, {} bytes", kernel.title(), code.len());
+        if matches!(provenance, Provenance::Compiler)
+            && settings.cache_dir.is_some()
+            && let Err(error) = check_file_size(code.len() as u64)
+        {
+            static WARNING: Once = Once::new();
+            WARNING.call_once(|| log::warn!(origin, Compile, "cannot cache {}: {error}", kernel.title()));
+        }
     }
     let wanted = |artifact| log::prints_artifact(artifact) || capture::wants(origin, artifact);
     let emit = |artifact, text: &str| {

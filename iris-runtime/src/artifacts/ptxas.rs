@@ -4,6 +4,7 @@ use std::fs;
 use std::process::{Command, Stdio};
 
 use iris_compiler::Target;
+use iris_compiler::host::check_file_size;
 
 /// What the `ptxas` on the `PATH` makes of one kernel.
 pub(super) struct Usage {
@@ -14,6 +15,7 @@ pub(super) struct Usage {
 
 /// `None` if there is no `ptxas`, or it does not know the target.
 pub(super) fn usage(ptx: &str, target: Target) -> Option<Usage> {
+    check_file_size(ptx.len() as u64).ok()?;
     let folder = tempfile::tempdir().ok()?;
     let input = folder.path().join("kernel.ptx");
     fs::write(&input, ptx).ok()?;

@@ -5,6 +5,7 @@
 
 mod config;
 mod context;
+mod file_limit;
 mod history;
 mod hook;
 mod kernel_line;

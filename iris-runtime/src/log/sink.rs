@@ -7,7 +7,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
-use super::{Artifact, Level, Module, Origin, config};
+use super::{Artifact, Level, Module, Origin, config, file_limit};
 
 /// Writes `message`, if the module's level lets it through.
 #[cold]
@@ -78,7 +78,7 @@ fn with_prefixes(level: Level, label: Option<&str>, origin: Origin, text: &str) 
 }
 
 fn send(lines: &[String], mut out: impl Write) -> io::Result<()> {
-    lines.iter().try_for_each(|line| out.write_all(line.as_bytes()))
+    file_limit::survive(|| lines.iter().try_for_each(|line| out.write_all(line.as_bytes())))
 }
 
 fn append(lines: &[String], path: &Path) -> io::Result<()> {

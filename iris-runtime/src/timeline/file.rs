@@ -12,6 +12,8 @@ use std::io::{self, BufRead, BufReader, Read, Seek};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use iris_compiler::host::check_file_size;
+
 use super::{FORMAT_VERSION, lock};
 use crate::log;
 
@@ -66,11 +68,15 @@ impl TraceFile {
             let mut end = end_of_lines(file)?;
             if end == 0 {
                 let header = header();
+                check_file_size((header.len() + TRAILER.len()) as u64)?;
                 file.write_all_at(header.as_bytes(), 0)?;
                 end = header.len() as u64;
             }
-            let written = file.write_all_at(lines, end);
-            // On a full disk the file keeps what it had.
+            // Another process, with a higher limit, may have written the last line.
+            check_file_size(end + TRAILER.len() as u64)?;
+            let written = check_file_size(end + (lines.len() + TRAILER.len()) as u64)
+                .and_then(|()| file.write_all_at(lines, end));
+            // On a full disk, or at the limit, the file keeps what it had.
             end += written.as_ref().map_or(0, |()| lines.len() as u64);
             file.write_all_at(TRAILER, end)?;
             file.set_len(end + TRAILER.len() as u64)?;

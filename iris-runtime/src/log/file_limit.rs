@@ -1,0 +1,30 @@
+//! Writes that may pass `ulimit -f`. A check beforehand would not do for a log: other ranks append to the same stderr.
+
+use std::{io, mem, ptr};
+
+use rustix::process::{Resource, getrlimit};
+
+/// Runs `write`, which past the limit gets an error where the process would have died of SIGXFSZ.
+pub(super) fn survive(write: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+    let Some(limit) = getrlimit(Resource::Fsize).current else { return write() };
+    // SAFETY: zeros are a valid set, and the calls change only these sets and this thread's mask.
+    let (signal, mask) = unsafe {
+        let (mut signal, mut mask) = (mem::zeroed(), mem::zeroed());
+        libc::sigemptyset(&raw mut signal);
+        libc::sigaddset(&raw mut signal, libc::SIGXFSZ);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &raw const signal, &raw mut mask);
+        (signal, mask)
+    };
+    let outcome = write().map_err(|error| {
+        if error.kind() != io::ErrorKind::FileTooLarge {
+            return error;
+        }
+        // The signal was sent to this thread. Taking it keeps it from arriving once it is unblocked.
+        // SAFETY: the set is valid, and the call does not wait.
+        unsafe { libc::sigtimedwait(&signal, ptr::null_mut(), &libc::timespec { tv_sec: 0, tv_nsec: 0 }) };
+        io::Error::new(error.kind(), format!("`ulimit -f` allows only {} KiB", limit / 1024))
+    });
+    // SAFETY: it is the mask that this thread had.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &mask, ptr::null_mut()) };
+    outcome
+}
