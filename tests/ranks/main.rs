@@ -13,6 +13,7 @@ mod long_waits;
 mod run;
 mod spins;
 mod start;
+mod stream_barriers;
 mod support;
 mod test_attribute;
 mod unheard;

@@ -193,6 +193,11 @@ impl Device {
         Stream::new(self.clone(), lock(&self.0.executors)[0].clone())
     }
 
+    /// Whether any stream but the default one is in use.
+    pub(crate) fn has_other_streams(&self) -> bool {
+        lock(&self.0.executors)[1..].iter().any(|executor| Arc::strong_count(executor) > 1)
+    }
+
     pub(crate) fn new_stream(&self) -> Result<Stream> {
         // A stream that was dropped is used again, so a loop that makes one each round holds few.
         let is_spare = |executor: &&Arc<dyn Executor>| Arc::strong_count(executor) == 1 && executor.is_idle();

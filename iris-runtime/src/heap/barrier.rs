@@ -6,8 +6,8 @@ use crate::kernel::{Argument, Binding, Queue};
 use crate::lang::{Barrier, Symmetric};
 use crate::log::entry;
 use crate::stream::Sequence;
-use crate::world::World;
 use crate::world::network::Envoy;
+use crate::world::{BarrierCounter, World};
 use crate::{DeviceError, Result, Stream, WorldError, iris_kernel};
 
 #[iris_kernel]
@@ -24,6 +24,7 @@ pub(super) struct StreamBarrier {
     envoy: Option<Envoy>,
     /// The barriers that this rank has queued.
     queued: Sequence,
+    counter: BarrierCounter,
 }
 
 impl StreamBarrier {
@@ -35,7 +36,8 @@ impl StreamBarrier {
         // SAFETY: the caller's promise is the same.
         unsafe { stream.write(address, &bytes) }?;
         let (has_other_hosts, envoy) = (world.hosts().count() > 1, world.envoy());
-        Ok(Self { address, words: words.len(), has_other_hosts, envoy, queued: Sequence::default() })
+        let (queued, counter) = (Sequence::default(), BarrierCounter::new(world));
+        Ok(Self { address, words: words.len(), has_other_hosts, envoy, queued, counter })
     }
 }
 
@@ -64,11 +66,15 @@ impl Stream {
     pub fn barrier(&self) -> Result<()> {
         let heap = self.heap().ok_or(WorldError::Closed)?;
         let barrier = &heap.barrier;
-        if barrier.has_other_hosts && self.is_capturing()? {
-            return Err(DeviceError::Capturing.into());
+        if self.is_capturing()? {
+            if barrier.has_other_hosts {
+                return Err(DeviceError::Capturing.into());
+            }
+            barrier.counter.give_up();
         }
         barrier.queued.append(self, || {
-            stream_barrier::launch(self, 1, barrier)?;
+            barrier.counter.count(*self == heap.stream);
+            stream_barrier::launch(self, 1, barrier).inspect_err(|_| barrier.counter.give_up())?;
             if let Some(envoy) = &barrier.envoy {
                 self.synchronize()?;
                 envoy.meet()?;

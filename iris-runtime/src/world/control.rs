@@ -14,7 +14,7 @@ use rustix::thread::futex;
 use super::operation::MAX_ENCODED;
 use super::process::{self, Condition};
 use super::statement::Statements;
-use super::{WorldError, group_calls};
+use super::{WorldError, group_calls, stream_barriers};
 
 /// The most bytes of payload in one post.
 pub(super) const POST_PAYLOAD: usize = 4096;
@@ -71,6 +71,7 @@ struct Slot {
     failure: Bytes<{ FAILURE_BYTES / 8 }>,
     /// Whether `failure` began with a wait that passed its deadline.
     timed_out: AtomicU32,
+    stream_barriers: stream_barriers::Counts,
     group_calls: group_calls::Table,
 }
 
@@ -209,6 +210,10 @@ impl Control {
     #[inline]
     pub(super) fn group_calls(&self, rank: usize) -> &group_calls::Table {
         &self.slot(rank).group_calls
+    }
+
+    pub(super) fn stream_barriers(&self, rank: usize) -> &stream_barriers::Counts {
+        &self.slot(rank).stream_barriers
     }
 
     /// Offers `failure` as the world's first, and says whether it was. At most one call for each rank.

@@ -1,8 +1,9 @@
 //! Finds ranks that wait for each other in a circle, long before the timeout.
 //!
 //! A rank waits for a peer if it is held up in a collective call that the peer has not made. A circle of such ranks
-//! never moves again, provided that each makes its calls one after another. So only the host's collective calls and
-//! those of groups on the default stream count, and only on ranks that have made them all from one thread.
+//! never moves again, provided that each makes its calls one after another. So only the host's collective calls count,
+//! with stream barriers and groups' calls on the default stream, and only on ranks that have made them all from one
+//! thread.
 
 use std::collections::{HashSet, VecDeque};
 use std::time::{Duration, Instant};
@@ -27,6 +28,7 @@ struct Wait {
 enum Call {
     OnHost { sequence: u64 },
     OnGroup { count: u64, word: u64 },
+    StreamBarrier { number: u64 },
 }
 
 /// The latest circle through this rank, and when it was first seen.
@@ -83,10 +85,14 @@ fn call_awaiting(health: &Health, rank: usize, peer: usize) -> Option<Call> {
     control.stuck_at(rank)?;
     let mut shared =
         theirs.shared_with(table).filter(|(_, rows)| rows.iter().all(|row| row.is_on_default_stream()));
-    shared.find_map(|(index, [answers, calls])| {
+    let on_group = shared.find_map(|(index, [answers, calls])| {
         let uncounted = || Some((0, groups.lock().get(index)?.uncounted.as_ref()?(calls.place())?));
         let call = calls.unanswered_by(answers).or_else(|| (peer == health.rank).then(uncounted)?);
         call.map(|(count, word)| Call::OnGroup { count, word })
+    });
+    on_group.or_else(|| {
+        let number = control.stream_barriers(rank).unanswered_by(control.stream_barriers(peer))?;
+        Some(Call::StreamBarrier { number })
     })
 }
 
@@ -99,6 +105,7 @@ fn describe(health: &Health, mut circle: Vec<Wait>) -> WorldError {
             Operation::describe(&health.control.post(rank, sequence).operation.to_vec())
         }
         Call::OnGroup { word, .. } => describe.map_or("a group's call".into(), |describe| describe(word)),
+        Call::StreamBarrier { .. } => "stream.barrier()".into(),
     };
     let calls = circle.iter().take(MAX_NAMED).map(words).collect();
     WorldError::Deadlock { ranks: circle.iter().map(|wait| wait.rank).collect(), calls }

@@ -32,6 +32,7 @@ mod rendezvous;
 mod report;
 mod seat;
 mod statement;
+mod stream_barriers;
 mod threads;
 mod watch;
 
@@ -52,6 +53,7 @@ pub(crate) use launcher::Launch;
 pub use launcher::launcher;
 pub(crate) use operation::Operation;
 pub(crate) use seat::Seat;
+pub(crate) use stream_barriers::BarrierCounter;
 pub(crate) use threads::{run_rank, run_threads};
 pub use threads::{run_ranks, run_ranks_with};
 

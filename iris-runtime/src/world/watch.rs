@@ -44,6 +44,7 @@ impl Watcher {
                     health.make_statement(None);
                 }
                 end_hopeless_waits(&health, device, &mut standstill);
+                health.control.stream_barriers(health.rank).set_has_other_streams(device.has_other_streams());
                 suspicion.look(&health);
                 warning.look(&health, device, timeout);
             }
