@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use iris::compiler::Compiler;
 use iris::prelude::*;
 use rustix::process::{Resource, Rlimit, setrlimit};
 
@@ -44,4 +45,16 @@ fn each_kind_of_output_says_once_that_it_has_reached_the_limit() {
     let file = fs::File::create(job.path("stderr")).unwrap();
     assert!(job.command(None, &variables[..1]).stderr(file).output().unwrap().status.success());
     assert_eq!(job.read("stderr").len(), 2048);
+}
+
+#[test]
+fn a_kernel_past_the_limit_is_left_out_of_the_cache() {
+    let job = job(|| {
+        setrlimit(Resource::Fsize, Rlimit { current: Some(256), maximum: Some(256) }).unwrap();
+        let compiler = Compiler { cache_dir: Some("cache".into()), ..iris::Settings::from_env()?.compiler() };
+        compiler.compile(add::kernel(1)?.ir(), "sm_90".parse().unwrap()).unwrap();
+        Ok(())
+    });
+    job.run(&[]);
+    assert!(!job.path("cache").exists());
 }
