@@ -328,12 +328,17 @@ fn late_data(x: View<i32>, ones: Matrix<f32>, out: View<i32>) {
     even += load(x.tile::<4>(0));
     odd += load(x.tile::<4>(1));
     out[6] = sum(even + odd);
+
+    let (is_first, mut doubled) = (iota::<i32, 4>().eq(0), Line::splat(10));
+    out[7] = sum(select(is_first, load(x.tile::<4>(0)), 100));
+    doubled = select(is_first, load(x.tile::<4>(0)), doubled * 2);
+    out[8] = sum(doubled);
 }
 
 #[iris::test(ranks = [1], devices = all)]
 fn padding_never_hides_a_value(ctx: &Context) -> Result<()> {
-    let out = poisoned::<i32>(ctx, 7)?;
+    let out = poisoned::<i32>(ctx, 9)?;
     late_data::launch(ctx, 1, &ctx.from_slice(&[1, 2])?, &ctx.ones::<f32>([4, 4])?, &out)?;
-    assert_eq!(out.to_vec()?, [63, 96, 6, 3, 0, 0, 5]);
+    assert_eq!(out.to_vec()?, [63, 96, 6, 3, 0, 0, 5, 301, 61]);
     Ok(())
 }

@@ -60,7 +60,7 @@ impl Assignment<'_> {
         old: Option<Trace<'_>>,
         new: TraceMut<'_>,
         width: usize,
-        choose: &mut dyn FnMut(usize, bool) -> bool,
+        choose: &mut dyn FnMut(usize, bool, bool) -> bool,
     ) {
         if self.places.len() == self.tiles {
             self.places.push(take_place());

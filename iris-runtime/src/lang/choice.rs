@@ -1,5 +1,6 @@
 //! Choosing between two operands, lane by lane.
 
+use iris_compiler::ir::Comparison;
 use iris_macros::primitive;
 
 use super::history::{Trace, TraceMut};
@@ -41,6 +42,12 @@ where
             (None, _) => of_otherwise[axis].min(size[axis]),
             (Some(_), _) => of_condition[axis].min(of_then[axis].max(of_otherwise[axis])),
         });
+        let edges = history.edges;
+        history.add_data(
+            [0, 1].map(
+                |axis| if of_then[axis].min(of_otherwise[axis]) < edges[axis] { edges[axis] } else { 0 },
+            ),
+        );
     })
 }
 
@@ -58,7 +65,7 @@ fn record(recorder: &mut Recorder, condition: Lanes, arms: [Lanes; 2]) -> Lanes 
         let [rows, cols, mask] =
             [(then.rows, otherwise.rows), (then.cols, otherwise.cols), (then.mask, otherwise.mask)]
                 .map(|(then, otherwise)| recorder.choose(condition.data, then, otherwise));
-        return Extent { rows, cols, mask, gaps, ..all }.with(data);
+        return past_an_arm(recorder, Extent { rows, cols, mask, gaps, ..all }, [then, otherwise]).with(data);
     };
     let edges = [(0, all.shape.rows), (1, all.shape.cols)].map(|(axis, size)| {
         let (tested, arms) = (tested.edges()[axis], [then, otherwise].map(|arm| arm.edges()[axis]));
@@ -68,8 +75,23 @@ fn record(recorder: &mut Recorder, condition: Lanes, arms: [Lanes; 2]) -> Lanes 
         let either = recorder.more(arms[0], arms[1], size);
         recorder.fewer(tested, either, size)
     });
-    let [then, otherwise] = [then, otherwise].map(|arm| recorder.liveness_inside(arm, edges));
-    let chosen = recorder.choose(condition.data, then, otherwise);
+    let is_live = [then, otherwise].map(|arm| recorder.liveness_inside(arm, edges));
+    let chosen = recorder.choose(condition.data, is_live[0], is_live[1]);
     let (mask, gaps) = (recorder.and(tested.mask, chosen), recorder.or(tested.gaps, gaps));
-    Extent { mask, gaps, ..all.with_edges(edges) }.with(data)
+    past_an_arm(recorder, Extent { mask, gaps, ..all.with_edges(edges) }, [then, otherwise]).with(data)
+}
+
+/// Lanes that one arm gives past the edge of the other are values like any, and not padding.
+fn past_an_arm(recorder: &mut Recorder, chosen: Extent, arms: [Extent; 2]) -> Extent {
+    let none = recorder.builder.constant(0_u64);
+    let reached = [(0, chosen.shape.rows), (1, chosen.shape.cols)].map(|(axis, size)| {
+        let (edge, shorter) =
+            (chosen.edges()[axis], recorder.fewer(arms[0].edges()[axis], arms[1].edges()[axis], size));
+        if recorder.is(shorter, size.into()) || recorder.is_at_most(edge, shorter) {
+            return none;
+        }
+        let goes_past = recorder.compare(Comparison::Lt, shorter, edge);
+        recorder.choose(goes_past, edge, none)
+    });
+    recorder.with_data(chosen, reached)
 }

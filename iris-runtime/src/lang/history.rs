@@ -279,14 +279,14 @@ pub(super) fn free_place(place: usize) {
 impl TraceMut<'_> {
     /// Makes it that of the tile in the variable at `place`, which held `old` and has `width` columns.
     ///
-    /// In an update, `choose` is called for each lane that no `mask` has cut off, and told whether the update counts
-    /// there. It keeps the old lane unless the update counts and is live, and says whether it took the update.
+    /// In an update, `choose` is called for each lane. It is told whether the update counts there, and whether the old
+    /// lane may be kept, which a `mask` can forbid. It says whether it took the update.
     pub(super) fn assign(
         self,
         place: usize,
         old: Option<Trace<'_>>,
         width: usize,
-        choose: &mut dyn FnMut(usize, bool) -> bool,
+        choose: &mut dyn FnMut(usize, bool, bool) -> bool,
     ) {
         let (Self(new, marks), own) = (self, 1 << place);
         if old.is_some_and(|Trace(old, _)| old.time == new.time) {
@@ -296,13 +296,11 @@ impl TraceMut<'_> {
         if let Some(Trace(old, old_marks)) = old.filter(|_| new.variables[0] & own != 0) {
             let ([rows, cols], cut_off) =
                 (counted(new.edges, new.reached_without((0, place))), fold(new.masked & own));
-            for (lane, marks) in
-                marks.iter_mut().enumerate().filter(|(_, marks)| marks.blocked & cut_off == 0)
-            {
+            for (lane, marks) in marks.iter_mut().enumerate() {
                 let (row, col, is_others_gap) =
                     (lane / width, lane % width, marks.is_gap && !old_marks[lane].is_gap);
                 let is_inside = row < rows && col < cols;
-                let is_taken = choose(lane, is_inside && !is_others_gap);
+                let is_taken = choose(lane, is_inside && !is_others_gap, marks.blocked & cut_off == 0);
                 let held_data = row < old.reached[0] && col < old.reached[1];
                 marks.is_gap =
                     marks.is_gap && !is_others_gap || new.is_product && is_inside && !is_taken && !held_data;

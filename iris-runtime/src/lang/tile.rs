@@ -220,8 +220,8 @@ impl<T: Element, const R: usize, const C: usize> Data for Tile<T, R, C> {
     fn assigned(&mut self, old: Option<&Self>, assignment: &mut Assignment<'_>) {
         let (lanes, before) = (self.lanes.as_flattened_mut(), old.map(|old| old.lanes.as_flattened()));
         let trace = TraceMut(&mut self.history, self.marks.as_flattened_mut());
-        assignment.tile(old.and_then(Self::trace), trace, C, &mut |lane, takes_update| {
-            let kept = before.and_then(|before| before[lane]);
+        assignment.tile(old.and_then(Self::trace), trace, C, &mut |lane, takes_update, may_keep| {
+            let kept = before.and_then(|before| before[lane]).filter(|_| may_keep);
             let is_taken = takes_update && lanes[lane].is_some();
             if !is_taken {
                 lanes[lane] = kept;
