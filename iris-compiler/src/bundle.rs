@@ -110,9 +110,11 @@ impl Bundle {
             if let Ok(old) = path.metadata() {
                 file.as_file().set_permissions(old.permissions())?;
             }
-            writeln!(file, "{MAGIC}{VERSION}")?;
-            file.write_all(blake3::hash(&contents).as_bytes())?;
-            file.write_all(&contents)?;
+            let bytes =
+                [format!("{MAGIC}{VERSION}\n").as_bytes(), blake3::hash(&contents).as_bytes(), &contents]
+                    .concat();
+            crate::host::check_file_size(bytes.len() as u64)?;
+            file.write_all(&bytes)?;
             Ok(file.persist(&path).map(drop)?)
         };
         write().map_err(|cause| Error::Bundle {

@@ -67,7 +67,9 @@ impl<'a> Record<'a> {
         DirBuilder::new().recursive(true).mode(0o700).create(self.folder)?;
         let file = tempfile::NamedTempFile::new_in(self.folder)?;
         let contents = Contents { version: VERSION, question: self.question.clone(), chosen };
-        fs::write(&file, serde_json::to_vec_pretty(&contents)?)?;
+        let bytes = serde_json::to_vec_pretty(&contents)?;
+        iris_compiler::host::check_file_size(bytes.len() as u64)?;
+        fs::write(&file, bytes)?;
         file.persist(self.path())?;
         Ok(())
     }
