@@ -271,7 +271,7 @@ impl Context {
     }
 
     /// The peers are about to wait for this value, so a failure is theirs too.
-    fn encode<T: Serialize>(&self, value: &T) -> Result<Vec<u8>> {
+    fn encode<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<u8>> {
         encoding::encode(value).map_err(|error| self.world.fail(bad_value::<T>(error)))
     }
 

@@ -3,11 +3,13 @@
 //! A value becomes a tree that names its own types, and postcard writes the tree. The usual self-describing formats
 //! would lose data: CBOR, MessagePack and JSON turn `Some(None)` into `None`, and RON drops the bits of a NaN.
 
+mod compare;
 mod reader;
 #[cfg(test)]
 mod tests;
 
 use std::borrow::Cow;
+use std::cell::Cell;
 use std::collections::HashMap;
 
 pub(crate) use serde::de::value::Error;
@@ -19,8 +21,17 @@ use reader::Reader;
 
 type Result<T> = std::result::Result<T, Error>;
 
-/// The bytes of `value`. They are for this build of the program, and not a format to store.
-pub(crate) fn encode<T: Serialize>(value: &T) -> Result<Vec<u8>> {
+/// The bytes of `value`, unless it would arrive changed. They are for this build of the program, and not a format to store.
+pub(crate) fn encode<T: Serialize + DeserializeOwned>(value: &T) -> Result<Vec<u8>> {
+    let bytes = write(value)?;
+    let again = write(&decode::<T>(&bytes)?)?;
+    if bytes != again {
+        compare::require_same::<T>(&bytes, &again)?;
+    }
+    Ok(bytes)
+}
+
+fn write<T: Serialize>(value: &T) -> Result<Vec<u8>> {
     // serde always reads a flattened or tagged part in its human-readable form, so the whole value takes that form.
     let value = serde_content::Serializer::new().human_readable().serialize(value).map_err(Error::custom)?;
     let mut names = Names::default();
@@ -30,8 +41,18 @@ pub(crate) fn encode<T: Serialize>(value: &T) -> Result<Vec<u8>> {
 
 /// The value that [`encode`] made `bytes` of.
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    let (names, root): (Vec<&str>, Node) = postcard::from_bytes(bytes).map_err(Error::custom)?;
-    T::deserialize(Reader { node: &root, names: &names })
+    let (names, root) = parse(bytes)?;
+    T::deserialize(Reader { node: &root, names: &names }).map_err(|error| {
+        if error.to_string().starts_with("missing field") {
+            Error::custom(format_args!("{error}; if it may be left out, give it `#[serde(default)]`"))
+        } else {
+            error
+        }
+    })
+}
+
+fn parse(bytes: &[u8]) -> Result<(Vec<&str>, Node)> {
+    postcard::from_bytes(bytes).map_err(Error::custom)
 }
 
 /// A value in serde's data model. The name of a field or a variant is an index of [`Names`].
@@ -57,9 +78,24 @@ enum Node {
     None,
     Some(Box<Node>),
     Seq(Vec<Node>),
+    /// A sequence of `u8`, at one byte for each.
+    U8Seq(Vec<u8>),
     Map(Vec<(Node, Node)>),
-    Struct(Vec<(usize, Node)>),
-    Variant { name: usize, index: u32, contents: Option<Box<Node>> },
+    Struct(Vec<Field>),
+    Variant {
+        name: usize,
+        index: u32,
+        contents: Option<Box<Node>>,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+struct Field {
+    name: usize,
+    value: Node,
+    /// Whether a [`Reader`] has found that the struct means not to read it, as with `skip_deserializing`.
+    #[serde(skip)]
+    is_skipped: Cell<bool>,
 }
 
 /// Holds each name once, so that a list of structs does not repeat them.
@@ -78,6 +114,10 @@ impl Names {
     }
 }
 
+fn as_u8(value: &Value<'_>) -> Option<u8> {
+    if let Value::Number(Number::U8(byte)) = value { Some(*byte) } else { None }
+}
+
 impl Node {
     fn of(value: Value<'_>, names: &mut Names) -> Result<Self> {
         Ok(match value {
@@ -89,6 +129,9 @@ impl Node {
             Value::Bytes(bytes) => Self::Bytes(bytes.into()),
             Value::Option(None) => Self::None,
             Value::Option(Some(value)) => Self::Some(Self::of(*value, names)?.into()),
+            Value::Seq(items) if items.iter().all(|item| as_u8(item).is_some()) => {
+                Self::U8Seq(items.iter().filter_map(as_u8).collect())
+            }
             Value::Seq(items) | Value::Tuple(items) => {
                 Self::Seq(items.into_iter().map(|item| Self::of(item, names)).collect::<Result<_>>()?)
             }
@@ -112,7 +155,13 @@ impl Node {
             Data::NewType { value } => Self::of(value, names)?,
             Data::Tuple { values } => Self::of(Value::Tuple(values), names)?,
             Data::Struct { fields } => {
-                let field = |(name, value)| Ok((names.index_of(name), Self::of(value, names)?));
+                let field = |(name, value)| {
+                    Ok(Field {
+                        name: names.index_of(name),
+                        value: Self::of(value, names)?,
+                        is_skipped: false.into(),
+                    })
+                };
                 Self::Struct(fields.into_iter().map(field).collect::<Result<_>>()?)
             }
         }))

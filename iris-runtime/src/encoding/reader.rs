@@ -74,12 +74,13 @@ impl<'de> Deserializer<'de> for Reader<'de> {
             Node::None => visitor.visit_none(),
             Node::Some(ref value) => visitor.visit_some(self.at(value)),
             Node::Seq(ref items) => self.visit_seq(items.iter(), visitor),
+            Node::U8Seq(ref bytes) => SeqDeserializer::new(bytes.iter().copied()).deserialize_any(visitor),
             Node::Map(ref entries) => {
                 let entries = entries.iter().map(|(key, value)| (self.at(key), self.at(value)));
                 MapDeserializer::new(entries).deserialize_any(visitor)
             }
             Node::Struct(ref fields) => {
-                self.visit_fields(fields.iter().map(|(name, value)| (self.names[*name], value)), visitor)
+                self.visit_fields(fields.iter().map(|field| (self.names[field.name], &field.value)), visitor)
             }
             // Inside a flattened or tagged part, serde expects a variant in the shape that it has in JSON.
             Node::Variant { name, contents: None, .. } => visitor.visit_borrowed_str(self.names[name]),
@@ -117,31 +118,23 @@ impl<'de> Deserializer<'de> for Reader<'de> {
 
     fn deserialize_struct<V: Visitor<'de>>(
         self,
-        struct_name: &'static str,
+        _: &'static str,
         expected: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value> {
         let Node::Struct(fields) = self.node else { return self.deserialize_any(visitor) };
-        let fields = fields.iter().map(|(name, value)| (as_expected(self.names[*name], expected), value));
-        if fields.clone().map(|(name, _)| name).eq(expected.iter().copied()) {
+        let named = fields.iter().map(|field| (as_expected(self.names[field.name], expected), &field.value));
+        let names = named.clone().map(|(name, _)| name);
+        if names.clone().eq(expected.iter().copied()) {
             // Some hand-written visitors take fields only by position.
-            return self.visit_seq(fields.map(|(_, value)| value), visitor);
+            return self.visit_seq(named.map(|(_, value)| value), visitor);
         }
-        // An unknown field in the place of an absent one may be that field renamed. A tag is not: it holds the
-        // struct's name.
-        for ((name, value), wanted) in iter::zip(fields.clone(), expected) {
-            if fields.len() == expected.len()
-                && !expected.contains(&name)
-                && fields.clone().all(|(name, _)| name != *wanted)
-                && !matches!(value, Node::String(tag) if tag == struct_name)
-            {
-                return Err(Error::custom(format_args!(
-                    "it writes the field `{name}` where it reads `{wanted}`; if they are one field, give it \
-                     `#[serde(alias = {name:?})]`"
-                )));
-            }
+        // If the struct gets every field that it reads, no other can be one of those under another name.
+        if expected.iter().all(|wanted| names.clone().any(|name| name == *wanted)) {
+            iter::zip(fields, names)
+                .for_each(|(field, name)| field.is_skipped.set(!expected.contains(&name)));
         }
-        self.visit_fields(fields, visitor)
+        self.visit_fields(named, visitor)
     }
 
     fn deserialize_enum<V: Visitor<'de>>(

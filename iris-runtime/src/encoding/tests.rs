@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::{CString, OsString};
 use std::fmt::Debug;
 use std::net::SocketAddr;
@@ -109,6 +109,41 @@ fn a_type_may_write_other_names_than_it_reads() {
     assert!(sent(&Renamed { steps: Some(3) }).unwrap_err().to_string().contains(r#"alias = "n""#));
     check((Labelled { note: None }, Aliased { steps: Some(3) }));
     check((Limits { max_steps: Some(3), other: 4 }, Mode::Fast, Mode::Exact));
+}
+
+#[test]
+fn a_value_that_would_arrive_changed_is_refused() {
+    values! {
+        struct Renamed { #[serde(rename(serialize = "learningRate"))] lr: Option<f32>, #[serde(alias = "n")] steps: u32 }
+        #[serde(untagged)]
+        enum Number { Float(f64), Integer(i64) }
+        struct Derived { #[serde(skip_deserializing)] total: u8 }
+        struct Sparse { #[serde(skip_serializing_if = "Vec::is_empty")] sizes: Vec<u8> }
+    }
+    #[track_caller]
+    fn refused<T: Serialize + DeserializeOwned>(value: T, cause: &str) {
+        let error = encode(&value).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+    refused(Holder { value: [Renamed { lr: Some(0.1), steps: 3 }] }, "changed in `learningRate`");
+    refused(Number::Integer(i64::MAX - 1), "untagged enum");
+    refused(HashMap::from([(1, Number::Float(1.0)), (2, Number::Integer(2))]), "untagged enum");
+    refused(Tagged::Holder { value: Derived { total: 1 } }, "#[serde(skip)]");
+    refused(Sparse { sizes: vec![] }, "`sizes`; if it may be left out, give it `#[serde(default)]`");
+    check((Renamed { lr: None, steps: 3 }, Number::Float(0.5)));
+}
+
+#[test]
+fn hash_maps_and_sets_may_come_back_in_another_order() {
+    let sets = (0..20_u8).map(|key| (key.to_string(), HashSet::<u8>::from_iter(0..key)));
+    let (map, set) = (HashMap::<_, _>::from_iter(sets), HashSet::<i64>::from_iter(0..50));
+    check_everywhere((map.clone(), set));
+    check(Flat { first: 1, rest: map });
+}
+
+#[test]
+fn a_byte_takes_one_byte() {
+    assert!(encode(&vec![255_u8; 1000]).unwrap().len() < 1010);
 }
 
 #[test]
