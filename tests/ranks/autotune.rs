@@ -3,7 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::thread::sleep;
+use std::sync::mpsc;
+use std::thread::{self, sleep};
 use std::time::Duration;
 
 use iris::compiler::Warp;
@@ -221,5 +222,43 @@ fn foreign_memory_is_restored_unless_a_candidate_may_free_it() -> Result<()> {
     let error = tune_and_launch(ctx, &|| count_locally::launch(ctx, 1, &adopt())).unwrap_err();
     assert_mentions(error, &["a candidate makes a foreign buffer", "before `autotune`"]);
     assert_eq!(memory, [8; 4]);
+    Ok(())
+}
+
+#[test]
+fn a_candidate_may_allocate_for_one_run_but_not_for_later_ones() -> Result<()> {
+    let ctx = &iris::init_with(on(DeviceKind::Cpu))?;
+    tune_and_launch(ctx, &|| count_locally::launch(ctx, 1, &ctx.zeros::<u32>([2, 2])?))?;
+    let kept = std::cell::OnceCell::new();
+    let work = || count_locally::launch(ctx, 1, kept.get_or_init(|| ctx.zeros::<u32>([2, 2]).unwrap()));
+    let error = tune_and_launch(ctx, &work).unwrap_err();
+    assert_mentions(error, &["a candidate allocates a buffer and keeps it", "before `autotune`"]);
+    Ok(())
+}
+
+#[test]
+fn the_writes_of_a_candidates_threads_are_taken_back_and_no_others() -> Result<()> {
+    let ctx = &iris::init_with(on(DeviceKind::Cpu))?;
+    let (own, unrelated) = (&ctx.zeros::<u32>([2, 2])?, &ctx.zeros::<u32>([2, 2])?);
+    let count_on_new_thread = |buffer: &Buffer<u32>| {
+        thread::scope(|scope| scope.spawn(|| count_locally::launch(ctx, 1, buffer)).join().unwrap())
+    };
+    let ((ask, requests), (answer, answers)) = (mpsc::channel(), mpsc::channel());
+    let runs = thread::scope(|scope| {
+        // In the middle of each run, an unrelated thread starts one too.
+        let server = scope.spawn(move || {
+            requests.iter().map(|()| answer.send(count_on_new_thread(unrelated)).unwrap()).count()
+        });
+        let work = move || {
+            ask.send(()).unwrap();
+            answers.recv().unwrap()?;
+            count_on_new_thread(own)
+        };
+        let tuned = tune_and_launch(ctx, &work);
+        drop(work);
+        tuned.map(|()| server.join().unwrap())
+    })?;
+    assert!(runs > 1);
+    assert_eq!((own.to_vec()?[0], unrelated.to_vec()?[0]), (1, runs as u32));
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! The autotuner: it times the instantiations of a kernel that its author lists, and remembers the fastest.
 
+mod lineage;
 mod race;
 mod record;
 pub(crate) mod undo;
@@ -63,7 +64,8 @@ impl Context {
     /// by the slowest rank. A candidate that is too large for the device is left out.
     ///
     /// Every launch starts from the values that the buffers have now, and they have them again afterwards, on all ranks.
-    /// That holds for all that a candidate hands to Iris on this thread, of which the host keeps a copy meanwhile.
+    /// That holds for all that a candidate hands to Iris, on this thread or on one that it starts, of which the host keeps a
+    /// copy meanwhile. A buffer that one launch allocates and a later one uses is an error.
     ///
     /// The choice is kept in the context, so a later call waits for nobody, and in the kernel cache, so a later run
     /// times nothing. On `reference` and `simt`, where times mean nothing, it is the first candidate that compiles.

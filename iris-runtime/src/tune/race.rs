@@ -1,6 +1,6 @@
 //! Times candidates against each other. Every rank works from the same gathered times, and so decides alike.
 
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Candidate;
@@ -42,7 +42,7 @@ pub(super) fn run(
 }
 
 /// Runs `candidate` once, and takes back what it wrote.
-fn time(ctx: &Context, candidate: &Candidate<'_>, undo: &Rc<UndoLog>) -> Result<Duration> {
+fn time(ctx: &Context, candidate: &Candidate<'_>, undo: &Arc<UndoLog>) -> Result<Duration> {
     ctx.barrier()?;
     let start = Instant::now();
     undo.record(|| candidate.launch())?;

@@ -7,26 +7,30 @@
 //! them before it did. So of all the saves of a byte, the one that ended first has its original value, and only that one is
 //! written back.
 
-use std::cell::{Cell, RefCell};
 use std::ops::Range;
-use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytesize::ByteSize;
-use rustix::time::{ClockId, clock_gettime};
+use iris_compiler::host::monotonic_ns;
 use serde::{Deserialize, Serialize};
 
+use super::lineage::Lineage;
 use super::refusal;
 use crate::heap::Heap;
 use crate::kernel::Queue;
 use crate::{Context, Result, Stream};
 
-thread_local! {
-    /// The logs whose candidates this thread is running. There are several if a candidate itself tunes something.
-    static RECORDING: RefCell<Vec<Rc<UndoLog>>> = const { RefCell::new(Vec::new()) };
-    /// Whether there is one. Unlike the list it has no destructor, so a launch pays one load for it.
-    static IS_RECORDING: Cell<bool> = const { Cell::new(false) };
-}
+/// The logs whose candidates are running. A rank has several if a candidate itself tunes something.
+static RECORDING: Mutex<Vec<Arc<UndoLog>>> = Mutex::new(Vec::new());
+/// Whether there is one, so that a launch pays one load to know.
+static IS_RECORDING: AtomicBool = AtomicBool::new(false);
+
+const MAKES_FOREIGN: &str = "a candidate makes a foreign buffer, whose memory may be gone before its values can be put \
+     back; call `ctx.foreign` before `autotune`";
+/// Nothing tells the writes that set such a buffer up, which happen once, from those of a trial.
+const KEEPS_BUFFER: &str = "a candidate allocates a buffer and keeps it for a later run, so it has no earlier values to \
+     put back; allocate it before `autotune`";
 
 /// What is about to happen to some memory.
 #[derive(Clone, Copy, PartialEq)]
@@ -41,14 +45,14 @@ pub(crate) enum Use {
     Adopted,
 }
 
-/// Whether this thread is running a candidate.
+/// Whether any thread is running a candidate.
 #[inline]
 pub(crate) fn is_recording() -> bool {
-    IS_RECORDING.get()
+    IS_RECORDING.load(Ordering::Relaxed)
 }
 
 /// Announces a use of `addresses`, on the device of the rank with this [`Queue::owner`]. It does nothing unless this thread
-/// is running a candidate of that rank.
+/// is running a candidate of that rank, or was started by one.
 #[inline]
 pub(crate) fn announce(owner: u64, addresses: Range<u64>, usage: Use) -> Result<()> {
     if is_recording() { announce_to_logs(owner, addresses, usage) } else { Ok(()) }
@@ -56,10 +60,15 @@ pub(crate) fn announce(owner: u64, addresses: Range<u64>, usage: Use) -> Result<
 
 #[cold]
 fn announce_to_logs(owner: u64, addresses: Range<u64>, usage: Use) -> Result<()> {
-    RECORDING.with_borrow(|logs| {
-        let mut logs = logs.iter().filter(|log| log.stream.owner() == owner && !addresses.is_empty());
-        logs.try_for_each(|log| log.note(addresses.clone(), usage))
-    })
+    let is_concerned = |log: &&Arc<UndoLog>| {
+        log.stream.owner() == owner && !addresses.is_empty() && log.lineage.has_this_thread()
+    };
+    let logs: Vec<_> = lock(&RECORDING).iter().filter(is_concerned).cloned().collect();
+    logs.iter().try_for_each(|log| log.note(addresses.clone(), usage))
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The memory that one rank's candidates have used, with its earlier values.
@@ -69,9 +78,19 @@ pub(super) struct UndoLog {
     host_ranks: Vec<usize>,
     /// For the copies. A candidate's own streams may be held up by kernels that wait.
     stream: Stream,
-    saves: RefCell<Vec<Save>>,
-    /// The foreign buffers that candidates have made themselves.
-    adopted: RefCell<Vec<Range<u64>>>,
+    lineage: Lineage,
+    saves: Mutex<Vec<Save>>,
+    made: Mutex<Made>,
+}
+
+/// The buffers that candidates have made themselves.
+#[derive(Default)]
+struct Made {
+    foreign: Vec<Range<u64>>,
+    in_this_run: Vec<Range<u64>>,
+    in_earlier_runs: Vec<Range<u64>>,
+    /// Why the use of one was refused. It fails the run even if the candidate has dropped the error, as `as_ptr` does.
+    refusal: Option<&'static str>,
 }
 
 struct Save {
@@ -85,8 +104,8 @@ struct Save {
 struct Extent {
     space: Space,
     range: Range<u64>,
-    /// The seconds and nanoseconds of the host's clock when the save ended. `None` for new memory.
-    time: Option<(i64, i64)>,
+    /// The host's clock when the save ended. `None` for new memory.
+    time: Option<u64>,
 }
 
 /// What a range of bytes counts from.
@@ -99,37 +118,42 @@ enum Space {
 }
 
 impl UndoLog {
-    pub(super) fn new(ctx: &Context) -> Result<Rc<Self>> {
-        Ok(Rc::new(Self {
+    pub(super) fn new(ctx: &Context) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
             heap: ctx.heap().clone(),
             rank: ctx.rank().index(),
             host_ranks: ctx.host_ranks().iter().map(|rank| rank.index()).collect(),
             stream: ctx.new_stream()?,
-            saves: RefCell::default(),
-            adopted: RefCell::default(),
+            lineage: Lineage::of_this_thread(),
+            saves: Mutex::default(),
+            made: Mutex::default(),
         }))
     }
 
-    /// Runs `work`, and saves the memory that it uses on this thread.
-    pub(super) fn record(self: &Rc<Self>, work: impl FnOnce() -> Result<()>) -> Result<()> {
-        struct StopRecording;
-        impl Drop for StopRecording {
+    /// Runs `work`, and saves the memory that it uses, on this thread and on those that it starts.
+    pub(super) fn record(self: &Arc<Self>, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        struct StopRecording<'a>(&'a Arc<UndoLog>);
+        impl Drop for StopRecording<'_> {
             fn drop(&mut self) {
-                RECORDING.with_borrow_mut(|logs| {
-                    logs.pop();
-                    IS_RECORDING.set(!logs.is_empty());
-                });
+                self.0.lineage.mark(false);
+                let mut logs = lock(&RECORDING);
+                logs.retain(|log| !Arc::ptr_eq(log, self.0));
+                IS_RECORDING.store(!logs.is_empty(), Ordering::Relaxed);
             }
         }
-        RECORDING.with_borrow_mut(|logs| logs.push(self.clone()));
-        IS_RECORDING.set(true);
-        let _stop = StopRecording;
-        work()
+        lock(&RECORDING).push(self.clone());
+        IS_RECORDING.store(true, Ordering::Relaxed);
+        self.lineage.mark(true);
+        let _stop = StopRecording(self);
+        work()?;
+        let made = &mut *lock(&self.made);
+        made.in_earlier_runs.append(&mut made.in_this_run);
+        made.refusal.map_or(Ok(()), |cause| Err(refusal(cause.into())))
     }
 
     /// Writes the original values back. Collective: every rank must have finished its queued work.
     pub(super) fn restore(&self, ctx: &Context) -> Result<()> {
-        let mut saves = self.saves.borrow_mut();
+        let mut saves = lock(&self.saves);
         let extents: Vec<_> = saves.iter().map(|save| save.extent.clone()).collect();
         let all = ctx.all_gather_in("autotune", extents)?.concat();
         for Save { extent, bytes } in saves.iter_mut().filter(|save| !save.bytes.is_empty()) {
@@ -149,20 +173,13 @@ impl UndoLog {
     }
 
     fn note(&self, addresses: Range<u64>, usage: Use) -> Result<()> {
+        let base = self.heap.base();
+        let is_foreign = !(base..base + self.heap.usage().capacity).contains(&addresses.start);
+        lock(&self.made).note(&addresses, usage, is_foreign)?;
         if usage == Use::Adopted {
-            self.adopted.borrow_mut().push(addresses);
             return Ok(());
         }
-        let base = self.heap.base();
-        if !(base..base + self.heap.usage().capacity).contains(&addresses.start) {
-            // Its memory may be freed as soon as the candidate's launches have finished.
-            if without(addresses.clone(), self.adopted.borrow().iter()).is_empty() {
-                return Err(refusal(
-                    "a candidate makes a foreign buffer, whose memory may be gone before its values can be put \
-                     back; call `ctx.foreign` before `autotune`"
-                        .into(),
-                ));
-            }
+        if is_foreign {
             return self.save(Space::Foreign(self.rank), addresses, usage);
         }
         let ranks = if usage == Use::Local { &[self.rank][..] } else { &self.host_ranks };
@@ -171,14 +188,14 @@ impl UndoLog {
     }
 
     fn save(&self, space: Space, range: Range<u64>, usage: Use) -> Result<()> {
-        let mut saves = self.saves.borrow_mut();
+        let mut saves = lock(&self.saves);
         // New memory may lie where a buffer was that has been saved and dropped since.
         let is_new = usage == Use::Allocated;
         let extents = saves.iter().map(|save| &save.extent);
         let known = extents.filter(|extent| extent.space == space && (!is_new || extent.time.is_none()));
         for range in without(range, known.map(|extent| &extent.range)) {
             let bytes = if is_new { Vec::new() } else { self.read(space, &range)? };
-            let time = (!is_new).then(|| clock_gettime(ClockId::Monotonic)).map(|it| (it.tv_sec, it.tv_nsec));
+            let time = (!is_new).then(monotonic_ns);
             saves.push(Save { extent: Extent { space, range, time }, bytes });
         }
         Ok(())
@@ -203,9 +220,37 @@ impl UndoLog {
     }
 }
 
+impl Made {
+    /// Takes note of a new buffer, or refuses the use of one that cannot be restored.
+    fn note(&mut self, addresses: &Range<u64>, usage: Use, is_foreign: bool) -> Result<()> {
+        let mut refuse = |cause| Err(refusal((*self.refusal.insert(cause)).into()));
+        match usage {
+            Use::Adopted => self.foreign.push(addresses.clone()),
+            Use::Allocated => {
+                // What lay there has been dropped.
+                self.in_earlier_runs.retain(|other| !overlap(other, addresses));
+                self.in_this_run.push(addresses.clone());
+            }
+            // Its memory may be freed as soon as the candidate's launches have finished.
+            _ if is_foreign && without(addresses.clone(), self.foreign.iter()).is_empty() => {
+                return refuse(MAKES_FOREIGN);
+            }
+            _ if self.in_earlier_runs.iter().any(|kept| overlap(kept, addresses)) => {
+                return refuse(KEEPS_BUFFER);
+            }
+            Use::Local | Use::Symmetric => {}
+        }
+        Ok(())
+    }
+}
+
+fn overlap(a: &Range<u64>, b: &Range<u64>) -> bool {
+    a.start < b.end && b.start < a.end
+}
+
 /// The parts of `range` that lie in none of `holes`.
 fn without<'a>(range: Range<u64>, holes: impl Iterator<Item = &'a Range<u64>>) -> Vec<Range<u64>> {
-    let mut holes: Vec<_> = holes.filter(|hole| hole.start < range.end && range.start < hole.end).collect();
+    let mut holes: Vec<_> = holes.filter(|hole| overlap(hole, &range)).collect();
     holes.sort_unstable_by_key(|hole| hole.start);
     let (mut parts, mut start) = (Vec::new(), range.start);
     for hole in holes {
