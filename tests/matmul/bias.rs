@@ -63,3 +63,27 @@ fn gathered_rows_take_the_first_members_bias_unless_they_have_their_own(ctx: &Co
         .try_for_each(|member| assert_biased(&out.row(member)?, 3 + 10 * member, 0, "on each member"))?;
     ctx.barrier()
 }
+
+#[iris::test(ranks = 3, devices = [reference, cpu])]
+fn a_member_of_a_gather_with_no_bias_takes_the_one_that_exists(ctx: &Context) -> Result<()> {
+    let (group, size, cols) = (ctx.world_group()?, ctx.world_size(), 70);
+    let (a, out) = (ctx.ones::<f32>([1, size])?, ctx.zeros::<f32>([size, cols])?);
+    let (b, wide) = (ctx.ones::<f32>([size, cols])?, out.reshape([1, size * cols])?);
+    let (column, own) = (ctx.ones::<f32>([size, 1])?, group.index());
+    for holders in [0..1, size - 1..size, 1..size] {
+        let bias = ctx.from_fn(cols, |col| if holders.contains(&own) { (100 + col) as f32 } else { -1.0 })?;
+        let bias = holders.contains(&own).then_some(&bias);
+        let calls: [&dyn Fn() -> Result<()>; 4] = [
+            &|| group.all_gather_matmul(&a, &b, bias, &out, Split::Rows),
+            &|| group.all_gather_matmul(&column, &b, bias, &out, Split::Columns),
+            &|| group.matmul_all_gather(&a, &b, bias, &out, Split::Rows),
+            &|| group.matmul_all_gather(&a, &b, bias, &wide, Split::Columns),
+        ];
+        for (index, call) in calls.iter().enumerate() {
+            out.fill(0.0)?;
+            call()?;
+            assert_biased(&out, size, 0, (&holders, index))?;
+        }
+    }
+    ctx.barrier()
+}

@@ -72,8 +72,13 @@ type Call = fn(&Context, &Group, &MatmulWorkspace, [Buffer<f32>; 2]) -> Result<(
 /// Both ranks run `call`, and must get an error that has all of `expected`.
 #[track_caller]
 fn check_disagreement(call: Call, expected: &[&str]) {
+    check_disagreement_of(2, call, expected);
+}
+
+#[track_caller]
+fn check_disagreement_of(ranks: usize, call: Call, expected: &[&str]) {
     let settings = Settings::default().with_heap_size(64 << 20).with_log_level(iris::log::LevelFilter::OFF);
-    let outcome = iris::run_ranks_with(settings.with_env().unwrap(), 2, |ctx| {
+    let outcome = iris::run_ranks_with(settings.with_env().unwrap(), ranks, |ctx| {
         let (group, workspace) = (ctx.world_group()?, MatmulWorkspace::new(ctx)?);
         call(ctx, &group, &workspace, [ctx.ones([4, 4])?, ctx.zeros([8, 4])?])?;
         ctx.barrier()
@@ -127,5 +132,26 @@ fn ranks_that_disagree_hear_both_sides() {
             }
         },
         &["exponent bits in a factor = 5", "exponent bits in a factor = 8"],
+    );
+}
+
+#[test]
+fn a_member_of_a_gather_with_no_bias_is_refused_if_no_one_bias_fits() {
+    check_disagreement_of(
+        3,
+        |ctx, group, _, [x, out]| {
+            let bias = ctx.from_slice(&[f32::NAN, 1.0, group.index() as f32, 0.0])?;
+            let bias = (group.index() < 2).then_some(&bias);
+            group.matmul_all_gather(&x.slice_rows(..3)?, &x, bias, &out, Split::Rows)
+        },
+        &["`None` for `bias`", "in column 2 rank 1 has another"],
+    );
+    check_disagreement(
+        |_, group, _, [x, out]| {
+            let (bias, cols) = (x.row(0)?, 4 - group.index());
+            let (b, out) = (x.block(.., ..cols)?, out.block(.., ..cols)?);
+            group.all_gather_matmul(&x, &b, (group.index() == 0).then_some(&bias), &out, Split::Rows)
+        },
+        &["a member with 3 columns gives `None` for `bias`", "that of rank 0"],
     );
 }

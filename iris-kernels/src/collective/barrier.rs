@@ -51,18 +51,18 @@ impl Group {
     /// or in up to eight labelled `numbers` get an error with both sides, as in the collectives.
     #[track_caller]
     pub fn agree<T: Element>(&self, name: &'static str, numbers: &[(&'static str, usize)]) -> Result<()> {
-        self.agree_and_tell(name, T::SCALAR, numbers, 0)
+        self.agree_and_tell(name, T::SCALAR, numbers, [0; 2])
     }
 
-    /// [`agree`](Self::agree), in which each member also tells the others a word that may differ. Within one host, the
-    /// next kernels find it in [`Members::told_by`].
+    /// [`agree`](Self::agree), in which each member also tells the others two words that may differ. Within one host, the
+    /// next kernels find them in [`Members::told_by`].
     #[track_caller]
     pub(crate) fn agree_and_tell(
         &self,
         name: &'static str,
         element: Scalar,
         numbers: &[(&'static str, usize)],
-        told: u64,
+        told: [u64; 2],
     ) -> Result<()> {
         if numbers.len() > MAX_NUMBERS {
             return Err(refusal(
@@ -88,9 +88,9 @@ impl Local {
     }
 
     #[track_caller]
-    pub(super) fn agree(&self, call: Call, numbers: [u64; MAX_NUMBERS], told: u64) -> Result<()> {
+    pub(super) fn agree(&self, call: Call, numbers: [u64; MAX_NUMBERS], told: [u64; 2]) -> Result<()> {
         self.calls.count(Audience::Members, call.0);
-        agree::launch(&self.stream, 1, self, call.0, numbers, told)
+        agree::launch(&self.stream, 1, self, call.0, numbers, told[0], told[1])
     }
 }
 
@@ -100,7 +100,7 @@ pub(super) fn group_barrier(members: Members) {
 }
 
 #[iris_kernel(level = "trace", skip(members))]
-pub(super) fn agree(members: Members, call: u64, numbers: Numbers, told: u64) {
+pub(super) fn agree(members: Members, call: u64, numbers: Numbers, first_told: u64, second_told: u64) {
     let channel = Channel::open(members);
     let own = channel.scratch::<u64>(members.index, MAX_NUMBERS);
     own[0] = numbers.a;
@@ -111,19 +111,22 @@ pub(super) fn agree(members: Members, call: u64, numbers: Numbers, told: u64) {
     own[5] = numbers.f;
     own[6] = numbers.g;
     own[7] = numbers.h;
-    channel.told(members.index)[0] = told;
+    channel.told(members.index)[0] = first_told;
+    channel.told(members.index)[1] = second_told;
     for step in 1..members.size {
         let member = members.after(step);
-        let outbox = channel.outbox::<u64>(member, MAX_NUMBERS + 1);
+        let outbox = channel.outbox::<u64>(member, MAX_NUMBERS + 2);
         copy(own.tile::<MAX_NUMBERS>(0), outbox.tile::<MAX_NUMBERS>(0));
-        outbox[MAX_NUMBERS] = told;
+        outbox[MAX_NUMBERS] = first_told;
+        outbox[MAX_NUMBERS + 1] = second_told;
         channel.post(member, call);
     }
     for step in 1..members.size {
         let member = members.after(step);
         channel.expect(member, call);
-        let theirs = channel.inbox::<u64>(member, MAX_NUMBERS + 1);
+        let theirs = channel.inbox::<u64>(member, MAX_NUMBERS + 2);
         channel.told(member)[0] = theirs[MAX_NUMBERS];
+        channel.told(member)[1] = theirs[MAX_NUMBERS + 1];
         for index in 0..MAX_NUMBERS {
             channel.require(own[index] == theirs[index], own[index], member, theirs[index]);
         }

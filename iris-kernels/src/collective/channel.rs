@@ -229,11 +229,11 @@ impl Channel {
         self.members.table().local().slice(at..at + 1)
     }
 
-    /// The word that `member` told in the latest agreement.
+    /// The two words that `member` told in the latest agreement.
     #[track_caller]
     pub fn told(self, member: usize) -> View<u64> {
         let at = self.link(member) + 3;
-        self.members.table().local().slice(at..at + 1)
+        self.members.table().local().slice(at..at + 2)
     }
 
     fn link(self, member: usize) -> usize {

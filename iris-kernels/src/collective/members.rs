@@ -92,8 +92,8 @@ impl Members {
 
     /// What the member at this place told the others in the group's latest [`agree_and_tell`](super::Group::agree_and_tell).
     #[track_caller]
-    pub(crate) fn told_by(self, member: usize) -> u64 {
-        Channel::first(self).told(member)[0]
+    pub(crate) fn told_by(self, member: usize) -> View<u64> {
+        Channel::first(self).told(member)
     }
 
     /// The place of the member `step` after this one, in a ring. `step` is at most the size.

@@ -1,10 +1,12 @@
 //! The bias of a product that members make together, which only some of them may have.
 //!
-//! In the agreement that starts the call, each member tells the others where its bias is. Kernels read it there.
+//! In the agreement that starts the call, each member tells the others where its bias is, and its length and type. Kernels
+//! read it there.
 
 use iris::lang::{Description, fault_if};
 use iris::prelude::*;
 
+use super::Style;
 use super::tiles::bias_at;
 use crate::collective::Members;
 
@@ -21,9 +23,36 @@ const DIFFERENT_BIASES: Description = Description {
     },
 };
 
-/// What this member tells the others: the offset of `bias` in the heap, in elements. An empty one is none.
-pub(super) fn offset_of<U: Factor>(bias: &Buffer<U>) -> u64 {
-    if bias.is_empty() { NO_BIAS } else { bias.heap_offset() / size_of::<U>() as u64 }
+const NO_ONE_BIAS: Description = Description {
+    name: "biases differ",
+    describe: |[rank, column]| {
+        format!(
+            "ranks disagree: a member gives `None` for `bias`, but in column {column} rank {rank} has another than an \
+             earlier member, so there is no one bias to take; give each member its own, or zeros for none"
+        )
+    },
+};
+
+const UNFIT_BIAS: Description = Description {
+    name: "bias does not fit",
+    describe: |[rank, columns]| {
+        format!(
+            "ranks disagree: a member with {columns} columns gives `None` for `bias`, and cannot take that of rank \
+             {rank}, which has another length or type; give each member its own, or zeros for none"
+        )
+    },
+};
+
+/// What this member tells the others: the offset of `bias` in the heap, in elements, and its [`form`]. An empty one is none.
+pub(super) fn told_of<U: Factor>(bias: &Buffer<U>) -> [u64; 2] {
+    let offset = if bias.is_empty() { NO_BIAS } else { bias.heap_offset() / size_of::<U>() as u64 };
+    [offset, form::<U>(bias.len())]
+}
+
+/// A length and a type as one word.
+#[iris_fn]
+fn form<U: Factor>(len: usize) -> u64 {
+    (len as u64) << 8 | comptime!(U::SCALAR as u64)
 }
 
 /// The biases of all members, each of `len` elements.
@@ -42,8 +71,8 @@ pub(super) fn biases<U: Factor>(members: Members, heap: Symmetric<u128>, len: us
 #[iris_fn]
 impl<U: Factor> Biases<U> {
     /// That of one member. It is empty if the member has none.
-    pub fn of(self, member: usize) -> View<U> {
-        let offset = self.members.told_by(member);
+    fn of(self, member: usize) -> View<U> {
+        let offset = self.members.told_by(member)[0];
         let (start, len) = if offset == NO_BIAS { (0, 0) } else { (offset as usize, self.len) };
         self.heap.on(self.members.rank(member)).slice(start..start + len)
     }
@@ -52,7 +81,7 @@ impl<U: Factor> Biases<U> {
     pub fn exist(self) -> bool {
         let mut exist = false;
         for member in 0..self.members.size() {
-            exist |= self.members.told_by(member) != NO_BIAS;
+            exist |= self.members.told_by(member)[0] != NO_BIAS;
         }
         exist
     }
@@ -67,12 +96,44 @@ impl<U: Factor> Biases<U> {
                 let given = bias_at::<U, N>(bias, col);
                 let are_nans = given.ne(given) & found.ne(found);
                 let differs = given.ne(0.0) & found.ne(0.0) & given.ne(found) & !are_nans;
-                let lane = select(differs, iota::<u32, N>(), u32::MAX).reduce(Reduction::Min);
-                let (rank, column) = (self.members.rank(member).index() as u64, col as u64 + lane as u64);
-                fault_if(lane != u32::MAX, rank, column, DIFFERENT_BIASES);
+                let lane = first_lane(differs);
+                fault_if(lane != u32::MAX, self.rank(member), col as u64 + lane as u64, DIFFERENT_BIASES);
                 found = select(found.eq(0.0), given, found);
             }
         }
         found
     }
+
+    /// What a gather adds to its tile at column `col`: this member's `own` bias, or else the one that the others have. It
+    /// faults if they have several there, or one that does not fit.
+    pub fn of_gather<const N: usize>(self, own: View<U>, col: usize, #[comptime] style: Style) -> View<U> {
+        let mut found = own;
+        if !style.has_bias {
+            for member in 0..self.members.size() {
+                let told = self.members.told_by(member);
+                let fits = told[1] == form::<U>(self.len);
+                fault_if(told[0] != NO_BIAS && !fits, self.rank(member), self.len as u64, UNFIT_BIAS);
+                if told[0] != NO_BIAS && fits {
+                    let bias = self.of(member);
+                    if !found.is_empty() {
+                        let (given, earlier) = (bias_at::<U, N>(bias, col), bias_at::<U, N>(found, col));
+                        let lane = first_lane(given.ne(earlier) & !(given.ne(given) & earlier.ne(earlier)));
+                        fault_if(lane != u32::MAX, self.rank(member), col as u64 + lane as u64, NO_ONE_BIAS);
+                    }
+                    found = bias;
+                }
+            }
+        }
+        found
+    }
+
+    fn rank(self, member: usize) -> u64 {
+        self.members.rank(member).index() as u64
+    }
+}
+
+/// The first lane that is set, or `u32::MAX`.
+#[iris_fn]
+fn first_lane<const N: usize>(lanes: Tile<bool, N>) -> u32 {
+    select(lanes, iota::<u32, N>(), u32::MAX).reduce(Reduction::Min)
 }

@@ -8,7 +8,7 @@ use iris::kernel::Queue;
 use iris::log::entry;
 use iris::prelude::*;
 
-use super::bias::offset_of;
+use super::bias::told_of;
 use super::operands::{Operand, Operands, bias_or_empty, size};
 use super::shallow::{self, Part, Posting};
 use super::tiling::{Tiling, with_tile};
@@ -168,6 +168,8 @@ impl Group {
     /// Sets each member's `out` to the product of the matrix whose shares are the members' `a`, and its own `b`.
     ///
     /// Members must give the same `a`, whose shares are read where they are. They may differ in the columns of `b`.
+    ///
+    /// A member that gives `None` for `bias` takes the others'. It is an error if theirs differ, or do not fit its columns.
     #[entry(module = Collective, source = self.stream(), fields(replica_groups = self.replica_groups()))]
     pub fn all_gather_matmul<T: Factor, U: Factor>(
         &self,
@@ -191,8 +193,9 @@ impl Group {
             }
         })?;
         let bias = &bias_or_empty(bias, out)?;
-        self.agree::<T>(
+        self.agree_and_tell(
             operands.operation,
+            T::SCALAR,
             &[
                 ("rows", rows),
                 ("rows of b", depth),
@@ -200,6 +203,7 @@ impl Group {
                 ("heap offset of a", a.heap_offset() as usize),
                 ("row stride of a", a.row_stride()),
             ],
+            told_of(bias),
         )?;
         let (stream, shares) = (self.stream(), if split == Split::Rows { self.size() } else { 1 });
         let (tiling, style) = self.plan(stream.threads(), [part[0], cols], shares, !bias.is_empty(), out);
@@ -207,21 +211,37 @@ impl Group {
             let grid = [part[0].div_ceil(M) * cols.div_ceil(N), shares];
             match split {
                 Split::Rows => gather::all_gather_rows_matmul::launch::<T, U, M, N, K>(
-                    stream, grid, self, a, b, bias, out, style,
+                    stream,
+                    grid,
+                    self,
+                    a,
+                    b,
+                    bias,
+                    self.heap(),
+                    out,
+                    style,
                 ),
                 Split::Columns => gather::all_gather_columns_matmul::launch::<T, U, M, N, K>(
-                    stream, grid, self, a, b, bias, out, style,
+                    stream,
+                    grid,
+                    self,
+                    a,
+                    b,
+                    bias,
+                    self.heap(),
+                    out,
+                    style,
                 ),
             }
         })?;
-        // Peers may still be reading `a`.
+        // Peers may still be reading `a` and `bias`.
         self.barrier()
     }
 
     /// Sets every member's `out` to the matrix whose shares are the members' `a × b`.
     ///
     /// Members must give the same `out`. `bias` has an element for each column of this member's `b`, and goes to this
-    /// member's share. If the shares are of rows, a member that gives `None` takes the first member's.
+    /// member's share. `None` is as in [`all_gather_matmul`](Self::all_gather_matmul).
     #[entry(module = Collective, source = self.stream(), fields(replica_groups = self.replica_groups()))]
     pub fn matmul_all_gather<T: Factor, U: Factor>(
         &self,
@@ -240,11 +260,13 @@ impl Group {
         operands.require(Operand::A, [rows, depth], &reason)?;
         operands.require(Operand::B, [depth, cols], &reason)?;
         operands.check_rest()?;
-        let takes_first_bias = split == Split::Rows && bias.is_none() && self.index() > 0;
-        bundle::include_product(self.stream().device(), true, &|tiling, style| {
+        bundle::include_product(self.stream().device(), bias.is_some(), &|tiling, style| {
             with_tile!(tiling, gather::matmul_all_gather::kernel::<T, U, M, N, K>(style))
         })?;
-        let bias = &bias_or_empty(bias, out)?;
+        let own = &split.cut(out, self.share(whole[split.axis()]))?;
+        let [rows, cols] = size(own);
+        let bias = bias_or_empty(bias, out)?;
+        let bias = &bias.slice(..bias.len().min(cols))?;
         self.agree_and_tell(
             operands.operation,
             U::SCALAR,
@@ -255,14 +277,10 @@ impl Group {
                 ("heap offset of out", out.heap_offset() as usize),
                 ("row stride of out", out.row_stride()),
             ],
-            offset_of(bias),
+            told_of(bias),
         )?;
-        let has_bias = takes_first_bias || !bias.is_empty();
-        let (tiling, style) = self.plan(self.stream().threads(), part, 1, has_bias, out);
-        let own = &split.cut(out, self.share(whole[split.axis()]))?;
-        let [rows, cols] = size(own);
+        let (tiling, style) = self.plan(self.stream().threads(), part, 1, !bias.is_empty(), out);
         let (a, b) = (&a.slice_rows(..rows)?, &b.block(.., ..cols)?);
-        let bias = &bias.slice(..bias.len().min(cols))?;
         with_tile!(tiling, {
             let grid = rows.div_ceil(M) * cols.div_ceil(N);
             gather::matmul_all_gather::launch::<T, U, M, N, K>(
@@ -273,7 +291,6 @@ impl Group {
                 b,
                 bias,
                 self.heap(),
-                takes_first_bias,
                 own,
                 style,
             )
@@ -300,7 +317,7 @@ impl Group {
             ("other groups' earlier calls on the workspace", turn.calls_of_others),
         ];
         let numbers = [numbers, &of_any_sum].concat();
-        let agree = || self.agree_and_tell(operation, U::SCALAR, &numbers, offset_of(bias));
+        let agree = || self.agree_and_tell(operation, U::SCALAR, &numbers, told_of(bias));
         // If a peer has put the other group's call last, that call never ends. So compare before waiting for it.
         if turn.follows_another_group {
             agree()?;

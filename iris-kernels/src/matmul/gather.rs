@@ -4,27 +4,28 @@ use iris::prelude::*;
 
 use super::Style;
 use super::bias::biases;
-use super::tiles::{add_product, bias_at, corner, finish, matmul, product, share, store_everywhere};
+use super::tiles::{add_product, bias_at, corner, product, share, store_everywhere};
 use crate::collective::Members;
 
 /// Each program computes one tile of `out`, which is this member's share, and writes it to every member.
 #[iris_kernel]
-#[allow(clippy::too_many_arguments)]
 pub(super) fn matmul_all_gather<T: Factor, U: Factor, const M: usize, const N: usize, const K: usize>(
     members: Members,
     a: Matrix<T>,
     b: Matrix<T>,
     bias: View<U>,
     heap: Symmetric<u128>,
-    takes_first_bias: bool,
     out: SymmetricMatrix<U>,
     #[comptime] style: Style,
 ) {
     let (row, col) = corner::<M, N>(program_id(), out.rows(), out.cols(), style);
     let sum = product::<T, M, N, K>(a, b, row, col);
-    let bias =
-        if style.has_bias && takes_first_bias { biases::<U>(members, heap, b.cols()).of(0) } else { bias };
-    store_everywhere(members, out, row, col, finish::<U, M, N>(sum, bias_at(bias, col), style), style);
+    let bias = biases::<U>(members, heap, b.cols()).of_gather::<N>(bias, col, style);
+    if style.has_bias || !bias.is_empty() {
+        store_everywhere(members, out, row, col, with_bias(sum, bias, col), style);
+    } else {
+        store_everywhere(members, out, row, col, sum.cast::<U>(), style);
+    }
 }
 
 /// Each program computes one tile of the rows that one member's `a` gives, reading them where they are. The grid's
@@ -35,6 +36,7 @@ pub(super) fn all_gather_rows_matmul<T: Factor, U: Factor, const M: usize, const
     a: SymmetricMatrix<T>,
     b: Matrix<T>,
     bias: View<U>,
+    heap: Symmetric<u128>,
     out: Matrix<U>,
     #[comptime] style: Style,
 ) {
@@ -42,7 +44,9 @@ pub(super) fn all_gather_rows_matmul<T: Factor, U: Factor, const M: usize, const
     let out = out.block(share(out.rows(), members.size(), member), 0..out.cols());
     if program_id() < out.rows().div_ceil(M) * out.cols().div_ceil(N) {
         let a = a.on(members.rank(member)).block(0..out.rows(), 0..a.cols());
-        matmul::<T, U, M, N, K>(a, b, bias, out, style);
+        let (row, col) = corner::<M, N>(program_id(), out.rows(), out.cols(), style);
+        let bias = biases::<U>(members, heap, b.cols()).of_gather::<N>(bias, col, style);
+        store_sum(out, row, col, product::<T, M, N, K>(a, b, row, col), bias, style);
     }
 }
 
@@ -60,16 +64,43 @@ pub(super) fn all_gather_columns_matmul<
     a: SymmetricMatrix<T>,
     b: Matrix<T>,
     bias: View<U>,
+    heap: Symmetric<u128>,
     out: Matrix<U>,
     #[comptime] style: Style,
 ) {
     let (row, col) = corner::<M, N>(program_id(), out.rows(), out.cols(), style);
+    let bias = biases::<U>(members, heap, b.cols()).of_gather::<N>(bias, col, style);
     let mut sum = Tile::<f32, M, N>::splat(0.0);
     for member in 0..members.size() {
         let b = b.block(share(b.rows(), members.size(), member), 0..b.cols());
         let a = a.on(members.rank(member)).block(0..a.rows(), 0..b.rows());
         sum = add_product::<T, M, N, K>(sum, a, b, row, col);
     }
-    let tile = finish::<U, M, N>(sum, bias_at(bias, col), style);
-    store(out.tile::<M, N>(row, col).cache(style.store), tile);
+    store_sum(out, row, col, sum, bias, style);
+}
+
+/// Each branch has its own store, so that a sum is finished and stored in one pass.
+#[iris_fn]
+fn store_sum<U: Factor, const M: usize, const N: usize>(
+    out: Matrix<U>,
+    row: usize,
+    col: usize,
+    sum: Tile<f32, M, N>,
+    bias: View<U>,
+    #[comptime] style: Style,
+) {
+    if style.has_bias || !bias.is_empty() {
+        store(out.tile::<M, N>(row, col).cache(style.store), with_bias(sum, bias, col));
+    } else {
+        store(out.tile::<M, N>(row, col).cache(style.store), sum.cast::<U>());
+    }
+}
+
+#[iris_fn]
+fn with_bias<U: Factor, const M: usize, const N: usize>(
+    sum: Tile<f32, M, N>,
+    bias: View<U>,
+    col: usize,
+) -> Tile<U, M, N> {
+    (sum + bias_at::<U, N>(bias, col).broadcast_rows::<M>()).cast()
 }

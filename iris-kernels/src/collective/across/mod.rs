@@ -171,7 +171,7 @@ impl Across {
     ) -> Result<Session<'a>> {
         let (session, Spread { host, hosts, .. }) = (self.session(local, call), &self.spread);
         if local.size > 1 {
-            session.with_neighbours(|| local.agree(call, numbers, 0))?;
+            session.with_neighbours(|| local.agree(call, numbers, [0; 2]))?;
         }
         local.stream.synchronize()?;
         let header: Header = std::array::from_fn(|word| word.checked_sub(1).map_or(call.0, |at| numbers[at]));
@@ -184,7 +184,7 @@ impl Across {
             session.wait([departure])?;
         }
         if local.size > 1 {
-            session.with_neighbours(|| local.agree(call, numbers, 0))?;
+            session.with_neighbours(|| local.agree(call, numbers, [0; 2]))?;
             local.stream.synchronize()?;
         }
         Ok(session)
