@@ -312,6 +312,16 @@ impl TraceMut<'_> {
                 new.reached[axis] = if has_no_padding { size } else { old.reached[axis].max(grown) };
             }
             new.edges = farther(old.edges, [rows, cols]);
+            // A variable that started as a copy of another holds the other's values where no update reaches. So
+            // those lanes still count when it is assigned back.
+            let old = CLOCK.with_borrow(|clock| old.current(clock));
+            for source in old.sources() {
+                let (before, now) = (old.reached_without(source), new.reached_without(source));
+                new.set_reached_without(
+                    source,
+                    [0, 1].map(|axis| if before[axis] == 0 { 0 } else { now[axis] }),
+                );
+            }
         }
         new.variables = [new.variables[0] | own, new.variables[1] & !own];
         new.set_reached_without((0, place), [0; 2]);

@@ -17,12 +17,31 @@ impl Recorder {
             let is_update = self.compare(Comparison::Eq, source.version, held.version);
             if !self.is(is_update, 0) {
                 result = self.updated(old, new, source, is_update);
-                origins.iter_mut().for_each(|origin| origin.is_narrower = false);
+                let earlier = self.origins(old.tile().origins);
+                for origin in &mut origins {
+                    origin.is_narrower = false;
+                    if let Some(earlier) = earlier.iter().find(|earlier| earlier.key() == origin.key()) {
+                        self.keep_as_copy(origin, earlier, is_update);
+                    }
+                }
             }
         }
         origins.retain(|origin| origin.variable != variable);
         origins.push(self.new_version(variable));
         Extent { origins: self.list_origins(origins), ..result.tile() }.with(result.data)
+    }
+
+    /// A variable that started as a copy of another holds the other's values where no update reaches. So those lanes
+    /// still count when it is assigned back.
+    fn keep_as_copy(&mut self, origin: &mut Origin, earlier: &Origin, is_update: Value) {
+        let (none, is_same) =
+            (self.builder.constant(0_u64), self.compare(Comparison::Eq, origin.version, earlier.version));
+        let is_kept = self.and(is_update, is_same);
+        for (reached, before) in origin.reached_by_others.iter_mut().zip(earlier.reached_by_others) {
+            let was_copy = self.compare(Comparison::Eq, before, none);
+            let is_copy = self.and(is_kept, was_copy);
+            *reached = self.choose(is_copy, none, *reached);
+        }
     }
 
     /// `new`, and if `is_update`, `old` in the lanes where `new` is dead and no `mask` has cut `old` off.
