@@ -54,11 +54,10 @@ impl<'c> Emitter<'c> {
     /// number, the odd one is the lower with its last bit set.
     fn integer_to_odd(&self, from: Scalar, x: Val<'c>) -> Val<'c> {
         let magnitude = self.unary(UnaryOp::Abs, from, x);
+        let zeros = self.unary(UnaryOp::LeadingZeros, from, self.or(magnitude, 1));
         // Ones in the places that an `f32` cannot hold.
-        let mut low = self.lshr(magnitude, u64::from(f32::MANTISSA_DIGITS));
-        for level in 0..(8 * from.bytes() - f32::MANTISSA_DIGITS).next_power_of_two().ilog2() {
-            low = self.or(low, self.lshr(low, 1 << level));
-        }
+        let widest = u128::MAX >> (128 - 8 * from.bytes() + f32::MANTISSA_DIGITS);
+        let low = self.lshr(self.const_int(x.get_type(), widest), zeros);
         let carried = self.add(self.and(x, low), low);
         self.cast(from, Scalar::F32, self.and(self.or(x, carried), self.not(low)))
     }
