@@ -23,7 +23,7 @@ impl<'c> Emitter<'c> {
             (Scalar::F64, _) if to.is_half() => self.narrow(to, self.float_to_odd(x)),
             // An integer that an `f32` cannot hold is far past the greatest `f16`.
             (_, Scalar::BF16) if from.is_integer() && from.bytes() >= 4 => {
-                self.narrow(to, self.integer_to_odd(from, x))
+                self.narrow(to, self.integer_for_bf16(from, x))
             }
             _ if to.is_half() => self.narrow(to, self.cast(from, Scalar::F32, x)),
             (Scalar::Ptr, _) => self.cast(Scalar::U64, to, self.address(x)),
@@ -50,16 +50,18 @@ impl<'c> Emitter<'c> {
         self.reinterpret(self.or(towards_zero, is_inexact), self.ty(Scalar::F32))
     }
 
-    /// As [`crate::math::integer_to_odd`]. It works on negative numbers as they are: of the two neighbours of any
-    /// number, the odd one is the lower with its last bit set.
-    fn integer_to_odd(&self, from: Scalar, x: Val<'c>) -> Val<'c> {
-        let magnitude = self.unary(UnaryOp::Abs, from, x);
-        let zeros = self.unary(UnaryOp::LeadingZeros, from, self.or(magnitude, 1));
-        // Ones in the places that an `f32` cannot hold.
-        let widest = u128::MAX >> (128 - 8 * from.bytes() + f32::MANTISSA_DIGITS);
-        let low = self.lshr(self.const_int(x.get_type(), widest), zeros);
-        let carried = self.add(self.and(x, low), low);
-        self.cast(from, Scalar::F32, self.and(self.or(x, carried), self.not(low)))
+    /// An `f32` that rounds to a `bf16` as the integer `x` does. The nearest `f32` is right unless it lies halfway
+    /// between two `bf16`s. It then takes one step towards `x`, if that is not the same number.
+    fn integer_for_bf16(&self, from: Scalar, x: Val<'c>) -> Val<'c> {
+        let nearest = self.cast(from, Scalar::F32, x);
+        let bits = self.reinterpret(nearest, self.int(32));
+        let back = self.cast(Scalar::F32, from, nearest);
+        let [exact, rounded] = [x, back].map(|x| self.unary(UnaryOp::Abs, from, x));
+        let [up, down] =
+            [self.ult(rounded, exact), self.ult(exact, rounded)].map(|step| self.resize(step, 32));
+        let moved = self.sub(self.add(bits, up), down);
+        let is_halfway = self.eq(self.and(bits, 0xffff), 0x8000);
+        self.reinterpret(self.select(is_halfway, moved, bits), self.ty(Scalar::F32))
     }
 
     /// Float to integer. LLVM's saturating intrinsics would go lane by lane on x86.
