@@ -15,7 +15,7 @@ fn shows_devices_tools_and_settings() {
 #[test]
 fn finds_and_runs_the_tools_where_sigchld_is_ignored() {
     let mut command = std::process::Command::new("env");
-    command.args(["--ignore-signal=CHLD", env!("CARGO_BIN_EXE_iris"), "info"]);
+    command.arg("--ignore-signal=CHLD").arg(iris("").get_program()).arg("info");
     assert_mentions(&stdout_of(&mut command), &["libLLVM", "linker"]);
 }
 
