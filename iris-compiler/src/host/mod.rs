@@ -1,8 +1,6 @@
 //! Runs compiled host code.
 
 mod backoff;
-mod clock;
-mod file_limit;
 mod library;
 pub(crate) mod simt;
 
@@ -15,8 +13,7 @@ use crate::abi::Environment;
 use crate::{Compiled, Error, Result, Target};
 pub(crate) use backoff::SPINS;
 pub use backoff::{Backoff, Stall, wait_until};
-pub use clock::{monotonic_ns, running_ns};
-pub use file_limit::check_file_size;
+pub use iris_base::{check_file_size, monotonic_ns, running_ns};
 use library::Library;
 
 /// A kernel that is loaded into this process.
@@ -86,8 +83,11 @@ impl Module {
             } else {
                 static TURN: Mutex<()> = Mutex::new(());
                 let _turn = TURN.lock();
-                let services =
-                    Services { pause: Backoff::pause, clock: clock::estimated_ns, check_stall: Stall::check };
+                let services = Services {
+                    pause: Backoff::pause,
+                    clock: iris_base::estimated_ns,
+                    check_stall: Stall::check,
+                };
                 library.symbol(Services::SYMBOL)?.cast::<Services>().write(services);
                 Entry::Cpu(std::mem::transmute::<*mut c_void, CpuEntry>(address))
             }

@@ -9,9 +9,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, Once, PoisonError};
 
-use iris_compiler::host::check_file_size;
-use iris_compiler::ir::Kernel;
+use iris_base::check_file_size;
 use iris_compiler::{Artifacts, Compiler, Stage, Target};
+use iris_ir::ir::Kernel;
 use serde_json::json;
 
 use crate::log::{self, Origin};
@@ -119,7 +119,7 @@ fn folder_name(kernel: &Kernel) -> String {
 
 #[cfg(test)]
 mod tests {
-    use iris_compiler::ir::{Builder, Location};
+    use iris_ir::ir::{Builder, Location};
 
     use super::*;
 

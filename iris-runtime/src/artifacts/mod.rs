@@ -10,9 +10,9 @@ mod recompiles;
 
 use std::sync::Once;
 
-use iris_compiler::host::check_file_size;
-use iris_compiler::ir::Kernel;
+use iris_base::check_file_size;
 use iris_compiler::{Compiled, Compiler, Provenance, Stage, Target};
+use iris_ir::ir::Kernel;
 
 pub use capture::capture;
 

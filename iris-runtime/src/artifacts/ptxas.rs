@@ -3,8 +3,8 @@
 use std::fs;
 use std::process::{Command, Stdio};
 
+use iris_base::check_file_size;
 use iris_compiler::Target;
-use iris_compiler::host::check_file_size;
 
 /// What the `ptxas` on the `PATH` makes of one kernel.
 pub(super) struct Usage {

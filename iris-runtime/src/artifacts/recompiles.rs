@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::{LazyLock, Mutex, PoisonError};
 
-use iris_compiler::ir::{Kernel, Location};
+use iris_ir::ir::{Kernel, Location};
 
 use crate::log::Origin;
 

@@ -4,7 +4,7 @@
 
 use std::slice;
 
-use iris_compiler::ir::Scalar;
+use iris_ir::ir::Scalar;
 
 use super::{Buffer, Shape};
 use crate::Result;

@@ -72,7 +72,7 @@ impl Rehearsal {
     }
 
     /// The first rank to want a kernel compiles it, and the others wait for that.
-    fn compile_once(&self, ir: &iris_compiler::ir::Kernel) -> Result<(), DeviceError> {
+    fn compile_once(&self, ir: &iris_ir::ir::Kernel) -> Result<(), DeviceError> {
         let path = self.folder.join(Bundle::digest(ir)).with_extension("iris");
         let turn = File::create(path.with_extension("lock")).and_then(|file| file.lock().map(|()| file));
         let _turn = turn.map_err(DeviceError::system("record a kernel for the bundle"))?;

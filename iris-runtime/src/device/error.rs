@@ -6,7 +6,7 @@ use std::{fmt, io};
 
 use bytesize::ByteSize;
 
-use iris_compiler::ir::{Cause, Location};
+use iris_ir::ir::{Cause, Location};
 
 use super::DeviceKind;
 use crate::kernel::Launch;
@@ -76,7 +76,7 @@ pub enum DeviceError {
         /// The likely reason, and the remedy.
         hint: String,
     },
-    /// A grid is past what this GPU can launch. On AMD that is less than [`MAX_GRID`](iris_compiler::abi::MAX_GRID).
+    /// A grid is past what this GPU can launch. On AMD that is less than [`MAX_GRID`](iris_ir::abi::MAX_GRID).
     #[error(
         "cannot launch `{kernel}` on a grid of {grid:?}: the limit is {limit:?}. Give each program more to do"
     )]

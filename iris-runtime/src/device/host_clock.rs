@@ -5,8 +5,8 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use iris_compiler::abi::{HOST_CLOCK_PERIOD_NS, Status};
-use iris_compiler::host::running_ns;
+use iris_base::running_ns;
+use iris_ir::abi::{HOST_CLOCK_PERIOD_NS, Status};
 
 use super::DeviceError;
 use super::error::Result;

@@ -20,12 +20,12 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::thread::ThreadId;
 
-use iris_compiler::abi::Peer;
+use iris_ir::abi::Peer;
 
 /// The version of cudarc that Iris uses.
 pub use cudarc;
 pub use error::{DeviceError, DriverError, Fault};
-pub use iris_compiler::ir::{Cause, Location};
+pub use iris_ir::ir::{Cause, Location};
 
 pub use crate::race::Race;
 pub(crate) use code::Shelf;

@@ -5,9 +5,9 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use iris_compiler::abi::{Environment, Status};
-use iris_compiler::instrument::RING_BYTES;
-use iris_compiler::ir::{Cause, Location};
+use iris_ir::abi::{Environment, Status};
+use iris_ir::instrument::RING_BYTES;
+use iris_ir::ir::{Cause, Location};
 
 use super::code::Code;
 use super::error::{Reason, Result};

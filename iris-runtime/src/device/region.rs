@@ -3,7 +3,7 @@
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
-use iris_compiler::abi::Peer;
+use iris_ir::abi::Peer;
 
 use super::error::Result;
 use super::{Allocator, Backend, Device, DeviceError, lock};

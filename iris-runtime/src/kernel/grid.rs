@@ -1,6 +1,6 @@
 //! How many programs a launch runs.
 
-use iris_compiler::abi::MAX_GRID;
+use iris_ir::abi::MAX_GRID;
 
 use super::KernelError;
 use crate::Result;

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::thread;
 
-use iris_compiler::ir::{Builder, Location};
+use iris_ir::ir::{Builder, Location};
 
 use super::parameter::Supply;
 use super::{Kernel, KernelError, STACK_BYTES};

@@ -11,8 +11,8 @@ use std::any::Any;
 use std::fmt::{self, Debug};
 use std::panic::Location;
 
-use iris_compiler::abi::MAX_GRID;
 use iris_compiler::{Stage, Target, ir};
+use iris_ir::abi::MAX_GRID;
 
 pub use grid::Grid;
 pub use parameter::{Argument, Binding};

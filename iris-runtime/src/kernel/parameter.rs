@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::panic::Location;
 use std::slice;
 
-use iris_compiler::ir::{BinaryOp, Scalar};
+use iris_ir::ir::{BinaryOp, Scalar};
 
 use super::grid::Extents;
 use super::{Kernel, KernelError, Launch, Queue};

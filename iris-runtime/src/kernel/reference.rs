@@ -5,8 +5,8 @@ use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use iris_compiler::abi::Environment;
-use iris_compiler::ir::{Cause, Location};
+use iris_ir::abi::Environment;
+use iris_ir::ir::{Cause, Location};
 
 use super::parameter::Supply;
 use super::spin::SpinLines;

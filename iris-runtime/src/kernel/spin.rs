@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::panic;
 
 use iris_compiler::host::Stall;
-use iris_compiler::ir::{Cause, Location};
+use iris_ir::ir::{Cause, Location};
 
 use super::reference::{self, Program};
 

@@ -5,7 +5,7 @@ use std::panic::Location;
 use std::sync::atomic as native;
 
 use half::{bf16, f16};
-use iris_compiler::ir::{AtomicOp, Op, Ordering, Value};
+use iris_ir::ir::{AtomicOp, Op, Ordering, Value};
 use iris_macros::{iris_fn, primitive};
 
 use super::history::History;

@@ -1,6 +1,6 @@
 //! A barrier across ranks, inside a kernel.
 
-use iris_compiler::abi::MAX_RANKS;
+use iris_ir::abi::MAX_RANKS;
 use iris_macros::{iris_fn, primitive};
 
 use super::signal::{Deadline, poll};

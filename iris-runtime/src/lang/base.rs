@@ -1,6 +1,6 @@
 //! The address of a view, together with the rank whose memory is there.
 
-use iris_compiler::ir::{Cause, Op, Scalar};
+use iris_ir::ir::{Cause, Op, Scalar};
 use iris_macros::{iris_fn, primitive};
 
 use super::check::check;

@@ -2,7 +2,7 @@
 
 use std::panic::Location;
 
-use iris_compiler::ir::{Cause, Comparison, Description, UnaryOp};
+use iris_ir::ir::{Cause, Comparison, Description, UnaryOp};
 use iris_macros::primitive;
 
 use super::Operand;

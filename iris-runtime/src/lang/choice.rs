@@ -1,6 +1,6 @@
 //! Choosing between two operands, lane by lane.
 
-use iris_compiler::ir::Comparison;
+use iris_ir::ir::Comparison;
 use iris_macros::primitive;
 
 use super::history::{Trace, TraceMut};

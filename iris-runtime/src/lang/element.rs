@@ -4,8 +4,8 @@ use std::fmt::{Debug, Display};
 use std::ops::*;
 
 use half::{bf16, f16};
-use iris_compiler::ir::Scalar;
-use iris_compiler::math;
+use iris_ir::ir::Scalar;
+use iris_ir::math;
 
 use sealed::{Arithmetic, Bits, Real, Wide};
 

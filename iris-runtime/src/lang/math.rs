@@ -1,7 +1,7 @@
 //! Functions of a scalar, or of each lane of a tile. They give the same bits on every device.
 
-use iris_compiler::ir::{BinaryOp, Op, UnaryOp};
-use iris_compiler::math;
+use iris_ir::ir::{BinaryOp, Op, UnaryOp};
+use iris_ir::math;
 use iris_macros::{iris_fn, primitive};
 
 use super::markers::{Form, Join, Joined};
@@ -27,12 +27,12 @@ macro_rules! float_functions {
 }
 
 float_functions! {
-    /// e to the power of `x`. [`iris_compiler::math`] states the error.
+    /// e to the power of `x`. [`iris_ir::math`] states the error.
     exp: Exp, math::exp_f32, math::exp_f64;
-    /// The natural logarithm. [`iris_compiler::math`] states the error.
+    /// The natural logarithm. [`iris_ir::math`] states the error.
     #[doc(alias = "log")]
     ln: Log, math::log_f32, math::log_f64;
-    /// The hyperbolic tangent. [`iris_compiler::math`] states the error.
+    /// The hyperbolic tangent. [`iris_ir::math`] states the error.
     tanh: Tanh, math::tanh_f32, math::tanh_f64;
     /// The square root, correctly rounded.
     sqrt: Sqrt, f32::sqrt, f64::sqrt;

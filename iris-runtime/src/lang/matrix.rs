@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use iris_compiler::ir::Cause;
+use iris_ir::ir::Cause;
 use iris_macros::iris_fn;
 
 use super::base::Base;

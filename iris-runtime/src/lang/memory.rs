@@ -3,7 +3,7 @@
 use std::panic::Location;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
 
-use iris_compiler::ir::{BinaryOp, Cause, Comparison, Constant, Op, Scalar};
+use iris_ir::ir::{BinaryOp, Cause, Comparison, Constant, Op, Scalar};
 use iris_macros::primitive;
 
 use super::history::{History, Trace};

@@ -33,7 +33,7 @@ pub use check::fault_if;
 pub use choice::select;
 pub(crate) use element::sealed;
 pub use element::{Element, Float, Integer, Number};
-pub use iris_compiler::ir::{Comparison, Description, LoadCache, Reduction, Scope, StoreCache};
+pub use iris_ir::ir::{Comparison, Description, LoadCache, Reduction, Scope, StoreCache};
 pub use math::{abs, exp, fma, ln, max, maximum, min, minimum, rsqrt, sqrt, tanh};
 pub use matrix::{Matrix, SymmetricMatrix};
 pub use operand::{Broadcast, Operand};

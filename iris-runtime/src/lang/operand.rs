@@ -2,7 +2,7 @@
 
 use std::ops::BitAnd;
 
-use iris_compiler::ir::Shape;
+use iris_ir::ir::Shape;
 
 use super::history::{History, Trace, TraceMut};
 use super::{Element, Tile};

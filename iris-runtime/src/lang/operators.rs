@@ -3,7 +3,7 @@
 use std::ops::*;
 use std::panic::Location;
 
-use iris_compiler::ir::Comparison;
+use iris_ir::ir::Comparison;
 use iris_macros::primitive;
 
 use super::check::division_fault;

@@ -1,7 +1,7 @@
 //! The matrix product of two tiles.
 
 use half::{bf16, f16};
-use iris_compiler::ir::{self, Axis, Comparison, Dot, Op, Permutation, Scalar, Shape, Source, Value};
+use iris_ir::ir::{self, Axis, Comparison, Dot, Op, Permutation, Scalar, Shape, Source, Value};
 use iris_macros::primitive;
 
 use super::history::History;

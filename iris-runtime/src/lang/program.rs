@@ -1,6 +1,6 @@
 //! Where a program is in its grid.
 
-use iris_compiler::ir::{Op, Query, Scalar};
+use iris_ir::ir::{Op, Query, Scalar};
 use iris_macros::{iris_fn, primitive};
 
 use crate::kernel::reference::Program;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use iris_compiler::ir::{Axis, Comparison, Op, Scalar, Shape, Type, Value};
+use iris_ir::ir::{Axis, Comparison, Op, Scalar, Shape, Type, Value};
 use iris_macros::{iris_fn, primitive};
 
 use super::history::Axes;

@@ -1,6 +1,6 @@
 //! Moving lanes: broadcasting and transposing. Each lane's liveness moves with it.
 
-use iris_compiler::ir::{BinaryOp, Op, Permutation, Shape, Value};
+use iris_ir::ir::{BinaryOp, Op, Permutation, Shape, Value};
 use iris_macros::primitive;
 
 use super::history::Axes;

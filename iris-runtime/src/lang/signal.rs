@@ -4,7 +4,7 @@ use std::panic::Location;
 use std::sync::atomic::Ordering;
 
 use iris_compiler::host::Backoff;
-use iris_compiler::ir::{Cause, Description, Op};
+use iris_ir::ir::{Cause, Description, Op};
 use iris_macros::{iris_fn, primitive};
 
 use super::check::check;

@@ -2,8 +2,8 @@
 
 use std::fmt::{self, Debug};
 
-use iris_compiler::abi::MAX_TILE_LANES;
-use iris_compiler::ir::{Axis, Op, Scalar, Shape};
+use iris_ir::abi::MAX_TILE_LANES;
+use iris_ir::ir::{Axis, Op, Scalar, Shape};
 use iris_macros::{iris_fn, primitive};
 
 use super::assigned::Assignment;

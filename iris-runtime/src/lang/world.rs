@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use iris_compiler::ir::{Op, Query, Scalar};
+use iris_ir::ir::{Op, Query, Scalar};
 use iris_macros::{iris_fn, primitive};
 
 use super::program::query;

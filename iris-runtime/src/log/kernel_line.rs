@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use iris_compiler::instrument::{self, Field, Record};
-use iris_compiler::ir::{Builder, Location};
+use iris_ir::instrument::{self, Field, Record};
+use iris_ir::ir::{Builder, Location};
 
 use super::config::Variant;
 use super::ring::{Site, register};

@@ -5,8 +5,8 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::ptr::NonNull;
 use std::sync::{LazyLock, Mutex, PoisonError};
 
-use iris_compiler::instrument::{Probe, Reader, Record, RingMemory, insert_probes};
-use iris_compiler::ir;
+use iris_ir::instrument::{Probe, Reader, Record, RingMemory, insert_probes};
+use iris_ir::ir;
 
 use super::Origin;
 use super::config::Variant;
@@ -88,7 +88,7 @@ unsafe impl Sync for Ring {}
 
 impl Ring {
     /// # Safety
-    /// `memory` must be [`RING_BYTES`](iris_compiler::instrument::RING_BYTES) of zeros, aligned to 16 bytes, and stay
+    /// `memory` must be [`RING_BYTES`](iris_ir::instrument::RING_BYTES) of zeros, aligned to 16 bytes, and stay
     /// mapped until the last call of a method. No other `Ring` may use it.
     pub(crate) unsafe fn new(memory: NonNull<u8>, origin: Origin, clock: DeviceClock) -> Self {
         Self { memory: memory.cast(), origin, clock, state: Mutex::default() }
@@ -189,7 +189,7 @@ fn to_host_time(events: &mut [DeviceEvent], khz: u64, skew: &mut Option<(i64, u6
 
 #[cfg(test)]
 mod tests {
-    use iris_compiler::instrument::Operation;
+    use iris_ir::instrument::Operation;
 
     use super::*;
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use iris_compiler::ir::Scope;
+use iris_ir::ir::Scope;
 
 use super::clock::{Clock, Epoch};
 use super::event::{Kind, Site, Work};

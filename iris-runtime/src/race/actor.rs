@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::panic::Location;
 
-use iris_compiler::ir::{Ordering, Scalar, Scope};
+use iris_ir::ir::{Ordering, Scalar, Scope};
 
 use super::event::{Atomic, Effect, Event, Id, Kind, Step, Word, Work};
 use super::observer::{Observer, Session};

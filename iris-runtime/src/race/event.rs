@@ -5,7 +5,7 @@ use std::fmt;
 use std::ops::Range;
 use std::panic::Location;
 
-use iris_compiler::ir::{Ordering, Scope};
+use iris_ir::ir::{Ordering, Scope};
 use serde::{Deserialize, Serialize};
 
 use crate::Shape;

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use iris_compiler::ir::{Ordering, Scope};
+use iris_ir::ir::{Ordering, Scope};
 
 use super::access::{Access, Now};
 use super::clock::Clock;

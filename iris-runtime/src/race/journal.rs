@@ -10,8 +10,8 @@ use std::os::unix::fs::FileExt;
 use std::thread;
 use std::time::Duration;
 
-use iris_compiler::abi::MAX_RANKS;
-use iris_compiler::host::check_file_size;
+use iris_base::check_file_size;
+use iris_ir::abi::MAX_RANKS;
 use rustix::fs::{FallocateFlags, FlockOperation, MemfdFlags, fallocate, fcntl_lock, fstat, memfd_create};
 use rustix::io::Errno;
 

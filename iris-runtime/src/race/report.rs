@@ -3,7 +3,7 @@
 use std::fmt::{self, Write};
 use std::sync::Arc;
 
-use iris_compiler::ir::Scope;
+use iris_ir::ir::Scope;
 
 use super::access::Access;
 use super::event::{Atomic, Effect, Kind, Space, Work};

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::panic::Location;
 
-use iris_compiler::ir::{Ordering, Scope};
+use iris_ir::ir::{Ordering, Scope};
 
 use super::checker::Checker;
 use super::event::{

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use iris_compiler::ir::{Ordering, Scope};
+use iris_ir::ir::{Ordering, Scope};
 
 use super::access::{Access, Launch, Now, Program};
 use super::clock::{Clock, Epoch};

@@ -8,8 +8,8 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use iris_compiler::passes::Optimize;
 use iris_compiler::{Compiler, Target};
+use iris_ir::passes::Optimize;
 
 pub(crate) use parse::{level as parse_level, timeout as parse_timeout};
 #[doc(hidden)]

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use iris_compiler::Target;
-use iris_compiler::abi::MAX_WORLD_SIZE;
+use iris_ir::abi::MAX_WORLD_SIZE;
 
 use crate::log::{LevelFilter, RankFilter};
 use crate::timeline::AnnotationLevel;

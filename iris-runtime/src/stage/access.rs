@@ -1,6 +1,6 @@
 //! Describes to the IR the memory that a load, a store or an atomic touches.
 
-use iris_compiler::ir::{self, Access, Addressing, Axis, BinaryOp, Op, Scalar, Type};
+use iris_ir::ir::{self, Access, Addressing, Axis, BinaryOp, Op, Scalar, Type};
 
 use super::{Extent, Lanes, Recorder};
 

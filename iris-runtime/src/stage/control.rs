@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use iris_compiler::ir::{Block, Label, LocationId, Op, Type, Value};
+use iris_ir::ir::{Block, Label, LocationId, Op, Type, Value};
 
 use super::lanes::ir_shape;
 use super::origin::Variable;
@@ -135,7 +135,7 @@ impl Recorder {
     }
 
     /// A new value that takes the place, type and name of `value`.
-    fn successor(&mut self, value: Value, shape: Option<iris_compiler::ir::Shape>) -> Value {
+    fn successor(&mut self, value: Value, shape: Option<iris_ir::ir::Shape>) -> Value {
         let ty = Type { scalar: self.builder.scalar_of(value), shape: shape.map(ir_shape) };
         let kernel = &mut self.builder.kernel;
         let successor = kernel.new_value(ty);

@@ -1,6 +1,6 @@
 //! The types whose values can vary at run time.
 
-use iris_compiler::ir::{Constant, Scalar};
+use iris_ir::ir::{Constant, Scalar};
 
 use super::{Assignment, Node, Recorder, refuse_changed_type};
 use crate::lang::Element;

@@ -2,7 +2,7 @@
 
 use std::ops::{Range, RangeInclusive};
 
-use iris_compiler::ir::{BinaryOp, Cause, Comparison, Scalar, Value};
+use iris_ir::ir::{BinaryOp, Cause, Comparison, Scalar, Value};
 
 use super::recorder::quietly;
 use super::{Data, Node, Recorder, Source, with_recorder};

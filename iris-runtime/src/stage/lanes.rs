@@ -1,6 +1,6 @@
 //! A staged scalar or tile, and the bookkeeping of which lanes are live.
 
-use iris_compiler::ir::{Axis, Cause, Comparison, Live, Op, Scalar, Shape, Type, Value};
+use iris_ir::ir::{Axis, Cause, Comparison, Live, Op, Scalar, Shape, Type, Value};
 
 use super::data::Settle;
 use super::origin::Origins;

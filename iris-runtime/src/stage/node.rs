@@ -2,7 +2,7 @@
 
 use std::any::TypeId;
 
-use iris_compiler::ir::{Scalar, Shape, Value};
+use iris_ir::ir::{Scalar, Shape, Value};
 
 use super::origin::{Origin, Origins};
 use super::{Extent, Lanes, Recorder, refuse};

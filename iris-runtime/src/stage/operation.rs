@@ -1,6 +1,6 @@
 //! Records operators, casts and the methods of numbers.
 
-use iris_compiler::ir::{BinaryOp, Cause, Comparison, Constant, Op, Scalar, UnaryOp, Value};
+use iris_ir::ir::{BinaryOp, Cause, Comparison, Constant, Op, Scalar, UnaryOp, Value};
 
 use super::{Computed, Lanes, Recorder, Source, refuse, with_recorder};
 

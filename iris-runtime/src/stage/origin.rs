@@ -4,7 +4,7 @@
 //! a variable takes has a *version*. It is an IR value, since it can depend on the path through the kernel; mostly
 //! it is a constant, and leaves no trace in the code.
 
-use iris_compiler::ir::{Comparison, Value};
+use iris_ir::ir::{Comparison, Value};
 
 use super::{Extent, Recorder};
 use crate::lang::history::Axes;

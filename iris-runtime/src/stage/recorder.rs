@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 use std::panic::{self, AssertUnwindSafe, Location};
 
-use iris_compiler::ir::{self, Builder, Value};
+use iris_ir::ir::{self, Builder, Value};
 
 use super::control::Construct;
 use super::for_loop::Counting;

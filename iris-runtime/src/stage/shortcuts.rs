@@ -2,7 +2,7 @@
 //!
 //! The passes would fold them too. But the front end itself chooses by what is constant, such as a mask that is true.
 
-use iris_compiler::ir::{BinaryOp, Comparison, Constant, Scalar, UnaryOp, Value};
+use iris_ir::ir::{BinaryOp, Comparison, Constant, Scalar, UnaryOp, Value};
 
 use super::Recorder;
 

@@ -1,6 +1,6 @@
 //! Which `usize`s cannot have wrapped below zero. A tile that starts at one needs no check of its start.
 
-use iris_compiler::ir::{Scalar, Value};
+use iris_ir::ir::{Scalar, Value};
 
 use super::{Operation, Recorder};
 

@@ -8,8 +8,8 @@
 
 use std::collections::{HashMap, HashSet};
 
-use iris_compiler::ir::{AtomicOp, Block, Builder, Cause, Inst, Kernel, Label, LoadCache, Location};
-use iris_compiler::ir::{Op, Reduction, Scalar, SpinStep, Value, walk};
+use iris_ir::ir::{AtomicOp, Block, Builder, Cause, Inst, Kernel, Label, LoadCache, Location};
+use iris_ir::ir::{Op, Reduction, Scalar, SpinStep, Value, walk};
 
 use super::Recorder;
 use crate::kernel::spin::SpinLines;

@@ -1,6 +1,6 @@
 //! Records what a variable holds after a tile is assigned to it.
 
-use iris_compiler::ir::{Comparison, Value};
+use iris_ir::ir::{Comparison, Value};
 
 use super::origin::{Origin, Variable};
 use super::{Extent, Lanes, Recorder};

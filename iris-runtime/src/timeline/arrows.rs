@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 use std::io::{self, BufRead};
 
-use iris_compiler::instrument::Operation;
+use iris_ir::instrument::Operation;
 use serde::Deserialize;
 
 use super::export::Json;

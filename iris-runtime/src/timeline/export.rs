@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use iris_compiler::abi::{MAX_RANKS, MAX_WORLD_SIZE};
+use iris_ir::abi::{MAX_RANKS, MAX_WORLD_SIZE};
 use serde::Serialize;
 
 use super::annotation::Annotation;

@@ -12,7 +12,7 @@ use std::io::{self, BufRead, BufReader, Read, Seek};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use iris_compiler::host::check_file_size;
+use iris_base::check_file_size;
 
 use super::{FORMAT_VERSION, lock};
 use crate::log;

@@ -11,8 +11,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
-use iris_compiler::instrument::Operation;
-use iris_compiler::ir::Location;
+use iris_ir::instrument::Operation;
+use iris_ir::ir::Location;
 
 use super::annotation::Annotation;
 use super::export::Exporter;
@@ -49,7 +49,7 @@ pub(crate) struct DeviceEvent {
 
 /// Nanoseconds on the one clock that all processes of a host share.
 pub(crate) fn now() -> u64 {
-    iris_compiler::host::monotonic_ns()
+    iris_base::monotonic_ns()
 }
 
 pub(super) struct Buffer {

@@ -68,7 +68,7 @@ impl<'a> Record<'a> {
         let file = tempfile::NamedTempFile::new_in(self.folder)?;
         let contents = Contents { version: VERSION, question: self.question.clone(), chosen };
         let bytes = serde_json::to_vec_pretty(&contents)?;
-        iris_compiler::host::check_file_size(bytes.len() as u64)?;
+        iris_base::check_file_size(bytes.len() as u64)?;
         fs::write(&file, bytes)?;
         file.persist(self.path())?;
         Ok(())

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytesize::ByteSize;
-use iris_compiler::host::monotonic_ns;
+use iris_base::monotonic_ns;
 use serde::{Deserialize, Serialize};
 
 use super::lineage::Lineage;

@@ -4,8 +4,8 @@ use std::fmt::Display;
 use std::marker::PhantomData;
 use std::time::Duration;
 
-use iris_compiler::abi::warning_after_ns;
-use iris_compiler::host::running_ns;
+use iris_base::running_ns;
+use iris_ir::abi::warning_after_ns;
 
 use crate::log::{self, Origin};
 

@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Duration;
 
-use iris_compiler::abi::MAX_RANKS;
+use iris_ir::abi::MAX_RANKS;
 use serde::{Deserialize, Serialize};
 
 use super::collective::MAX_PAYLOAD;

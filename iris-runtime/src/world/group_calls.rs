@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use iris_compiler::abi::MAX_RANKS;
+use iris_ir::abi::MAX_RANKS;
 
 use super::WorldError;
 use super::health::Health;

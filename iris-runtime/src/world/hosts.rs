@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::hash::Hash;
 
-use iris_compiler::abi::MAX_RANKS;
+use iris_ir::abi::MAX_RANKS;
 
 use super::WorldError;
 use crate::lang::Rank;

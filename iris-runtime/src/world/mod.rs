@@ -40,7 +40,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use iris_compiler::abi::MAX_RANKS;
+use iris_ir::abi::MAX_RANKS;
 
 pub(crate) use collective::{MAX_PAYLOAD, Turn};
 pub(crate) use deadline::Stopwatch;

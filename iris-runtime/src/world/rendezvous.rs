@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::thread;
 use std::time::Duration;
 
-use iris_compiler::abi::MAX_RANKS;
+use iris_ir::abi::MAX_RANKS;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{self, SocketAddrUnix};

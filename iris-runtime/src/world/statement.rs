@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use iris_compiler::ir::Cause;
+use iris_ir::ir::Cause;
 use serde::{Deserialize, Serialize};
 
 use super::control::Bytes;

@@ -190,9 +190,9 @@ impl<'c> Primitives<'c> for Amd<'_, 'c> {
     fn load(&self, address: Val<'c>, bytes: u32, cache: LoadCache) -> Val<'c> {
         let value = self.e.load(word(self.e, bytes), address, bytes);
         let policy = match cache {
-            LoadCache::Default | LoadCache::All => Policy::Cached,
             LoadCache::Global | LoadCache::Streaming => Policy::Streaming,
             LoadCache::Volatile => Policy::Bypass,
+            _ => Policy::Cached,
         };
         self.mark(value.as_instruction_value(), policy);
         value
@@ -200,9 +200,9 @@ impl<'c> Primitives<'c> for Amd<'_, 'c> {
 
     fn store(&self, address: Val<'c>, value: Val<'c>, bytes: u32, cache: StoreCache) {
         let policy = match cache {
-            StoreCache::Default | StoreCache::WriteBack | StoreCache::Global => Policy::Cached,
             StoreCache::Streaming => Policy::Streaming,
             StoreCache::WriteThrough => Policy::Bypass,
+            _ => Policy::Cached,
         };
         self.mark(self.e.store(address, value, bytes), policy);
     }

@@ -134,11 +134,11 @@ impl<'c> Primitives<'c> for Nvidia<'_, 'c> {
     fn load(&self, address: Val<'c>, bytes: u32, cache: LoadCache) -> Val<'c> {
         let (e, ty) = (self.e, word(self.e, bytes));
         let modifier = match cache {
-            LoadCache::Default => return e.load(ty, address, bytes),
             LoadCache::All => ".ca",
             LoadCache::Global => ".cg",
             LoadCache::Streaming => ".cs",
             LoadCache::Volatile => ".cv",
+            _ => return e.load(ty, address, bytes),
         };
         let registers = Registers::holding(bytes);
         let text = format!(
@@ -161,14 +161,14 @@ impl<'c> Primitives<'c> for Nvidia<'_, 'c> {
     fn store(&self, address: Val<'c>, value: Val<'c>, bytes: u32, cache: StoreCache) {
         let e = self.e;
         let modifier = match cache {
-            StoreCache::Default => {
-                e.store(address, value, bytes);
-                return;
-            }
             StoreCache::WriteBack => ".wb",
             StoreCache::Global => ".cg",
             StoreCache::Streaming => ".cs",
             StoreCache::WriteThrough => ".wt",
+            _ => {
+                e.store(address, value, bytes);
+                return;
+            }
         };
         let registers = Registers::holding(bytes);
         let text = format!("st.global{modifier}{} [$0], {};", registers.suffix(), registers.list(1));

@@ -8,7 +8,7 @@ use std::ffi::c_void;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{fmt, ptr};
 
-use iris_compiler::abi::MAX_GRID;
+use iris_ir::abi::MAX_GRID;
 
 use super::driver::{RawFunction, RawLaunch};
 use super::gate::Conflict;

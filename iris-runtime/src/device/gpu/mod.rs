@@ -27,8 +27,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use iris_compiler::Target;
-use iris_compiler::abi::{Environment, Peer};
-use iris_compiler::ir::{self, Op};
+use iris_ir::abi::{Environment, Peer};
+use iris_ir::ir::{self, Op};
 
 pub(super) use detect::is_present;
 pub(super) use probe::reports;

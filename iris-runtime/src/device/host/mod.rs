@@ -15,9 +15,9 @@ use std::sync::{Arc, LazyLock, OnceLock};
 use std::thread;
 use std::time::Instant;
 
-use iris_compiler::abi::{Environment, Peer};
 use iris_compiler::host::Module;
 use iris_compiler::{Compiled, Target};
+use iris_ir::abi::{Environment, Peer};
 use rustix::mm::ProtFlags;
 
 use super::code::{self, KernelTable, Shelf};

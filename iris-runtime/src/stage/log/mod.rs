@@ -5,8 +5,8 @@ mod tile;
 use std::any::type_name;
 use std::fmt;
 
-use iris_compiler::abi::Environment;
-use iris_compiler::instrument::{Field, Record};
+use iris_ir::abi::Environment;
+use iris_ir::instrument::{Field, Record};
 use tracing::level_filters::STATIC_MAX_LEVEL;
 
 use super::recorder::try_recorder;

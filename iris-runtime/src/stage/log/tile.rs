@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use iris_compiler::instrument::{Field, Record, window};
-use iris_compiler::ir::Shape;
+use iris_ir::instrument::{Field, Record, window};
+use iris_ir::ir::Shape;
 
 use super::Loggable;
 use crate::lang::{Element, Operand, Tile};

@@ -8,7 +8,7 @@ mod pmix;
 
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
-use iris_compiler::abi::{MAX_RANKS, MAX_WORLD_SIZE};
+use iris_ir::abi::{MAX_RANKS, MAX_WORLD_SIZE};
 use rustix::net::SocketAddrUnix;
 use serde::{Deserialize, Serialize};
 

@@ -5,7 +5,7 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::time::Duration;
 
-use iris_compiler::abi::MAX_WORLD_SIZE;
+use iris_ir::abi::MAX_WORLD_SIZE;
 use serde::{Deserialize, Serialize};
 
 use super::Fabric;

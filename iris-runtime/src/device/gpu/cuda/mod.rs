@@ -8,8 +8,8 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::sync::LazyLock;
 
-use iris_compiler::abi::MAX_GRID;
 use iris_compiler::{Sm, Target};
+use iris_ir::abi::MAX_GRID;
 
 use super::driver::{
     self, Call, Driver, Identity, IpcHandle, Ordinal, Properties, RawContext, RawMemory, StartError,

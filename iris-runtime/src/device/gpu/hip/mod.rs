@@ -11,8 +11,8 @@ use std::ptr::{self, NonNull};
 use std::sync::LazyLock;
 
 use hip_sys::hiprt::{self as sys, hipDeviceAttribute_t as Attribute};
-use iris_compiler::abi::MAX_GRID;
 use iris_compiler::{Gfx, Target};
+use iris_ir::abi::MAX_GRID;
 
 use super::driver::{
     self, Call, Driver, Identity, IpcHandle, Ordinal, Properties, RawContext, RawMemory, StartError, kfd,

@@ -73,7 +73,7 @@ thread_local! {
 
 /// As [`monotonic_ns`], but up to a few tens of nanoseconds behind, in less than half the time. A traced kernel reads
 /// it twice for each event.
-pub(super) extern "C" fn estimated_ns() -> u64 {
+pub extern "C" fn estimated_ns() -> u64 {
     ESTIMATE.with(|estimate| {
         let latest = estimate.latest.get();
         match ticks().wrapping_sub(latest.ticks) {

@@ -79,9 +79,12 @@ impl Environment {
 pub struct Peer(u64);
 
 impl Peer {
-    pub(crate) const IS_HERE: u64 = 1;
-    pub(crate) const LACKS_ATOMICS: u64 = 2;
-    pub(crate) const FLAGS: u64 = Self::IS_HERE | Self::LACKS_ATOMICS;
+    /// The flag of a peer on this host.
+    pub const IS_HERE: u64 = 1;
+    /// The flag of a peer whose link carries no atomic operations.
+    pub const LACKS_ATOMICS: u64 = 2;
+    /// The mask of both flags.
+    pub const FLAGS: u64 = Self::IS_HERE | Self::LACKS_ATOMICS;
 
     /// A rank of this host, with this [`heap_offset`](Self::heap_offset).
     pub fn at(heap_offset: u64) -> Self {

@@ -334,7 +334,7 @@ impl Reduction {
     }
 
     /// What a dead lane of type `scalar` counts as.
-    pub(crate) fn identity(self, scalar: Scalar) -> Constant {
+    pub fn identity(self, scalar: Scalar) -> Constant {
         let [least, greatest] = Constant::extremes(scalar);
         match self {
             Self::Sum if scalar.is_float() => Constant::rounded(scalar, -0.0),

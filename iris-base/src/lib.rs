@@ -1,0 +1,10 @@
+//! What every layer of Iris shares: the clocks, the wait and the limit on a file's size.
+
+#[cfg(not(all(target_arch = "x86_64", target_os = "linux")))]
+compile_error!("Iris runs on x86-64 Linux only");
+
+mod clock;
+mod file_limit;
+
+pub use clock::{estimated_ns, monotonic_ns, running_ns};
+pub use file_limit::check_file_size;

@@ -1,0 +1,9 @@
+//! The tile IR: its types and operations, its text form, its verifier and its passes.
+//!
+//! It knows nothing of LLVM or of any target's instructions.
+
+pub mod abi;
+pub mod instrument;
+pub mod ir;
+pub mod math;
+pub mod passes;
