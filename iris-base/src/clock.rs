@@ -1,4 +1,4 @@
-//! The clock of host code: `CLOCK_MONOTONIC`, which all processes of a host share.
+//! The clocks of host code. All derive from `CLOCK_MONOTONIC`, which the processes of a host share.
 
 use std::arch::x86_64::_rdtsc;
 use std::cell::Cell;
@@ -9,13 +9,13 @@ use std::sync::LazyLock;
 /// How many ticks of the processor's counter may pass before the system's clock is read again: some 10 µs.
 const HORIZON: u64 = 1 << 15;
 
-/// A reading that took more ticks was interrupted, and says little of what the counter was at that time.
-const LONGEST_READING: u64 = 1 << 10;
+/// A reading of the system's clock that took more ticks was interrupted, so it cannot be paired with the counter.
+const MAX_READING_TICKS: u64 = 1 << 10;
 
 /// The counter's rate is measured over at least this long.
 const BASELINE_NS: u64 = 1_000_000;
 
-/// Its nanoseconds.
+/// The system's monotonic clock, in nanoseconds.
 pub fn monotonic_ns() -> u64 {
     const CLOCK_MONOTONIC: c_int = 1;
     // The C library's, because rustix's own search for the vDSO crashes under valgrind.
@@ -36,7 +36,7 @@ const MAX_STEP_NS: u64 = 250_000_000;
 /// quarter of a second. So a wait must read the clock more often than that.
 pub fn running_ns() -> u64 {
     thread_local! {
-        /// The latest reading of the system's clock, and what this one showed then.
+        /// The latest reading of the system's clock, and the running time at that moment.
         static LATEST: Cell<(u64, u64)> = const { Cell::new((0, 0)) };
     }
     let (now, (then, shown)) = (monotonic_ns(), LATEST.get());
@@ -45,18 +45,21 @@ pub fn running_ns() -> u64 {
     running
 }
 
+/// The system's clock and the processor's counter at one moment.
 #[derive(Clone, Copy)]
 struct Reading {
     ns: u64,
     ticks: u64,
 }
 
+/// What one thread needs to turn the processor's counter into the system's time.
 struct Estimate {
     latest: Cell<Reading>,
-    /// For how many ticks after `latest` the estimate holds: [`HORIZON`], or none.
+    /// For how many ticks after `latest` the estimate holds: [`HORIZON`], or zero.
     horizon: Cell<u64>,
     /// In units of 2^-32.
     ns_per_tick: Cell<u64>,
+    /// Where the next measurement of the counter's rate starts.
     baseline: Cell<Option<Reading>>,
 }
 
@@ -97,7 +100,7 @@ impl Estimate {
         let (is_trusted, before) = (*IS_TRUSTED, ticks());
         let now = Reading { ns: monotonic_ns(), ticks: ticks() };
         self.horizon.set(0);
-        if !is_trusted || now.ticks.wrapping_sub(before) > LONGEST_READING {
+        if !is_trusted || now.ticks.wrapping_sub(before) > MAX_READING_TICKS {
             return now.ns;
         }
         match self.baseline.get() {

@@ -5,6 +5,8 @@ compile_error!("Iris runs on x86-64 Linux only");
 
 mod clock;
 mod file_limit;
+mod wait;
 
 pub use clock::{estimated_ns, monotonic_ns, running_ns};
 pub use file_limit::check_file_size;
+pub use wait::{Deadline, MAX_SLEEP, Pace, Stopwatch, warning_after};
