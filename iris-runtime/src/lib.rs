@@ -3,28 +3,37 @@
 // The macros' paths start with `::iris`.
 extern crate self as iris;
 
+#[path = "../../iris-observe/src/artifacts/mod.rs"]
 pub mod artifacts;
 mod buffer;
 pub mod bundle;
 pub mod compiler;
 mod context;
+#[path = "../../iris-device/src/lib.rs"]
 pub mod device;
 mod encoding;
 mod error;
 mod heap;
+#[path = "../../iris-lang/src/kernel/mod.rs"]
 pub mod kernel;
+#[path = "../../iris-lang/src/lang/mod.rs"]
 pub mod lang;
+#[path = "../../iris-observe/src/log/mod.rs"]
 pub mod log;
 pub mod prelude;
+#[path = "../../iris-race/src/lib.rs"]
 mod race;
 pub mod settings;
 #[doc(hidden)]
+#[path = "../../iris-lang/src/stage/mod.rs"]
 pub mod stage;
 mod stream;
 #[doc(hidden)]
 pub mod testing;
+#[path = "../../iris-observe/src/timeline/mod.rs"]
 pub mod timeline;
 mod tune;
+#[path = "../../iris-world/src/lib.rs"]
 mod world;
 
 pub use buffer::{AsSpan, Buffer, BufferError, ForeignBuffer, KernelBarrier, Shape, SignalBuffer, Span};
