@@ -6,13 +6,14 @@ use std::{fmt, io};
 
 use bytesize::ByteSize;
 
+use iris_base::Failure;
 use iris_ir::ir::{Cause, Location};
 
 use super::DeviceKind;
-use crate::kernel::Launch;
-use crate::stream::programs;
+use crate::executor::programs;
+use iris_lang::kernel::Launch;
 
-pub(crate) type Result<T, E = DeviceError> = std::result::Result<T, E>;
+pub type Result<T, E = DeviceError> = std::result::Result<T, E>;
 
 /// Why waiting programs were told to leave.
 pub(crate) type Reason = Arc<dyn Error + Send + Sync>;
@@ -178,17 +179,23 @@ impl DeviceError {
     }
 
     /// For `map_err`: a system call failed while Iris tried to do `action`.
-    pub(crate) fn system<E: Into<io::Error>>(action: &'static str) -> impl Fn(E) -> Self {
+    pub fn system<E: Into<io::Error>>(action: &'static str) -> impl Fn(E) -> Self {
         move |cause| Self::System { action, cause: Arc::new(cause.into()) }
     }
 }
 
-impl From<DeviceError> for crate::Error {
+impl From<DeviceError> for Failure {
     fn from(error: DeviceError) -> Self {
-        match &error {
-            DeviceError::Aborted(cause) if let Some(cause) = cause.downcast_ref::<Self>() => cause.clone(),
-            _ => Self::Device(error),
+        match error {
+            DeviceError::Aborted(cause) => Self(cause),
+            own => Self::new(own),
         }
+    }
+}
+
+impl From<Failure> for DeviceError {
+    fn from(failure: Failure) -> Self {
+        failure.downcast_ref().cloned().unwrap_or(Self::Aborted(failure.0))
     }
 }
 
@@ -203,6 +210,11 @@ pub struct DriverError {
     pub code: u32,
     /// The driver's own words.
     pub text: String,
+}
+
+/// The error of a `call` that went through cudarc's safe interface.
+pub fn cudarc_error(call: &'static str, error: cudarc::driver::DriverError) -> DeviceError {
+    DeviceError::Driver(DriverError { call, code: error.0 as u32, text: error.to_string() })
 }
 
 /// The first fault on a rank.

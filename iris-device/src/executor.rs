@@ -5,14 +5,14 @@ use std::panic::Location;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::device::DeviceError;
-use crate::kernel::{Kernel, Launch};
+use crate::DeviceError;
 use crate::race::Kind;
+use iris_lang::kernel::{Kernel, Launch};
 
 type Result<T> = std::result::Result<T, DeviceError>;
 
 /// Does one stream's work in order. Faults are not its concern.
-pub(crate) trait Executor: Send + Sync {
+pub trait Executor: Send + Sync {
     /// # Safety
     /// The grid must be neither empty nor past the limit. The arguments must fit the kernel's parameters, and the
     /// memory that they name must stay mapped until the kernel has run.
@@ -70,11 +70,17 @@ pub(crate) trait Executor: Send + Sync {
 }
 
 /// A place in a stream.
-pub(crate) trait Mark: Any + Send + Sync {
+pub trait Mark: Any + Send + Sync {
     fn is_reached(&self) -> Result<bool>;
 
     fn wait(&self) -> Result<()>;
 
     /// The time between two marks that have been reached.
     fn since(&self, earlier: &dyn Mark) -> Result<Duration>;
+}
+
+/// The number of programs in a grid that is within the limit.
+#[inline]
+pub fn programs(grid: [u32; 3]) -> u64 {
+    grid.into_iter().map(u64::from).product()
 }

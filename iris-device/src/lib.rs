@@ -3,51 +3,49 @@
 //! Each rank opens one `Device`. What differs between kinds is behind three traits: `Backend` for the device,
 //! `Mapping` for its memory and `Executor` for its streams.
 
+// The macros' paths start with `::iris`.
+extern crate iris_observe as iris;
+
 mod code;
 mod error;
-
+mod executor;
 mod gpu;
 mod host;
 mod host_clock;
-mod interop;
 mod kind;
 mod monitor;
 mod opaque;
 mod probe;
 mod region;
 
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::ThreadId;
+use std::time::Duration;
 
+use iris_base::{Failure, FirstFailure, Handle, Sharing};
 use iris_ir::abi::Peer;
+use iris_lang::kernel::Kernel;
+use iris_observe::log::{self, History, Origin, Source};
+use iris_race::{self as race, Observer, Race};
 
-/// The version of cudarc that Iris uses.
-pub use cudarc;
-pub use error::{DeviceError, DriverError, Fault};
-pub use iris_ir::ir::{Cause, Location};
-
-pub use crate::race::Race;
-pub(crate) use code::Shelf;
+pub use code::BundleRequest;
+pub use error::{DeviceError, DriverError, Fault, cudarc_error};
+pub use executor::{Executor, Mark, programs};
 pub use kind::{Allocator, DeviceKind};
-pub(crate) use monitor::SharedBlock;
+pub use monitor::SharedBlock;
 pub use probe::{Probe, Report, probe};
-pub(crate) use region::{Handle, Region, Sharing};
+pub use region::{Heaps, Region};
 
-use crate::Settings;
-use crate::bundle::{self, Rehearsal};
-use crate::heap::Heap;
-use crate::kernel::Kernel;
-use crate::log::{History, Origin, Source};
-use crate::race::Observer;
-use crate::stream::{Executor, Mark, Stream};
-use error::{Reason, Result};
+use error::Result;
 use monitor::{Alarm, Monitor};
 use region::Mapping;
 
 /// What a rank opens its device with.
 #[derive(Clone)]
-pub(crate) struct DeviceOptions {
+pub struct DeviceOptions {
     pub kind: DeviceKind,
     pub origin: Origin,
     /// The rank's place among those of its host. It picks the GPU.
@@ -58,14 +56,25 @@ pub(crate) struct DeviceOptions {
     pub process_ranks: usize,
     /// The thread that started them.
     pub starter: ThreadId,
-    pub settings: Settings,
+    /// The threads of the `cpu` device, if not `cores`.
+    pub threads: Option<NonZeroUsize>,
+    /// How long a kernel may wait.
+    pub timeout: Duration,
+    /// The compiler, and the artifacts that are wanted.
+    pub observe: iris_observe::Options,
+    /// A file of kernels that were compiled ahead of time.
+    pub bundle: Option<PathBuf>,
+    /// Set while `iris bundle` collects the program's kernels.
+    pub recorder: Option<&'static BundleRequest>,
+    /// Where the device reports a fault, and learns that the rank has failed for another cause.
+    pub first_failure: Arc<FirstFailure>,
     /// Set on the reference device.
     pub observer: Option<Arc<Observer>>,
 }
 
 /// One rank's device. Clones are the same device.
 #[derive(Clone)]
-pub(crate) struct Device(Arc<Shared>);
+pub struct Device(Arc<Shared>);
 
 struct Shared {
     /// The default stream first. One that its owner dropped stays until it has finished its work.
@@ -76,13 +85,10 @@ struct Shared {
     owner: u64,
     kind: DeviceKind,
     observer: Option<Arc<Observer>>,
+    recorder: Option<&'static BundleRequest>,
     history: History,
     holds_up_host: AtomicBool,
-    /// Whether a call has given the application the failure of this device, or of its world.
-    is_failure_heard: Arc<AtomicBool>,
     on_failure: OnceLock<Box<dyn Fn() + Send + Sync>>,
-    /// For `Stream::barrier`. It is weak because the heap holds the device.
-    heap: OnceLock<Weak<Heap>>,
 }
 
 /// One kind of device, opened for one rank.
@@ -123,9 +129,8 @@ trait Backend: Send + Sync {
 
 impl Device {
     /// Opens exactly the kind asked for, or says why it cannot.
-    pub(crate) fn open(options: DeviceOptions) -> Result<Self> {
-        options.settings.bundle.as_deref().map(bundle::open).transpose()?;
-        let observer = options.observer.clone();
+    pub fn open(options: DeviceOptions) -> Result<Self> {
+        let (observer, recorder) = (options.observer.clone(), options.recorder);
         let backend: Arc<dyn Backend> = match options.kind {
             DeviceKind::Reference | DeviceKind::Cpu | DeviceKind::Simt(_) => {
                 Arc::new(host::Host::open(options)?)
@@ -138,49 +143,40 @@ impl Device {
             executors,
             // SAFETY: it is kept beside the backend, and so does not outlive the monitor.
             alarm: unsafe { backend.monitor().alarm() },
-            kind: Rehearsal::current().map_or(backend.monitor().kind(), Rehearsal::device),
+            kind: recorder.map_or(backend.monitor().kind(), BundleRequest::device),
             backend,
             owner: OPENED.fetch_add(1, Relaxed),
             observer,
+            recorder,
             history: History::default(),
             holds_up_host: AtomicBool::new(false),
-            is_failure_heard: Arc::default(),
             on_failure: OnceLock::new(),
-            heap: OnceLock::new(),
         })))
     }
 
     /// Tells this rank's device from every other of the process.
     #[inline]
-    pub(crate) fn owner(&self) -> u64 {
+    pub fn owner(&self) -> u64 {
         self.0.owner
     }
 
     /// The rank's end of the race checker, on the reference device.
     #[inline]
-    pub(crate) fn observer(&self) -> Option<&Observer> {
+    pub fn observer(&self) -> Option<&Observer> {
         self.0.observer.as_deref()
     }
 
-    pub(crate) fn set_heap(&self, heap: &Arc<Heap>) {
-        self.0.heap.get_or_init(|| Arc::downgrade(heap));
-    }
-
-    pub(crate) fn heap(&self) -> Option<Arc<Heap>> {
-        self.0.heap.get()?.upgrade()
-    }
-
     /// The kind that programs choose their kernels by.
-    pub(crate) fn kind(&self) -> DeviceKind {
+    pub fn kind(&self) -> DeviceKind {
         self.0.kind
     }
 
     /// The hardware, for people: `cpu, 8 threads`.
-    pub(crate) fn name(&self) -> String {
+    pub fn name(&self) -> String {
         self.0.backend.name()
     }
 
-    pub(crate) fn threads(&self) -> usize {
+    pub fn threads(&self) -> usize {
         self.0.backend.threads()
     }
 
@@ -188,17 +184,18 @@ impl Device {
         self.0.backend.monitor()
     }
 
-    /// Another handle to the one default stream.
-    pub(crate) fn default_stream(&self) -> Stream {
-        Stream::new(self.clone(), lock(&self.0.executors)[0].clone())
+    /// The default stream.
+    pub fn default_executor(&self) -> Arc<dyn Executor> {
+        lock(&self.0.executors)[0].clone()
     }
 
     /// Whether any stream but the default one is in use.
-    pub(crate) fn has_other_streams(&self) -> bool {
+    pub fn has_other_streams(&self) -> bool {
         lock(&self.0.executors)[1..].iter().any(|executor| Arc::strong_count(executor) > 1)
     }
 
-    pub(crate) fn new_stream(&self) -> Result<Stream> {
+    /// Another stream.
+    pub fn new_executor(&self) -> Result<Arc<dyn Executor>> {
         // A stream that was dropped is used again, so a loop that makes one each round holds few.
         let is_spare = |executor: &&Arc<dyn Executor>| Arc::strong_count(executor) == 1 && executor.is_idle();
         let spare = lock(&self.0.executors)[1..].iter().find(is_spare).cloned();
@@ -210,21 +207,32 @@ impl Device {
                 executor
             }
         };
-        Ok(Stream::new(self.clone(), executor))
+        Ok(executor)
     }
 
     /// Compiles and loads `kernel`, and returns the most programs of a cooperative launch.
-    pub(crate) fn prepare(&self, kernel: &'static Kernel) -> Result<u64> {
+    pub fn prepare(&self, kernel: &'static Kernel) -> Result<u64> {
         self.0.backend.prepare(kernel)
     }
 
+    /// Whether the lookup of kernels' code records them for `iris bundle`.
+    #[inline]
+    pub fn is_recording(&self) -> bool {
+        self.0.recorder.is_some()
+    }
+
+    /// Puts `kernel` in the bundle that is being recorded, if one is.
+    pub fn include(&self, kernel: &Kernel) -> Result<()> {
+        self.0.recorder.map_or(Ok(()), |recorder| recorder.record(kernel))
+    }
+
     /// Waits for every stream, even after a failure, and then does as [`check`](Self::check).
-    pub(crate) fn synchronize(&self) -> Result<()> {
+    pub fn synchronize(&self) -> Result<()> {
         self.conclude(self.drain_streams())
     }
 
     /// As [`synchronize`](Self::synchronize), where the application will not get the outcome.
-    pub(crate) fn finish(&self) -> Result<()> {
+    pub fn finish(&self) -> Result<()> {
         self.monitor().conclude(self.drain_streams())
     }
 
@@ -240,13 +248,13 @@ impl Device {
     }
 
     /// Makes a synchronising call of `wait`.
-    pub(crate) fn wait_for(&self, wait: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub fn wait_for(&self, wait: impl FnOnce() -> Result<()>) -> Result<()> {
         self.conclude(self.holding_up_host(wait))
     }
 
     /// Runs `work`, which may last as long as a kernel does.
     #[inline(always)]
-    pub(crate) fn holding_up_host<T>(&self, work: impl FnOnce() -> T) -> T {
+    pub fn holding_up_host<T>(&self, work: impl FnOnce() -> T) -> T {
         self.0.holds_up_host.store(true, Relaxed);
         let outcome = work();
         self.0.holds_up_host.store(false, Relaxed);
@@ -254,18 +262,18 @@ impl Device {
     }
 
     /// Whether the last thread to launch or to synchronise is still doing so.
-    pub(crate) fn holds_up_host(&self) -> bool {
+    pub fn holds_up_host(&self) -> bool {
         self.0.holds_up_host.load(Relaxed)
     }
 
     /// Whether a kernel is being compiled for this rank.
-    pub(crate) fn is_compiling(&self) -> bool {
-        self.monitor().compiling.load(Relaxed) > 0
+    pub fn is_compiling(&self) -> bool {
+        self.monitor().code.is_compiling()
     }
 
     /// Whether a program has been in a long wait since the last call. Its log lines then come out, since the next
     /// synchronising call may never end.
-    pub(crate) fn take_long_wait(&self) -> bool {
+    pub fn take_long_wait(&self) -> bool {
         let found = self.monitor().take_long_wait();
         if found {
             self.0.backend.note_long_wait();
@@ -274,104 +282,81 @@ impl Device {
     }
 
     /// Whether a program has been in a wait that deserves a warning, since the last call.
-    pub(crate) fn take_overdue_wait(&self) -> bool {
+    pub fn take_overdue_wait(&self) -> bool {
         self.monitor().take_overdue_wait()
     }
 
     /// The first wait that timed out or was aborted, unless a fault came before it.
-    pub(crate) fn abandoned_wait(&self) -> Option<Arc<Fault>> {
+    pub fn abandoned_wait(&self) -> Option<Arc<Fault>> {
         self.monitor().abandoned_wait()
     }
 
     #[inline]
-    pub(crate) fn history(&self) -> &History {
+    pub fn history(&self) -> &History {
         &self.0.history
     }
 
     /// Whether a kernel has faulted or been told to stop. Until then [`check`](Self::check) succeeds.
     #[inline]
-    pub(crate) fn is_troubled(&self) -> bool {
+    pub fn is_troubled(&self) -> bool {
         self.0.alarm.is_raised()
     }
 
     /// The end of every synchronising call.
-    pub(crate) fn conclude(&self, outcome: Result<()>) -> Result<()> {
+    pub fn conclude(&self, outcome: Result<()>) -> Result<()> {
         self.monitor().conclude(outcome).inspect_err(|_| {
-            self.note_failure_heard();
+            self.monitor().options().first_failure.mark_returned();
             self.0.on_failure.get().into_iter().for_each(|tell| tell());
         })
     }
 
-    /// A call is about to return a failure that is sticky.
-    pub(crate) fn note_failure_heard(&self) {
-        self.0.is_failure_heard.store(true, Relaxed);
-    }
-
-    /// Becomes true when a call returns the failure.
-    pub(crate) fn is_failure_heard(&self) -> Arc<AtomicBool> {
-        self.0.is_failure_heard.clone()
-    }
-
-    /// What made work of this rank's fail, if no call has returned it. A peer's failure counts if it cut a wait short.
-    pub(crate) fn unheard_failure(&self) -> Option<DeviceError> {
-        let failure = self.check().err().filter(|_| !self.0.is_failure_heard.load(Relaxed))?;
-        (!matches!(failure, DeviceError::Aborted(_)) || self.abandoned_wait().is_some()).then_some(failure)
+    /// What made this rank's work fail, if no call has returned it. A peer's failure counts if it cut a wait short.
+    pub fn unreturned_failure(&self) -> Option<Failure> {
+        let failure = self.check().err().filter(|_| !self.monitor().options().first_failure.is_returned())?;
+        (!matches!(failure, DeviceError::Aborted(_)) || self.abandoned_wait().is_some())
+            .then(|| failure.into())
     }
 
     /// Has `tell` called before the application gets a failure, since it may then end the process.
-    pub(crate) fn on_failure(&self, tell: impl Fn() + Send + Sync + 'static) {
+    pub fn on_failure(&self, tell: impl Fn() + Send + Sync + 'static) {
         self.0.on_failure.get_or_init(|| Box::new(tell));
     }
 
     /// The first fault or abort so far. It does not wait, and any thread may poll it.
-    pub(crate) fn check(&self) -> Result<()> {
+    pub fn check(&self) -> Result<()> {
         self.monitor().check()
     }
 
-    /// Makes every waiting program leave, and every synchronising call fail with `cause` unless something failed
-    /// before.
-    pub(crate) fn abort(&self, cause: Reason) {
-        self.monitor().fail(DeviceError::Aborted(cause));
+    /// Makes every waiting program leave. The rank has failed with `cause`, unless it failed before.
+    pub fn abort(&self, cause: Failure) {
+        self.monitor().fail(cause.into());
     }
 
-    /// Makes every waiting program leave. Nothing fails unless there was one, or there comes one.
-    pub(crate) fn interrupt_waits(&self, reason: Reason) {
-        self.monitor().interrupt(reason);
+    /// Makes every waiting program leave. The rank fails only if a program is waiting, or waits later.
+    pub fn interrupt_waits(&self, reason: Box<dyn std::error::Error + Send + Sync>) {
+        self.monitor().interrupt(reason.into());
     }
 
     /// Marks the work queued so far on all streams. It never waits, and allocates nothing if they are idle.
-    pub(crate) fn checkpoint(&self) -> Result<Checkpoint> {
+    pub fn checkpoint(&self) -> Result<Checkpoint> {
         let executors = lock(&self.0.executors);
         let busy = executors.iter().filter(|executor| !executor.is_idle());
         Ok(Checkpoint(busy.map(|executor| executor.clone().checkpoint()).collect::<Result<_>>()?))
     }
 
     /// This rank's heap. With [`Allocator::Fixed`] all of it is committed, and otherwise a first chunk.
-    pub(crate) fn create_region(&self, allocator: Allocator, capacity: u64) -> Result<Region> {
+    pub fn create_region(&self, allocator: Allocator, capacity: u64) -> Result<Region> {
         Region::create(&self.0.backend, allocator, capacity)
     }
 
     /// A peer's heap, from the handle of its first chunk.
-    pub(crate) fn import_region(&self, peer: usize, handle: Handle) -> Result<Region> {
+    pub fn import_region(&self, peer: usize, handle: Handle) -> Result<Region> {
         Region::import(&self.0.backend, peer, handle)
     }
 
     /// Host memory that this device copies to and from at full speed: on a GPU, pinned.
-    pub(crate) fn allocate_host(&self, bytes: usize) -> Result<Box<dyn SharedBlock>> {
+    pub fn allocate_host(&self, bytes: usize) -> Result<Box<dyn SharedBlock>> {
         self.0.backend.allocate_host(bytes)
-    }
-
-    /// Tells kernels the [`Region::address`] of each rank's heap. A rank of another host has none.
-    ///
-    /// # Safety
-    /// No kernel may be queued or running, and the regions must outlive every later one.
-    pub(crate) unsafe fn set_heap_bases(&self, bases: &[Option<u64>]) -> Result<()> {
-        self.monitor().ring().set_heap_bases(bases);
-        let own = bases[self.monitor().rank()].unwrap_or_default();
-        let peer = |base: u64| Peer::at(base.wrapping_sub(own));
-        let peers: Vec<_> = bases.iter().map(|base| base.map(peer).unwrap_or_default()).collect();
-        // SAFETY: the caller's promise is the same, and no world is larger than the table.
-        unsafe { self.0.backend.set_peers(&peers) }
     }
 }
 
@@ -391,15 +376,15 @@ impl Drop for Shared {
 
 /// The work that all of a rank's streams had queued at one moment.
 #[derive(Default)]
-pub(crate) struct Checkpoint(Vec<Arc<dyn Mark>>);
+pub struct Checkpoint(Vec<Arc<dyn Mark>>);
 
 impl Checkpoint {
     /// Whether it has all finished. A device that has failed never gets there.
-    pub(crate) fn is_reached(&self) -> bool {
+    pub fn is_reached(&self) -> bool {
         self.0.iter().all(|mark| mark.is_reached().unwrap_or(false))
     }
 
-    pub(crate) fn wait(&self) -> Result<()> {
+    pub fn wait(&self) -> Result<()> {
         self.0.iter().try_for_each(|mark| mark.wait())
     }
 }

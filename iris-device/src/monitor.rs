@@ -1,28 +1,25 @@
 //! The host's side of what it shares with running kernels: the abort word, the fault and the log ring.
 
 use std::ptr::NonNull;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
 use iris_ir::abi::{Environment, Status};
 use iris_ir::instrument::RING_BYTES;
 use iris_ir::ir::{Cause, Location};
 
-use super::code::Code;
+use super::code::CodeLookup;
 use super::error::{Reason, Result};
 use super::host_clock::HostClock;
-use super::{DeviceError, DeviceKind, DeviceOptions, Fault, lock};
-use crate::bundle::Rehearsal;
-use crate::kernel::{Kernel, ReferenceFault};
+use super::{DeviceError, DeviceKind, DeviceOptions, Fault};
 use crate::log::{self, DeviceClock, Origin, Ring, Source};
-use crate::{Settings, artifacts};
+use iris_lang::kernel::{Kernel, ReferenceFault};
 
 /// The status has the first page to itself.
 const RING_OFFSET: usize = 4096;
 
 /// Zeroed host memory, aligned to a page, that the device maps. A monitor's has [`Monitor::BYTES`].
-pub(crate) trait SharedBlock: Send + Sync {
+pub trait SharedBlock: Send + Sync {
     fn host_address(&self) -> NonNull<u8>;
 
     fn device_address(&self) -> u64;
@@ -45,18 +42,14 @@ impl Alarm {
     }
 }
 
-/// Watches one rank's kernels. The first failure is sticky.
+/// Watches one rank's kernels, and reports their faults into the rank's first failure.
 pub(super) struct Monitor {
     options: DeviceOptions,
     clock_khz: u64,
-    failure: OnceLock<DeviceError>,
     interruption: OnceLock<Reason>,
     /// The reference device's first fault, which the status does not hold.
     reported: OnceLock<Arc<Fault>>,
-    /// Those that could have written the status.
-    kernels: Mutex<Vec<&'static Code>>,
-    /// How many of the rank's threads are compiling a kernel, or waiting for another rank to.
-    pub compiling: AtomicUsize,
+    pub code: CodeLookup,
     ring: Ring,
     /// Only for code that is lowered for a GPU. It comes before the block, which it writes.
     host_clock: Option<HostClock>,
@@ -74,13 +67,11 @@ impl Monitor {
         // after the ring.
         let ring = unsafe { Ring::new(block.host_address().add(RING_OFFSET), options.origin, clock) };
         let mut monitor = Self {
+            code: CodeLookup::new(&options)?,
             options,
             clock_khz,
-            failure: OnceLock::new(),
             interruption: OnceLock::new(),
             reported: OnceLock::new(),
-            compiling: AtomicUsize::new(0),
-            kernels: Mutex::default(),
             ring,
             host_clock: None,
             block,
@@ -99,8 +90,8 @@ impl Monitor {
         Ok(monitor)
     }
 
-    pub(super) fn settings(&self) -> &Settings {
-        &self.options.settings
+    pub(super) fn options(&self) -> &DeviceOptions {
+        &self.options
     }
 
     pub(super) fn kind(&self) -> DeviceKind {
@@ -121,7 +112,7 @@ impl Monitor {
         environment.rank = self.rank() as u64;
         environment.world_size = self.world_size() as u64;
         // Kernels add it to a clock, and scale it to ticks. The limit is 36 years, which also stands for none.
-        environment.timeout_ns = self.settings().timeout.as_nanos().min(1 << 60) as u64;
+        environment.timeout_ns = self.options().timeout.as_nanos().min(1 << 60) as u64;
         environment.clock_khz = self.clock_khz;
         environment.status = self.block.device_address();
         environment.ring = self.block.device_address() + RING_OFFSET as u64;
@@ -162,31 +153,11 @@ impl Monitor {
             .filter(|fault| fault.cause.is_timeout())
     }
 
-    /// Must come before the kernel's first launch, so that its faults can be put into words.
-    pub(super) fn admit(
-        &self,
-        kernel: &'static Kernel,
-        grid: Option<[u32; 3]>,
-        code: Option<&'static Code>,
-    ) -> Result<()> {
-        Rehearsal::current().map_or(Ok(()), |rehearsal| rehearsal.record(kernel))?;
-        artifacts::prepared(
-            self.settings(),
-            self.origin(),
-            kernel.ir(),
-            grid,
-            code.map(|code| &code.compiled),
-        )?;
-        lock(&self.kernels).extend(code);
-        Ok(())
-    }
-
+    /// The rank's first failure. A fault that a kernel has written to the status is reported first.
     pub(super) fn check(&self) -> Result<()> {
-        if let Some(failure) = self.failure.get() {
-            return Err(failure.clone());
-        }
-        self.recorded_fault()
-            .map_or(Ok(()), |fault| Err(self.failure.get_or_init(|| self.blame(fault)).clone()))
+        let first = &self.options.first_failure;
+        let failure = first.get().or_else(|| Some(first.report(self.blame(self.recorded_fault()?).into())));
+        failure.map_or(Ok(()), |failure| Err(failure.clone().into()))
     }
 
     #[inline]
@@ -207,7 +178,7 @@ impl Monitor {
     /// Ends this rank's waits. An earlier fault remains the cause.
     pub(super) fn fail(&self, error: DeviceError) {
         if self.check().is_ok() {
-            self.failure.get_or_init(|| error);
+            self.options.first_failure.report(error.into());
         }
         self.status().abort.store(1, Release);
     }
@@ -223,11 +194,7 @@ impl Monitor {
     #[cold]
     fn describe(&self, site: usize) -> Arc<Fault> {
         let status = self.status();
-        let fingerprint = status.kernel.load(Relaxed);
-        let kernel = lock(&self.kernels)
-            .iter()
-            .find(|code| code.compiled.fingerprint == fingerprint)
-            .map(|&code| &*code.ir);
+        let kernel = self.code.ir_of(status.kernel.load(Relaxed));
         let (cause, location) = match kernel.and_then(|ir| Some((ir, ir.faults.get(site)?))) {
             Some((ir, site)) => (site.cause.clone(), ir.locations[site.location.index()].clone()),
             None => {

@@ -3,6 +3,7 @@
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
+pub use iris_base::{Handle, Sharing};
 use iris_ir::abi::Peer;
 
 use super::error::Result;
@@ -13,7 +14,7 @@ use crate::log;
 /// that uses it may still be queued.
 ///
 /// Memory is committed in chunks from the low end. A fixed region is one chunk.
-pub(crate) struct Region {
+pub struct Region {
     mapping: Box<dyn Mapping>,
     allocator: Allocator,
     /// The rank whose heap this is.
@@ -55,35 +56,14 @@ pub(crate) struct Chunk {
 }
 
 impl Chunk {
-    pub(crate) fn end(self) -> u64 {
+    pub fn end(self) -> u64 {
         self.offset + self.length
     }
 }
 
-/// Who will import a chunk.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Sharing {
-    /// Ranks of this process.
-    Threads,
-    /// Other processes of this host.
-    Processes,
-}
-
-/// A chunk on its way to a peer.
-#[derive(Debug)]
-pub(crate) struct Handle {
-    /// At most [`Handle::MAX_BYTES`].
-    pub bytes: Vec<u8>,
-    pub descriptor: Option<OwnedFd>,
-}
-
-impl Handle {
-    pub(crate) const MAX_BYTES: usize = 256;
-}
-
 /// The device's own part of a [`Handle`].
 #[derive(Debug, Default)]
-pub(crate) struct Key {
+pub struct Key {
     pub bytes: Vec<u8>,
     pub descriptor: Option<OwnedFd>,
 }
@@ -133,18 +113,18 @@ impl Region {
     }
 
     /// The device's address of the first byte, aligned to at least 256.
-    pub(crate) fn address(&self) -> u64 {
+    pub fn address(&self) -> u64 {
         self.mapping.address()
     }
 
     /// The bytes that have memory behind them.
-    pub(crate) fn committed(&self) -> u64 {
+    pub fn committed(&self) -> u64 {
         lock(&self.newest).end()
     }
 
     /// Commits one more chunk of this rank's own region, so that at least `total` bytes are committed. It does
     /// nothing if they already are. Ranks that make the same calls get the same chunks.
-    pub(crate) fn grow(&self, total: u64) -> Result<()> {
+    pub fn grow(&self, total: u64) -> Result<()> {
         let monitor = self.backend.monitor();
         if total > self.capacity {
             let cause = format!("the heap reserved {}", bytesize::ByteSize(self.capacity));
@@ -164,7 +144,7 @@ impl Region {
     }
 
     /// What a peer needs to map the newest chunk. The region must live until the peer has done so.
-    pub(crate) fn export(&self, sharing: Sharing) -> Result<Handle> {
+    pub fn export(&self, sharing: Sharing) -> Result<Handle> {
         let header =
             Header { allocator: self.allocator, capacity: self.capacity, chunk: *lock(&self.newest) };
         let key = self.mapping.export(sharing)?;
@@ -180,7 +160,7 @@ impl Region {
     }
 
     /// Maps the chunk by which the peer's region has grown.
-    pub(crate) fn extend(&self, handle: Handle) -> Result<()> {
+    pub fn extend(&self, handle: Handle) -> Result<()> {
         let (header, key) = Header::split(self.owner, handle)?;
         self.map(header, key)
     }
@@ -206,7 +186,7 @@ impl Region {
 
     /// Takes the page faults of a new block now, so that its first transfer runs at full speed. Call it on the
     /// owner's region first.
-    pub(crate) fn warm(&self, offset: u64, length: u64) {
+    pub fn warm(&self, offset: u64, length: u64) {
         let length = length.min(self.committed().saturating_sub(offset));
         if length > 0 {
             self.mapping.warm(Chunk { offset, length });
@@ -214,27 +194,44 @@ impl Region {
     }
 }
 
-impl Device {
-    /// Tells kernels where each rank's heap is, and which of them take no atomic updates from this rank. A rank of
-    /// another host has no region.
+/// The heaps of a host's ranks, as one rank's kernels address them. Dropping it waits for those kernels.
+pub struct Heaps {
+    device: Device,
+    /// Indexed by rank. A rank of another host has none.
+    regions: Vec<Option<Region>>,
+}
+
+impl Heaps {
+    /// Tells kernels where each rank's heap is, and which of them take no atomic updates from this rank.
     ///
     /// # Safety
-    /// As for [`set_heap_bases`](Self::set_heap_bases).
-    pub(crate) unsafe fn set_heaps(&self, regions: &[Option<&Region>]) -> Result<()> {
-        let bases: Vec<_> = regions.iter().map(|region| region.map(Region::address)).collect();
-        // SAFETY: the caller's promise is the same.
-        unsafe { self.set_heap_bases(&bases) }?;
-        if !regions.iter().flatten().any(|region| region.mapping.lacks_atomics()) {
-            return Ok(());
-        }
-        let own = bases[self.monitor().rank()].unwrap_or_default();
+    /// No kernel may be queued or running, and none that uses a region may be launched once this has been dropped.
+    pub unsafe fn install(device: &Device, regions: Vec<Option<Region>>) -> Result<Self> {
+        let bases: Vec<_> = regions.iter().map(|region| region.as_ref().map(Region::address)).collect();
+        device.monitor().ring().set_heap_bases(&bases);
+        let own = bases[device.monitor().rank()].unwrap_or_default();
         let peer = |region: &Region| {
             let peer = Peer::at(region.address().wrapping_sub(own));
             if region.mapping.lacks_atomics() { peer.without_atomics() } else { peer }
         };
-        let peers: Vec<_> = regions.iter().map(|region| region.map(peer).unwrap_or_default()).collect();
+        let peers: Vec<_> =
+            regions.iter().map(|region| region.as_ref().map(peer).unwrap_or_default()).collect();
         // SAFETY: the caller's promise is the same, and no world is larger than the table.
-        unsafe { self.0.backend.set_peers(&peers) }
+        unsafe { device.0.backend.set_peers(&peers) }?;
+        Ok(Self { device: device.clone(), regions })
+    }
+
+    /// The heap of `rank`, which must be on this host.
+    pub fn of(&self, rank: usize) -> &Region {
+        self.regions[rank].as_ref().expect("the rank is on this host")
+    }
+}
+
+impl Drop for Heaps {
+    fn drop(&mut self) {
+        // Nobody is left to end a wait, and no kernel may outlive the regions.
+        self.device.interrupt_waits("the rank dropped its heap".into());
+        let _ = self.device.finish();
     }
 }
 

@@ -7,26 +7,25 @@ use iris_ir::ir::{Ordering, Scalar, Scope};
 
 use super::event::{Atomic, Effect, Event, Id, Kind, Step, Word, Work};
 use super::observer::{Observer, Session};
-use crate::kernel::Launch;
 
 type Caller = &'static Location<'static>;
 
 /// A launch or a copy that its stream is running. Dropping it ends it.
-pub(crate) struct Running<'a> {
+pub struct Running<'a> {
     observer: &'a Observer,
     id: Id,
 }
 
 /// One program of a running launch.
 #[derive(Clone, Copy)]
-pub(crate) struct Actor<'a> {
+pub struct Actor<'a> {
     launch: &'a Running<'a>,
     program: u64,
 }
 
 /// The addresses that one operation touches, all within one view.
 #[derive(Default)]
-pub(crate) struct Footprint {
+pub struct Footprint {
     earlier: Vec<Range<u64>>,
     last: Range<u64>,
 }
@@ -34,7 +33,7 @@ pub(crate) struct Footprint {
 impl Footprint {
     /// It is called for each lane, mostly in debug builds.
     #[inline(always)]
-    pub(crate) fn add(&mut self, address: usize, bytes: usize) {
+    pub fn add(&mut self, address: usize, bytes: usize) {
         if address as u64 != self.last.end {
             self.start_run(address as u64);
         }
@@ -54,19 +53,25 @@ impl Footprint {
 }
 
 impl Observer {
-    pub(crate) fn launch(&self, stream: Id, launch: &Launch<'_>) -> Running<'_> {
-        let ir = launch.kernel.ir();
-        let views = ir.params.iter().zip(launch.args).filter_map(|(param, &address)| {
+    pub fn launch(
+        &self,
+        stream: Id,
+        ir: &'static iris_ir::ir::Kernel,
+        args: &[u64],
+        grid: [u32; 3],
+        caller: &'static std::panic::Location<'static>,
+    ) -> Running<'_> {
+        let views = ir.params.iter().zip(args).filter_map(|(param, &address)| {
             let (param, (space, offset)) = (&ir.values[param.index()], self.locate(address));
             let name = param.name.as_deref()?.split('.').next()?;
             (param.ty == Scalar::Ptr.into() && space.is_heap).then_some((name.into(), offset))
         });
-        let (name, site) = (ir.name.as_str().into(), launch.caller.into());
-        self.begin(stream, Work::Kernel { name, grid: launch.grid, site, views: views.collect() })
+        let (name, site) = (ir.name.as_str().into(), caller.into());
+        self.begin(stream, Work::Kernel { name, grid, site, views: views.collect() })
     }
 
     /// A copy or a fill, which `stream` is making.
-    pub(crate) fn copy(&self, stream: Id, kind: Kind, address: u64, bytes: usize, caller: Caller) {
+    pub fn copy(&self, stream: Id, kind: Kind, address: u64, bytes: usize, caller: Caller) {
         let running = self.begin(stream, Work::Copy);
         running.actor(0).access(kind, Footprint::of(address, bytes as u64), caller);
     }
@@ -79,7 +84,7 @@ impl Observer {
 }
 
 impl Running<'_> {
-    pub(crate) fn actor(&self, program: u64) -> Actor<'_> {
+    pub fn actor(&self, program: u64) -> Actor<'_> {
         Actor { launch: self, program }
     }
 }
@@ -92,19 +97,14 @@ impl Drop for Running<'_> {
 
 impl Actor<'_> {
     /// A plain read or write.
-    pub(crate) fn access(self, kind: Kind, footprint: Footprint, caller: Caller) {
+    pub fn access(self, kind: Kind, footprint: Footprint, caller: Caller) {
         if let Some(event) = self.touch(kind, Word::Unknown, footprint, caller) {
             self.launch.observer.post(event);
         }
     }
 
     /// Makes an atomic operation, which `operate` carries out and notes lane by lane.
-    pub(crate) fn atomic<T>(
-        self,
-        atomic: Atomic,
-        caller: Caller,
-        operate: impl FnOnce(&mut Updates) -> T,
-    ) -> T {
+    pub fn atomic<T>(self, atomic: Atomic, caller: Caller, operate: impl FnOnce(&mut Updates) -> T) -> T {
         self.launch.observer.session(|session| {
             let mut updates = Updates::default();
             let outcome = operate(&mut updates);
@@ -118,7 +118,7 @@ impl Actor<'_> {
     }
 
     /// Ends a wait if the element that `load` reads `satisfies` it, and gives the value that the wait sees.
-    pub(crate) fn end_wait(
+    pub fn end_wait(
         self,
         element: (u64, u64),
         load: &dyn Fn() -> u64,
@@ -134,7 +134,7 @@ impl Actor<'_> {
 
     /// The atomic load of a spin. It gives the values that it may read one by one, the oldest first, so that a spin
     /// that comes late ends as soon as an early one would.
-    pub(crate) fn load_next(
+    pub fn load_next(
         self,
         atomic: Atomic,
         element: (u64, u64),
@@ -166,16 +166,16 @@ impl Actor<'_> {
         value
     }
 
-    pub(crate) fn fence(self, ordering: Ordering, scope: Scope) {
+    pub fn fence(self, ordering: Ordering, scope: Scope) {
         self.launch.observer.post(self.event(Step::Fence(ordering, scope)));
     }
 
-    pub(crate) fn finish(self) {
+    pub fn finish(self) {
         self.launch.observer.post(self.event(Step::Finish));
     }
 
     /// The program has faulted, and will leave accesses out.
-    pub(crate) fn fault(self) {
+    pub fn fault(self) {
         self.launch.observer.post(Event::Fault { rank: self.launch.id.rank });
     }
 
@@ -197,7 +197,7 @@ impl Actor<'_> {
 
 /// What the lanes of an atomic operation did.
 #[derive(Default)]
-pub(crate) struct Updates {
+pub struct Updates {
     pub made: Footprint,
     /// The lanes whose compare-and-swap found another value.
     pub missed: Footprint,
@@ -206,12 +206,12 @@ pub(crate) struct Updates {
 
 impl Updates {
     /// The operation is on a single element.
-    pub(crate) fn changed(&mut self, old: u64, new: u64) {
+    pub fn changed(&mut self, old: u64, new: u64) {
         self.word = Some(Word::Changed { old, new });
     }
 
     /// The operation is a wait's, on its signal.
-    pub(crate) fn took(&mut self, count: u64) {
+    pub fn took(&mut self, count: u64) {
         self.word = Some(Word::Took { count });
     }
 }

@@ -8,8 +8,6 @@ use std::panic::Location;
 use iris_ir::ir::{Ordering, Scope};
 use serde::{Deserialize, Serialize};
 
-use crate::Shape;
-
 #[derive(Serialize, Deserialize)]
 pub(super) enum Event {
     /// A new buffer takes the place of whatever was in its range.
@@ -51,14 +49,14 @@ pub(super) enum Event {
 
 /// Names a stream, a launch or a mark.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct Id {
+pub struct Id {
     pub(super) rank: usize,
     pub(super) number: u64,
 }
 
 /// What has a clock, apart from programs and flags.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) enum Holder {
+pub enum Holder {
     /// All the threads of a rank's host.
     Host(usize),
     Stream(Id),
@@ -79,7 +77,7 @@ pub(super) struct Space {
 
 /// What a report says of a buffer.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Allocation {
+pub struct Allocation {
     /// Its constructor: `zeros::<f32>(1024)`.
     pub(super) name: String,
     pub(super) element_bytes: u64,
@@ -91,29 +89,29 @@ pub(crate) struct Allocation {
 }
 
 impl Allocation {
-    pub(crate) fn of<T>(name: impl fmt::Display, shape: Shape, caller: &'static Location<'static>) -> Self {
-        Self::new(name, shape, size_of::<T>(), caller)
+    pub fn of<T>(name: impl fmt::Display, cols: Option<usize>, caller: &'static Location<'static>) -> Self {
+        Self::new(name, cols, size_of::<T>(), caller)
     }
 
-    pub(crate) fn new(
+    pub fn new(
         name: impl fmt::Display,
-        shape: Shape,
+        cols: Option<usize>,
         element_bytes: usize,
         caller: &'static Location<'static>,
     ) -> Self {
-        let cols = matches!(shape, Shape::Matrix(..)).then_some(shape.cols() as u64);
+        let cols = cols.map(|cols| cols as u64);
         let (name, element_bytes) = (name.to_string(), element_bytes as u64);
         Self { name, element_bytes, cols, is_written: false, site: caller.into() }
     }
 
-    pub(crate) fn written(self) -> Self {
+    pub fn written(self) -> Self {
         Self { is_written: true, ..self }
     }
 }
 
 /// What a stream does in one go.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Work {
+pub enum Work {
     /// A copy to or from the host, or a fill.
     Copy,
     Kernel {
@@ -134,14 +132,14 @@ pub(super) enum Step {
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Kind {
+pub enum Kind {
     Read,
     Write,
     Atomic(Atomic),
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Atomic {
+pub struct Atomic {
     pub effect: Effect,
     #[serde(with = "OrderingDef")]
     pub ordering: Ordering,
@@ -150,7 +148,7 @@ pub(crate) struct Atomic {
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Effect {
+pub enum Effect {
     Load,
     Store,
     Update,
@@ -178,7 +176,7 @@ pub(super) enum Word {
 
 /// A line of source.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Site {
+pub struct Site {
     line: u32,
     file: Cow<'static, str>,
 }

@@ -16,7 +16,7 @@ use rustix::fs::{FallocateFlags, FlockOperation, MemfdFlags, fallocate, fcntl_lo
 use rustix::io::Errno;
 
 use super::event::Event;
-use crate::world::Stopwatch;
+use iris_base::Stopwatch;
 
 const HEADER: u64 = (MAX_RANKS * size_of::<u64>()) as u64;
 

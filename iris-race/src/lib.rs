@@ -22,7 +22,7 @@ mod take;
 mod tests;
 mod thread;
 
-pub(crate) use actor::{Actor, Footprint, Running};
-pub(crate) use event::{Allocation, Atomic, Effect, Holder, Id, Kind};
-pub(crate) use observer::{Mark, Observer, Supervisor};
+pub use actor::{Actor, Footprint, Running};
+pub use event::{Allocation, Atomic, Effect, Holder, Id, Kind};
+pub use observer::{Mark, Observer, Supervisor};
 pub use report::Race;

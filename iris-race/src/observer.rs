@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
@@ -13,16 +14,13 @@ use super::checker::Checker;
 use super::event::{Allocation, Event, Holder, Id, Space};
 use super::journal::Journal;
 use super::report::Race;
-use crate::device::{Handle, Sharing};
-use crate::log::{self, Origin, Source};
-use crate::world::Turn;
-use crate::{DeviceError, Result};
+use iris_observe::log::{self, Origin};
 
 /// How often a process that is busy with other things reads the journal, so that it can be freed.
 const FOLLOW_PERIOD: Duration = Duration::from_millis(50);
 
 /// Tells the checker what one rank does.
-pub(crate) struct Observer {
+pub struct Observer {
     origin: Origin,
     pub(super) rank: usize,
     timeout: Duration,
@@ -37,8 +35,9 @@ pub(crate) struct Observer {
 }
 
 /// The device that a race makes fail.
-pub(crate) trait Supervisor: Send + Sync {
-    fn fail(&self, error: DeviceError);
+pub trait Supervisor: Send + Sync {
+    /// The checker has found a race, or cannot reach the journal that the ranks share.
+    fn fail(&self, finding: io::Result<Race>);
 
     fn has_failed(&self) -> bool;
 }
@@ -59,31 +58,34 @@ pub(super) struct Session<'a> {
 }
 
 /// A clock that is kept for later. It is forgotten when this is dropped.
-pub(crate) struct Mark {
+pub struct Mark {
     pub observer: Arc<Observer>,
     id: Id,
 }
 
 impl Observer {
-    /// Collective.
-    pub(crate) fn join(turn: &mut Turn, timeout: Duration) -> Result<Arc<Self>> {
-        let (origin, rank) = (turn.world.origin(), turn.world.rank());
-        // Ranks of different hosts share no memory, so each host has a checker of its own.
-        let (place, size) = (turn.world.place(), turn.world.host_ranks().len());
-        let (shared, follower) = if size == 1 || turn.world.sharing() == Sharing::Threads {
-            (shared_by_threads(origin.world), None)
-        } else {
-            let cannot_share = DeviceError::system("share the race checker between ranks");
-            let mut file = (place == 0).then(Journal::create).transpose().map_err(&cannot_share)?;
-            let descriptor = file.as_ref().map(|file| file.try_clone()).transpose().map_err(&cannot_share)?;
-            turn.exchange(Handle { bytes: Vec::new(), descriptor }, |_, handle| {
-                file = file.take().or(handle.descriptor);
-                Ok(())
-            })?;
-            let file = file.ok_or_else(|| cannot_share(io::ErrorKind::NotFound.into()))?;
-            let journal = Some(Journal::open(file, place, size));
-            let shared = Arc::new(Mutex::new(Shared { checker: Checker::default(), journal }));
-            (shared.clone(), Some(follow(shared).map_err(cannot_share)?))
+    /// A new journal. One process of a host makes it, and gives it to the others.
+    pub fn create_journal() -> io::Result<OwnedFd> {
+        Journal::create()
+    }
+
+    /// For the rank at `place` among the `size` of its host. Ranks that are processes need the host's `journal`.
+    /// Ranks of different hosts share no memory, so each host has a checker of its own.
+    pub fn new(
+        origin: Origin,
+        place: usize,
+        size: usize,
+        journal: Option<OwnedFd>,
+        timeout: Duration,
+    ) -> io::Result<Arc<Self>> {
+        let rank = origin.rank().unwrap_or_default();
+        let (shared, follower) = match journal {
+            None => (shared_by_threads(origin.world), None),
+            Some(file) => {
+                let journal = Some(Journal::open(file, place, size));
+                let shared = Arc::new(Mutex::new(Shared { checker: Checker::default(), journal }));
+                (shared.clone(), Some(follow(shared)?))
+            }
         };
         let (heaps, ids, supervisor) = (OnceLock::new(), AtomicU64::new(0), OnceLock::new());
         Ok(Arc::new(Self {
@@ -99,56 +101,56 @@ impl Observer {
         }))
     }
 
-    pub(crate) fn set_supervisor(&self, supervisor: Weak<dyn Supervisor>) {
+    pub fn set_supervisor(&self, supervisor: Weak<dyn Supervisor>) {
         self.supervisor.get_or_init(|| supervisor);
     }
 
-    pub(crate) fn set_heaps(&self, heaps: impl Iterator<Item = Range<u64>>) {
+    pub fn set_heaps(&self, heaps: impl Iterator<Item = Range<u64>>) {
         self.heaps.get_or_init(|| heaps.collect());
     }
 
     /// The race that this rank ran into, even if something else had failed before.
-    pub(crate) fn check(&self) -> Result<()> {
-        self.race.get().map_or(Ok(()), |race| Err(DeviceError::Race(race.clone()).into()))
+    pub fn race(&self) -> Option<&Race> {
+        self.race.get()
     }
 
-    pub(crate) fn new_id(&self) -> Id {
+    pub fn new_id(&self) -> Id {
         Id { rank: self.rank, number: self.ids.fetch_add(1, Relaxed) }
     }
 
-    pub(crate) fn host(&self) -> Holder {
+    pub fn host(&self) -> Holder {
         Holder::Host(self.rank)
     }
 
     /// All that `from` has seen happens before what `to` does next.
-    pub(crate) fn order(&self, from: Holder, to: Holder) {
+    pub fn order(&self, from: Holder, to: Holder) {
         self.post(Event::Order { from, to });
     }
 
-    pub(crate) fn mark(self: &Arc<Self>) -> Mark {
+    pub fn mark(self: &Arc<Self>) -> Mark {
         Mark { observer: self.clone(), id: self.new_id() }
     }
 
     /// Whether both are of one world.
-    pub(crate) fn shares_with(&self, other: &Self) -> bool {
+    pub fn shares_with(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.shared, &other.shared)
     }
 
     /// Starts to check this rank's copy of a buffer in the heap.
-    pub(crate) fn allocate(&self, address: u64, bytes: u64, allocation: Allocation) {
+    pub fn allocate(&self, address: u64, bytes: u64, allocation: Allocation) {
         let (space, start) = self.locate(address);
         self.post(Event::Allocate { space, range: start..start.saturating_add(bytes), allocation });
     }
 
     /// As [`allocate`](Self::allocate), for memory that may be anywhere. In the heap it is checked already.
-    pub(crate) fn adopt(&self, address: u64, bytes: u64, allocation: Allocation) {
+    pub fn adopt(&self, address: u64, bytes: u64, allocation: Allocation) {
         if !self.locate(address).0.is_heap {
             self.allocate(address, bytes, allocation);
         }
     }
 
     /// The application may write the buffer at `address` unseen.
-    pub(crate) fn expose(&self, address: u64) {
+    pub fn expose(&self, address: u64) {
         let (space, offset) = self.locate(address);
         self.post(Event::Expose { space, offset });
     }
@@ -188,10 +190,10 @@ impl Observer {
                 // The first failure is often what the race did to somebody's data.
                 log::error!(self.origin, Device, "{race}");
             }
-            self.fail(DeviceError::Race(self.race.get_or_init(|| race).clone()));
+            self.fail(Ok(self.race.get_or_init(|| race).clone()));
         }
         if let Some(trouble) = trouble {
-            self.fail(DeviceError::system("reach the ranks' race checker")(trouble));
+            self.fail(Err(trouble));
         }
         outcome
     }
@@ -200,9 +202,9 @@ impl Observer {
         self.supervisor.get().and_then(Weak::upgrade).is_some_and(|device| device.has_failed())
     }
 
-    fn fail(&self, error: DeviceError) {
+    fn fail(&self, finding: io::Result<Race>) {
         if let Some(device) = self.supervisor.get().and_then(Weak::upgrade) {
-            device.fail(error);
+            device.fail(finding);
         }
     }
 }
@@ -238,7 +240,7 @@ impl Session<'_> {
 }
 
 impl Mark {
-    pub(crate) fn holder(&self) -> Holder {
+    pub fn holder(&self) -> Holder {
         Holder::Mark(self.id)
     }
 }

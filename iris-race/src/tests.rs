@@ -9,7 +9,6 @@ use super::checker::Checker;
 use super::event::{
     Allocation, Atomic, Effect, Event, Holder, Id, Kind, Space, Step, Word, Work, acquires, releases,
 };
-use crate::Shape;
 
 const BYTES: usize = 8;
 const SPACE: Space = Space { rank: 0, is_heap: true };
@@ -91,7 +90,7 @@ fn agree(seed: u64) -> bool {
         (state >> 33) as usize % limit
     };
     let (mut model, mut checker) = (Model::default(), Checker::default());
-    let allocation = Allocation::of::<u8>("bytes", Shape::Vector(BYTES), Location::caller()).written();
+    let allocation = Allocation::of::<u8>("bytes", None, Location::caller()).written();
     let mut post = |event| checker.apply(event).is_err();
     post(Event::Allocate { space: SPACE, range: 0..BYTES as u64, allocation });
     let id = |stream: usize, number: usize| Id { rank: stream / 2, number: number as u64 };

@@ -3,20 +3,15 @@
 //! `iris bundle` runs the program once, and compiles each kernel that it launches or prepares for the target.
 //! `IRIS_BUNDLE` then names the file. Most programs need nothing from this module.
 
-mod lookup;
-mod rehearsal;
+use iris_device::BundleRequest;
 
-pub(crate) use lookup::{code_for, open};
-#[doc(hidden)]
-pub use rehearsal::Rehearsal;
-
-use crate::Result;
-use crate::kernel::Kernel;
+use crate::error::Result;
+use crate::instances::Kernel;
 
 /// Whether `iris bundle` is running this program.
 #[inline]
 pub fn is_recording() -> bool {
-    Rehearsal::current().is_some()
+    BundleRequest::from_env().is_some()
 }
 
 /// Puts `kernel` in the bundle that is being made, though this run does not launch it. Otherwise it does nothing.
@@ -38,5 +33,5 @@ pub fn is_recording() -> bool {
 /// # }
 /// ```
 pub fn include(kernel: &Kernel) -> Result<()> {
-    Ok(Rehearsal::current().map_or(Ok(()), |rehearsal| rehearsal.record(kernel))?)
+    Ok(BundleRequest::from_env().map_or(Ok(()), |request| request.record(&kernel.0))?)
 }

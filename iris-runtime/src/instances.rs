@@ -4,19 +4,41 @@ use std::any::{Any, type_name};
 use std::fmt::{self, Debug};
 use std::iter;
 use std::marker::PhantomData;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Mutex, OnceLock, PoisonError};
-use std::thread;
 
-use iris_ir::ir::{Builder, Location};
+use iris_compiler::{Stage, Target};
+use iris_ir::ir::{self, Location};
+use iris_lang::kernel::{Definition, Function, StagingError};
+use iris_lang::stage::Supply;
+use iris_observe::log::{self, Variant};
+use parking_lot::Mutex;
 
-use super::parameter::Supply;
-use super::{Kernel, KernelError, STACK_BYTES};
-use crate::log::Variant;
-use crate::stage::{Staged, record_kernel};
-use crate::{Result, log};
+use crate::error::{KernelError, Result};
+use crate::settings::Settings;
 
-type Function = Box<dyn Fn(&mut Supply<'_>) + Send + Sync>;
+/// One instantiation of an `#[iris_kernel]` function: its generic arguments and comptime values are fixed.
+/// `NAME::kernel` gives it.
+pub struct Kernel(pub(crate) iris_lang::kernel::Kernel);
+
+impl Kernel {
+    /// What it does, before any pass has run.
+    #[doc(hidden)]
+    pub fn ir(&self) -> &ir::Kernel {
+        self.0.ir()
+    }
+
+    /// Its text at one stage of compiling it for `target`, which need not be present.
+    pub fn dump(&self, target: Target, stage: Stage) -> Result<String> {
+        Ok(Settings::from_env()?.compiler().dump(self.ir(), target, stage).map_err(KernelError::Compile)?)
+    }
+}
+
+impl Debug for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
 
 /// One `static` serves all of a kernel's generic arguments.
 #[doc(hidden)]
@@ -87,28 +109,35 @@ impl Instances {
     ) -> Result<&'static Kernel> {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
 
-        let _adding = self.adding.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut link = &self.first;
-        while let Some(instance) = link.get() {
-            if key.is(&*instance.key) {
-                return Ok(&instance.kernel);
-            }
-            link = &instance.next;
+        let _adding = self.adding.lock();
+        if let Some(instance) = self.instances().find(|instance| key.is(&*instance.key)) {
+            return Ok(&instance.kernel);
         }
         let (location, variant) = (Location { file: self.file.into(), line: self.line }, key.variant());
         let definition = Definition { name: self.name, location, specialization, function };
-        let Staged { ir, needs_cooperation, spins } = definition.stage(variant)?;
-        // Some keys cannot tell that they are the same, such as two that hold a NaN. Their kernels can.
-        let mut instances = iter::successors(self.first.get(), |instance| instance.next.get());
-        let ty = (&*key as &dyn Any).type_id();
-        if let Some(same) = instances.find(|other| {
-            (*other.key).type_id() == ty && other.kernel.variant.0 == variant.0 && other.kernel.ir == ir
-        }) {
-            return Ok(&same.kernel);
-        }
-        let kernel =
-            Kernel { id: COUNT.fetch_add(1, Relaxed), ir, variant, needs_cooperation, spins, definition };
-        Ok(&link.get_or_init(|| Box::new(Instance { key, kernel, next: Link::new() })).kernel)
+        // Some keys never equal themselves, such as one that holds a NaN. The staged IR then shows that it is known.
+        let (ty, mut known) = ((&*key as &dyn Any).type_id(), None);
+        let staged = iris_lang::kernel::Kernel::stage(definition, variant, |ir| {
+            known = self.instances().find(|Instance { key, kernel, .. }| {
+                (**key).type_id() == ty && kernel.0.variant().0 == variant.0 && kernel.ir() == ir
+            });
+            known.is_none().then(|| COUNT.fetch_add(1, Relaxed))
+        });
+        let staged = staged.map_err(|StagingError { kernel, location, cause }| KernelError::Staging {
+            kernel,
+            location,
+            cause,
+        })?;
+        let end = self.instances().last().map_or(&self.first, |last| &last.next);
+        let added = staged.map(|kernel| {
+            &**end.get_or_init(|| Box::new(Instance { key, kernel: Kernel(kernel), next: Link::new() }))
+        });
+        Ok(&added.or(known).expect("a kernel is either new or known").kernel)
+    }
+
+    #[inline]
+    fn instances(&self) -> impl Iterator<Item = &Instance> {
+        iter::successors(self.first.get(), |instance| instance.next.get()).map(|instance| &**instance)
     }
 }
 
@@ -132,38 +161,6 @@ impl<F: Send + Sync + 'static, Values: PartialEq + Send + Sync + 'static> AnyKey
 #[inline]
 fn is_key<K: PartialEq + 'static>(key: &K, other: &dyn Any) -> bool {
     other.downcast_ref() == Some(key)
-}
-
-/// A kernel's function with its generic and comptime arguments fixed.
-pub(super) struct Definition {
-    name: &'static str,
-    location: Location,
-    specialization: Vec<(String, String)>,
-    pub function: Function,
-}
-
-impl Definition {
-    /// Records its IR, with the log lines and probes of `variant`.
-    pub fn stage(&self, Variant(variant): Variant) -> Result<Staged> {
-        let mut builder = Builder::new(self.name, self.location.clone());
-        builder.kernel.specialization = self.specialization.clone();
-        let staged = thread::scope(|scope| {
-            let record = || record_kernel(builder, variant, || (self.function)(&mut { Supply::DUMMIES }));
-            let thread = thread::Builder::new()
-                .name("iris-stage".into())
-                .stack_size(STACK_BYTES)
-                .spawn_scoped(scope, record);
-            let thread = thread
-                .map_err(|error| (self.location.clone(), format!("no thread to stage it on: {error}")))?;
-            thread.join().unwrap_or_else(|payload| std::panic::resume_unwind(payload))
-        });
-        let staged = staged.map_err(|(location, cause)| KernelError::Staging {
-            kernel: self.name,
-            location,
-            cause,
-        })?;
-        Ok(Staged { ir: log::finish_staging(staged.ir, variant), ..staged })
-    }
 }
 
 /// Prints as a type's name, without its module.

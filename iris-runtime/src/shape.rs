@@ -29,8 +29,13 @@ impl Shape {
         cols
     }
 
+    /// The number of columns, if it is a matrix.
+    pub(crate) fn matrix_cols(self) -> Option<usize> {
+        matches!(self, Self::Matrix(..)).then_some(self.cols())
+    }
+
     /// The number of elements, unless it overflows.
-    pub(super) fn checked_len(self) -> Option<usize> {
+    pub(crate) fn checked_len(self) -> Option<usize> {
         self.rows().checked_mul(self.cols())
     }
 }

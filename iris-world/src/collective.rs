@@ -13,11 +13,9 @@ use super::network::{self, LEADER_GRACE};
 use super::operation::MAX_ENCODED;
 use super::{Operation, World, WorldError};
 use crate::Result;
-use crate::device::Device;
-use crate::race::Holder;
 
 /// The most bytes that one rank may give to a host collective.
-pub(crate) const MAX_PAYLOAD: usize = 8 << 20;
+pub const MAX_PAYLOAD: usize = 8 << 20;
 
 /// A few microseconds: enough for a peer on another core, and little to waste when the peer needs this core.
 const SPINS: u32 = 128;
@@ -26,8 +24,8 @@ const SPINS: u32 = 128;
 const YIELD_FOR: Duration = Duration::from_micros(200);
 
 /// The right to make this rank's collective calls, held for all the steps of one call.
-pub(crate) struct Turn<'a> {
-    pub(crate) world: &'a World,
+pub struct Turn<'a> {
+    pub world: &'a World,
     progress: MutexGuard<'a, Progress>,
     /// A rank that may take any time to make this call, until it is known to have made it.
     unhurried: Option<usize>,
@@ -49,7 +47,7 @@ thread_local! {
 
 impl World {
     /// Waits until no other thread of this rank is in a collective call.
-    pub(crate) fn turn(&self) -> Result<Turn<'_>> {
+    pub fn turn(&self) -> Result<Turn<'_>> {
         if HAS_TURN.replace(true) {
             return Err(WorldError::Nested.into());
         }
@@ -72,13 +70,13 @@ impl Drop for Turn<'_> {
 impl Turn<'_> {
     /// Starts this call's deadline only once `rank` has made the call. If that rank is on another host, this rank
     /// cannot see when it does, and leaves the deadline to that host.
-    pub(crate) fn without_deadline_for(mut self, rank: usize) -> Self {
+    pub fn without_deadline_for(mut self, rank: usize) -> Self {
         self.unhurried = Some(rank);
         self
     }
 
     /// Returns when every rank has come here with the same `operation`.
-    pub(crate) fn barrier(&mut self, operation: Operation) -> Result<()> {
+    pub fn barrier(&mut self, operation: Operation) -> Result<()> {
         self.barrier_on_host(operation)?;
         let health = &*self.world.health;
         let Some(fabric) = &health.fabric else { return Ok(()) };
@@ -93,7 +91,7 @@ impl Turn<'_> {
     }
 
     /// As [`barrier`](Self::barrier), and returns each rank's `payload`, in order of rank.
-    pub(crate) fn all_gather(&mut self, operation: Operation, payload: &[u8]) -> Result<Vec<Vec<u8>>> {
+    pub fn all_gather(&mut self, operation: Operation, payload: &[u8]) -> Result<Vec<Vec<u8>>> {
         let World { health, hosts, .. } = self.world;
         let Some(fabric) = &health.fabric else {
             return self.all_gather_on_host(operation, payload);
@@ -111,7 +109,7 @@ impl Turn<'_> {
         let mut gathered = vec![Vec::new(); hosts.world_size()];
         for (rank, part) in (0..hosts.count()).flat_map(|host| hosts.ranks(host)).zip(network::split(&all)) {
             let (length, payload) = part.split_first_chunk().unwrap_or((&[0; _], &[]));
-            let (rank, bytes) = (rank.index(), usize::from_le_bytes(*length));
+            let (rank, bytes) = (*rank, usize::from_le_bytes(*length));
             if bytes > MAX_PAYLOAD {
                 return Err(WorldError::ValueTooLarge { rank, bytes }.into());
             }
@@ -190,9 +188,8 @@ impl Turn<'_> {
             arrived: Cell::new(0),
         };
 
-        let observer = world.health.device.get().and_then(Device::observer);
-        let meeting = Holder::Meeting { is_odd: sequence % 2 == 1 };
-        observer.inspect(|observer| observer.order(observer.host(), meeting));
+        let device = world.health.device.get();
+        device.inspect(|device| device.enter_step(sequence));
 
         let post = world.health.control.post(world.rank, step.sequence);
         post.total.store(total, Relaxed);
@@ -204,7 +201,7 @@ impl Turn<'_> {
 
         step.wait()?;
         world.health.control.wake_sleepers();
-        observer.inspect(|observer| observer.order(meeting, observer.host()));
+        device.inspect(|device| device.leave_step(sequence));
         step.compare()
     }
 }
@@ -230,7 +227,7 @@ impl Step<'_> {
 
     fn is_complete(&self) -> bool {
         let ranks = self.world.host_ranks();
-        while ranks.get(self.arrived.get()).is_some_and(|rank| self.has_arrived(rank.index())) {
+        while ranks.get(self.arrived.get()).is_some_and(|rank| self.has_arrived(*rank)) {
             self.arrived.update(|count| count + 1);
         }
         self.arrived.get() == ranks.len()

@@ -10,7 +10,7 @@ use crate::Result;
 
 impl Turn<'_> {
     /// How many cores this rank can keep busy while its peers do the same. Collective.
-    pub(crate) fn share_of_cores(&mut self) -> Result<usize> {
+    pub fn share_of_cores(&mut self) -> Result<usize> {
         // If the system does not say, all ranks seem to have the same cores.
         let allowed = sched_getaffinity(None).ok();
         let own: Vec<u8> =

@@ -21,11 +21,11 @@ pub(crate) struct Stopwatch {
 }
 
 impl Stopwatch {
-    pub(crate) fn start() -> Self {
+    pub fn start() -> Self {
         Self { start_ns: running_ns(), one_thread: PhantomData }
     }
 
-    pub(crate) fn elapsed(self) -> Duration {
+    pub fn elapsed(self) -> Duration {
         Duration::from_nanos(running_ns() - self.start_ns)
     }
 }

@@ -3,6 +3,7 @@
 use std::io;
 use std::time::Duration;
 
+use iris_base::{Failure, name_ranks};
 use iris_ir::abi::MAX_RANKS;
 use serde::{Deserialize, Serialize};
 
@@ -211,9 +212,15 @@ pub enum WorldError {
     },
 }
 
+impl From<WorldError> for Failure {
+    fn from(error: WorldError) -> Self {
+        Self::new(error)
+    }
+}
+
 impl WorldError {
     /// For `map_err`: a system call failed while Iris tried to do `action`.
-    pub(crate) fn system<E: Into<io::Error>>(action: &'static str) -> impl Fn(E) -> Self {
+    pub fn system<E: Into<io::Error>>(action: &'static str) -> impl Fn(E) -> Self {
         move |cause| Self::System { action: action.into(), cause: cause.into().to_string() }
     }
 
@@ -259,14 +266,4 @@ fn name_circle(ranks: &[usize], calls: &[String]) -> String {
 /// Every rank prints its error, so a report of many lines would come once from each.
 fn headline(message: &str) -> String {
     message.split_once('\n').map_or(message.into(), |(first, _)| format!("{first} (that rank has the rest)"))
-}
-
-/// `rank 2`, or `ranks 0, 1, 4-7`.
-pub(crate) fn name_ranks(ranks: &[usize]) -> String {
-    let runs = ranks.chunk_by(|a, b| a + 1 == *b).flat_map(|run| match run {
-        [first, _, .., last] => vec![format!("{first}-{last}")],
-        short => short.iter().map(usize::to_string).collect(),
-    });
-    let list = runs.collect::<Vec<_>>().join(", ");
-    format!("{} {list}", if ranks.len() == 1 { "rank" } else { "ranks" })
 }

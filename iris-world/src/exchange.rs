@@ -5,22 +5,22 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use super::link::{self, Link};
 use super::{Operation, Turn, WorldError};
-use crate::device::Handle;
 use crate::{Result, log};
+use iris_base::Handle;
 
 impl Turn<'_> {
     /// Calls `import` with each peer on this host and its handle, in order of rank, and returns when all there have done so.
     ///
     /// A barrier stands between each send and its receive, so no rank ever waits on a socket, and the descriptors
     /// in flight stay within the limit on open files.
-    pub(crate) fn exchange(
+    pub fn exchange(
         &mut self,
         own: Handle,
         mut import: impl FnMut(usize, Handle) -> Result<()>,
     ) -> Result<()> {
         let world = self.world;
         let (operation, ranks) = (Operation::new("share_heap"), world.health.control.ranks());
-        let hub = world.host_ranks()[0].index();
+        let hub = world.host_ranks()[0];
         if world.rank != hub {
             self.send(world.rank, &own, hub)?;
         }

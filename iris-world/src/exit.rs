@@ -5,12 +5,10 @@
 
 use std::ffi::{c_int, c_void};
 use std::io::{self, Write};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Once, PoisonError, Weak};
 use std::{process, ptr};
 
 use super::health::Health;
-use crate::Error;
 
 struct Membership {
     health: Weak<Health>,
@@ -21,10 +19,7 @@ struct Membership {
 static MEMBERSHIPS: Mutex<Vec<Membership>> = Mutex::new(Vec::new());
 
 /// A failure that no call had returned when its rank left. A stream that outlives the context may return it yet.
-pub(super) struct Unheard {
-    pub failure: Error,
-    pub is_heard: Arc<AtomicBool>,
-}
+pub(super) type Unheard = Arc<iris_base::FirstFailure>;
 
 /// Each with the id of its process, and its rank.
 static UNHEARD: Mutex<Vec<(u32, usize, Unheard)>> = Mutex::new(Vec::new());
@@ -62,8 +57,9 @@ extern "C" fn check_status(status: c_int, _: *mut c_void) {
     for_each_membership(|health| refuse_success(health.rank, health.unheard_failure()));
     leave_all();
     let all = UNHEARD.lock().unwrap_or_else(PoisonError::into_inner);
-    let first = all.iter().find(|(id, _, unheard)| *id == process::id() && !unheard.is_heard.load(Relaxed));
-    let Some((_, rank, Unheard { failure, .. })) = first.filter(|_| status == 0) else { return };
+    let first = all.iter().find(|(id, _, unheard)| *id == process::id() && !unheard.is_returned());
+    let Some((_, rank, first)) = first.filter(|_| status == 0) else { return };
+    let Some(failure) = first.get() else { return };
     let message = format!(
         "error: rank {rank}: {failure}\nNo call returned this error, so the exit status is 1. End with `ctx.barrier()?` to get it\n"
     );

@@ -9,8 +9,7 @@ use iris_ir::abi::MAX_RANKS;
 
 use super::WorldError;
 use super::health::Health;
-use crate::lang::Rank;
-use crate::{Context, Result, Stream};
+use crate::{Result, World};
 
 /// The most groups that a rank can have at once.
 const MAX_GROUPS: usize = 256;
@@ -63,31 +62,29 @@ pub(super) struct Entry {
 
 /// Who must answer a call with one of their own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Audience {
+pub enum Peers {
     /// Every member of the group.
-    Members,
+    All,
     /// The member at this place.
-    Member(usize),
+    One(usize),
 }
 
-/// The count of a group's calls, from [`Context::group_calls`]. It turns a hang into [`WorldError::Deadlock`].
+/// The count of a group's calls, from [`World::group_calls`]. It turns a hang into [`WorldError::Deadlock`].
 pub struct GroupCalls {
     health: Arc<Health>,
     index: usize,
-    default_stream: Stream,
 }
 
-impl Context {
+impl World {
     /// Starts to count the calls of a group that has just been made, on the default stream: all `members` are on this
     /// host, and call this between the same two collective calls, for one group. `describe` puts a call into words.
-    #[doc(hidden)]
     pub fn group_calls(
         &self,
-        members: &[Rank],
+        members: &[usize],
         describe: fn(u64) -> String,
         uncounted: Uncounted,
     ) -> Result<GroupCalls> {
-        let world = self.world();
+        let world = self;
         let refusal = |problem: String| world.fail(WorldError::Group { problem });
         let place = members.iter().position(|member| *member == self.rank());
         let place = place.ok_or_else(|| refusal("this rank is not a member".into()))?;
@@ -104,24 +101,24 @@ impl Context {
         row.place.store(place, Relaxed);
         row.is_on_default_stream.store(true, Relaxed);
         // One call can make several groups, but they share no member.
-        row.group.store(call << 16 | members[0].index() as u64, Release);
+        row.group.store(call << 16 | members[0] as u64, Release);
         table.used.fetch_max(index + 1, Release);
         let entry = Entry { describe, uncounted: Some(uncounted) };
         match entries.get_mut(index) {
             Some(free) => *free = entry,
             None => entries.push(entry),
         }
-        Ok(GroupCalls { health: world.health.clone(), index, default_stream: self.default_stream().clone() })
+        Ok(GroupCalls { health: world.health.clone(), index })
     }
 }
 
 impl GroupCalls {
     /// Counts a call that this rank is about to queue. One thread at a time may do so.
     #[inline]
-    pub fn count(&self, audience: Audience, call: u64) {
+    pub fn count(&self, audience: Peers, call: u64) {
         let column = match audience {
-            Audience::Members => ALL_MEMBERS,
-            Audience::Member(place) => place,
+            Peers::All => ALL_MEMBERS,
+            Peers::One(place) => place,
         };
         let table = self.table();
         table.note_thread();
@@ -131,8 +128,8 @@ impl GroupCalls {
     }
 
     /// Says where later calls are queued.
-    pub fn set_stream(&self, stream: &Stream) {
-        self.table().rows[self.index].is_on_default_stream.store(*stream == self.default_stream, Release);
+    pub fn set_on_default_stream(&self, is_default: bool) {
+        self.table().rows[self.index].is_on_default_stream.store(is_default, Release);
     }
 
     #[inline]

@@ -6,9 +6,9 @@ use std::{fmt, thread};
 
 use super::Operation;
 use super::control::Control;
-use super::error::name_ranks;
 use super::process::Condition;
 use super::statement::{Activity, Place, Statement};
+use iris_base::name_ranks;
 
 /// How long the ranks have to say where they are. It is less than `iris run` allows after a rank has failed.
 const ANSWER_WITHIN: Duration = Duration::from_millis(800);

@@ -1,6 +1,8 @@
 //! The first cause of a world's failure, and how it spreads.
 
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, Once, OnceLock, PoisonError};
+
+use iris_base::FirstFailure;
 
 use super::WorldError;
 use super::control::Control;
@@ -11,7 +13,7 @@ use super::network::Fabric;
 use super::operation::clip;
 use super::report::Reporter;
 use super::statement::{Activity, Statement};
-use crate::device::{Device, DeviceError};
+use crate::Device;
 use crate::log::{self, Origin};
 use crate::{Error, Result};
 
@@ -24,17 +26,23 @@ pub(super) struct Health {
     pub(super) origin: Origin,
     pub(super) control: Arc<Control>,
     /// Set once the device is open, which is after the ranks have met: they must hear if it does not open.
-    pub(super) device: OnceLock<Device>,
+    pub(super) device: OnceLock<Box<dyn Device>>,
     pub(super) groups: Registry,
     pub(super) reporter: Option<Reporter>,
     /// Set if the world has other hosts.
     pub(super) fabric: Option<Arc<Fabric>>,
-    pub(super) cause: OnceLock<Error>,
+    pub(super) first_failure: Arc<FirstFailure>,
+    /// Runs when the peers are told of the first failure. No call returns the failure before that is done.
+    pub(super) publication: Once,
     /// Whether it has made its statement about a timeout, which is its last. Held while it writes any.
     pub(super) has_answered: Mutex<bool>,
 }
 
 impl Health {
+    pub(super) fn device(&self) -> Option<&dyn Device> {
+        self.device.get().map(|device| &**device)
+    }
+
     /// The first cause, if this rank or any other has failed. For a call that returns it to the application.
     #[inline]
     pub(super) fn check(&self) -> Result<()> {
@@ -44,7 +52,9 @@ impl Health {
     /// As [`check`](Self::check), for Iris's own threads.
     #[inline]
     pub(super) fn first_cause(&self) -> Option<Error> {
-        self.cause.get().cloned().or_else(|| Some(self.end(self.control.first_failure()?.1.into())))
+        let failure =
+            self.first_failure.get().cloned().or_else(|| Some(self.control.first_failure()?.1.into()));
+        failure.map(|failure| self.end(failure))
     }
 
     /// Ends the world if another host has said that it failed.
@@ -56,30 +66,30 @@ impl Health {
 
     /// Ends the world if one of this rank's kernels has faulted.
     pub(super) fn check_device(&self) {
-        if let Some(Err(fault)) = self.device.get().map(Device::check) {
-            self.end(fault.into());
-        }
+        self.device().inspect(|device| device.poll());
+        self.first_failure.get().inspect(|&failure| drop(self.end(failure.clone())));
     }
 
     /// As [`end`](Self::end), for a call that returns the cause to the application.
     #[cold]
     pub(super) fn fail(&self, error: Error) -> Error {
-        self.device.get().inspect(|device| device.note_failure_heard());
+        self.first_failure.mark_returned();
         self.end(error)
     }
 
     /// What made work of this rank's fail, if no call has returned it.
     pub(super) fn unheard_failure(&self) -> Option<Unheard> {
-        let device = self.device.get()?;
-        Some(Unheard { failure: device.unheard_failure()?.into(), is_heard: device.is_failure_heard() })
+        self.device()?.unreturned_failure().map(|_| self.first_failure.clone())
     }
 
     /// Ends the world with `error` unless it has ended already, and returns this rank's first cause.
     #[cold]
     pub(super) fn end(&self, error: Error) -> Error {
-        let cause = self.cause.get_or_init(|| {
-            let (cause, is_first) = self.publish(error);
-            let device = self.device.get().inspect(|device| device.abort(Arc::new(cause.clone())));
+        self.publication.call_once(|| {
+            let device = self.device().inspect(|device| device.poll());
+            let (cause, is_first) = self.publish(self.first_failure.get().unwrap_or(&error).clone());
+            let cause = self.first_failure.report(cause);
+            device.inspect(|device| device.abort(cause.clone()));
             // No thread of this rank gets the error, and so can end the process, before this is done.
             if self.control.has_timed_out() {
                 let has_finished = self.control.has_finished(self.rank);
@@ -91,9 +101,8 @@ impl Health {
                     log::error!(self.origin, World, "{report}");
                 }
             }
-            cause
         });
-        cause.clone()
+        self.first_failure.report(error).clone()
     }
 
     /// Tells the peers of this rank's last calls and, after a timeout, of what it was doing.
@@ -101,7 +110,7 @@ impl Health {
         let mut has_answered = self.has_answered.lock().unwrap_or_else(PoisonError::into_inner);
         if !*has_answered {
             *has_answered = activity.is_some();
-            self.control.statements(self.rank).write(&Statement::of(self.device.get(), activity));
+            self.control.statements(self.rank).write(&Statement::of(self.device(), activity));
         }
     }
 
@@ -118,26 +127,26 @@ impl Health {
 
     /// The application may have turned a kernel's timeout into a panic, or into an error of its own.
     fn is_timeout(&self, error: &Error) -> bool {
-        let fault = self.device.get().map(Device::check);
-        matches!(error, Error::World(WorldError::Timeout { .. } | WorldError::Silent { .. }))
-            || matches!(fault, Some(Err(DeviceError::Fault(fault))) if fault.cause.is_timeout())
+        matches!(error.downcast_ref(), Some(WorldError::Timeout { .. } | WorldError::Silent { .. }))
+            || self.device().is_some_and(Device::has_timed_out)
     }
 
     /// Gives this rank's first cause, and whether it is the world's.
     fn publish(&self, error: Error) -> (Error, bool) {
-        let failure = match &error {
-            Error::World(WorldError::Panicked { rank, message }) => {
+        let failure = match error.downcast_ref() {
+            Some(WorldError::Panicked { rank, message }) => {
                 WorldError::Panicked { rank: *rank, message: clip(message, MAX_MESSAGE).into() }
             }
-            Error::World(failure) if failure.is_about_the_world() => failure.clone(),
-            Error::Device(DeviceError::Interrupted { fault, .. })
-                if let Some(rank) = self.control.first_to_leave() =>
+            Some(failure) if failure.is_about_the_world() => failure.clone(),
+            _ if let Some(device) = self.device().filter(|device| device.is_interruption(&error))
+                && let Some(fault) = device.abandoned_wait()
+                && let Some(rank) = self.control.first_to_leave() =>
             {
                 let place =
                     format!("kernel `{}` at {}:{}", fault.kernel, fault.location.file, fault.location.line);
                 WorldError::Left { rank, waiter: self.rank, operation: clip(&place, MAX_MESSAGE).into() }
             }
-            own => WorldError::Failed { rank: self.rank, cause: clip(&own.to_string(), MAX_MESSAGE).into() },
+            _ => WorldError::Failed { rank: self.rank, cause: clip(&error.to_string(), MAX_MESSAGE).into() },
         };
         let is_first = self.control.publish_failure(self.rank, &failure, self.is_timeout(&error));
         if let Some(fabric) = &self.fabric {
@@ -151,9 +160,9 @@ impl Health {
             return (error, true);
         }
         // What this rank saw of the world may be an echo of the first failure; an error of its own is not.
-        match (error, self.control.first_failure()) {
-            (Error::World(seen), Some((_, first))) if seen.is_about_the_world() => (first.into(), false),
-            (own, _) => (own, false),
+        match (error.downcast_ref::<WorldError>(), self.control.first_failure()) {
+            (Some(seen), Some((_, first))) if seen.is_about_the_world() => (first.into(), false),
+            _ => (error, false),
         }
     }
 }

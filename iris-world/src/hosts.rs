@@ -6,11 +6,10 @@ use std::hash::Hash;
 use iris_ir::abi::MAX_RANKS;
 
 use super::WorldError;
-use crate::lang::Rank;
 
 /// The hosts of a world, numbered by their lowest ranks. A host's ranks need not follow each other.
 #[derive(Debug)]
-pub(crate) struct Hosts {
+pub struct Hosts {
     /// Indexed by rank.
     host_of: Vec<usize>,
     hosts: Vec<Host>,
@@ -20,13 +19,13 @@ pub(crate) struct Hosts {
 struct Host {
     name: String,
     /// Ascending. The first is its leader, who speaks for it to the other hosts.
-    ranks: Vec<Rank>,
+    ranks: Vec<usize>,
 }
 
 impl Hosts {
     /// A world that has one.
     pub(super) fn one(world_size: usize) -> Self {
-        let ranks = (0..world_size).map(Rank::new).collect();
+        let ranks = (0..world_size).collect();
         Self { host_of: vec![0; world_size], hosts: vec![Host { name: String::new(), ranks }] }
     }
 
@@ -38,7 +37,7 @@ impl Hosts {
                 hosts.push(Host { name: name.clone(), ranks: Vec::new() });
                 hosts.len() - 1
             });
-            hosts[host].ranks.push(Rank::new(rank));
+            hosts[host].ranks.push(rank);
             host_of.push(host);
         }
         if let Some(Host { name, ranks }) = hosts.iter().find(|host| host.ranks.len() > MAX_RANKS) {
@@ -48,37 +47,37 @@ impl Hosts {
         Ok(Self { host_of, hosts })
     }
 
-    pub(crate) fn count(&self) -> usize {
+    pub fn count(&self) -> usize {
         self.hosts.len()
     }
 
-    pub(crate) fn world_size(&self) -> usize {
+    pub fn world_size(&self) -> usize {
         self.host_of.len()
     }
 
-    pub(crate) fn host_of(&self, rank: usize) -> usize {
+    pub fn host_of(&self, rank: usize) -> usize {
         self.host_of[rank]
     }
 
-    pub(crate) fn name(&self, host: usize) -> &str {
+    pub fn name(&self, host: usize) -> &str {
         &self.hosts[host].name
     }
 
-    pub(crate) fn ranks(&self, host: usize) -> &[Rank] {
+    pub fn ranks(&self, host: usize) -> &[usize] {
         &self.hosts[host].ranks
     }
 
     pub(super) fn leader(&self, host: usize) -> usize {
-        self.ranks(host)[0].index()
+        self.ranks(host)[0]
     }
 
     /// The ranks of `rank`'s host.
     pub(super) fn beside(&self, rank: usize) -> Vec<usize> {
-        self.ranks(self.host_of(rank)).iter().map(|rank| rank.index()).collect()
+        self.ranks(self.host_of(rank)).to_vec()
     }
 
     /// Fails unless `peer` is in the world, and on the host of `own`.
-    pub(crate) fn require_beside(&self, own: usize, peer: usize) -> Result<(), WorldError> {
+    pub fn require_beside(&self, own: usize, peer: usize) -> Result<(), WorldError> {
         match self.host_of.get(peer) {
             None => Err(WorldError::NoSuchRank { rank: peer, world_size: self.world_size() }),
             Some(&host) if host == self.host_of(own) => Ok(()),

@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::deadline::{self, Stopwatch};
-use super::error::name_ranks;
 use super::hang::{Position, host_wait};
 use super::health::Health;
 use super::process::Condition;
 use super::statement::CALLS;
-use crate::device::Device;
+use crate::Device;
 use crate::timeline::now;
+use iris_base::name_ranks;
 
 /// A waiting kernel tells its host again and again. After this long with no word, its wait has ended.
 const WAIT_IS_OVER_AFTER: Duration = Duration::from_secs(1);
@@ -24,7 +24,7 @@ pub(super) struct KernelWarning {
 }
 
 impl KernelWarning {
-    pub(super) fn look(&mut self, health: &Health, device: &Device, timeout: Duration) {
+    pub(super) fn look(&mut self, health: &Health, device: &dyn Device, timeout: Duration) {
         self.since_overdue.take_if(|since| since.elapsed() >= WAIT_IS_OVER_AFTER);
         if device.take_overdue_wait() && self.since_overdue.replace(Stopwatch::start()).is_none() {
             // The calls that only wait for a kernel say nothing about which one it is.

@@ -14,6 +14,7 @@ mod cores;
 mod deadline;
 mod deadlock;
 mod departure;
+mod device;
 mod error;
 mod exchange;
 mod exit;
@@ -33,7 +34,6 @@ mod report;
 mod seat;
 mod statement;
 mod stream_barriers;
-mod threads;
 mod watch;
 
 use std::hash::{BuildHasher, RandomState};
@@ -42,38 +42,36 @@ use std::time::Duration;
 
 use iris_ir::abi::MAX_RANKS;
 
-pub(crate) use collective::{MAX_PAYLOAD, Turn};
-pub(crate) use deadline::Stopwatch;
+pub use collective::{MAX_PAYLOAD, Turn};
+use deadline::Stopwatch;
+pub use device::{Device, KernelWait};
 pub use error::WorldError;
-pub(crate) use error::name_ranks;
-pub use group_calls::{Audience, GroupCalls};
-pub(crate) use hosts::Hosts;
+pub use group_calls::{GroupCalls, Peers, Uncounted};
+pub use hosts::Hosts;
 pub use job::{Job, JobFailure};
-pub(crate) use launcher::Launch;
+pub use launcher::Launch;
 pub use launcher::launcher;
-pub(crate) use operation::Operation;
-pub(crate) use seat::Seat;
-pub(crate) use stream_barriers::BarrierCounter;
-pub(crate) use threads::{run_rank, run_threads};
-pub use threads::{run_ranks, run_ranks_with};
+pub use operation::Operation;
+pub use seat::{Seat, Supervisor};
+pub use stream_barriers::BarrierCounter;
 
-use crate::device::{Device, Sharing};
-use crate::lang::Rank;
-use crate::log::{self, Origin, Source};
-use crate::{Error, Result};
 use collective::Progress;
 use hang::HangReport;
 use health::Health;
+use iris_base::{Failure as Error, FirstFailure, Sharing};
+use iris_observe::log::{self, Origin, Source};
+use iris_observe::timeline;
 use link::Link;
 use watch::Watcher;
 
+type Result<T, E = Error> = std::result::Result<T, E>;
+
 /// One rank's membership of a world. Dropping it leaves the world.
-pub(crate) struct World {
+pub struct World {
     rank: usize,
     hosts: Arc<Hosts>,
     /// This rank's.
     host: usize,
-    staging: Arc<network::Pool>,
     timeout: Duration,
     sharing: Sharing,
     progress: Mutex<Progress>,
@@ -83,13 +81,23 @@ pub(crate) struct World {
 }
 
 impl World {
-    pub(crate) fn new(seat: Seat, timeout: Duration) -> Result<Self> {
+    pub fn new(seat: Seat, timeout: Duration) -> Result<Self> {
         let Seat { world_id, rank, hosts, sharing, launcher, control, links, reporter, fabric, .. } = seat;
         let (size, host) = (hosts.world_size(), hosts.host_of(rank));
         let origin = Origin::new(world_id, rank, size);
-        let (device, cause, has_answered, groups) = Default::default();
-        let health =
-            Arc::new(Health { rank, origin, control, device, reporter, fabric, cause, has_answered, groups });
+        let (device, first_failure, has_answered, groups) = Default::default();
+        let health = Arc::new(Health {
+            rank,
+            origin,
+            control,
+            device,
+            reporter,
+            fabric,
+            first_failure,
+            publication: std::sync::Once::new(),
+            has_answered,
+            groups,
+        });
         if sharing == Sharing::Processes {
             health.control.register_process(rank);
         }
@@ -105,14 +113,13 @@ impl World {
         );
         if hosts.count() > 1 {
             let (name, count, ranks) =
-                (hosts.name(host), hosts.count(), error::name_ranks(&hosts.beside(rank)));
+                (hosts.name(host), hosts.count(), iris_base::name_ranks(&hosts.beside(rank)));
             log::info!(origin, World, "on host {name}, number {host} of {count}, which has {ranks}");
         }
         Ok(Self {
             rank,
             hosts,
             host,
-            staging: Arc::default(),
             timeout,
             sharing,
             progress: Mutex::default(),
@@ -123,31 +130,31 @@ impl World {
     }
 
     #[inline]
-    pub(crate) fn rank(&self) -> usize {
+    pub fn rank(&self) -> usize {
         self.rank
     }
 
     #[inline]
-    pub(crate) fn size(&self) -> usize {
+    pub fn size(&self) -> usize {
         self.hosts.world_size()
     }
 
-    pub(crate) fn hosts(&self) -> &Arc<Hosts> {
+    pub fn hosts(&self) -> &Arc<Hosts> {
         &self.hosts
     }
 
     /// This rank's host.
-    pub(crate) fn host(&self) -> usize {
+    pub fn host(&self) -> usize {
         self.host
     }
 
     #[inline]
-    pub(crate) fn host_ranks(&self) -> &[Rank] {
+    pub fn host_ranks(&self) -> &[usize] {
         self.hosts.ranks(self.host)
     }
 
     /// How long a kernel may wait. It may be for a rank that waits for another host, whose error says more.
-    pub(crate) fn kernel_timeout(&self) -> Duration {
+    pub fn kernel_timeout(&self) -> Duration {
         self.timeout.saturating_add(if self.hosts.count() > 1 {
             network::LEADER_GRACE
         } else {
@@ -156,36 +163,42 @@ impl World {
     }
 
     /// Where this rank is among its host's.
-    pub(crate) fn place(&self) -> usize {
+    pub fn place(&self) -> usize {
         self.health.control.place(self.rank).unwrap_or(0)
     }
 
     /// Whether the peers are threads or processes.
-    pub(crate) fn sharing(&self) -> Sharing {
+    pub fn sharing(&self) -> Sharing {
         self.sharing
     }
 
-    /// From now on the world's failures stop this device's kernels, and its faults end the world.
-    pub(crate) fn watch(&self, device: &Device) {
-        self.health.device.get_or_init(|| device.clone());
+    /// This rank's first failure, for its device to report into.
+    pub fn first_failure(&self) -> Arc<FirstFailure> {
+        self.health.first_failure.clone()
+    }
+
+    /// From now on the world's failures stop this device's kernels, and its faults end the world. The watcher sees a
+    /// fault within a short time; the function that this returns tells the peers at once.
+    pub fn watch(&self, device: Box<dyn Device>) -> impl Fn() + Send + Sync + use<> {
+        self.health.device.get_or_init(|| device);
         exit::watch_status();
         let health = Arc::downgrade(&self.health);
-        device.on_failure(move || health.upgrade().iter().for_each(|health| health.check_device()));
+        move || health.upgrade().iter().for_each(|health| health.check_device())
     }
 
     /// The first cause, if this rank or any other has failed.
     #[inline]
-    pub(crate) fn check(&self) -> Result<()> {
+    pub fn check(&self) -> Result<()> {
         self.health.check()
     }
 
     /// Ends the world with `error` unless it has ended already, and returns this rank's first cause.
-    pub(crate) fn fail(&self, error: impl Into<Error>) -> Error {
+    pub fn fail(&self, error: impl Into<Error>) -> Error {
         self.health.fail(error.into())
     }
 
     /// Where each rank was, if the world's first failure is a timeout.
-    pub(crate) fn hang_report(&self) -> Option<String> {
+    pub fn hang_report(&self) -> Option<String> {
         self.health.check_device();
         self.check().err()?;
         let control = &self.health.control;
@@ -194,7 +207,7 @@ impl World {
 
     /// Tells the peers that this rank will make no more calls, and finishes its queued work. A kernel that waits
     /// is told to stop once no rank can end its wait. Gives the failure of that work, if no call has returned it.
-    fn leave(&self) -> Option<exit::Unheard> {
+    pub fn leave(&self) -> Option<Arc<FirstFailure>> {
         let Health { control, origin, .. } = &*self.health;
         if control.has_left(self.rank) {
             return None;
@@ -203,9 +216,8 @@ impl World {
         self.health.check_device();
         self.health.first_cause();
         control.leave(self.rank);
-        if let Some(Err(error)) = self.health.device.get().map(Device::finish) {
-            self.health.end(error.into());
-        }
+        self.health.device().inspect(|device| device.finish());
+        self.health.check_device();
         let unheard = self.health.unheard_failure();
         self.health.finish();
         log::info!(origin, World, "left the world");

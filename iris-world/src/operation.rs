@@ -13,7 +13,7 @@ const MAX_TYPE_NAME: usize = 200;
 
 /// A collective call, as far as all ranks must agree on it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Operation<'a> {
+pub struct Operation<'a> {
     name: &'a str,
     element: &'a str,
     /// Of a type's whole name, if that is too long to post. Such types often differ only near the end.
@@ -25,12 +25,12 @@ pub(crate) struct Operation<'a> {
 
 impl<'a> Operation<'a> {
     /// The call that users know as `name`.
-    pub(crate) fn new(name: &'a str) -> Self {
+    pub fn new(name: &'a str) -> Self {
         Self { name: clip(name, MAX_NAME), ..Self::default() }
     }
 
     /// On values of this type.
-    pub(crate) fn of(self, element: &'a str) -> Self {
+    pub fn of(self, element: &'a str) -> Self {
         // The multiplier is odd, so a change of any one byte changes the digest.
         let digest =
             || element.bytes().fold(0_u32, |sum, byte| sum.wrapping_mul(0x0100_0193) ^ u32::from(byte));
@@ -39,12 +39,12 @@ impl<'a> Operation<'a> {
     }
 
     /// On `count` values, or on `rows` rows of that many.
-    pub(crate) fn sized(self, rows: Option<usize>, count: usize) -> Self {
+    pub fn sized(self, rows: Option<usize>, count: usize) -> Self {
         Self { rows, count: Some(count), ..self }
     }
 
     /// From or to this rank.
-    pub(crate) fn rooted(self, root: usize) -> Self {
+    pub fn rooted(self, root: usize) -> Self {
         Self { root: Some(root), ..self }
     }
 

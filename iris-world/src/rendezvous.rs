@@ -13,11 +13,11 @@ use serde::{Deserialize, Serialize};
 use super::control::Control;
 use super::deadline::{Deadline, NAP, Stopwatch};
 use super::departure::Departure;
-use super::error::name_ranks;
 use super::launcher::{JobId, Placement, likely_cause_of_absence};
 use super::link::{self, Link};
 use super::{WorldError, random_id};
 use crate::log::Origin;
+use iris_base::name_ranks;
 
 /// Changes with the messages and the control block, so it is the version of Iris.
 pub(super) const PROTOCOL: &str = env!("CARGO_PKG_VERSION");

@@ -10,7 +10,7 @@ use super::link::Link;
 use super::network::{Fabric, Joined};
 use super::report::Reporter;
 use super::{Hosts, Launch, WorldError, check_size, random_id, rendezvous};
-use crate::device::Sharing;
+use iris_base::Sharing;
 
 /// Each rank takes two mappings for every rank's heap, and Linux gives a process 65,530 by default.
 pub(super) const MAX_THREAD_RANKS: usize = 128;
@@ -19,7 +19,7 @@ pub(super) const MAX_THREAD_RANKS: usize = 128;
 static MEETINGS: AtomicU64 = AtomicU64::new(0);
 
 /// A rank's place in a world whose ranks have all met.
-pub(crate) struct Seat {
+pub struct Seat {
     pub(super) world_id: u64,
     pub(super) rank: usize,
     pub(super) hosts: Arc<Hosts>,
@@ -31,12 +31,12 @@ pub(crate) struct Seat {
     pub(super) reporter: Option<Reporter>,
     pub(super) fabric: Option<Arc<Fabric>>,
     /// Whether MPI found the ranks. The timeline then starts late, since its file and its clock depend on the host.
-    pub(crate) is_from_mpi: bool,
+    pub is_from_mpi: bool,
 }
 
 impl Seat {
     /// The seats of a world whose ranks are threads of this process.
-    pub(super) fn for_threads(size: usize) -> Result<Vec<Self>, WorldError> {
+    pub fn for_threads(size: usize) -> Result<Vec<Self>, WorldError> {
         check_size(size)?;
         if size > MAX_THREAD_RANKS {
             return Err(WorldError::TooManyThreads { requested: size });
@@ -61,8 +61,18 @@ impl Seat {
         Ok(links.enumerate().map(seat).collect())
     }
 
+    /// The rank.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// A view of the world's first failure that outlasts the ranks, for the thread that starts them.
+    pub fn supervisor(&self) -> Supervisor {
+        Supervisor(self.control.clone())
+    }
+
     /// This process's seat among those that its launcher started.
-    pub(crate) fn for_process(launch: Launch, timeout: Duration) -> Result<Self, WorldError> {
+    pub fn for_process(launch: Launch, timeout: Duration) -> Result<Self, WorldError> {
         match launch {
             Launch::Alone => Ok(Self { launcher: "no launcher", ..Self::for_threads(1)?.remove(0) }),
             Launch::OneHost(placement) => Self::on_one_host(placement, timeout),
@@ -83,7 +93,7 @@ impl Seat {
 
     /// This process's seat among those of an application's communicator.
     #[cfg(feature = "mpi")]
-    pub(crate) fn for_communicator(
+    pub fn for_communicator(
         communicator: &impl mpi::traits::Communicator,
         timeout: Duration,
     ) -> Result<Self, WorldError> {
@@ -141,5 +151,20 @@ impl Seat {
             fabric,
             is_from_mpi: true,
         })
+    }
+}
+
+/// What the thread that starts a world of threads knows of it.
+pub struct Supervisor(Arc<Control>);
+
+impl Supervisor {
+    /// Ends the world for a rank that could not start.
+    pub fn fail(&self, rank: usize, failure: &WorldError) {
+        self.0.publish_failure(rank, failure, false);
+    }
+
+    /// The rank that failed first.
+    pub fn first_to_fail(&self) -> Option<usize> {
+        self.0.first_failure().map(|(rank, _)| rank)
     }
 }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::control::Bytes;
 use super::operation::clip;
-use crate::device::Device;
+use crate::Device;
 
 /// How many of its last calls a rank shows.
 pub(super) const CALLS: u64 = 6;
@@ -55,7 +55,7 @@ pub(super) enum Activity {
 }
 
 impl Statement {
-    pub(super) fn of(device: Option<&Device>, activity: Option<Activity>) -> Self {
+    pub(super) fn of(device: Option<&dyn Device>, activity: Option<Activity>) -> Self {
         let calls = device.into_iter().flat_map(|device| device.history().latest(CALLS));
         let calls = calls.map(|(number, name, at)| (number, Place::new(name, at.file(), at.line())));
         Self { calls: calls.collect(), activity }
@@ -72,10 +72,10 @@ impl Place {
 
 impl Activity {
     /// Of a device that has just been aborted: a kernel tells which wait it was in only as it leaves it.
-    pub(super) fn of(device: &Device) -> Self {
-        let (start, queued) = (Instant::now(), device.checkpoint().unwrap_or_default());
+    pub(super) fn of(device: &dyn Device) -> Self {
+        let (start, queued) = (Instant::now(), device.checkpoint());
         loop {
-            let is_idle = !device.holds_up_host() && queued.is_reached();
+            let is_idle = !device.holds_up_host() && queued();
             if let Some(fault) = device.abandoned_wait() {
                 let place = Place::new(&fault.kernel, &fault.location.file, fault.location.line);
                 let awaited = match (&fault.cause, fault.details) {

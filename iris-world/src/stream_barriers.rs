@@ -34,18 +34,18 @@ impl Counts {
 }
 
 /// Writes this rank's [`Counts`].
-pub(crate) struct BarrierCounter {
+pub struct BarrierCounter {
     control: Arc<Control>,
     rank: usize,
 }
 
 impl BarrierCounter {
-    pub(crate) fn new(world: &World) -> Self {
+    pub fn new(world: &World) -> Self {
         Self { control: world.health.control.clone(), rank: world.rank }
     }
 
     /// Counts a barrier that this thread is about to queue.
-    pub(crate) fn count(&self, is_on_default_stream: bool) {
+    pub fn count(&self, is_on_default_stream: bool) {
         self.control.group_calls(self.rank).note_thread();
         let counts = self.control.stream_barriers(self.rank);
         let number = counts.queued.fetch_add(1, SeqCst) + 1;
@@ -55,7 +55,7 @@ impl BarrierCounter {
     }
 
     /// For a barrier that will not run exactly once: it is in a graph, or could not be queued.
-    pub(crate) fn give_up(&self) {
+    pub fn give_up(&self) {
         self.control.stream_barriers(self.rank).is_unreliable.store(true, SeqCst);
     }
 }

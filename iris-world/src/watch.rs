@@ -13,7 +13,7 @@ use super::health::Health;
 use super::late::KernelWarning;
 use super::link::{self, Link};
 use super::process::Condition;
-use crate::device::Device;
+use crate::Device;
 use crate::timeline::now;
 
 /// A failure crosses at most two watchers on its way to a kernel.
@@ -39,7 +39,7 @@ impl Watcher {
                 if health.first_cause().is_some() {
                     return;
                 }
-                let Some(device) = health.device.get() else { continue };
+                let Some(device) = health.device() else { continue };
                 if std::mem::replace(&mut calls, device.history().count()) != calls {
                     health.make_statement(None);
                 }
@@ -86,7 +86,7 @@ fn look_for_deaths(health: &Health, links: &[Link]) {
 /// A collective is hopeless if a member has left without making it. But nothing tells whose signal another kernel
 /// waits for, so that is hopeless only once every rank that remains is stuck in a wait too. `standstill` is when this
 /// thread first found that so.
-fn end_hopeless_waits(health: &Health, device: &Device, standstill: &mut Option<u64>) {
+fn end_hopeless_waits(health: &Health, device: &dyn Device, standstill: &mut Option<u64>) {
     let Health { control, rank: own, .. } = health;
     let is_waiting = device.take_long_wait();
     if is_waiting {
@@ -111,6 +111,6 @@ fn end_hopeless_waits(health: &Health, device: &Device, standstill: &mut Option<
     // A wait may have ended just before its rank last looked, so each must have looked again.
     if oldest_news >= *standstill.get_or_insert_with(now) + PERIOD.as_nanos() as u64 {
         let reason = format!("rank {left} left with no final barrier");
-        device.interrupt_waits(Box::<dyn std::error::Error + Send + Sync>::from(reason).into());
+        device.interrupt_waits(reason);
     }
 }

@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use bytesize::ByteSize;
-use iris::bundle::Rehearsal;
 use iris::compiler::{Bundle, Target};
 use iris::{DeviceKind, Settings};
+use iris_device::BundleRequest;
 
 use super::Outcome;
 
@@ -52,13 +52,13 @@ pub fn run(args: Args) -> Outcome {
     for &target in &args.target {
         let folder =
             tempfile::Builder::new().prefix(".iris-bundle").tempdir_in(&parent).map_err(unwritable)?;
-        let rehearsal = Rehearsal {
+        let request = BundleRequest {
             folder: folder.path().into(),
             target,
             compiler: compiler.clone(),
             all_logs: args.all_logs,
         };
-        let (name, value) = rehearsal.variable()?;
+        let (name, value) = request.variable()?;
         let status = super::run::job(super::run::commands(args.ranks, &args.command).map(|mut rank| {
             rank.env(name, &value).env_remove("IRIS_BUNDLE");
             // A program that is told it has the host's memory must have it.
@@ -68,7 +68,7 @@ pub fn run(args: Args) -> Outcome {
         if status != ExitCode::SUCCESS {
             return Ok(status);
         }
-        let kernels = rehearsal.collect()?;
+        let kernels = request.collect()?;
         let (count, bytes) =
             kernels.listings().fold((0, 0), |(count, bytes), it| (count + 1, bytes + it.bytes));
         if count == 0 {

@@ -57,7 +57,7 @@ fn job_with_grace(ranks: impl ExactSizeIterator<Item = Command>, grace: Option<D
     // A bad setting is reported once, not by every rank.
     iris::log::start(&Settings::from_env()?)?;
     // Any other signal that ends this process ends the ranks too.
-    let mut signals = Signals::new(Job::signals_to_forward())?;
+    let mut signals = Signals::new(iris_world::Job::signals_to_forward())?;
     let mut job = Job::start(ranks)?;
     if let Some(grace) = grace {
         job = job.with_grace(grace);

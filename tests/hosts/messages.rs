@@ -18,12 +18,15 @@ fn data_crosses_directly_or_staged_and_channels_keep_apart() {
             // SAFETY: the vector is not touched until its transfer has ended.
             let foreign = unsafe { ctx.foreign(plain.as_mut_ptr(), len) };
             let note = second.receive_bytes(1, peer, 0)?;
-            let transfers = [
-                first.receive(stream, dst.span()?, peer, 0)?,
-                first.receive(stream, foreign.span()?, peer, 0)?,
-                first.send(stream, src.span()?, peer, 0)?,
-                first.send(stream, src.span()?, peer, 0)?,
-            ];
+            // SAFETY: the buffers outlive the waits.
+            let transfers = unsafe {
+                [
+                    first.receive(stream, dst.span()?, peer, 0)?,
+                    first.receive(stream, foreign.span()?, peer, 0)?,
+                    first.send(stream, src.span()?, peer, 0)?,
+                    first.send(stream, src.span()?, peer, 0)?,
+                ]
+            };
             second.wait(second.send_bytes(&[own as u8], peer, 0)?, &"a note")?;
             assert_eq!(second.wait(note, &"a note")?, [peer.index() as u8]);
             transfers.into_iter().try_for_each(|transfer| first.wait(transfer, &"a swap").map(drop))?;
@@ -47,8 +50,10 @@ fn a_gpu_stages_through_pinned_memory_that_is_used_again() {
             let values =
                 |rank: usize| Vec::from_iter((0..100_000).map(|index| (index + round * rank) as u32));
             let (src, dst) = (ctx.from_slice(&values(own))?, ctx.zeros::<u32>(100_000)?);
-            let receive = network.receive(stream, dst.span()?, peer, 0)?;
-            network.wait(network.send(stream, src.span()?, peer, 0)?, &"a swap")?;
+            // SAFETY: the buffer outlives the wait.
+            let receive = unsafe { network.receive(stream, dst.span()?, peer, 0) }?;
+            // SAFETY: the buffer outlives the wait.
+            network.wait(unsafe { network.send(stream, src.span()?, peer, 0) }?, &"a swap")?;
             network.wait(receive, &"a swap")?;
             assert!(dst.to_vec()? == values(peer.index()), "round {round}");
         }

@@ -1,21 +1,13 @@
 //! Gets a kernel's code from the bundle that `IRIS_BUNDLE` names.
 
 use std::borrow::Cow;
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, LazyLock};
+use std::path::Path;
 
 use iris_compiler::{Bundle, Compiled, Compiler, Error, Target, ir};
 
 use crate::DeviceError;
-use crate::device::Shelf;
-use crate::kernel::Kernel;
 use crate::log::{self, Origin};
-
-/// Reads the file once in a process.
-pub(crate) fn open(path: &Path) -> Result<Arc<Bundle>, DeviceError> {
-    static OPENED: LazyLock<Shelf<PathBuf, Arc<Bundle>>> = LazyLock::new(Shelf::default);
-    OPENED.get_or_try_make(path.into(), || Ok(Bundle::read(path)?.into()))
-}
+use iris_lang::kernel::Kernel;
 
 /// The code for `kernel`, and the IR that it was made from. What the bundle lacks is compiled if LLVM is here, and
 /// otherwise a variant that logs less will do.
@@ -23,10 +15,11 @@ pub(crate) fn code_for(
     kernel: &'static Kernel,
     target: Target,
     path: &Path,
+    bundle: &Bundle,
     compiler: &Compiler,
     origin: Origin,
 ) -> Result<(Compiled, Cow<'static, ir::Kernel>), DeviceError> {
-    let (bundle, ir) = (open(path)?, kernel.ir());
+    let ir = kernel.ir();
     if let Some(compiled) = bundle.find(ir, target) {
         return Ok((compiled, Cow::Borrowed(ir)));
     }
@@ -52,7 +45,7 @@ pub(crate) fn code_for(
         }
     }
     Err(DeviceError::NotBundled {
-        hint: hint(&bundle, ir, target),
+        hint: hint(bundle, ir, target),
         kernel: title,
         target,
         bundle: path.into(),

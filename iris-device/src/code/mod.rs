@@ -1,145 +1,140 @@
-//! Finds a kernel's code: compiled once in a process, then looked up by the kernel's number.
+//! The one lookup of a kernel's code: in memory, then in the bundle, then in the disk cache, and last by compiling.
+//!
+//! While `iris bundle` runs the program, the lookup also records each kernel that it is asked for.
+
+mod bundle;
+mod request;
+mod tables;
 
 use std::borrow::Cow;
-use std::collections::HashMap;
-use std::hash::Hash;
-use std::path::PathBuf;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, LazyLock, Mutex, OnceLock};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{LazyLock, OnceLock};
 
-use iris_compiler::{Compiled, Compiler, Target, ir};
+use iris_compiler::host::Module;
+use iris_compiler::{Bundle, Compiled, Compiler, Target};
+use iris_ir::ir;
+use iris_lang::kernel::Kernel;
+use iris_observe::artifacts;
+use iris_observe::log::{Origin, Source};
 
-use super::error::Result;
-use super::lock;
-use super::monitor::Monitor;
-use crate::bundle;
-use crate::kernel::Kernel;
-use crate::log::Source;
+pub use request::BundleRequest;
+pub(crate) use tables::{KernelTable, OnceMap};
 
-/// A kernel's machine code.
-pub(super) struct Code {
+use crate::DeviceOptions;
+use crate::error::Result;
+
+/// A kernel's machine code. It is never freed, as kernels are not.
+pub(crate) struct Code {
     pub compiled: Compiled,
-    /// What it was made from, which may log less than the kernel if it is from a bundle.
+    /// The IR that it was compiled from. Code from a bundle may log less than the kernel asks for.
     pub ir: Cow<'static, ir::Kernel>,
+    /// The code loaded into this process, if it is for the host.
+    module: OnceLock<Module>,
 }
 
-/// The code of `kernel`. It is never freed, as kernels are not.
-pub(super) fn compile(monitor: &Monitor, kernel: &'static Kernel, target: Target) -> Result<&'static Code> {
-    type Key = (usize, Target, Compiler, Option<PathBuf>);
-    static COMPILED: LazyLock<Shelf<Key, &'static Code>> = LazyLock::new(Shelf::default);
-    let (compiler, bundle) = (monitor.settings().compiler(), monitor.settings().bundle.clone());
-    monitor.compiling.fetch_add(1, Relaxed);
-    let code = COMPILED.get_or_try_make((kernel.id(), target, compiler.clone(), bundle), || {
-        Ok(&*Box::leak(Box::new(run_compiler(monitor, &compiler, kernel, target)?)))
-    });
-    monitor.compiling.fetch_sub(1, Relaxed);
-    code
+/// The code that this process has found with one compiler and one bundle. Ranks that are threads share it.
+struct Store {
+    compiler: Compiler,
+    bundle: Option<(PathBuf, Bundle)>,
+    code: OnceMap<(usize, Target), &'static Code>,
 }
 
-#[iris::log::entry(
-    module = Compile,
-    name = "compile",
-    skip(compiler, kernel, target),
-    fields(kernel = format_args!("{}", kernel.ir().name), target = format_args!("{target}")),
-)]
-fn run_compiler(
-    monitor: &Monitor,
-    compiler: &Compiler,
-    kernel: &'static Kernel,
-    target: Target,
-) -> Result<Code> {
-    let (compiled, ir) = match &monitor.settings().bundle {
-        Some(path) => bundle::code_for(kernel, target, path, compiler, monitor.origin())?,
-        None => (compiler.compile(kernel.ir(), target)?, Cow::Borrowed(kernel.ir())),
-    };
-    Ok(Code { compiled, ir })
+/// One rank's lookup.
+pub(crate) struct CodeLookup {
+    store: &'static Store,
+    origin: Origin,
+    observe: iris_observe::Options,
+    recorder: Option<&'static BundleRequest>,
+    /// How many of the rank's threads are compiling a kernel, or waiting for another rank to compile one.
+    compiling: AtomicUsize,
 }
 
-/// Values that are made once. A thread that wants one that is being made waits for it, and for no other. A failure
-/// is not kept, since its cause may be put right.
-pub(crate) struct Shelf<K, V>(Mutex<HashMap<K, Slot<V>>>);
+impl CodeLookup {
+    /// Fails if the bundle cannot be read.
+    pub fn new(options: &DeviceOptions) -> Result<Self> {
+        static STORES: LazyLock<OnceMap<(Compiler, Option<PathBuf>), &'static Store>> =
+            LazyLock::new(OnceMap::default);
+        let DeviceOptions { origin, observe, bundle, recorder, .. } = options.clone();
+        let store = STORES.get_or_try_make((observe.compiler.clone(), bundle.clone()), || {
+            let bundle = bundle.map(|path| Bundle::read(&path).map(|bundle| (path, bundle))).transpose()?;
+            Ok(Box::leak(Box::new(Store {
+                compiler: observe.compiler.clone(),
+                bundle,
+                code: OnceMap::default(),
+            })))
+        })?;
+        Ok(Self { store, origin, observe, recorder, compiling: AtomicUsize::new(0) })
+    }
 
-type Slot<V> = Arc<Mutex<Option<V>>>;
+    /// The code of `kernel` for `target`.
+    pub fn find(&self, kernel: &'static Kernel, target: Target) -> Result<&'static Code> {
+        self.compiling.fetch_add(1, Relaxed);
+        let make = || Ok(&*Box::leak(Box::new(self.compile(kernel, target)?)));
+        let code = self.store.code.get_or_try_make((kernel.id(), target), make);
+        self.compiling.fetch_sub(1, Relaxed);
+        code
+    }
 
-impl<K, V> Default for Shelf<K, V> {
-    fn default() -> Self {
-        Self(Mutex::default())
+    /// Records `kernel` and writes its artifacts, before this rank first launches it. The reference device has no `code`.
+    pub fn note_prepared(&self, kernel: &Kernel, grid: Option<[u32; 3]>, code: Option<&Code>) -> Result<()> {
+        self.recorder.map_or(Ok(()), |recorder| recorder.record(kernel))?;
+        Ok(artifacts::prepared(
+            &self.observe,
+            self.origin,
+            kernel.ir(),
+            grid,
+            code.map(|code| &code.compiled),
+        )?)
+    }
+
+    /// The IR of the code with this fingerprint, which names the place and the cause of a fault.
+    pub fn ir_of(&self, fingerprint: u64) -> Option<&'static ir::Kernel> {
+        self.store.code.find(|code| code.compiled.fingerprint == fingerprint).map(|code| &*code.ir)
+    }
+
+    /// Whether a thread of this rank is waiting for the compiler.
+    pub fn is_compiling(&self) -> bool {
+        self.compiling.load(Relaxed) > 0
+    }
+
+    #[iris::log::entry(
+        module = Compile,
+        skip(kernel, target),
+        fields(kernel = format_args!("{}", kernel.ir().name), target = format_args!("{target}")),
+    )]
+    fn compile(&self, kernel: &'static Kernel, target: Target) -> Result<Code> {
+        let Store { compiler, bundle, .. } = self.store;
+        let (compiled, ir) = match bundle {
+            Some((path, bundle)) => bundle::code_for(kernel, target, path, bundle, compiler, self.origin)?,
+            None => (compiler.compile(kernel.ir(), target)?, Cow::Borrowed(kernel.ir())),
+        };
+        Ok(Code { compiled, ir, module: OnceLock::new() })
     }
 }
 
-impl<K: Hash + Eq, V: Clone> Shelf<K, V> {
-    pub(crate) fn get_or_try_make(&self, key: K, make: impl FnOnce() -> Result<V>) -> Result<V> {
-        let slot = lock(&self.0).entry(key).or_default().clone();
-        let mut slot = lock(&slot);
-        match &*slot {
-            Some(value) => Ok(value.clone()),
-            None => Ok(slot.insert(make()?).clone()),
+impl Source for CodeLookup {
+    fn origin(&self) -> Origin {
+        self.origin
+    }
+}
+
+impl Code {
+    /// Loads host code, unless it is loaded. With a folder for `artifacts` it is loaded from a file there, so that
+    /// profilers can find its symbols.
+    pub fn load_on_host(&self, artifacts: Option<&Path>) -> Result<&Module> {
+        static LOADING: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+        let _loading = LOADING.lock();
+        if let Some(module) = self.module.get() {
+            return Ok(module);
         }
-    }
-}
-
-/// A value for each kernel that a rank has prepared. Reading takes no lock and no hash, and entries never move.
-pub(super) struct KernelTable<T> {
-    /// Page `n` has the kernels whose number plus one has `n` as its highest bit.
-    pages: [OnceLock<Box<[OnceLock<T>]>>; usize::BITS as usize],
-}
-
-impl<T> Default for KernelTable<T> {
-    fn default() -> Self {
-        Self { pages: std::array::from_fn(|_| OnceLock::new()) }
-    }
-}
-
-impl<T> KernelTable<T> {
-    #[inline]
-    pub(super) fn get(&self, id: usize) -> Option<&T> {
-        let (page, index) = Self::place(id);
-        self.pages[page].get()?.get(index)?.get()
-    }
-
-    /// Keeps the first value, if two threads race.
-    pub(super) fn insert(&self, id: usize, value: T) -> &T {
-        let (page, index) = Self::place(id);
-        self.pages[page].get_or_init(|| (0..1_usize << page).map(|_| OnceLock::new()).collect())[index]
-            .get_or_init(|| value)
-    }
-
-    #[inline]
-    fn place(id: usize) -> (usize, usize) {
-        let number = std::num::NonZeroUsize::MIN.saturating_add(id);
-        let page = number.ilog2() as usize;
-        (page, number.get() ^ (1 << page))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::sync::atomic::AtomicU32;
-
-    use super::*;
-    use crate::device::DeviceError;
-
-    #[test]
-    fn a_table_keeps_each_kernel_apart() {
-        let table = KernelTable::default();
-        for id in (0..2000).step_by(3) {
-            table.insert(id, id);
-        }
-        assert!((0..2000).all(|id| table.get(id) == (id % 3 == 0).then_some(&id)));
-        assert_eq!(table.get(1 << 40), None);
-    }
-
-    #[test]
-    fn a_shelf_makes_a_value_once_and_forgets_a_failure() {
-        let (shelf, made) = (Shelf::default(), AtomicU32::new(0));
-        assert!(shelf.get_or_try_make(1, || Err(DeviceError::ForeignEvent)).is_err());
-        std::thread::scope(|scope| {
-            for _ in 0..8 {
-                scope.spawn(|| {
-                    assert_eq!(shelf.get_or_try_make(1, || Ok(made.fetch_add(1, Relaxed))).unwrap(), 0)
-                });
+        // SAFETY: the code is the compiler's, fresh or from a file whose checksum has been checked.
+        let module = unsafe {
+            match artifacts {
+                Some(folder) => Module::load_through(&self.compiled, &folder.join("objects"))?,
+                None => Module::load(&self.compiled)?,
             }
-        });
-        assert_eq!(made.into_inner(), 1);
+        };
+        Ok(self.module.get_or_init(|| module))
     }
 }

@@ -1,4 +1,4 @@
-//! The run of a program during which `iris bundle` collects its kernels.
+//! Records the kernels of a program that `iris bundle` runs.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -8,15 +8,15 @@ use std::sync::{LazyLock, Mutex, PoisonError};
 use iris_compiler::{Bundle, Compiler, Target};
 use serde::{Deserialize, Serialize};
 
-use crate::kernel::Kernel;
 use crate::log::Variant;
 use crate::{DeviceError, DeviceKind};
+use iris_lang::kernel::Kernel;
 
-const VARIABLE: &str = "IRIS_BUNDLE_REHEARSAL";
+const VARIABLE: &str = "IRIS_BUNDLE_REQUEST";
 
 /// What `iris bundle` asks of a program.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Rehearsal {
+pub struct BundleRequest {
     /// Each kernel is left here, as a bundle of one.
     pub folder: PathBuf,
     /// What to compile for.
@@ -27,8 +27,8 @@ pub struct Rehearsal {
     pub all_logs: bool,
 }
 
-impl Rehearsal {
-    /// The variable that makes a program run as this rehearsal. It fails on a path that is not UTF-8.
+impl BundleRequest {
+    /// The variable that passes this request to a program. It fails on a path that is not UTF-8.
     pub fn variable(&self) -> serde_json::Result<(&'static str, String)> {
         Ok((VARIABLE, serde_json::to_string(self)?))
     }
@@ -45,19 +45,21 @@ impl Rehearsal {
         Ok(bundle)
     }
 
+    /// The request that this process was started with.
     #[inline]
-    pub(crate) fn current() -> Option<&'static Self> {
-        static CURRENT: LazyLock<Option<Rehearsal>> =
+    pub fn from_env() -> Option<&'static Self> {
+        static CURRENT: LazyLock<Option<BundleRequest>> =
             LazyLock::new(|| serde_json::from_str(&std::env::var(VARIABLE).ok()?).ok());
         CURRENT.as_ref()
     }
 
     /// The device that the program is told it has, so that it picks the tile sizes that it will pick there.
-    pub(crate) fn device(&self) -> DeviceKind {
+    pub fn device(&self) -> DeviceKind {
         DeviceKind::of(self.target)
     }
 
-    pub(crate) fn record(&self, kernel: &Kernel) -> Result<(), DeviceError> {
+    /// Compiles `kernel` for the bundle, unless that has been done.
+    pub fn record(&self, kernel: &Kernel) -> Result<(), DeviceError> {
         static RECORDED: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
         let mut recorded = RECORDED.lock().unwrap_or_else(PoisonError::into_inner);
         if !recorded.contains(&kernel.id()) {

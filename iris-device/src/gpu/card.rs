@@ -11,11 +11,11 @@ use super::gate::{Deferred, Gate};
 use super::hold::Hold;
 use super::module::Module;
 use super::spare::Spares;
-use crate::device::code::Shelf;
-use crate::device::error::Result;
-use crate::device::monitor::Monitor;
-use crate::device::{DeviceError, DeviceKind, DriverError, lock};
+use crate::code::OnceMap;
+use crate::error::Result;
 use crate::log::{self, Origin, Source};
+use crate::monitor::Monitor;
+use crate::{DeviceError, DeviceKind, DriverError, lock};
 
 /// A long wait is reported again and again while it lasts, much more often than this.
 const LONG_WAIT_IS_OVER_AFTER: Duration = Duration::from_millis(500);
@@ -33,7 +33,7 @@ pub(super) struct Card {
     /// How many ranks have it open, of any world.
     pub ranks: AtomicU64,
     /// By the address of the code.
-    pub modules: Shelf<usize, &'static Module>,
+    pub modules: OnceMap<usize, &'static Module>,
     /// When a rank last found that one of its kernels was in a long wait.
     last_long_wait: Mutex<Option<Instant>>,
 }
@@ -53,7 +53,8 @@ impl Source for Session {
 
 impl Session {
     pub(super) fn open(driver: &'static dyn Driver, ordinal: Ordinal, origin: Origin) -> Result<Self> {
-        static CARDS: LazyLock<Shelf<(DeviceKind, Ordinal), &'static Card>> = LazyLock::new(Shelf::default);
+        static CARDS: LazyLock<OnceMap<(DeviceKind, Ordinal), &'static Card>> =
+            LazyLock::new(OnceMap::default);
         let open = || {
             let properties = driver.properties(ordinal)?;
             Ok(Card {
@@ -65,7 +66,7 @@ impl Session {
                 properties,
                 spares: Spares::default(),
                 ranks: AtomicU64::new(0),
-                modules: Shelf::default(),
+                modules: OnceMap::default(),
                 last_long_wait: Mutex::default(),
             })
         };

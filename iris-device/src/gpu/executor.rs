@@ -10,11 +10,11 @@ use super::card::Session;
 use super::driver::{Call, Driver, RawEvent};
 use super::module::Purpose;
 use super::tracked::Tracked;
-use crate::device::DeviceError;
-use crate::device::error::Result;
-use crate::device::monitor::Monitor;
-use crate::kernel::{Kernel, Launch};
-use crate::stream::{Executor, Mark};
+use crate::DeviceError;
+use crate::error::Result;
+use crate::executor::{Executor, Mark};
+use crate::monitor::Monitor;
+use iris_lang::kernel::{Kernel, Launch};
 
 /// One of the card's streams, while a rank holds it.
 pub(super) struct OwnedStream {

@@ -16,7 +16,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use super::driver::{Driver, RawStream};
 use super::residency::{Blocks, Residents};
 use super::tracked::{Admission, Tracked};
-use crate::device::lock;
+use crate::lock;
 
 /// One for each card. Its methods need the primary context to be bound.
 pub(super) struct Gate {

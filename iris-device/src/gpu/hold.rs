@@ -4,11 +4,11 @@
 use std::fmt;
 use std::time::Duration;
 
-use crate::device::DeviceError;
-use crate::device::error::Result;
-use crate::device::monitor::Monitor;
+use crate::DeviceError;
+use crate::error::Result;
 use crate::log;
-use crate::world::Stopwatch;
+use crate::monitor::Monitor;
+use iris_base::Stopwatch;
 
 const POLL: Duration = Duration::from_micros(200);
 
@@ -32,7 +32,7 @@ impl<'a> Hold<'a> {
 
     /// Whether `time` has passed. A short timeout shortens it, so that the waiting kernel does not time out first.
     pub(super) fn has_lasted(&self, time: Duration) -> bool {
-        self.start.elapsed() >= time.min(self.monitor.settings().timeout / 4)
+        self.start.elapsed() >= time.min(self.monitor.options().timeout / 4)
     }
 
     pub(super) fn has_stalled(&self) -> bool {
@@ -41,7 +41,7 @@ impl<'a> Hold<'a> {
 
     /// Whether the waiting kernel is about to time out.
     pub(super) fn has_expired(&self) -> bool {
-        self.start.elapsed() > self.monitor.settings().timeout / 10 * 9
+        self.start.elapsed() > self.monitor.options().timeout / 10 * 9
     }
 
     /// Sleeps before the next try, unless the rank has failed.

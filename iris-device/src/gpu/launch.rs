@@ -19,11 +19,11 @@ use super::residency::Blocks;
 use super::spare::{LONG_HOLD, SHORT_HOLD};
 use super::tracked::{Admission, Tracked};
 use super::{Entry, Gpu};
-use crate::device::DeviceError;
-use crate::device::error::Result;
-use crate::kernel::Launch;
+use crate::DeviceError;
+use crate::error::Result;
+use crate::executor::programs;
 use crate::log;
-use crate::stream::programs;
+use iris_lang::kernel::Launch;
 
 /// A launch with up to this many parameters allocates nothing.
 const INLINE_PARAMETERS: usize = 32;

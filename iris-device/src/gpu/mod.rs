@@ -33,16 +33,16 @@ use iris_ir::ir::{self, Op};
 pub(super) use detect::is_present;
 pub(super) use probe::reports;
 
-use super::code::{self, KernelTable};
+use super::code::KernelTable;
 use super::error::Result;
 use super::monitor::{Monitor, SharedBlock};
 use super::region::Mapping;
 use super::{Allocator, Backend, DeviceError, DeviceOptions, Probe};
-use crate::kernel::Kernel;
+use crate::executor::Executor;
 use crate::log;
-use crate::stream::Executor;
 use card::Session;
 use executor::{OnGpu, OwnedStream};
+use iris_lang::kernel::Kernel;
 use memory::{Reserved, Whole};
 use module::{Module, Purpose};
 use private::PrivateMemory;
@@ -155,12 +155,12 @@ impl Gpu {
     fn load(&self, kernel: &'static Kernel, purpose: Purpose<'_>) -> Result<&Entry> {
         let card = self.session.card;
         let load = || {
-            let code = code::compile(&self.monitor, kernel, self.target)?;
+            let code = self.monitor.code.find(kernel, self.target)?;
             Module::get(self, &kernel.ir().name, &code.compiled, purpose).map(|module| (code, module))
         };
         let (code, module) = if card.driver.loads_synchronize() { card.gate.foresee(load) } else { load() }?;
         let grid = if let Purpose::Launch { grid, .. } = purpose { Some(grid) } else { None };
-        self.monitor.admit(kernel, grid, Some(code))?;
+        self.monitor.code.note_prepared(kernel, grid, Some(code))?;
         let (threads, occupancy) = (code.compiled.threads, module.occupancy());
         let entry = Entry {
             module,

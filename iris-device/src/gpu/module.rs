@@ -11,8 +11,8 @@ use super::driver::{Call, Driver, RawFunction};
 use super::hold::Hold;
 use super::spare::LONG_HOLD;
 use super::tracked::Tracked;
-use crate::device::DeviceError;
-use crate::device::error::Result;
+use crate::DeviceError;
+use crate::error::Result;
 
 /// Why a kernel is being loaded.
 #[derive(Clone, Copy)]

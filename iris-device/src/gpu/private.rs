@@ -2,7 +2,7 @@
 
 use super::card::Session;
 use super::driver::{Call, Driver};
-use crate::device::error::Result;
+use crate::error::Result;
 
 type Undo = Box<dyn FnOnce(&dyn Driver) -> Call + Send + Sync>;
 

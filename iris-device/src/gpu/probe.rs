@@ -2,9 +2,9 @@
 
 use super::card::Session;
 use super::driver::{self, Call, Driver, Identity, Ordinal};
-use crate::device::error::Result;
-use crate::device::{DeviceKind, Probe, Report};
+use crate::error::Result;
 use crate::log::Origin;
+use crate::{DeviceKind, Probe, Report};
 
 /// The cause, if a capability is missing.
 pub(super) type Finding<T = ()> = std::result::Result<T, String>;
@@ -14,7 +14,7 @@ pub(super) const FINE_GRAINED: &str = "fine-grained memory";
 
 const NO_ATOMICS: &str = "the link does not carry them";
 
-pub(in crate::device) fn reports(kind: DeviceKind) -> Result<Vec<Report>> {
+pub(crate) fn reports(kind: DeviceKind) -> Result<Vec<Report>> {
     let driver = super::detect::driver(kind)?;
     let report = |ordinal| {
         let session = Session::open(driver, ordinal, Origin::UNKNOWN)?;

@@ -16,7 +16,7 @@ use super::driver::{Call, Driver, RawContext, RawFunction, RawLaunch, RawStream}
 use super::hold::Hold;
 use super::module::Module;
 use super::tracked::Tracked;
-use crate::device::error::Result;
+use crate::error::Result;
 use crate::log;
 
 /// The most spare contexts on one card.

@@ -11,8 +11,8 @@ use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
 use super::driver::Ordinal;
-use crate::device::{DeviceOptions, lock};
 use crate::log;
+use crate::{DeviceOptions, lock};
 
 /// When no world has ended for this long, another joins the running ones if they have [`FEW_RANKS`] together.
 const SHARE_AFTER: Duration = Duration::from_secs(5);
@@ -61,7 +61,7 @@ impl WorldLock {
                     if total <= FEW_RANKS { SHARE_AFTER } else { CROWD_AFTER }.saturating_sub(since.elapsed())
                 }
                 // The ranks in other processes are waiting for this one, and would time out.
-                false => SHARE_AFTER.min(options.settings.timeout / 2).saturating_sub(start.elapsed()),
+                false => SHARE_AFTER.min(options.timeout / 2).saturating_sub(start.elapsed()),
             };
             if left.is_zero() {
                 log::info!(options.origin, Device, "sharing the GPUs with another world of this process");

@@ -10,9 +10,9 @@ use iris_base::check_file_size;
 use rustix::fs::{MemfdFlags, fstat, ftruncate, memfd_create};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 
-use crate::device::error::Result;
-use crate::device::region::{Chunk, Key, Mapping};
-use crate::device::{DeviceError, DeviceKind, Sharing, lock};
+use crate::error::Result;
+use crate::region::{Chunk, Key, Mapping};
+use crate::{DeviceError, DeviceKind, Sharing, lock};
 
 /// Regions and their chunks start on this boundary, so that the kernel can give them huge pages.
 pub(super) const HUGE_PAGE: u64 = 2 << 20;

@@ -11,25 +11,24 @@ use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Instant;
 
+use iris_compiler::Target;
 use iris_compiler::host::Module;
-use iris_compiler::{Compiled, Target};
 use iris_ir::abi::{Environment, Peer};
 use rustix::mm::ProtFlags;
 
-use super::code::{self, KernelTable, Shelf};
+use super::code::KernelTable;
 use super::error::Result;
 use super::monitor::{Monitor, SharedBlock};
 use super::region::{Chunk, Mapping};
 use super::{Allocator, Backend, DeviceError, DeviceKind, DeviceOptions, Probe, Report};
-use crate::Settings;
-use crate::kernel::{Kernel, Launch};
+use crate::executor::{Executor, programs};
 use crate::race::Observer;
-use crate::stream::{Executor, programs};
 use executor::{OnCaller, OnThread};
+use iris_lang::kernel::{Kernel, Launch};
 use memory::{HUGE_PAGE, Pages, SharedMemory};
 use pool::Pool;
 use reference::Checked;
@@ -69,7 +68,7 @@ impl Host {
     pub(super) fn open(options: DeviceOptions) -> Result<Self> {
         let threads = match options.kind {
             DeviceKind::Reference => 1,
-            _ => options.settings.threads.map_or(options.cores, NonZeroUsize::get),
+            _ => options.threads.map_or(options.cores, NonZeroUsize::get),
         };
         let observer = options.observer.clone();
         let block = Pages::new(Monitor::BYTES, ProtFlags::READ | ProtFlags::WRITE);
@@ -96,12 +95,13 @@ impl Host {
 
     #[cold]
     fn load(&self, kernel: &'static Kernel, grid: Option<[u32; 3]>) -> Result<&Entry> {
-        let code = target(self.monitor.kind())
-            .map(|target| code::compile(&self.monitor, kernel, target))
+        let code =
+            target(self.monitor.kind()).map(|target| self.monitor.code.find(kernel, target)).transpose()?;
+        let module = code
+            .map(|code| code.load_on_host(self.monitor.options().observe.kernel_artifacts_dir.as_deref()))
             .transpose()?;
-        let module = code.map(|code| load_module(&code.compiled, self.monitor.settings())).transpose()?;
         let entry = Entry { module, program_ns: AtomicU64::new(WORTH_SHARING_NS) };
-        self.monitor.admit(kernel, grid, code)?;
+        self.monitor.code.note_prepared(kernel, grid, code)?;
         Ok(self.entries.insert(kernel.id(), entry))
     }
 
@@ -165,21 +165,6 @@ impl Host {
             })
         };
     }
-}
-
-/// Loads code once in a process. With a folder for artifacts it goes by way of a file, where profilers find it.
-fn load_module(compiled: &'static Compiled, settings: &Settings) -> Result<&'static Module> {
-    static LOADED: LazyLock<Shelf<usize, &'static Module>> = LazyLock::new(Shelf::default);
-    LOADED.get_or_try_make(std::ptr::from_ref(compiled).addr(), || {
-        // SAFETY: the code is the compiler's, fresh or from a file whose checksum has been checked.
-        let module = unsafe {
-            match &settings.kernel_artifacts_dir {
-                Some(folder) => Module::load_through(compiled, &folder.join("objects"))?,
-                None => Module::load(compiled)?,
-            }
-        };
-        Ok(&*Box::leak(Box::new(module)))
-    })
 }
 
 /// Gives each of `count` pieces of work a thread of its own. None starts unless all can.

@@ -11,11 +11,11 @@ use std::time::Duration;
 
 use super::executor::{OnCaller, OnThread};
 use super::{Host, run_together};
-use crate::device::DeviceError;
-use crate::device::error::Result;
-use crate::kernel::{Launch, STACK_BYTES};
+use crate::DeviceError;
+use crate::error::Result;
+use crate::executor::{Executor, Mark, programs};
 use crate::race::{self, Holder, Id, Kind, Observer, Supervisor};
-use crate::stream::{Executor, Mark, programs};
+use iris_lang::kernel::{Launch, STACK_BYTES};
 
 pub(super) struct Checked {
     observer: Arc<Observer>,
@@ -61,7 +61,8 @@ impl Executor for Checked {
         self.queue(move |OnCaller(host), observer, stream| {
             host.monitor.check()?;
             let launch = Launch { args: &args, ..launch };
-            let running = observer.launch(stream, &launch);
+            let running =
+                observer.launch(stream, launch.kernel.ir(), launch.args, launch.grid, launch.caller);
             let work = |programs: Range<u64>| {
                 // SAFETY: nothing writes the environment while a kernel runs, the thread's stack is large enough,
                 // and the caller vouches for the arguments until the stream has finished with them.
@@ -174,8 +175,10 @@ impl Mark for CheckedMark {
 }
 
 impl Supervisor for Host {
-    fn fail(&self, error: DeviceError) {
-        self.monitor.fail(error);
+    fn fail(&self, finding: std::io::Result<race::Race>) {
+        self.monitor.fail(
+            finding.map_or_else(DeviceError::system("reach the ranks' race checker"), DeviceError::Race),
+        );
     }
 
     fn has_failed(&self) -> bool {

@@ -1,10 +1,11 @@
 //! The calls that move no data: they only wait, and compare.
 
+use iris::Result;
 use iris::compiler::ir::Scalar;
+use iris::deadlock::Peers;
 use iris::kernel::{Argument, Binding, Queue, record};
 use iris::log::entry;
 use iris::prelude::*;
-use iris::{Audience, Result};
 
 use super::arguments::refusal;
 use super::call::Call;
@@ -83,13 +84,13 @@ impl Group {
 impl Local {
     #[track_caller]
     pub(super) fn barrier(&self) -> Result<()> {
-        self.calls.count(Audience::Members, Call::BARRIER.0);
+        self.calls.count(Peers::All, Call::BARRIER.0);
         group_barrier::launch(&self.stream, 1, self)
     }
 
     #[track_caller]
     pub(super) fn agree(&self, call: Call, numbers: [u64; MAX_NUMBERS], told: [u64; 2]) -> Result<()> {
-        self.calls.count(Audience::Members, call.0);
+        self.calls.count(Peers::All, call.0);
         agree::launch(&self.stream, 1, self, call.0, numbers, told[0], told[1])
     }
 }

@@ -3,7 +3,7 @@
 use iris::compiler::ir::Scalar;
 use iris::kernel::Kernel;
 use iris::lang::StoreCache;
-use iris::network::IS_BUILT;
+use iris::network::IS_AVAILABLE;
 use iris::{Result, bundle};
 
 use super::Reducible;
@@ -80,12 +80,12 @@ impl Local {
         // A group that spans hosts runs these besides.
         let across =
             [Mover::Short, Mover::Exchange(Pattern::Regular), Mover::Exchange(Pattern::Table), Mover::Copy];
-        if IS_BUILT {
+        if IS_AVAILABLE {
             [agree::kernel()?, set_routes::kernel()?].into_iter().try_for_each(bundle::include)?;
         }
         let mut variants = movers
             .iter()
-            .chain(across.iter().filter(|_| IS_BUILT))
+            .chain(across.iter().filter(|_| IS_AVAILABLE))
             .flat_map(|&mover| self.tuning.stores().map(|store| (mover, store)));
         variants.try_for_each(|(mover, store)| bundle::include(moving(element, mover, store)?))
     }

@@ -74,7 +74,7 @@ impl Groups for Context {
     fn group(&self, ranks: &[Rank]) -> Result<Option<Group>> {
         check_lists(self, ranks)?;
         let programs =
-            self.all_gather_in("group", Tuning::programs_at_once(self)?)?.into_iter().min().unwrap_or(1);
+            self.all_gather_named("group", Tuning::programs_at_once(self)?)?.into_iter().min().unwrap_or(1);
         let index = ranks.iter().position(|rank| *rank == self.rank());
         let own = [self.rank()];
         let spread = Spread::of(self, if index.is_some() { ranks } else { &own })?;
@@ -83,7 +83,7 @@ impl Groups for Context {
 
         // Every rank allocates what the neediest does.
         let needs =
-            self.all_gather_in("group", [Local::bytes(neighbours.len(), tuning), spread.staging_bytes()])?;
+            self.all_gather_named("group", [Local::bytes(neighbours.len(), tuning), spread.staging_bytes()])?;
         let [bytes, staging] = [0, 1].map(|which| needs.iter().map(|need| need[which]).max().unwrap_or(0));
         let workspace = self.zeros::<u128>(bytes / size_of::<u128>())?.into_scratch();
         let staging = (staging > 0).then(|| self.empty::<u128>(staging / size_of::<u128>())).transpose()?;

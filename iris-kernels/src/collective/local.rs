@@ -2,10 +2,11 @@
 
 use std::fmt;
 
+use iris::Result;
+use iris::deadlock::CallCounter;
 use iris::kernel::{Argument, Binding, Queue};
 use iris::log::{Origin, Source, line};
 use iris::prelude::*;
-use iris::{GroupCalls, Result};
 
 use super::call::Call;
 use super::channel::{awaited_barrier, workspace_bytes};
@@ -23,7 +24,7 @@ pub(super) struct Local {
     pub heap: Buffer<u128>,
     pub tuning: Tuning,
     pub protocol: Option<Protocol>,
-    pub calls: GroupCalls,
+    pub calls: CallCounter,
 }
 
 impl Local {
@@ -54,7 +55,7 @@ impl Local {
             workspace,
             tuning,
             protocol: None,
-            calls: ctx.group_calls(ranks, Call::describe, Box::new(uncounted))?,
+            calls: ctx.call_counter(ranks, Call::describe, uncounted)?,
         })
     }
 

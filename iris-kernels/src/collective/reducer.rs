@@ -3,11 +3,12 @@
 use std::marker::PhantomData;
 
 use iris::compiler::ir::Scalar;
+use iris::deadlock::Peers;
 use iris::kernel::Kernel;
 use iris::log::line;
-use iris::network::IS_BUILT;
+use iris::network::IS_AVAILABLE;
 use iris::prelude::*;
-use iris::{Audience, Result, bundle};
+use iris::{Result, bundle};
 
 use super::across::{flag_outliers, fold, widen};
 use super::call::{Call, IS_DIRECT, Kind};
@@ -93,7 +94,7 @@ pub(super) enum Choice {
 
 impl<T: Reducible> Reducer for Usual<T> {
     fn across(&self) -> Option<&'static dyn Folder> {
-        if const { IS_BUILT } { Some(&Self(PhantomData)) } else { None }
+        if const { IS_AVAILABLE } { Some(&Self(PhantomData)) } else { None }
     }
 
     fn kernel(&self, choice: Choice, recipe: Recipe) -> Result<&'static Kernel> {
@@ -363,7 +364,7 @@ impl Local {
         if self.size == 1 {
             return self.copy(src, dst);
         }
-        self.calls.count(Audience::Members, call.0);
+        self.calls.count(Peers::All, call.0);
         let (bytes, call) =
             (src.bytes_of(shares.count), call.flagged(IS_DIRECT, matches!(kernel, Choice::Direct(_))).0);
         let recipe = Recipe { op, is_pair: self.size == 2, store: self.tuning.store(bytes) };

@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
+use iris::Result;
+use iris::deadlock::Peers;
 use iris::prelude::*;
-use iris::{Audience, Result};
 
 use super::call::{Call, IS_DIRECT, IS_IN_PLACE, IS_RECEIVING, Kind, MAX_COUNT};
 use super::catalog::Mover;
@@ -116,7 +117,7 @@ impl Local {
             set_routes::launch(&self.stream, 1, self, first, second, third, fourth)?;
         }
         self.include(src.element, &[Mover::Exchange(Pattern::Table)])?;
-        self.calls.count(Audience::Members, call(sent.min(MAX_COUNT)).0);
+        self.calls.count(Peers::All, call(sent.min(MAX_COUNT)).0);
         let job = Job { pattern: Pattern::Table, route: Route::UNUSED, copies_own: !in_place, longest };
         self.launch_exchange(src, dst, job)
     }
@@ -153,7 +154,7 @@ impl Local {
         let both = Route { receive_len: back.receive_len, awaited: back.awaited, ..out };
         let [first, second] = if is_swap { [both, Route::UNUSED] } else { [out, back] };
         for route in [first, second].iter().filter(|route| route.member != NOBODY) {
-            self.calls.count(Audience::Member(route.member), route.posted);
+            self.calls.count(Peers::One(route.member), route.posted);
         }
 
         let (tuning, [sent, received]) =
@@ -205,7 +206,7 @@ impl Local {
     ) -> Result<()> {
         let (route, longest) =
             (Route { posted: posted.0, awaited: posted.0 & !IS_DIRECT, ..route }, src.bytes_of(count));
-        self.calls.count(Audience::Members, route.awaited);
+        self.calls.count(Peers::All, route.awaited);
         self.include(src.element, &[Mover::Short, Mover::Exchange(Pattern::Regular)])?;
         if longest <= SHORT_BYTES && self.is_small(longest, self.size - 1) {
             return with_word!(src.element, {

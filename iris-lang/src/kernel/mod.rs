@@ -1,8 +1,7 @@
-//! Kernels as the host sees them: their instantiations, grids, arguments and launches.
+//! A kernel as the devices see it: its IR, its plain function and its launches.
 
 mod comptime;
-mod grid;
-mod instances;
+mod definition;
 mod parameter;
 pub(crate) mod reference;
 pub(crate) mod spin;
@@ -11,26 +10,20 @@ use std::any::Any;
 use std::fmt::{self, Debug};
 use std::panic::Location;
 
-use iris_compiler::{Stage, Target, ir};
-use iris_ir::abi::MAX_GRID;
+use iris_ir::ir;
 
-pub use grid::Grid;
-pub use parameter::{Argument, Binding};
-#[doc(hidden)]
-pub use parameter::{Parameter, WordReader, WordWriter};
-pub(crate) use reference::ReferenceFault;
+pub use definition::{Definition, Function, StagingError};
+pub use parameter::{ByValue, Parameter, WordReader, WordWriter};
+pub use reference::ReferenceFault;
 
 #[doc(inline)]
 pub use crate::__iris_record as record;
-use crate::lang::Rank;
-use crate::{DeviceKind, Result, Settings, Stream, log};
+use crate::log;
 
 /// What the expansion of `#[iris_kernel]` uses.
 pub(crate) mod expansion {
     pub use super::comptime::{Comptime, WithoutEq};
-    pub use super::grid::Extents;
-    pub use super::instances::{Instances, TypeName, specialization};
-    pub use super::parameter::{Passing, Supply, Words, passing};
+    pub use super::parameter::{Passing, Supply, passing};
     pub use super::spin::Rounds;
 }
 
@@ -42,13 +35,29 @@ pub struct Kernel {
     variant: log::Variant,
     needs_cooperation: bool,
     spins: Vec<spin::SpinLines>,
-    definition: instances::Definition,
+    definition: Definition,
 }
 
 impl Kernel {
+    /// Stages `definition`. `number` gets the IR, and gives the kernel's [`id`](Self::id) or `None` to drop it.
+    pub fn stage(
+        definition: Definition,
+        variant: log::Variant,
+        number: impl FnOnce(&ir::Kernel) -> Option<usize>,
+    ) -> Result<Option<Self>, StagingError> {
+        let crate::stage::Staged { ir, needs_cooperation, spins } = definition.stage(variant)?;
+        Ok(number(&ir).map(|id| Self { id, ir, variant, needs_cooperation, spins, definition }))
+    }
+
+    /// Whether its programs wait for each other, and so must all run at once.
+    #[inline]
+    pub fn needs_cooperation(&self) -> bool {
+        self.needs_cooperation
+    }
+
     /// Its number among this process's kernels, counted from zero with no gaps.
     #[inline]
-    pub(crate) fn id(&self) -> usize {
+    pub fn id(&self) -> usize {
         self.id
     }
 
@@ -58,23 +67,18 @@ impl Kernel {
         &self.ir
     }
 
-    /// Its text at one stage of compiling it for `target`, which need not be present.
-    pub fn dump(&self, target: Target, stage: Stage) -> Result<String> {
-        Ok(Settings::from_env()?.compiler().dump(&self.ir, target, stage).map_err(KernelError::Compile)?)
-    }
-
     /// Whether it has a hand-written loop that only another program can end.
-    pub(crate) fn spins(&self) -> bool {
+    pub fn spins(&self) -> bool {
         !self.spins.is_empty()
     }
 
     /// The log lines and probes that it was staged with.
-    pub(crate) fn variant(&self) -> log::Variant {
+    pub fn variant(&self) -> log::Variant {
         self.variant
     }
 
     /// What it would be with other log settings.
-    pub(crate) fn staged_as(&self, variant: log::Variant) -> Result<ir::Kernel> {
+    pub fn staged_as(&self, variant: log::Variant) -> Result<ir::Kernel, StagingError> {
         Ok(self.definition.stage(variant)?.ir)
     }
 }
@@ -86,95 +90,20 @@ impl Debug for Kernel {
 }
 
 /// Native tiles are arrays, and a debug build copies them freely. Pages that are never touched cost nothing.
-pub(crate) const STACK_BYTES: usize = 1 << 30;
+pub const STACK_BYTES: usize = 1 << 30;
 
 /// A kernel with its grid and arguments, ready to be queued.
 #[doc(hidden)]
 #[derive(Clone, Copy)]
 pub struct Launch<'a> {
-    pub(crate) kernel: &'static Kernel,
-    /// Within [`MAX_GRID`]. It may be empty.
-    pub(crate) grid: [u32; 3],
-    pub(crate) cooperative: bool,
+    pub kernel: &'static Kernel,
+    /// Within [`MAX_GRID`](iris_ir::abi::MAX_GRID). It may be empty.
+    pub grid: [u32; 3],
+    pub cooperative: bool,
     /// One word for each of the IR's parameters.
-    pub(crate) args: &'a [u64],
+    pub args: &'a [u64],
     /// The line that launched it.
-    pub(crate) caller: &'static Location<'static>,
-}
-
-/// Where a kernel can be launched: a stream, or a context for its default stream.
-pub trait Queue: log::Source + sealed::Sealed {
-    /// The rank whose queue this is.
-    fn rank(&self) -> Rank;
-
-    /// The device that runs its launches.
-    fn device(&self) -> DeviceKind;
-
-    /// How many of the host's threads share the programs of a launch. On a GPU, none.
-    fn threads(&self) -> usize;
-
-    /// The stream that its launches go to.
-    #[inline]
-    fn as_stream(&self) -> &Stream {
-        sealed::Sealed::sealed_stream(self)
-    }
-
-    /// Tells the ranks of this process from each other, so that none is handed another's buffer.
-    #[doc(hidden)]
-    fn owner(&self) -> u64;
-
-    /// Queues a launch.
-    #[doc(hidden)]
-    fn submit(&self, launch: Launch<'_>) -> Result<()>;
-}
-
-/// A queue of the application's own could hand one rank's addresses to another's device.
-mod sealed {
-    use crate::{Context, Stream};
-
-    pub trait Sealed {
-        fn sealed_stream(&self) -> &Stream;
-    }
-
-    impl Sealed for Context {
-        #[inline]
-        fn sealed_stream(&self) -> &Stream {
-            self.default_stream()
-        }
-    }
-
-    impl Sealed for Stream {
-        #[inline]
-        fn sealed_stream(&self) -> &Stream {
-            self
-        }
-    }
-}
-
-/// Why a kernel cannot be instantiated or launched.
-#[derive(Clone, Debug, thiserror::Error)]
-#[non_exhaustive]
-#[allow(missing_docs)]
-pub enum KernelError {
-    /// The function is Rust, but not a kernel with these generic arguments and comptime values.
-    #[error("cannot compile `{kernel}` at {}:{}: {cause}", .location.file, .location.line)]
-    Staging { kernel: &'static str, location: ir::Location, cause: String },
-    /// The compiler failed.
-    #[error(transparent)]
-    Compile(iris_compiler::Error),
-    /// No device could launch so many programs.
-    #[error(
-        "cannot launch `{kernel}` on a grid of {grid:?}: the limit is {MAX_GRID:?}. Give each program more to do"
-    )]
-    GridTooLarge { kernel: &'static str, grid: [usize; 3] },
-    /// The arguments of a library operation do not go together.
-    #[error("cannot {operation}: {cause}")]
-    Arguments { operation: &'static str, cause: String },
-    /// The programs would wait for each other, with no promise that they all run.
-    #[error(
-        "`{kernel}` has a barrier, so its programs must all run at once: launch it on `Grid::cooperative(…)`"
-    )]
-    NotCooperative { kernel: String },
+    pub caller: &'static Location<'static>,
 }
 
 /// Leaves a twin or a native program for the `catch_unwind` around it, without the noise of a panic.
@@ -185,7 +114,7 @@ pub(crate) fn unwind(cause: String) -> ! {
     std::panic::resume_unwind(Box::new(cause))
 }
 
-pub(crate) fn panic_message(payload: &(dyn Any + Send)) -> String {
+pub fn panic_message(payload: &(dyn Any + Send)) -> String {
     let text = payload
         .downcast_ref::<String>()
         .map(String::as_str)

@@ -1,56 +1,19 @@
 //! How arguments travel from a launch to a kernel: as words, one for each parameter of the IR.
 
-use std::fmt::Debug;
 use std::mem::MaybeUninit;
-use std::panic::Location;
 use std::slice;
 
 use iris_ir::ir::{BinaryOp, Scalar};
 
-use super::grid::Extents;
-use super::{Kernel, KernelError, Launch, Queue};
-use crate::Result;
 use crate::lang::{Element, Rank};
 use crate::stage::{Data, Node, Recorder, with_arguments};
-use crate::stream::Sequence;
 
-/// The most words of one parameter, which only a [`record!`](super::record) can reach.
-const MOST_WORDS: usize = 8;
+/// A parameter that the host passes as it is: a number, a `bool` or a rank. It holds no address.
+pub trait ByValue: Copy + std::fmt::Debug {}
 
-/// What the host can pass for a kernel parameter of type `P`: a number or a rank for itself, and a reference to a
-/// buffer for a view or a matrix.
-///
-/// Implement it to pass a [`record!`](super::record): bind each of its views from a buffer that `self` borrows.
-///
-/// # Safety
-/// A view is valid only for the launch that it was bound for. So [`bind`](Self::bind) must give `queue` to every
-/// `bind` that it calls, and must keep neither their results nor the [`Binding`].
-#[diagnostic::on_unimplemented(message = "`{Self}` cannot be passed for a kernel parameter of type `{P}`")]
-pub unsafe trait Argument<P>: Debug {
-    /// The parameter's value for a launch on `queue`.
-    fn bind(&self, queue: &impl Queue, binding: Binding) -> Result<P>;
-}
+impl<T: Element> ByValue for T {}
 
-/// Leave to call [`Argument::bind`]. Only a launch can make one, so safe host code never holds a view.
-#[derive(Clone, Copy, Debug)]
-pub struct Binding(pub(crate) ());
-
-// SAFETY: it holds no view.
-#[diagnostic::do_not_recommend]
-unsafe impl<T: Element> Argument<T> for T {
-    #[inline]
-    fn bind(&self, _: &impl Queue, _: Binding) -> Result<T> {
-        Ok(*self)
-    }
-}
-
-// SAFETY: it holds no view.
-unsafe impl Argument<Rank> for Rank {
-    #[inline]
-    fn bind(&self, _: &impl Queue, _: Binding) -> Result<Rank> {
-        Ok(*self)
-    }
-}
+impl ByValue for Rank {}
 
 /// A type that a kernel can take at run time.
 #[doc(hidden)]
@@ -100,7 +63,7 @@ pub struct WordWriter<'a> {
 
 impl WordWriter<'_> {
     #[inline]
-    pub(crate) fn push(&mut self, word: u64) {
+    pub fn push(&mut self, word: u64) {
         self.words[*self.len].write(word);
         *self.len += 1;
     }
@@ -110,7 +73,7 @@ impl WordWriter<'_> {
 pub struct WordReader<'a>(slice::Iter<'a, u64>);
 
 impl WordReader<'_> {
-    pub(crate) fn next(&mut self) -> u64 {
+    pub fn next(&mut self) -> u64 {
         self.0.next().copied().unwrap_or_default()
     }
 }
@@ -122,6 +85,14 @@ pub struct Passing<P> {
     declare: fn(&P, &str, &mut Recorder) -> Node,
     write: fn(P, &mut WordWriter<'_>),
     read: fn(&mut WordReader<'_>) -> P,
+}
+
+impl<P> Passing<P> {
+    /// Writes `value` after the first `len` of `words`, and adds its length to `len`.
+    #[inline(always)]
+    pub fn write(&self, value: P, words: &mut [MaybeUninit<u64>], len: &mut usize) {
+        (self.write)(value, &mut WordWriter { words, len });
+    }
 }
 
 #[doc(hidden)]
@@ -155,44 +126,5 @@ impl<'a> Supply<'a> {
             with_arguments(&|_| Node::Known);
         }
         value
-    }
-}
-
-/// The arguments of one launch, on the stack.
-#[doc(hidden)]
-pub struct Words<const PARAMETERS: usize> {
-    words: [[MaybeUninit<u64>; MOST_WORDS]; PARAMETERS],
-    len: usize,
-}
-
-impl<const PARAMETERS: usize> Words<PARAMETERS> {
-    pub const EMPTY: Self = Self { words: [[MaybeUninit::uninit(); MOST_WORDS]; PARAMETERS], len: 0 };
-
-    #[inline(always)]
-    pub fn push<P>(
-        &mut self,
-        passing: Passing<P>,
-        queue: &impl Queue,
-        argument: &impl Argument<P>,
-    ) -> Result<()> {
-        let value = argument.bind(queue, Binding(())).inspect_err(|_| drop(Sequence::take_joined()))?;
-        (passing.write)(value, &mut WordWriter { words: self.words.as_flattened_mut(), len: &mut self.len });
-        Ok(())
-    }
-
-    /// # Safety
-    /// The words must be those of `kernel`'s parameters, in order, bound for `queue`.
-    #[inline(always)]
-    #[track_caller]
-    pub unsafe fn launch(&self, queue: &impl Queue, kernel: &'static Kernel, grid: Extents) -> Result<()> {
-        if kernel.needs_cooperation && !grid.is_cooperative && grid.programs().iter().any(|count| *count > 1)
-        {
-            drop(Sequence::take_joined());
-            return Err(KernelError::NotCooperative { kernel: kernel.ir.name.clone() }.into());
-        }
-        // SAFETY: `WordWriter::push` has written every word below `len`.
-        let args = unsafe { self.words.as_flattened()[..self.len].assume_init_ref() };
-        let (cooperative, caller) = (grid.is_cooperative, Location::caller());
-        Sequence::submit(queue, Launch { kernel, grid: grid.programs(), cooperative, args, caller })
     }
 }

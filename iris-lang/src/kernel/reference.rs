@@ -20,7 +20,7 @@ thread_local! {
 
 /// A fault on the reference device. It has no site in the IR, because Rust's own panics are faults too.
 #[derive(Clone, Debug)]
-pub(crate) struct ReferenceFault {
+pub struct ReferenceFault {
     pub cause: Cause,
     pub details: [u64; 2],
     pub location: Location,
@@ -67,7 +67,7 @@ impl Launch<'_> {
     /// # Safety
     /// The arguments' memory must be mapped in this process, and `environment` must describe it. The thread needs
     /// [`STACK_BYTES`](super::STACK_BYTES) of stack.
-    pub(crate) unsafe fn run_reference(
+    pub unsafe fn run_reference(
         &self,
         environment: &Environment,
         running: &Running<'_>,
@@ -111,7 +111,7 @@ impl Launch<'_> {
 }
 
 /// Records a fault at `caller`, unless there is one already, and carries on. Outside a kernel it panics.
-pub(crate) fn report(cause: Cause, details: [u64; 2], caller: &panic::Location<'_>) {
+pub fn report(cause: Cause, details: [u64; 2], caller: &panic::Location<'_>) {
     assert!(PROGRAM.get().is_some(), "{} at {caller}", cause.describe(details));
     let location = Location { file: caller.file().into(), line: caller.line() };
     FAULT.with_borrow_mut(|fault| {
@@ -124,7 +124,7 @@ pub(crate) fn report(cause: Cause, details: [u64; 2], caller: &panic::Location<'
 
 /// Records a fault at the caller's line, and ends the program.
 #[track_caller]
-pub(crate) fn leave(cause: Cause, details: [u64; 2]) -> ! {
+pub fn leave(cause: Cause, details: [u64; 2]) -> ! {
     leave_from(cause, details, panic::Location::caller())
 }
 

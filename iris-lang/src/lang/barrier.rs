@@ -8,7 +8,7 @@ use super::{
     Comparison, Description, Rank, Relaxed, Release, Scope, Symmetric, atomic, program_counts, rank,
 };
 use crate::stage::{record, staged};
-use crate::world::name_ranks;
+use iris_base::name_ranks;
 
 /// A barrier for all programs of all ranks of a host. `Context::kernel_barrier` allocates it.
 ///
@@ -22,7 +22,7 @@ record!([] Barrier { data });
 
 impl Barrier {
     /// The most that one needs.
-    pub(crate) const WORDS: usize = Self::RANKS + MAX_RANKS;
+    pub const WORDS: usize = Self::RANKS + MAX_RANKS;
 
     /// Two words, used in turn, to which every rank adds its [`mark`] in each round. They wrap around, so nothing
     /// needs a reset. With one word a rank that is a round ahead would release its next writes to a slow one, and hide
@@ -37,7 +37,7 @@ impl Barrier {
     const RANKS: usize = 32;
 
     /// What the words of a barrier among `ranks` start as.
-    pub(crate) fn initial_words(ranks: &[Rank]) -> Vec<u64> {
+    pub fn initial_words(ranks: &[Rank]) -> Vec<u64> {
         let ranks = ranks.iter().map(|rank| rank.index() as u64);
         let mut words = [0; Self::RANKS];
         words[Self::ALL_MARKS] = ranks.clone().map(mark).sum();
@@ -45,7 +45,7 @@ impl Barrier {
     }
 
     /// `words` must start as [`initial_words`](Self::initial_words) on every rank.
-    pub(crate) fn new(words: Symmetric<u64>) -> Self {
+    pub fn new(words: Symmetric<u64>) -> Self {
         Self { data: words }
     }
 }

@@ -36,7 +36,7 @@ impl<T, Home> Matrix<T, Home> {
     /// # Safety
     /// As for [`View::from_raw_parts`], for each row. `stride` counts elements, and is at least `cols`.
     #[inline]
-    pub(crate) unsafe fn from_raw_parts(address: u64, rows: usize, cols: usize, stride: usize) -> Self {
+    pub unsafe fn from_raw_parts(address: u64, rows: usize, cols: usize, stride: usize) -> Self {
         Self { data: Base::new(address), rows, cols, stride, marker: PhantomData }
     }
 }

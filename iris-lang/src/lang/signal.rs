@@ -32,10 +32,10 @@ record!([] Signal { data });
 
 impl Signals {
     /// Each slot has two cache lines to itself, so that waiting on one does not slow its neighbours.
-    pub(crate) const WORDS_PER_SLOT: usize = 16;
+    pub const WORDS_PER_SLOT: usize = 16;
 
     /// `words` must start as zeros on every rank.
-    pub(crate) fn new(words: Symmetric<u64>) -> Self {
+    pub fn new(words: Symmetric<u64>) -> Self {
         Self { data: words }
     }
 }

@@ -64,7 +64,7 @@ impl<T, Home> View<T, Home> {
     /// # Safety
     /// `len` aligned elements at `address` must stay mapped for the device until the launch is done.
     #[inline]
-    pub(crate) unsafe fn from_raw_parts(address: u64, len: usize) -> Self {
+    pub unsafe fn from_raw_parts(address: u64, len: usize) -> Self {
         Self { data: Base::new(address), len, marker: PhantomData }
     }
 }

@@ -16,7 +16,7 @@ use iris_ir::ir::Kernel;
 
 pub use capture::capture;
 
-use crate::Settings;
+use crate::Options;
 pub use crate::log::Artifact;
 use crate::log::{self, Origin};
 
@@ -25,8 +25,8 @@ use crate::log::{self, Origin};
 ///
 /// A stage that cannot be made is a warning, since the kernel runs all the same. For a [`capture`] it is an error: a
 /// test would take the empty text for the kernel's.
-pub(crate) fn prepared(
-    settings: &Settings,
+pub fn prepared(
+    settings: &Options,
     origin: Origin,
     kernel: &Kernel,
     grid: Option<[u32; 3]>,
@@ -40,7 +40,7 @@ pub(crate) fn prepared(
         };
         log::debug!(origin, Compile, "{outcome}: {} for {target}, {} bytes", kernel.title(), code.len());
         if matches!(provenance, Provenance::Compiler)
-            && settings.cache_dir.is_some()
+            && settings.compiler.cache_dir.is_some()
             && let Err(error) = check_file_size(code.len() as u64)
         {
             static WARNING: Once = Once::new();
@@ -60,7 +60,7 @@ pub(crate) fn prepared(
     for &target in [&own].into_iter().chain(settings.dump_targets.iter().filter(|&&target| target != own)) {
         let stages: Vec<_> = Stage::all().filter(|&stage| wanted(artifact_of(stage))).collect();
         if !stages.is_empty() {
-            match print(&settings.compiler(), kernel, target, &stages) {
+            match print(&settings.compiler, kernel, target, &stages) {
                 Ok(texts) => texts.into_iter().for_each(|(stage, text)| {
                     emit(artifact_of(stage), &with_heading(stage, kernel, target, &text));
                 }),
@@ -71,7 +71,7 @@ pub(crate) fn prepared(
             }
         }
         if let Some(root) = &settings.kernel_artifacts_dir {
-            folder::write(root, &settings.compiler(), origin, kernel, target, grid)?;
+            folder::write(root, &settings.compiler, origin, kernel, target, grid)?;
         }
     }
     Ok(())

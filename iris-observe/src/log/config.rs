@@ -14,7 +14,7 @@ use tracing::level_filters::STATIC_MAX_LEVEL;
 use tracing::{Dispatch, Event, Metadata, Subscriber, span};
 
 use super::{Artifact, Level, LevelFilter, Logs, Module};
-use crate::{Settings, timeline};
+use crate::{Options, timeline};
 
 /// Whether anyone might want what happens at `level`.
 #[inline(always)]
@@ -108,7 +108,7 @@ fn verbosity(level: impl Into<LevelFilter>) -> u8 {
 
 /// The verbosity of kernels' own lines, and a bit for the timeline's probes.
 #[derive(Clone, Copy)]
-pub(crate) struct Variant(pub u32);
+pub struct Variant(pub u32);
 
 impl Variant {
     pub const DEFAULT: Self = Self(3);
@@ -148,11 +148,11 @@ pub(super) fn prints(module: Module, level: Level) -> bool {
     verbosity(level) <= VERBOSITY[module as usize].load(Relaxed)
 }
 
-pub(crate) fn prints_artifact(artifact: Artifact) -> bool {
+pub fn prints_artifact(artifact: Artifact) -> bool {
     current().logs().has(artifact)
 }
 
-pub(super) fn apply(settings: &Settings, folder: Option<PathBuf>) {
+pub(super) fn apply(settings: &Options, folder: Option<PathBuf>) {
     update(|config| {
         config.level = settings.log_level;
         config.from_settings = settings.logs.clone();

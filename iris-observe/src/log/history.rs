@@ -63,15 +63,12 @@ impl Drop for Noted {
 
 impl History {
     /// How many calls have been noted.
-    pub(crate) fn count(&self) -> u64 {
+    pub fn count(&self) -> u64 {
         self.count.load(Acquire)
     }
 
     /// The number, name and place of up to `most` calls, oldest first. They are counted from one.
-    pub(crate) fn latest(
-        &self,
-        most: u64,
-    ) -> impl Iterator<Item = (u64, &'static str, &'static Location<'static>)> {
+    pub fn latest(&self, most: u64) -> impl Iterator<Item = (u64, &'static str, &'static Location<'static>)> {
         let count = self.count();
         (count.saturating_sub(most.min(KEPT)) + 1..=count).filter_map(|number| {
             let Entry { name, caller } = &self.entries[(number % KEPT) as usize];

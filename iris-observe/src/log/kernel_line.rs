@@ -10,7 +10,7 @@ use super::ring::{Site, register};
 use super::{Level, Module, Origin, sink};
 
 /// Reads a record's fields, and writes the message.
-pub(crate) type Formatter = Box<dyn Fn(&mut Record<'_>, &mut dyn fmt::Write) -> fmt::Result + Send + Sync>;
+pub type Formatter = Box<dyn Fn(&mut Record<'_>, &mut dyn fmt::Write) -> fmt::Result + Send + Sync>;
 
 /// One use of a log macro in one instantiation of a kernel.
 pub(super) struct KernelLine {
@@ -35,12 +35,12 @@ impl KernelLine {
 }
 
 /// Whether kernels staged as `variant` keep their lines of `level`.
-pub(crate) fn kernel_logs(variant: u32, level: Level) -> bool {
+pub fn kernel_logs(variant: u32, level: Level) -> bool {
     level <= Variant(variant).level()
 }
 
 /// Appends the IR of a log line at the builder's location. `identity` must tell it from other lines there.
-pub(crate) fn stage_kernel_line(
+pub fn stage_kernel_line(
     builder: &mut Builder,
     level: Level,
     identity: &str,
@@ -57,14 +57,14 @@ pub(crate) fn stage_kernel_line(
 
 /// Where a kernel's line comes from.
 #[derive(Clone, Copy)]
-pub(crate) struct Place<'a> {
+pub struct Place<'a> {
     pub kernel: &'a str,
     pub file: &'a str,
     pub line: u32,
     pub program: [u32; 3],
 }
 
-pub(crate) fn write_kernel_line(level: Level, origin: Origin, place: Place<'_>, message: fmt::Arguments<'_>) {
+pub fn write_kernel_line(level: Level, origin: Origin, place: Place<'_>, message: fmt::Arguments<'_>) {
     let Place { kernel, file, line, program } = place;
     let program = match program {
         [x, 0, 0] => x.to_string(),

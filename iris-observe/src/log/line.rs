@@ -31,22 +31,28 @@ macro_rules! __iris_line {
 }
 
 /// For details: `debug!(ctx, Heap, "mapped rank {peer}")`.
-macro_rules! debug {
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __iris_debug {
     ($($line:tt)+) => { $crate::log::line!(DEBUG, $($line)+) };
 }
 
 /// For the few steps of a rank's life.
-macro_rules! info {
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __iris_info {
     ($($line:tt)+) => { $crate::log::line!(INFO, $($line)+) };
 }
 
-macro_rules! warning {
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __iris_warning {
     ($($line:tt)+) => { $crate::log::line!(WARN, $($line)+) };
 }
 
 /// For running out of memory, and for driver errors.
-macro_rules! error {
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __iris_error {
     ($($line:tt)+) => { $crate::log::line!(ERROR, $($line)+) };
 }
-
-pub(crate) use {debug, error, info, warning};

@@ -4,7 +4,6 @@
 //! under the targets `iris::MODULE`. It never installs a subscriber.
 
 mod config;
-mod context;
 mod file_limit;
 mod history;
 mod hook;
@@ -46,21 +45,21 @@ pub use config::{enabled, variant};
 /// ```
 pub use iris_macros::entry;
 pub use origin::{Origin, Source};
-pub use registry::{Artifact, Logs, Module, ParseLogsError};
+pub use registry::{Artifact, Logs, Module, ParseLogsError, parse_level};
 pub use tracing::Level;
 pub use tracing::level_filters::LevelFilter;
 
+pub use crate::{__iris_debug as debug, __iris_error as error, __iris_info as info, __iris_warning as warn};
 #[doc(hidden)]
 pub use crate::{__iris_hook as hook, __iris_line as line};
-pub(crate) use config::{Variant, prints_artifact};
-pub(crate) use history::History;
-pub(crate) use hook::{Call, Grid};
-pub(crate) use kernel_line::{Place, kernel_logs, stage_kernel_line, write_kernel_line};
-pub(crate) use line::{debug, error, info, warning as warn};
-pub(crate) use ring::{DeviceClock, Ring, finish_staging};
-pub(crate) use sink::{text_of, write, write_artifact};
+pub use config::{Variant, prints_artifact};
+pub use history::History;
+pub use hook::{Call, Grid};
+pub use kernel_line::{Place, kernel_logs, stage_kernel_line, write_kernel_line};
+pub use ring::{DeviceClock, Ring, finish_staging};
+pub use sink::{text_of, write, write_artifact};
 
-use crate::Settings;
+use crate::Options;
 
 /// What the macros' expansions use.
 #[doc(hidden)]
@@ -77,14 +76,14 @@ pub mod __private {
 /// Every world does this as it starts. A program that launches ranks does too, so that a bad path is reported
 /// once, and so that worlds which follow one another share one timeline.
 #[doc(hidden)]
-pub fn start(settings: &Settings) -> Result<(), Error> {
+pub fn start(settings: &Options) -> Result<(), Error> {
     // The levels come first, so that the timeline can warn.
     start_lines(settings)?;
     start_timeline(settings)
 }
 
 /// As [`start`], but for the timeline.
-pub(crate) fn start_lines(settings: &Settings) -> Result<(), Error> {
+pub fn start_lines(settings: &Options) -> Result<(), Error> {
     let folder = |variable, path: &Option<PathBuf>| {
         path.as_ref().map(|path| writable_folder(variable, path)).transpose()
     };
@@ -93,14 +92,14 @@ pub(crate) fn start_lines(settings: &Settings) -> Result<(), Error> {
     Ok(())
 }
 
-pub(crate) fn start_timeline(settings: &Settings) -> Result<(), Error> {
+pub fn start_timeline(settings: &Options) -> Result<(), Error> {
     crate::timeline::start(settings)?;
     config::follow_timeline();
     Ok(())
 }
 
 /// Says once for a world which settings cannot have the effect that they were given for.
-pub(crate) fn warn_of_idle_settings(settings: &Settings, origin: Origin) {
+pub fn warn_of_idle_settings(settings: &Options, origin: Origin) {
     let (Some(0), Some(world_size)) = (origin.rank(), origin.world_size()) else { return };
     // With no rank, the line passes the filter.
     if let RankFilter::Only(ranks) = &settings.log_ranks
@@ -161,6 +160,12 @@ pub enum Error {
          it, or build with a level of `debug` or more"
     )]
     TimelineCompiledOut,
+}
+
+impl From<Error> for iris_base::Failure {
+    fn from(error: Error) -> Self {
+        Self::new(error)
+    }
 }
 
 impl Error {

@@ -7,7 +7,7 @@ use super::History;
 /// A rank of a world. It is always passed, never guessed from the thread, so it is right on any thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Origin {
-    pub(crate) world: u64,
+    pub world: u64,
     rank: u32,
     world_size: u32,
 }

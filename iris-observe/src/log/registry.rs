@@ -5,7 +5,6 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::LevelFilter;
-use crate::settings::parse_level;
 
 /// Declares an enum whose variants each have a name and a description, which is also their documentation.
 macro_rules! registry {
@@ -183,5 +182,18 @@ impl fmt::Display for Help {
             write!(f, "\n  {:16}{}", module.name(), module.description())?;
         }
         write!(f, "\n  {:16}every module", "all")
+    }
+}
+
+/// A level, as users type it.
+pub fn parse_level(text: &str) -> Result<LevelFilter, String> {
+    match &*text.trim().to_ascii_lowercase() {
+        "trace" => Ok(LevelFilter::TRACE),
+        "debug" => Ok(LevelFilter::DEBUG),
+        "info" => Ok(LevelFilter::INFO),
+        "warn" | "warning" => Ok(LevelFilter::WARN),
+        "error" => Ok(LevelFilter::ERROR),
+        "off" => Ok(LevelFilter::OFF),
+        _ => Err("unknown level; the levels are trace, debug, info, warn (or warning), error, off".into()),
     }
 }

@@ -36,7 +36,7 @@ pub(super) fn register(identity: impl Hash, site: Site) -> u64 {
 
 /// Adds what the timeline wants to a kernel that was staged as `variant`. One that writes records names the variant
 /// among its specializations, which is how `recompiles` and `metadata.json` know of it.
-pub(crate) fn finish_staging(mut kernel: ir::Kernel, variant: u32) -> ir::Kernel {
+pub fn finish_staging(mut kernel: ir::Kernel, variant: u32) -> ir::Kernel {
     fn writes_records(block: &ir::Block) -> bool {
         block.iter().any(|inst| inst.op == ir::Op::Ring || inst.op.blocks().into_iter().any(writes_records))
     }
@@ -58,7 +58,7 @@ pub(crate) fn finish_staging(mut kernel: ir::Kernel, variant: u32) -> ir::Kernel
 
 /// What a device's `Op::Clock` reads.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum DeviceClock {
+pub enum DeviceClock {
     /// The host's monotonic clock, in nanoseconds.
     Host,
     /// A clock of its own, with this many ticks in a millisecond.
@@ -66,7 +66,7 @@ pub(crate) enum DeviceClock {
 }
 
 /// The host's end of one rank's ring.
-pub(crate) struct Ring {
+pub struct Ring {
     memory: NonNull<RingMemory>,
     origin: Origin,
     clock: DeviceClock,
@@ -90,19 +90,19 @@ impl Ring {
     /// # Safety
     /// `memory` must be [`RING_BYTES`](iris_ir::instrument::RING_BYTES) of zeros, aligned to 16 bytes, and stay
     /// mapped until the last call of a method. No other `Ring` may use it.
-    pub(crate) unsafe fn new(memory: NonNull<u8>, origin: Origin, clock: DeviceClock) -> Self {
+    pub unsafe fn new(memory: NonNull<u8>, origin: Origin, clock: DeviceClock) -> Self {
         Self { memory: memory.cast(), origin, clock, state: Mutex::default() }
     }
 
     /// Tells where each rank's heap is mapped, so that an address gives its peer.
-    pub(crate) fn set_heap_bases(&self, bases: &[Option<u64>]) {
+    pub fn set_heap_bases(&self, bases: &[Option<u64>]) {
         let mapped = bases.iter().enumerate().filter_map(|(rank, base)| Some((rank, (*base)?)));
         self.state.lock().unwrap_or_else(PoisonError::into_inner).heap_bases = mapped.collect();
     }
 
     /// Logs and traces all that kernels have finished writing.
     #[inline]
-    pub(crate) fn drain(&self) {
+    pub fn drain(&self) {
         // SAFETY: `new`'s caller vouched for the memory.
         let memory = unsafe { self.memory.as_ref() };
         if !memory.is_quiet() {

@@ -22,7 +22,7 @@ pub fn write(level: Level, module: Module, origin: Origin, message: fmt::Argumen
 }
 
 /// Writes an artifact, if it is on.
-pub(crate) fn write_artifact(artifact: Artifact, origin: Origin, text: &str) {
+pub fn write_artifact(artifact: Artifact, origin: Origin, text: &str) {
     if config::prints_artifact(artifact) {
         write_lines(Level::DEBUG, Some(artifact.name()), origin, format_args!("{text}"));
         let (artifact, rank, world_size) = (artifact.name(), origin.rank(), origin.world_size());
@@ -31,7 +31,7 @@ pub(crate) fn write_artifact(artifact: Artifact, origin: Origin, text: &str) {
 }
 
 /// Unlike `to_string`, this does not panic if a value's formatting reports an error.
-pub(crate) fn text_of(arguments: fmt::Arguments<'_>) -> String {
+pub fn text_of(arguments: fmt::Arguments<'_>) -> String {
     let mut text = String::new();
     let _ = fmt::write(&mut text, arguments);
     text

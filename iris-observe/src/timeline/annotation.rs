@@ -9,7 +9,7 @@ use std::sync::{Mutex, PoisonError};
 use crate::log::{Grid, Origin};
 
 /// A range's name and payload.
-pub(crate) struct Annotation {
+pub struct Annotation {
     /// Borrowed for Iris's hooks, whose names profilers convert only once.
     pub name: Cow<'static, str>,
     pub category: &'static str,

@@ -4,7 +4,7 @@ use super::export::Json;
 
 /// One comparison of this host's clock with the first host's.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct ClockReading {
+pub struct ClockReading {
     /// The first host's time.
     pub at: u64,
     /// What to add to this host's time to get that.
@@ -13,7 +13,7 @@ pub(crate) struct ClockReading {
 
 /// Adds `line` to `out`. Its time was converted with the first reading's offset, and the offset is taken to have moved
 /// steadily from there to the second's.
-pub(crate) fn correct_drift(line: &[u8], [first, last]: [ClockReading; 2], out: &mut Vec<u8>) {
+pub fn correct_drift(line: &[u8], [first, last]: [ClockReading; 2], out: &mut Vec<u8>) {
     let mut json = Json(std::mem::take(out));
     let corrected = |time: u64| {
         let elapsed = i128::from(time) - i128::from(first.at);

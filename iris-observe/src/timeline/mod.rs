@@ -20,12 +20,12 @@ use tracing::level_filters::STATIC_MAX_LEVEL;
 
 #[doc(inline)]
 pub use crate::__iris_range as range;
-pub(crate) use drift::{ClockReading, correct_drift};
+pub use drift::{ClockReading, correct_drift};
 pub use range::Range;
 pub use recorder::flush;
-pub(crate) use recorder::{DeviceEvent, Event, append, now, record, set_host};
+pub use recorder::{DeviceEvent, Event, append, now, record, set_host};
 
-use crate::Settings;
+use crate::Options;
 use crate::log::{self, Level, Origin};
 
 /// The version of the trace's layout: its `metadata.iris_trace_version`.
@@ -65,7 +65,7 @@ pub(crate) fn traces_kernels() -> bool {
     is_on() && STATE.load(Relaxed) & (TO_FILE | DETAILED) == TO_FILE | DETAILED
 }
 
-pub(crate) fn start(settings: &Settings) -> Result<(), log::Error> {
+pub fn start(settings: &Options) -> Result<(), log::Error> {
     if Level::DEBUG > STATIC_MAX_LEVEL {
         return settings.trace.as_ref().map_or(Ok(()), |_| Err(log::Error::TimelineCompiledOut));
     }

@@ -24,7 +24,7 @@ const BUFFER_EVENTS: usize = 16_384;
 const EXPORT_PERIOD: Duration = Duration::from_millis(100);
 
 /// Times are those of [`now`].
-pub(crate) enum Event {
+pub enum Event {
     Begin { at: u64, annotation: Annotation },
     End { at: u64 },
     Error { at: u64, message: String },
@@ -33,7 +33,7 @@ pub(crate) enum Event {
 }
 
 /// A remote operation or a wait inside a kernel.
-pub(crate) struct DeviceEvent {
+pub struct DeviceEvent {
     pub start: u64,
     pub end: u64,
     pub operation: Operation,
@@ -48,7 +48,7 @@ pub(crate) struct DeviceEvent {
 }
 
 /// Nanoseconds on the one clock that all processes of a host share.
-pub(crate) fn now() -> u64 {
+pub fn now() -> u64 {
     iris_base::monotonic_ns()
 }
 
@@ -88,7 +88,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-pub(crate) fn record(origin: Origin, event: Event) {
+pub fn record(origin: Origin, event: Event) {
     let full = BUFFER.try_with(|buffer| {
         let mut events = lock(&buffer.events);
         events.push((origin, event));
@@ -135,14 +135,14 @@ pub(super) fn direct_to(path: Option<&Path>, level: AnnotationLevel) -> Result<(
 }
 
 /// Puts this process's later events in the time of another host, whose clock is `offset` ahead.
-pub(crate) fn set_host(name: &str, offset: i64) {
+pub fn set_host(name: &str, offset: i64) {
     if let Some((_, exporter)) = lock(&OUTPUT).files.last_mut() {
         exporter.host = Some((name.into(), offset));
     }
 }
 
 /// Adds whole lines of another host's trace.
-pub(crate) fn append(lines: &[u8]) -> Result<(), log::Error> {
+pub fn append(lines: &[u8]) -> Result<(), log::Error> {
     let output = lock(&OUTPUT);
     let Some((file, _)) = output.files.last().filter(|_| output.active) else { return Ok(()) };
     file.append(lines).map_err(log::Error::unwritable("IRIS_TRACE", &file.path))

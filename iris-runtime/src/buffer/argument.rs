@@ -4,11 +4,11 @@ use std::any::TypeId;
 use std::fmt::Debug;
 
 use super::{Buffer, BufferError};
-use crate::kernel::{Argument, Binding, Queue};
-use crate::lang::markers::Heap;
-use crate::lang::{Element, Matrix, View};
-use crate::tune::undo::Use;
+use crate::stream::{Argument, Binding, Queue};
+use crate::undo::Use;
 use crate::{Error, Result};
+use iris_lang::lang::markers::Heap;
+use iris_lang::lang::{Element, Matrix, View};
 
 // SAFETY: the view is made for this launch alone, once the queue is known to be its rank's.
 unsafe impl<T: Element, Home: 'static> Argument<View<T, Home>> for &Buffer<T> {
@@ -43,7 +43,7 @@ fn use_as<Home: 'static>() -> Use {
 /// Another rank's addresses would translate to nonsense, and its streams would not keep the memory alive.
 #[inline]
 pub(super) fn require_owner(argument: &dyn Debug, owner: u64, queue: &impl Queue) -> Result<()> {
-    if owner == queue.owner() { Ok(()) } else { Err(other_context(argument)) }
+    if owner == queue.as_stream().owner() { Ok(()) } else { Err(other_context(argument)) }
 }
 
 #[cold]

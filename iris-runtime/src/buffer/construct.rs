@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use super::{Buffer, BufferError, Shape, element_name};
 use crate::heap::Block;
-use crate::kernel::Queue;
-use crate::lang::{Element, Float, Number};
-use crate::log::entry;
-use crate::race::Allocation;
-use crate::tune::undo::{self, Use};
-use crate::world::Operation;
+use crate::stream::Queue;
+use crate::undo::{self, Use};
 use crate::{Context, Result};
+use iris_lang::lang::{Element, Float, Number};
+use iris_observe::log::entry;
+use iris_race::Allocation;
+use iris_world::Operation;
 
 /// Constructors. Each is collective, and returns only when every rank's copy is filled, so a peer may write to it
 /// at once. Ranks must agree on the constructor, the type and the shape; the values may differ.
@@ -105,19 +105,23 @@ impl Context {
     ) -> Result<Arc<Block>> {
         let rows = matches!(shape, Shape::Matrix(..)).then_some(shape.rows());
         let operation = Operation::new(constructor).of(element.name).sized(rows, shape.cols());
-        let mut turn = self.world().turn()?;
+        let mut turn = self.world.turn()?;
         let Some(bytes) = shape.checked_len().and_then(|len| len.checked_mul(element.bytes)) else {
             // Peers that asked for something else must not be left waiting.
             turn.barrier(operation)?;
             return Err(BufferError::TooLarge { shape, element: element.name }.into());
         };
         let caller = Location::caller();
-        self.heap().allocate(&mut turn, operation, bytes as u64, |block| {
+        self.heap.allocate(&mut turn, operation, bytes as u64, |block| {
             if let Some(observer) = block.heap.observer() {
-                let allocation = Allocation::new(operation, shape, element.bytes, caller);
+                let allocation = Allocation::new(operation, shape.matrix_cols(), element.bytes, caller);
                 observer.allocate(block.address(), bytes as u64, allocation);
             }
-            undo::announce(self.owner(), block.address()..block.address() + bytes as u64, Use::Allocated)?;
+            undo::announce(
+                self.as_stream().owner(),
+                block.address()..block.address() + bytes as u64,
+                Use::Allocated,
+            )?;
             fill(block)
         })
     }

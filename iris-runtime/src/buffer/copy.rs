@@ -8,9 +8,9 @@ use iris_ir::ir::Scalar;
 
 use super::{Buffer, Shape};
 use crate::Result;
-use crate::lang::Element;
-use crate::log::entry;
-use crate::tune::undo::Use;
+use crate::undo::Use;
+use iris_lang::lang::Element;
+use iris_observe::log::entry;
 
 /// How much of a buffer the host computes at a time. It stays in the second-level cache.
 const CHUNK_BYTES: usize = 256 << 10;

@@ -1,10 +1,10 @@
 //! Memory that cudarc allocated, as an argument of a kernel.
 
-use cudarc::driver::{CudaSlice, DevicePtrMut};
+use ::cudarc::driver::{CudaSlice, DevicePtrMut};
 
-use super::{DeviceError, DeviceKind, DriverError};
-use crate::lang::Element;
 use crate::{Context, ForeignBuffer, Result};
+use iris_device::{DeviceError, DeviceKind, cudarc_error};
+use iris_lang::lang::Element;
 
 impl Context {
     /// As [`foreign`](Self::foreign), for a cudarc slice. It waits for the work that cudarc has queued on the slice.
@@ -20,10 +20,7 @@ impl Context {
         let (stream, len) = (slice.stream().clone(), slice.len());
         // This makes the slice's own stream wait for its uses on the others.
         let (address, _use) = slice.device_ptr_mut(&stream);
-        stream.synchronize().map_err(|error| {
-            let (code, text) = (error.0 as u32, error.to_string());
-            DeviceError::Driver(DriverError { call: "cuStreamSynchronize", code, text })
-        })?;
+        stream.synchronize().map_err(|error| cudarc_error("cuStreamSynchronize", error))?;
         // SAFETY: the slice has `len` aligned elements there, and the caller vouches for the rest.
         Ok(unsafe { self.foreign(std::ptr::with_exposed_provenance_mut(address as usize), len) })
     }

@@ -1,16 +1,16 @@
 //! The ways to fill a buffer. Each returns when it is filled.
 
 use super::Buffer;
-use crate::kernel::Kernel;
-use crate::lang::{Element, Number, View, iota, program_id, store};
-use crate::log::entry;
-use crate::tune::undo::Use;
-use crate::{DeviceKind, Result, bundle, iris_kernel};
+use crate::stream::Queue;
+use crate::undo::Use;
+use crate::{DeviceKind, Result, iris_kernel};
+use iris_lang::lang::{Element, Number, View, iota, program_id, store};
+use iris_observe::log::entry;
 
 const BLOCK: usize = 4096;
 
 /// Below this, a copy from the host takes less time than compiling and loading a kernel ever would.
-const LEAST_KERNEL_BYTES: usize = 1 << 20;
+const MIN_KERNEL_BYTES: usize = 1 << 20;
 
 #[iris_kernel]
 fn fill_value<T: Element>(out: View<T>, value: T) {
@@ -80,12 +80,12 @@ impl<T: Element> Buffer<T> {
 
     /// A kernel spares a GPU the trip over the bus, and `simt` does as a GPU does. Elsewhere the host writes the
     /// memory itself, and needs no compiler.
-    fn is_filled_by(&self, kernel: fn() -> Result<&'static Kernel>) -> Result<bool> {
-        let device = self.block.heap.device_kind();
-        let has_kernels = device.is_gpu() || matches!(device, DeviceKind::Simt(_));
-        if has_kernels && bundle::is_recording() {
-            bundle::include(kernel()?)?;
+    fn is_filled_by(&self, kernel: fn() -> Result<&'static crate::instances::Kernel>) -> Result<bool> {
+        let stream = &self.block.heap.stream;
+        let has_kernels = stream.device().is_gpu() || matches!(stream.device(), DeviceKind::Simt(_));
+        if has_kernels {
+            stream.include_kernels(|kernels| kernel().map(|kernel| kernels.push(kernel)))?;
         }
-        Ok(has_kernels && self.len() * size_of::<T>() >= LEAST_KERNEL_BYTES)
+        Ok(has_kernels && self.len() * size_of::<T>() >= MIN_KERNEL_BYTES)
     }
 }

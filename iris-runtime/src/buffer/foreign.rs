@@ -6,11 +6,11 @@ use std::panic::Location;
 
 use super::argument::require_owner;
 use super::{Shape, element_name};
-use crate::kernel::{Argument, Binding, Queue};
-use crate::lang::{Element, Matrix, View};
-use crate::race::Allocation;
-use crate::tune::undo::{self, Use};
+use crate::stream::{Argument, Binding, Queue};
+use crate::undo::{self, Use};
 use crate::{Context, Result};
+use iris_lang::lang::{Element, Matrix, View};
+use iris_race::Allocation;
 
 /// Device memory that Iris did not allocate, from [`Context::foreign`].
 ///
@@ -34,16 +34,16 @@ impl Context {
     pub unsafe fn foreign<T: Element>(&self, pointer: *mut T, shape: impl Into<Shape>) -> ForeignBuffer<T> {
         let address = pointer.expose_provenance() as u64;
         let shape = shape.into();
-        if let Some(observer) = self.heap().observer() {
+        if let Some(observer) = self.heap.observer() {
             let name = format_args!("foreign::<{}>({shape:?})", element_name::<T>());
             let bytes = shape.rows() * shape.cols() * size_of::<T>();
             observer.adopt(
                 address,
                 bytes as u64,
-                Allocation::of::<T>(name, shape, Location::caller()).written(),
+                Allocation::of::<T>(name, shape.matrix_cols(), Location::caller()).written(),
             );
         }
-        let foreign = ForeignBuffer { owner: self.owner(), address, shape, element: PhantomData };
+        let foreign = ForeignBuffer { owner: self.as_stream().owner(), address, shape, element: PhantomData };
         // This use only takes a note, which cannot fail.
         let _ = foreign.announce(Use::Adopted);
         foreign

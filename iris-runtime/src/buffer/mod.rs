@@ -3,11 +3,10 @@
 mod argument;
 mod construct;
 mod copy;
-mod error;
+mod cudarc;
 mod fill;
 mod foreign;
 mod random;
-mod shape;
 mod signals;
 mod span;
 
@@ -17,18 +16,16 @@ use std::marker::PhantomData;
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
-pub use error::BufferError;
 pub use foreign::ForeignBuffer;
-pub use shape::Shape;
 pub use signals::{KernelBarrier, SignalBuffer};
 pub use span::{AsSpan, Span};
 
-use crate::Result;
+use crate::error::{BufferError, Result};
 use crate::heap::Block;
-use crate::kernel::Queue;
-use crate::lang::{Element, Rank};
-use crate::log::{History, Origin, Source};
-use crate::tune::undo::{self, Use};
+use crate::shape::Shape;
+use crate::undo::{self, Use};
+use iris_lang::lang::{Element, Rank};
+use iris_observe::log::{History, Origin, Source};
 
 /// Elements in the symmetric heap: every rank has a buffer like it at the same offset.
 ///
@@ -37,7 +34,7 @@ use crate::tune::undo::{self, Use};
 /// the memory is used again once every rank has dropped it and finished the kernels that it had queued by then.
 pub struct Buffer<T> {
     block: Arc<Block>,
-    /// The [`Queue::owner`] of the rank.
+    /// The `Stream::owner` of the rank.
     owner: u64,
     /// Every element lies within `block`.
     address: u64,
@@ -121,8 +118,8 @@ impl<T: Element> Buffer<T> {
         std::ptr::with_exposed_provenance_mut(address as usize)
     }
 
-    /// Makes it a library's own state, which stays valid from one call to the next. The autotuner does not restore it.
-    #[doc(hidden)]
+    /// Marks it as a library's own state, such as a counter that must keep its value from one call to the next. The
+    /// autotuner does not restore such a buffer after a trial.
     pub fn into_scratch(self) -> Self {
         Self { is_scratch: true, ..self }
     }

@@ -5,8 +5,8 @@ use std::ops::{Bound, Range, RangeBounds};
 
 use super::construct::interpolate;
 use super::{Buffer, BufferError, Shape};
-use crate::lang::{Element, Float, Integer};
 use crate::{Context, Error, Result};
+use iris_lang::lang::{Element, Float, Integer};
 
 /// Random constructors, which are collective like the others. The values depend on the seed alone: add the rank to
 /// it for values that differ between ranks. They are not fit for cryptography.

@@ -4,10 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::{Buffer, Shape};
-use crate::kernel::{Argument, Binding, Queue};
-use crate::lang::{Barrier, Signals};
 use crate::stream::Sequence;
+use crate::stream::{Argument, Binding, Queue};
 use crate::{Context, Result};
+use iris_lang::lang::{Barrier, Signals};
 
 /// Signal slots on every rank, from [`Context::signals`]. A kernel takes `&signals` for a [`Signals`].
 pub struct SignalBuffer {

@@ -6,10 +6,10 @@ use std::ops::Range;
 
 use super::argument::require_owner;
 use super::{Buffer, ForeignBuffer, Shape, element_name};
-use crate::kernel::{Argument, Binding, Queue};
-use crate::lang::{Element, View};
-use crate::tune::undo::{self, Use};
+use crate::stream::{Argument, Binding, Queue};
+use crate::undo::{self, Use};
 use crate::{Result, Stream};
+use iris_lang::lang::{Element, View};
 
 /// The elements of a contiguous [`Buffer`] or of a [`ForeignBuffer`], borrowed. A kernel takes it for a `View`.
 #[derive(Clone, Copy)]
@@ -124,7 +124,6 @@ impl<T: Element> Buffer<T> {
     /// # Safety
     /// Only the elements of live buffers may be accessed through it, by kernels or by the host. The rest of the heap
     /// may not be mapped.
-    #[doc(hidden)]
     pub unsafe fn whole_heap(&self) -> Self {
         let heap = &self.block.heap;
         let len = heap.usage().capacity as usize / size_of::<T>();

@@ -2,7 +2,9 @@
 
 use std::fmt::Display;
 
-use crate::Context;
+use iris_observe::log;
+
+use super::Context;
 
 /// Each logs a line with this rank's prefix. The message is formatted only if someone listens at its level, so
 /// `format_args!` costs nothing while the level is off.
@@ -10,24 +12,24 @@ impl Context {
     /// Logs at DEBUG.
     #[inline]
     pub fn debug(&self, message: impl Display) {
-        super::debug!(self, App, "{message}");
+        log::debug!(self, App, "{message}");
     }
 
     /// Logs at INFO.
     #[inline]
     pub fn info(&self, message: impl Display) {
-        super::info!(self, App, "{message}");
+        log::info!(self, App, "{message}");
     }
 
     /// Logs at WARN.
     #[inline]
     pub fn warn(&self, message: impl Display) {
-        super::warn!(self, App, "{message}");
+        log::warn!(self, App, "{message}");
     }
 
     /// Logs at ERROR, and marks the timeline.
     #[inline]
     pub fn error(&self, message: impl Display) {
-        super::error!(self, App, "{message}");
+        log::error!(self, App, "{message}");
     }
 }

@@ -1,58 +1,29 @@
 //! A rank's handle on its world, its device and its heap.
 
-use std::any::type_name;
+mod log;
+mod start;
+mod values;
+mod watched;
+
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
-use std::thread::{self, ThreadId};
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use iris_device::DeviceKind;
+use iris_lang::lang::Rank;
+use iris_observe::log::{History, Origin, Source, entry};
+use iris_world::{Operation, World, WorldError};
+use parking_lot::Mutex;
 
-use crate::device::{Device, DeviceKind, DeviceOptions, Sharing};
-use crate::heap::{Heap, HeapUsage};
-use crate::kernel::{Launch, Queue};
-use crate::lang::Rank;
-use crate::log::{self, History, Origin, Source, entry};
-use crate::race::Observer;
-use crate::tune::Choices;
-use crate::world::{self, Operation, Seat, Turn, World};
-use crate::{Result, Settings, Stream, WorldError, encoding};
-
-/// Joins the world that this process's launcher started, with the settings of the environment.
-///
-/// The launcher may be `iris run`, torchrun, mpirun, srun, Flux, PALS or any that speaks PMIx. With none, the world has
-/// one rank. It returns when every rank has called it and mapped the heaps of its host.
-///
-/// Ranks on several hosts need the cargo feature `mpi`, and mpirun or srun. Unless the application has initialised MPI,
-/// this does, and finalises it when the process exits.
-pub fn init() -> Result<Context> {
-    init_with(Settings::from_env()?)
-}
-
-/// As [`init`], with `settings` in place of the environment's.
-pub fn init_with(settings: Settings) -> Result<Context> {
-    let launch = world::Launch::detect()?;
-    if let world::Launch::SeveralHosts { .. } = launch {
-        log::start_lines(&settings)
-    } else {
-        log::start(&settings)
-    }?;
-    Context::new(Seat::for_process(launch, settings.timeout)?, settings, thread::current().id())
-}
-
-/// As [`init_with`], for an application that has initialised MPI: the world is the ranks of `communicator`, in its
-/// order. All of them call this.
-///
-/// Iris works on a copy, so its messages never meet the application's. Drop the context before MPI is finalised. Unless
-/// MPI has [`Threading::Multiple`](mpi::Threading::Multiple), only this thread can make calls that cross hosts.
 #[cfg(feature = "mpi")]
-pub fn init_with_communicator(
-    settings: Settings,
-    communicator: &impl mpi::traits::Communicator,
-) -> Result<Context> {
-    log::start_lines(&settings)?;
-    Context::new(Seat::for_communicator(communicator, settings.timeout)?, settings, thread::current().id())
-}
+pub use start::init_with_communicator;
+pub use start::{init, init_with};
+
+use crate::error::Result;
+use crate::heap::{Heap, HeapUsage};
+use crate::settings::Settings;
+use crate::staging::Pool;
+use crate::stream::{Queue, Sealed, Stream};
 
 /// One rank of a world, with its device and its symmetric heap.
 ///
@@ -63,33 +34,18 @@ pub fn init_with_communicator(
 /// Dropping the context leaves the world. End with a [`barrier`](Self::barrier), so that no peer still needs this
 /// rank. If a kernel has failed and no call has returned that, the process exits with 1 in place of 0.
 pub struct Context {
-    // It leaves, and finishes the device's work, before the rest is dropped.
-    world: World,
-    heap: Arc<Heap>,
-    device: Device,
+    /// It comes first, so that it leaves the world and finishes the device's work before the heap is dropped.
+    pub(crate) world: World,
+    pub(crate) heap: Arc<Heap>,
     stream: Stream,
+    host_ranks: Vec<Rank>,
     settings: Settings,
-    choices: Choices,
+    pub(crate) staging: Arc<Pool>,
+    /// What the autotuner has chosen, by the numbers of the candidates' kernels and by the key.
+    pub(crate) choices: Mutex<HashMap<[Vec<usize>; 2], usize>>,
 }
 
 impl Context {
-    /// `starter` is the thread that started this process's ranks.
-    pub(crate) fn new(seat: Seat, settings: Settings, starter: ThreadId) -> Result<Self> {
-        let starts_timeline = seat.is_from_mpi;
-        let world = World::new(seat, settings.timeout)?;
-        log::warn_of_idle_settings(&settings, world.origin());
-        let (device, heap) =
-            open(&world, &settings, starts_timeline, starter).map_err(|error| world.fail(error))?;
-        Ok(Self {
-            world,
-            heap,
-            stream: device.default_stream(),
-            device,
-            settings,
-            choices: Choices::default(),
-        })
-    }
-
     /// This rank.
     #[inline]
     pub fn rank(&self) -> Rank {
@@ -142,7 +98,7 @@ impl Context {
 
     /// The ranks of this host, whose memory this rank's kernels can reach. They ascend, but may have gaps.
     pub fn host_ranks(&self) -> &[Rank] {
-        self.world.host_ranks()
+        &self.host_ranks
     }
 
     /// What this context was started with.
@@ -152,7 +108,7 @@ impl Context {
 
     /// What runs this rank's kernels.
     pub fn device(&self) -> DeviceKind {
-        self.device.kind()
+        self.stream.device.kind()
     }
 
     /// How much of the heap is taken.
@@ -169,14 +125,14 @@ impl Context {
     /// Another stream, whose launches run beside those of the others.
     pub fn new_stream(&self) -> Result<Stream> {
         self.world.check()?;
-        Ok(self.device.new_stream()?)
+        self.stream.sibling()
     }
 
     /// Waits for all that this rank has queued, on every stream.
     #[entry(module = Device)]
     pub fn synchronize(&self) -> Result<()> {
         self.finish_queued_work()?;
-        self.world.check()
+        Ok(self.world.check()?)
     }
 
     /// Waits until every rank has come here and finished all that it had queued. What any rank wrote before the
@@ -184,7 +140,7 @@ impl Context {
     #[entry(module = Collective)]
     pub fn barrier(&self) -> Result<()> {
         self.finish_queued_work()?;
-        self.world.turn()?.barrier(Operation::new("barrier"))
+        Ok(self.world.turn()?.barrier(Operation::new("barrier"))?)
     }
 
     /// Where each rank was, its last calls and the likely culprit, if the world has ended by a timeout. The first rank
@@ -194,182 +150,16 @@ impl Context {
     }
 
     fn finish_queued_work(&self) -> Result<()> {
-        self.device.synchronize().map_err(|error| self.world.fail(error))
-    }
-
-    /// Gives every rank the `value` of `root`; the others' are ignored. Collective.
-    ///
-    /// A value may take 8 MiB, serialised. This does not wait for queued kernels.
-    #[entry(module = Collective, skip(value), fields(value = type_name::<T>()))]
-    pub fn broadcast<T: Serialize + DeserializeOwned>(&self, value: T, root: Rank) -> Result<T> {
-        self.broadcast_in(World::turn, value, root)
-    }
-
-    /// As [`broadcast`](Self::broadcast), where `root` may take any time to call it, as a server's first rank does
-    /// between requests. Until then the others have no deadline and log no warning. They still hear at once of a rank
-    /// that fails or leaves. Collective.
-    ///
-    /// ```
-    /// # extern crate iris_runtime as iris;
-    /// # iris::run_ranks(2, |ctx| {
-    /// # let (front, mut requests) = (ctx.rank_at(0)?, ["a", "b"].map(String::from).into_iter());
-    /// loop {
-    ///     let request = if ctx.rank() == front { requests.next() } else { None };
-    ///     let Some(request) = ctx.broadcast_without_deadline(request, front)? else { break };
-    ///     // Serve it, with the usual deadlines.
-    /// }
-    /// # Ok(()) })?;
-    /// # Ok::<(), iris::Error>(())
-    /// ```
-    #[entry(module = Collective, skip(value), fields(value = type_name::<T>()))]
-    pub fn broadcast_without_deadline<T: Serialize + DeserializeOwned>(
-        &self,
-        value: T,
-        root: Rank,
-    ) -> Result<T> {
-        self.broadcast_in(|world| Ok(world.turn()?.without_deadline_for(root.index())), value, root)
-    }
-
-    fn broadcast_in<T: Serialize + DeserializeOwned>(
-        &self,
-        turn: impl FnOnce(&World) -> Result<Turn<'_>>,
-        value: T,
-        root: Rank,
-    ) -> Result<T> {
-        let operation = Operation::new("broadcast").of(type_name::<T>()).rooted(root.index());
-        let payload = if root == self.rank() { self.encode(&value)? } else { Vec::new() };
-        let payloads = turn(&self.world)?.all_gather(operation, &payload)?;
-        decode(&payloads[self.rank_at(root.index())?.index()])
-    }
-
-    /// Gives every rank the `value` of each, in order of rank. Collective.
-    ///
-    /// A value may take 8 MiB, serialised. This does not wait for queued kernels.
-    #[entry(module = Collective, skip(value), fields(value = type_name::<T>()))]
-    pub fn all_gather<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<Vec<T>> {
-        self.gather_values(Operation::new("all_gather").of(type_name::<T>()), value)
-    }
-
-    /// As [`all_gather`](Self::all_gather), for a library whose users know the call by another name.
-    #[doc(hidden)]
-    pub fn all_gather_in<T: Serialize + DeserializeOwned>(
-        &self,
-        call: &'static str,
-        value: T,
-    ) -> Result<Vec<T>> {
-        self.gather_values(Operation::new(call), value)
-    }
-
-    fn gather_values<T: Serialize + DeserializeOwned>(
-        &self,
-        operation: Operation,
-        value: T,
-    ) -> Result<Vec<T>> {
-        let payload = self.encode(&value)?;
-        let payloads = self.world.turn()?.all_gather(operation, &payload)?;
-        payloads.iter().map(|payload| decode(payload)).collect()
-    }
-
-    /// The peers are about to wait for this value, so a failure is theirs too.
-    fn encode<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<u8>> {
-        encoding::encode(value).map_err(|error| self.world.fail(bad_value::<T>(error)))
-    }
-
-    pub(crate) fn world(&self) -> &World {
-        &self.world
-    }
-
-    pub(crate) fn device_name(&self) -> String {
-        self.device.name()
-    }
-
-    pub(crate) fn choices(&self) -> &Choices {
-        &self.choices
-    }
-
-    pub(crate) fn heap(&self) -> &Arc<Heap> {
-        &self.heap
+        self.stream.device.synchronize().map_err(|error| self.world.fail(error).into())
     }
 }
 
-/// Opens the device and makes the heap, once the ranks are known to want the same ones.
-fn open(
-    world: &World,
-    settings: &Settings,
-    starts_timeline: bool,
-    starter: ThreadId,
-) -> Result<(Device, Arc<Heap>)> {
-    let kind = settings.device.unwrap_or_else(DeviceKind::detect);
-    let mut turn = world.turn()?;
-    let mut wanted = format!(
-        "IRIS_DEVICE={kind} IRIS_ALLOCATOR={} IRIS_HEAP_SIZE={}",
-        settings.allocator, settings.heap_size
-    );
-    let mut hint = "";
-    if world.hosts().count() > 1 {
-        wanted += if settings.trace.is_some() { " and IRIS_TRACE" } else { " and no IRIS_TRACE" };
-        hint = " (mpirun passes a variable to other hosts only with `-x NAME`)";
-    }
-    let all = turn.all_gather(Operation::new("init"), wanted.as_bytes())?;
-    if let Some(rank) = all.iter().position(|other| *other != all[0]) {
-        let [first, other] = [0, rank].map(|rank| String::from_utf8_lossy(&all[rank]));
-        let reason =
-            format!("rank 0 has {first}, but rank {rank} has {other}; all ranks need the same{hint}");
-        return Err(WorldError::Start { reason }.into());
-    }
-
-    if starts_timeline {
-        turn.start_timeline(settings)?;
-    }
-
-    let is_checked = kind == DeviceKind::Reference;
-    let observer = is_checked.then(|| Observer::join(&mut turn, settings.timeout)).transpose()?;
-    let device = Device::open(DeviceOptions {
-        kind,
-        origin: world.origin(),
-        local_rank: world.place(),
-        cores: turn.share_of_cores()?,
-        process_ranks: if world.sharing() == Sharing::Threads { world.host_ranks().len() } else { 1 },
-        starter,
-        settings: settings.clone().with_timeout(world.kernel_timeout()),
-        observer,
-    })?;
-    world.watch(&device);
-    log::info!(world, Device, "opened {}", device.name());
-    let heap = Heap::create(&mut turn, &device, settings)?;
-    turn.barrier(Operation::new("init"))?;
-    Ok((device, heap))
-}
-
-fn decode<T: DeserializeOwned>(payload: &[u8]) -> Result<T> {
-    encoding::decode(payload).map_err(|error| bad_value::<T>(error).into())
-}
-
-fn bad_value<T>(error: encoding::Error) -> WorldError {
-    WorldError::Value { type_name: type_name::<T>().into(), cause: error.to_string() }
-}
+impl Sealed for Context {}
 
 impl Queue for Context {
-    fn rank(&self) -> Rank {
-        self.rank()
-    }
-
-    fn device(&self) -> DeviceKind {
-        self.device()
-    }
-
-    fn threads(&self) -> usize {
-        self.stream.threads()
-    }
-
     #[inline]
-    fn owner(&self) -> u64 {
-        self.stream.owner()
-    }
-
-    #[inline]
-    fn submit(&self, launch: Launch<'_>) -> Result<()> {
-        self.stream.submit(launch)
+    fn as_stream(&self) -> &Stream {
+        &self.stream
     }
 }
 

@@ -1,6 +1,6 @@
 //! How a buffer can be misused.
 
-use super::Shape;
+use crate::shape::Shape;
 
 /// A buffer was asked for something that its shape, or its place, does not allow. The world can go on.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -1,8 +1,19 @@
 //! The one error type of the host API.
 
+mod buffer;
+mod heap;
+mod kernel;
+
 use std::fmt;
 
-use crate::world::WorldError;
+use iris_base::Failure;
+use iris_device::DeviceError;
+use iris_observe::log;
+use iris_world::WorldError;
+
+pub use buffer::BufferError;
+pub use heap::HeapFull;
+pub use kernel::KernelError;
 
 /// The result of a call that can fail with an [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -16,16 +27,16 @@ pub enum Error {
     World(#[from] WorldError),
     /// A device is absent, refused something, or ran a kernel that faulted.
     #[error(transparent)]
-    Device(crate::device::DeviceError),
+    Device(DeviceError),
     /// The heap has no room for an allocation.
     #[error(transparent)]
-    HeapFull(#[from] crate::HeapFull),
+    HeapFull(#[from] HeapFull),
     /// A buffer was asked for something that its shape, or its place, does not allow.
     #[error(transparent)]
-    Buffer(#[from] crate::BufferError),
+    Buffer(#[from] BufferError),
     /// A kernel cannot be instantiated or launched.
     #[error(transparent)]
-    Kernel(#[from] crate::kernel::KernelError),
+    Kernel(#[from] KernelError),
     /// A setting has a value that Iris cannot use.
     #[error(transparent)]
     Settings(#[from] crate::settings::Error),
@@ -34,7 +45,7 @@ pub enum Error {
     UnknownName(#[from] iris_compiler::UnknownName),
     /// Logs, artifacts or the timeline cannot be written.
     #[error(transparent)]
-    Log(#[from] crate::log::Error),
+    Log(#[from] log::Error),
     /// The application's own failure, from [`Error::other`].
     #[error("{0}")]
     Other(String),
@@ -44,6 +55,33 @@ impl Error {
     /// Wraps the application's own failure, so that a rank's closure or a test can return it.
     pub fn other(cause: impl fmt::Display) -> Self {
         Self::Other(cause.to_string())
+    }
+}
+
+impl From<DeviceError> for Error {
+    fn from(error: DeviceError) -> Self {
+        Failure::from(error).into()
+    }
+}
+
+/// Gives a failure back the type that its layer reported it with.
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        let own = failure.downcast_ref().cloned();
+        own.or_else(|| failure.downcast_ref().cloned().map(Self::World))
+            .or_else(|| failure.downcast_ref().cloned().map(Self::Log))
+            .unwrap_or_else(|| Self::Device(failure.into()))
+    }
+}
+
+/// A world and a device each look for their own type of error in a failure.
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::World(error) => error.into(),
+            Error::Device(error) => error.into(),
+            other => Self::new(other),
+        }
     }
 }
 

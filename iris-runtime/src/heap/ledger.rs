@@ -12,11 +12,11 @@ pub(super) struct Ledger {
     gaps: BTreeMap<u64, u64>,
     /// The same gaps, as length and offset.
     gaps_by_length: BTreeSet<(u64, u64)>,
-    blocks: HashMap<u64, Entry>,
+    blocks: HashMap<u64, Allocation>,
     used: u64,
 }
 
-struct Entry {
+struct Allocation {
     length: u64,
     /// The ranks that have not yet released it.
     holders: usize,
@@ -36,20 +36,20 @@ impl Ledger {
         let &(gap, offset) = self.gaps_by_length.range((length, 0)..).next()?;
         self.remove_gap(offset, gap);
         self.add_gap(offset + length, gap - length);
-        self.blocks.insert(offset, Entry { length, holders: self.world_size });
+        self.blocks.insert(offset, Allocation { length, holders: self.world_size });
         self.used += length;
         Some(offset)
     }
 
     /// One rank has finished with the block at `offset`. When the last has, the block is free.
     pub(super) fn release(&mut self, offset: u64) {
-        let Some(entry) = self.blocks.get_mut(&offset) else { return };
-        entry.holders -= 1;
-        if entry.holders > 0 {
+        let Some(block) = self.blocks.get_mut(&offset) else { return };
+        block.holders -= 1;
+        if block.holders > 0 {
             return;
         }
-        let (mut start, mut end) = (offset, offset + entry.length);
-        self.used -= entry.length;
+        let (mut start, mut end) = (offset, offset + block.length);
+        self.used -= block.length;
         self.blocks.remove(&offset);
         if let Some((&before, &length)) = self.gaps.range(..start).next_back()
             && before + length == start
@@ -74,7 +74,7 @@ impl Ledger {
 
     /// The bytes of blocks that some ranks have released and others have not.
     pub(super) fn partly_released(&self) -> u64 {
-        self.blocks.values().filter(|entry| entry.holders < self.world_size).map(|entry| entry.length).sum()
+        self.blocks.values().filter(|block| block.holders < self.world_size).map(|block| block.length).sum()
     }
 
     fn add_gap(&mut self, offset: u64, length: u64) {

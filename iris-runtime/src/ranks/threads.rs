@@ -4,9 +4,14 @@ use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
 use std::thread;
 
-use super::{Seat, WorldError};
-use crate::race::Observer;
-use crate::{Context, DeviceError, Error, Result, Settings, log};
+use iris_device::DeviceError;
+use iris_race::Observer;
+use iris_world::{Seat, WorldError};
+
+use crate::context::Context;
+use crate::error::{Error, Result};
+use crate::log;
+use crate::settings::Settings;
 
 /// As much as a main thread has, so that a program behaves alike as a thread and as a process.
 const STACK_BYTES: usize = 8 << 20;
@@ -43,7 +48,7 @@ pub(crate) fn run_threads<T: Send>(
 ) -> Result<Vec<T>, (Option<usize>, Error)> {
     log::start(settings).map_err(|error| (None, error.into()))?;
     let seats = Seat::for_threads(world_size).map_err(|error| (None, error.into()))?;
-    let (control, starter) = (seats[0].control.clone(), thread::current().id());
+    let (supervisor, starter) = (seats[0].supervisor(), thread::current().id());
     let run = |seat| match Context::new(seat, settings.clone(), starter) {
         Ok(ctx) => (run_rank(&ctx, body), Some(ctx)),
         Err(error) => (Err(error), None),
@@ -51,11 +56,11 @@ pub(crate) fn run_threads<T: Send>(
     // Every context outlives every rank, so no heap is freed while a peer's kernel still writes to it.
     let (outcomes, _contexts): (Vec<_>, Vec<_>) = thread::scope(|scope| {
         let start = |seat: Seat| {
-            let rank = seat.rank;
+            let rank = seat.rank();
             let thread = thread::Builder::new().name(format!("rank {rank}")).stack_size(STACK_BYTES);
             thread.spawn_scoped(scope, move || run(seat)).map_err(|error| {
                 let failure = WorldError::system("start a rank's thread")(error);
-                control.publish_failure(rank, &failure, false);
+                supervisor.fail(rank, &failure);
                 failure
             })
         };
@@ -69,7 +74,7 @@ pub(crate) fn run_threads<T: Send>(
     // A failure before a race is found is most often the wrong value that it caused.
     let raced =
         outcomes.iter().position(|outcome| matches!(outcome, Err(Error::Device(DeviceError::Race(_)))));
-    if let Some(first) = raced.or(control.first_failure().map(|(rank, _)| rank))
+    if let Some(first) = raced.or(supervisor.first_to_fail())
         && let Err(error) = &outcomes[first]
     {
         return Err((Some(first), error.clone()));
@@ -83,16 +88,20 @@ pub(crate) fn run_threads<T: Send>(
 
 /// Runs `body`, tells the peers how it ended, and leaves the world.
 pub(crate) fn run_rank<T>(ctx: &Context, body: &dyn Fn(&Context) -> Result<T>) -> Result<T> {
-    let world = ctx.world();
+    let world = &ctx.world;
     // After a panic the context is only told of it, and dropped.
     let outcome = panic::catch_unwind(AssertUnwindSafe(|| body(ctx))).unwrap_or_else(|payload| {
-        Err(WorldError::Panicked { rank: world.rank, message: panic_message(&*payload) }.into())
+        Err(WorldError::Panicked { rank: world.rank(), message: panic_message(&*payload) }.into())
     });
     if let Err(error) = &outcome {
         world.fail(error.clone());
     }
-    let unheard = world.leave().map_or(Ok(()), |unheard| Err(world.fail(unheard.failure)));
-    ctx.heap().observer().map_or(Ok(()), Observer::check).and(unheard).and(outcome)
+    // The caller gets a kernel's failure that no call has returned.
+    let unreturned =
+        world.leave().and_then(|first| first.get().cloned()).map(|failure| world.fail(failure).into());
+    let race =
+        ctx.heap.observer().and_then(Observer::race).map(|race| DeviceError::Race(race.clone()).into());
+    race.or(unreturned).map_or(outcome, Err)
 }
 
 fn panic_message(payload: &(dyn Any + Send)) -> String {

@@ -11,13 +11,13 @@ use std::time::Duration;
 use iris_compiler::{Compiler, Target};
 use iris_ir::passes::Optimize;
 
-pub(crate) use parse::{level as parse_level, timeout as parse_timeout};
+pub(crate) use parse::timeout as parse_timeout;
 #[doc(hidden)]
 pub use parse::{size as parse_size, time as parse_time};
 
-use crate::device::{Allocator, DeviceKind};
-use crate::log::{LevelFilter, Logs, RankFilter};
-use crate::timeline::AnnotationLevel;
+use iris_device::{Allocator, DeviceKind};
+use iris_observe::log::{LevelFilter, Logs, RankFilter};
+use iris_observe::timeline::AnnotationLevel;
 
 /// How Iris runs. Each field names the variable that [`Settings::from_env`] reads it from.
 ///
@@ -136,7 +136,7 @@ impl Settings {
             lld: env.path("IRIS_LLD").or(self.lld),
             bundle: env.path_or_off("IRIS_BUNDLE", self.bundle)?,
             optimize: env.parse("IRIS_OPTIMIZE", parse::switch)?.unwrap_or(self.optimize),
-            log_level: env.parse("IRIS_LOG_LEVEL", parse::level)?.unwrap_or(self.log_level),
+            log_level: env.parse("IRIS_LOG_LEVEL", iris_observe::log::parse_level)?.unwrap_or(self.log_level),
             logs: env.parse("IRIS_LOGS", parse::named)?.unwrap_or(self.logs),
             log_ranks: env.parse("IRIS_LOG_RANKS", parse::ranks)?.unwrap_or(self.log_ranks),
             log_dir: env.path_or_off("IRIS_LOG_DIR", self.log_dir)?,
@@ -158,6 +158,21 @@ impl Settings {
             cache_dir: self.cache_dir.clone(),
             cache_size: self.cache_size,
             optimize: if self.optimize { Optimize::On } else { Optimize::Off },
+        }
+    }
+
+    /// The part that logs, artifacts and the timeline act on.
+    pub(crate) fn observe(&self) -> iris_observe::Options {
+        iris_observe::Options {
+            log_level: self.log_level,
+            logs: self.logs.clone(),
+            log_ranks: self.log_ranks.clone(),
+            log_dir: self.log_dir.clone(),
+            kernel_artifacts_dir: self.kernel_artifacts_dir.clone(),
+            dump_targets: self.dump_targets.clone(),
+            trace: self.trace.clone(),
+            trace_annotation_level: self.trace_annotation_level,
+            compiler: self.compiler(),
         }
     }
 

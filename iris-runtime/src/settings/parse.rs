@@ -9,8 +9,8 @@ use bytesize::ByteSize;
 use iris_compiler::Target;
 use iris_ir::abi::MAX_WORLD_SIZE;
 
-use crate::log::{LevelFilter, RankFilter};
-use crate::timeline::AnnotationLevel;
+use iris_observe::log::RankFilter;
+use iris_observe::timeline::AnnotationLevel;
 
 const MAX_THREADS: usize = 4096;
 const MAX_HEAP_SIZE: usize = 16 << 40;
@@ -117,18 +117,6 @@ pub(super) fn is_path(text: &str) -> Result<bool, String> {
         }
         Ok(false) => Ok(false),
         Err(_) => Ok(true),
-    }
-}
-
-pub(crate) fn level(text: &str) -> Result<LevelFilter, String> {
-    match &*text.trim().to_ascii_lowercase() {
-        "trace" => Ok(LevelFilter::TRACE),
-        "debug" => Ok(LevelFilter::DEBUG),
-        "info" => Ok(LevelFilter::INFO),
-        "warn" | "warning" => Ok(LevelFilter::WARN),
-        "error" => Ok(LevelFilter::ERROR),
-        "off" => Ok(LevelFilter::OFF),
-        _ => Err("unknown level; the levels are trace, debug, info, warn (or warning), error, off".into()),
     }
 }
 

@@ -7,9 +7,9 @@ use std::time::Duration;
 use iris_compiler::Target;
 
 use super::Settings;
-use crate::device::{Allocator, DeviceKind};
-use crate::log::{LevelFilter, Logs, RankFilter};
-use crate::timeline::AnnotationLevel;
+use iris_device::{Allocator, DeviceKind};
+use iris_observe::log::{LevelFilter, Logs, RankFilter};
+use iris_observe::timeline::AnnotationLevel;
 
 macro_rules! setters {
     ($($setter:ident($field:ident: $ty:ty) => $value:expr;)*) => {

@@ -1,14 +1,17 @@
-//! The barrier that runs on a stream, with no word from the host.
+//! The barrier that runs on a stream, without the host's help.
 
 use std::fmt;
+use std::sync::Arc;
 
-use crate::kernel::{Argument, Binding, Queue};
-use crate::lang::{Barrier, Symmetric};
-use crate::log::entry;
-use crate::stream::Sequence;
-use crate::world::network::Envoy;
-use crate::world::{BarrierCounter, World};
-use crate::{DeviceError, Result, Stream, WorldError, iris_kernel};
+use iris_device::{Device, DeviceError, Heaps};
+use iris_lang::lang::{Barrier, Rank, Symmetric};
+use iris_macros::iris_kernel;
+use iris_observe::log::entry;
+use iris_world::network::Envoy;
+use iris_world::{BarrierCounter, World, WorldError};
+
+use super::{Argument, Binding, Queue, Sequence, Stream};
+use crate::error::Result;
 
 #[iris_kernel]
 fn stream_barrier(barrier: Barrier) {
@@ -16,7 +19,8 @@ fn stream_barrier(barrier: Barrier) {
 }
 
 /// One rank's share of the barrier that all its streams use.
-pub(super) struct StreamBarrier {
+pub(crate) struct StreamBarrier {
+    _heaps: Arc<Heaps>,
     /// In the heap, and filled before the ranks finish `init`.
     address: u64,
     words: usize,
@@ -28,16 +32,32 @@ pub(super) struct StreamBarrier {
 }
 
 impl StreamBarrier {
+    /// Makes the barrier, and the rank's default stream.
+    ///
     /// # Safety
-    /// [`Barrier::WORDS`] at `address` must be this rank's heap, and kept for it.
-    pub(super) unsafe fn new(world: &World, stream: &Stream, address: u64) -> Result<Self> {
-        let words = Barrier::initial_words(world.host_ranks());
+    /// The first [`Barrier::WORDS`] of this rank's heap must be kept for it.
+    pub(crate) unsafe fn new(
+        world: &World,
+        device: &Device,
+        heaps: Arc<Heaps>,
+    ) -> Result<(Arc<Self>, Stream)> {
+        let ranks: Vec<_> = world.host_ranks().iter().copied().map(Rank::new).collect();
+        let (words, address) = (Barrier::initial_words(&ranks), heaps.of(world.rank()).address());
+        let barrier = Arc::new(Self {
+            _heaps: heaps,
+            address,
+            words: words.len(),
+            has_other_hosts: world.hosts().count() > 1,
+            envoy: world.envoy(),
+            queued: Sequence::default(),
+            counter: BarrierCounter::new(world),
+        });
+        let (executor, device) = (device.default_executor(), device.clone());
+        let stream = Stream { executor, device, barrier: Arc::downgrade(&barrier), is_default: true };
         let bytes: Vec<_> = words.iter().flat_map(|word| word.to_ne_bytes()).collect();
-        // SAFETY: the caller's promise is the same.
+        // SAFETY: a region has memory behind its first page.
         unsafe { stream.write(address, &bytes) }?;
-        let (has_other_hosts, envoy) = (world.hosts().count() > 1, world.envoy());
-        let (queued, counter) = (Sequence::default(), BarrierCounter::new(world));
-        Ok(Self { address, words: words.len(), has_other_hosts, envoy, queued, counter })
+        Ok((barrier, stream))
     }
 }
 
@@ -64,8 +84,7 @@ impl Stream {
     /// with the other ranks' in that order. Within one host it can be captured into a graph.
     #[entry(module = Collective, name = "stream.barrier")]
     pub fn barrier(&self) -> Result<()> {
-        let heap = self.heap().ok_or(WorldError::Closed)?;
-        let barrier = &heap.barrier;
+        let barrier = &*self.barrier.upgrade().ok_or(WorldError::Closed)?;
         if self.is_capturing()? {
             if barrier.has_other_hosts {
                 return Err(DeviceError::Capturing.into());
@@ -73,7 +92,7 @@ impl Stream {
             barrier.counter.give_up();
         }
         barrier.queued.append(self, || {
-            barrier.counter.count(*self == heap.stream);
+            barrier.counter.count(self.is_default);
             stream_barrier::launch(self, 1, barrier).inspect_err(|_| barrier.counter.give_up())?;
             if let Some(envoy) = &barrier.envoy {
                 self.synchronize()?;

@@ -2,8 +2,7 @@
 
 use iris_ir::abi::MAX_GRID;
 
-use super::KernelError;
-use crate::Result;
+use crate::error::{KernelError, Result};
 
 /// The programs of a launch. A `usize`, `[usize; 2]` or `[usize; 3]` converts to it.
 ///

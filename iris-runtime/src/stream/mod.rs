@@ -1,25 +1,31 @@
 //! Streams, on which launches are ordered, and the events that order one stream after another.
 
-mod executor;
+mod argument;
+mod barrier;
+mod grid;
+mod queue;
 mod sequence;
 
 use std::ffi::c_void;
 use std::fmt;
 use std::panic::Location;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-pub(crate) use executor::{Executor, Mark};
+use iris_device::{Device, Executor, Mark, programs};
+use iris_lang::kernel::Launch;
+use iris_observe::log::{History, Origin, Source};
+use iris_race::Kind;
+
+pub use argument::{Argument, Binding, Words};
+pub(crate) use barrier::StreamBarrier;
+pub use grid::{Extents, Grid};
+pub use queue::Queue;
+pub(crate) use queue::Sealed;
 pub(crate) use sequence::Sequence;
 
-use crate::DeviceKind;
-use crate::Result;
-use crate::device::Device;
-use crate::heap::Heap;
-use crate::kernel::{Kernel, Launch, Queue};
-use crate::lang::Rank;
-use crate::log::{History, Origin, Source};
-use crate::race::Kind;
+use crate::error::Result;
+use crate::instances::Kernel;
 
 /// A queue of launches that run one after another. Different streams run side by side.
 ///
@@ -32,7 +38,10 @@ use crate::race::Kind;
 #[derive(Clone)]
 pub struct Stream {
     executor: Arc<dyn Executor>,
-    device: Device,
+    pub(crate) device: Device,
+    /// It lives as long as the rank's heap, in which it counts.
+    barrier: Weak<StreamBarrier>,
+    pub(crate) is_default: bool,
 }
 
 /// A place in a stream, from [`Stream::record`]. It is reached when all that was queued before it has finished.
@@ -45,24 +54,22 @@ pub struct Event {
 /// A stream equals its clones.
 impl PartialEq for Stream {
     fn eq(&self, other: &Self) -> bool {
-        self.is_same(other)
+        Arc::ptr_eq(&self.executor, &other.executor)
     }
 }
 
 impl Eq for Stream {}
 
 impl Stream {
-    pub(crate) fn new(device: Device, executor: Arc<dyn Executor>) -> Self {
-        Self { executor, device }
+    /// Another stream of the same rank.
+    pub(crate) fn sibling(&self) -> Result<Self> {
+        Ok(Self { executor: self.device.new_executor()?, is_default: false, ..self.clone() })
     }
 
-    /// The rank's heap, while its context or one of its buffers lives.
-    pub(crate) fn heap(&self) -> Option<Arc<Heap>> {
-        self.device.heap()
-    }
-
-    pub(crate) fn is_same(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.executor, &other.executor)
+    /// Tells the ranks of this process from each other, so that none is handed another's buffer.
+    #[inline]
+    pub(crate) fn owner(&self) -> u64 {
+        self.device.owner()
     }
 
     /// Whether the application is capturing this stream into a graph.
@@ -92,7 +99,7 @@ impl Stream {
 
     /// The most programs that a cooperative launch of `kernel` can have. It prepares the kernel.
     pub fn cooperative_limit(&self, kernel: &'static Kernel) -> Result<usize> {
-        Ok(self.device.prepare(kernel)? as usize)
+        Ok(self.device.prepare(&kernel.0)? as usize)
     }
 
     /// The `CUstream` or `hipStream_t`, or `None` on the host devices. It is valid while this stream lives.
@@ -149,25 +156,6 @@ impl Stream {
         }
         Ok(())
     }
-}
-
-impl Queue for Stream {
-    fn rank(&self) -> Rank {
-        Rank::new(self.origin().rank().unwrap_or_default())
-    }
-
-    fn device(&self) -> DeviceKind {
-        self.device.kind()
-    }
-
-    fn threads(&self) -> usize {
-        self.device.threads()
-    }
-
-    #[inline]
-    fn owner(&self) -> u64 {
-        self.device.owner()
-    }
 
     #[inline]
     fn submit(&self, launch: Launch<'_>) -> Result<()> {
@@ -178,7 +166,7 @@ impl Queue for Stream {
         if programs(launch.grid) == 0 {
             self.executor.skip(launch.kernel);
             // An empty grid runs nothing, but a bundle still needs the kernel.
-            return crate::bundle::include(launch.kernel);
+            return Ok(self.device.include(launch.kernel)?);
         }
         // SAFETY: a `Launch` is made only with a grid in range, and from arguments that were bound to this queue.
         let outcome = self.device.holding_up_host(|| unsafe { self.executor.launch(&launch) });
@@ -197,12 +185,6 @@ impl Source for Stream {
     fn history(&self) -> Option<&History> {
         (!self.device.is_troubled()).then(|| self.device.history())
     }
-}
-
-/// The number of programs in a grid that is within the limit.
-#[inline]
-pub(crate) fn programs(grid: [u32; 3]) -> u64 {
-    grid.into_iter().map(u64::from).product()
 }
 
 impl Event {

@@ -1,16 +1,18 @@
 //! Orders the launches that share some state, whichever streams and threads they come from.
 
 use std::cell::{Cell, RefCell};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
+
+use iris_lang::kernel::Launch;
+use parking_lot::Mutex;
 
 use super::{Event, Stream};
-use crate::Result;
-use crate::kernel::{Launch, Queue};
+use crate::error::Result;
 
 thread_local! {
     /// The sequences of the launch whose arguments this thread is binding, in the order in which all threads lock them.
     static JOINED: RefCell<Vec<Arc<Sequence>>> = const { RefCell::new(Vec::new()) };
-    /// Whether there is one. Unlike the list it has no destructor, so a launch pays one load for it.
+    /// Whether that list has any. This flag has no destructor, so a launch reads it with one load.
     static HAS_JOINED: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -32,7 +34,7 @@ impl Sequence {
         HAS_JOINED.set(true);
     }
 
-    /// Those that the launch being bound has joined. Every launch ends with this, whether it is queued or refused.
+    /// Takes the sequences that the current launch has joined. Every launch ends with this, even a refused one.
     #[cold]
     pub(crate) fn take_joined() -> Vec<Arc<Self>> {
         if HAS_JOINED.replace(false) { JOINED.take() } else { Vec::new() }
@@ -40,11 +42,11 @@ impl Sequence {
 
     /// Queues `launch`, after the earlier launches of each sequence that it has joined.
     #[inline(always)]
-    pub(crate) fn submit(queue: &impl Queue, launch: Launch<'_>) -> Result<()> {
+    pub(crate) fn submit(stream: &Stream, launch: Launch<'_>) -> Result<()> {
         if HAS_JOINED.get() {
-            Self::submit_in(&Self::take_joined(), queue.as_stream(), launch)
+            Self::submit_in(&Self::take_joined(), stream, launch)
         } else {
-            queue.submit(launch)
+            stream.submit(launch)
         }
     }
 
@@ -58,7 +60,7 @@ impl Sequence {
     /// Has `queue` put work on `stream`. That work starts once the sequence's earlier work has finished.
     pub(crate) fn append(&self, stream: &Stream, queue: impl FnOnce() -> Result<()>) -> Result<()> {
         let is_captured = stream.is_capturing()?;
-        let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut latest = self.latest.lock();
         // No event may lead into a capture or out of one. The application synchronises before it begins one.
         match latest.as_ref().filter(|(earlier, _)| earlier != stream) {
             Some((_, Some(end))) if !is_captured => stream.wait(end)?,

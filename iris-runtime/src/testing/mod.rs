@@ -6,10 +6,10 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
-use crate::device::{Allocator, DeviceKind};
 use crate::log::LevelFilter;
-use crate::world::run_threads;
+use crate::ranks::run_threads;
 use crate::{Context, Error, Result, Settings};
+use iris_device::{Allocator, DeviceKind};
 
 /// Room for most tests, and little enough for eight ranks on one GPU.
 const HEAP_SIZE: usize = 64 << 20;

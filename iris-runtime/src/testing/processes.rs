@@ -5,7 +5,7 @@ use std::io::{self, Read, Seek};
 use std::process::{self, Command, Stdio};
 
 use super::{Case, Outcome};
-use crate::world::{Job, run_rank};
+use crate::ranks::{Job, run_rank};
 use crate::{Settings, WorldError, init_with, log};
 
 /// Marks a process as one rank of a test.

@@ -1,18 +1,18 @@
 //! The autotuner: it times the instantiations of a kernel that its author lists, and remembers the fastest.
 
-mod lineage;
-mod race;
 mod record;
-pub(crate) mod undo;
+mod timing;
 
-use std::collections::HashMap;
 use std::fmt;
-use std::sync::{Mutex, PoisonError};
 
-use crate::kernel::{Kernel, KernelError};
-use crate::log::{self, entry};
-use crate::world::Operation;
-use crate::{Context, DeviceError, DeviceKind, Error, Result, bundle};
+use iris_device::{DeviceError, DeviceKind};
+use iris_observe::log::{self, entry};
+use iris_world::Operation;
+
+use crate::context::Context;
+use crate::error::{Error, Result};
+use crate::instances::Kernel;
+use crate::undo::refusal;
 use record::Record;
 
 /// One way to do a piece of work, for [`Context::autotune`]: most often a kernel with certain tile sizes.
@@ -51,10 +51,6 @@ impl fmt::Debug for Candidate<'_> {
         fmt::Display::fmt(self, f)
     }
 }
-
-/// What a context has chosen, for the numbers of the candidates' kernels and the key.
-#[derive(Default)]
-pub(crate) struct Choices(Mutex<HashMap<[Vec<usize>; 2], usize>>);
 
 impl Context {
     /// The fastest of `candidates`, which is the same one on every rank. Collective.
@@ -102,13 +98,12 @@ impl Context {
         key: &[usize],
         candidates: &'c [Candidate<'a>],
     ) -> Result<&'c Candidate<'a>> {
-        let question = [candidates.iter().map(|candidate| candidate.kernel.id()).collect(), key.into()];
-        let choices = || self.choices().0.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(&chosen) = choices().get(&question) {
+        let question = [candidates.iter().map(|candidate| candidate.kernel.0.id()).collect(), key.into()];
+        if let Some(&chosen) = self.choices.lock().get(&question) {
             return Ok(&candidates[chosen]);
         }
         let chosen = choose(self, key, candidates)?;
-        choices().insert(question, chosen);
+        self.choices.lock().insert(question, chosen);
         Ok(&candidates[chosen])
     }
 }
@@ -118,8 +113,8 @@ fn choose(ctx: &Context, key: &[usize], candidates: &[Candidate<'_>]) -> Result<
     let (leader, is_leader) = (ctx.rank_at(0)?, ctx.rank().index() == 0);
     let is_timed = !matches!(ctx.device(), DeviceKind::Reference | DeviceKind::Simt(_));
     // One rank reads and writes for all, whose caches may differ.
-    let record =
-        Record::new(ctx, key, candidates).filter(|_| is_timed && is_leader && !bundle::is_recording());
+    let record = Record::new(ctx, key, candidates)
+        .filter(|_| is_timed && is_leader && !ctx.default_stream().device.is_recording());
     if let Some(chosen) = ctx.broadcast(record.as_ref().and_then(Record::load), leader)? {
         log::debug!(ctx, Compile, "recalled {} as the fastest for {key:?}", candidates[chosen]);
         return Ok(chosen);
@@ -129,7 +124,7 @@ fn choose(ctx: &Context, key: &[usize], candidates: &[Candidate<'_>]) -> Result<
         return Ok(only);
     }
     // The peers are about to wait for this rank, so a failure is theirs too.
-    let times = race::run(ctx, candidates, &runnable).map_err(|error| ctx.world().fail(error))?;
+    let times = timing::run(ctx, candidates, &runnable).map_err(|error| ctx.world.fail(error))?;
     for &(time, index) in &times {
         log::debug!(ctx, Compile, "{} takes {time:.1?} for {key:?}", candidates[index]);
     }
@@ -148,13 +143,9 @@ fn choose(ctx: &Context, key: &[usize], candidates: &[Candidate<'_>]) -> Result<
     Ok(chosen)
 }
 
-fn refusal(cause: String) -> Error {
-    KernelError::Arguments { operation: "autotune", cause }.into()
-}
-
 fn check_agreement(ctx: &Context, key: &[usize], candidates: &[Candidate<'_>]) -> Result<()> {
     let own = format!("key {key:?} and candidates {candidates:?}");
-    let all = ctx.world().turn()?.all_gather(Operation::new("autotune"), own.as_bytes())?;
+    let all = ctx.world.turn()?.all_gather(Operation::new("autotune"), own.as_bytes())?;
     if let Some(rank) = all.iter().position(|other| *other != all[0]) {
         let [first, other] = [0, rank].map(|rank| String::from_utf8_lossy(&all[rank]));
         return Err(refusal(format!("rank 0 has {first}, but rank {rank} has {other}")));
@@ -165,9 +156,9 @@ fn check_agreement(ctx: &Context, key: &[usize], candidates: &[Candidate<'_>]) -
     Ok(())
 }
 
-/// The first candidates, up to `most`, that every rank can load. All are loaded before any is launched, since on a
+/// The first candidates, up to `max`, that every rank can load. All are loaded before any is launched, since on a
 /// GPU a load can block behind a kernel that waits.
-fn prepare(ctx: &Context, candidates: &[Candidate<'_>], most: usize) -> Result<Vec<usize>> {
+fn prepare(ctx: &Context, candidates: &[Candidate<'_>], max: usize) -> Result<Vec<usize>> {
     let (mut runnable, mut refusals) = (Vec::new(), Vec::new());
     for (index, candidate) in candidates.iter().enumerate() {
         let refusal = match ctx.default_stream().prepare(candidate.kernel) {
@@ -176,7 +167,7 @@ fn prepare(ctx: &Context, candidates: &[Candidate<'_>], most: usize) -> Result<V
                 error @ (DeviceError::Compile(iris_compiler::Error::Unsupported { .. })
                 | DeviceError::NotBundled { .. }),
             )) => Some(error.to_string()),
-            Err(error) => return Err(ctx.world().fail(error)),
+            Err(error) => return Err(ctx.world.fail(error).into()),
         };
         match ctx.all_gather(refusal)?.into_iter().flatten().next() {
             Some(refusal) => {
@@ -185,7 +176,7 @@ fn prepare(ctx: &Context, candidates: &[Candidate<'_>], most: usize) -> Result<V
             }
             None => runnable.push(index),
         }
-        if runnable.len() == most {
+        if runnable.len() == max {
             break;
         }
     }

@@ -44,7 +44,7 @@ impl<'a> Record<'a> {
     pub fn new(ctx: &'a Context, key: &[usize], candidates: &[Candidate<'_>]) -> Option<Self> {
         let question = Question {
             iris: env!("CARGO_PKG_VERSION").into(),
-            device: ctx.device_name(),
+            device: ctx.default_stream().device.name(),
             ranks: ctx.world_size(),
             key: key.into(),
             candidates: candidates

@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Candidate;
-use super::undo::UndoLog;
+use crate::undo::UndoLog;
 use crate::{Context, Result};
 
-/// A median needs so many.
-const LEAST_ROUNDS: usize = 3;
-const MOST_ROUNDS: usize = 25;
+/// The fewest rounds from which a median is taken.
+const MIN_ROUNDS: usize = 3;
+const MAX_ROUNDS: usize = 25;
 
-/// Rounds past the least are run only until each candidate has had about so long, the restoring of buffers included.
+/// After the first rounds, timing stops once each candidate has had about this long, restoring its buffers included.
 const BUDGET: Duration = Duration::from_millis(100);
 
 /// The median time of each of the `runnable` candidates on its slowest rank, with its index.
@@ -21,16 +21,16 @@ pub(super) fn run(
     runnable: &[usize],
 ) -> Result<Vec<(Duration, usize)>> {
     // The candidates take turns, so that a change in the machine's speed favours none.
-    let undo = UndoLog::new(ctx)?;
+    let undo = UndoLog::new(ctx.heap.clone(), ctx.rank().index(), ctx.world.host_ranks())?;
     let round =
         || runnable.iter().map(|&index| time(ctx, &candidates[index], &undo)).collect::<Result<Vec<_>>>();
     let _warm_up = round()?;
     let (mut samples, start) = (vec![Vec::new(); runnable.len()], Instant::now());
-    for rounds in 1..=MOST_ROUNDS {
+    for rounds in 1..=MAX_ROUNDS {
         for (samples, time) in samples.iter_mut().zip(round()?) {
             samples.push(time);
         }
-        if rounds >= LEAST_ROUNDS && longest(ctx, start.elapsed())? >= BUDGET * runnable.len() as u32 {
+        if rounds >= MIN_ROUNDS && longest(ctx, start.elapsed())? >= BUDGET * runnable.len() as u32 {
             break;
         }
     }
@@ -48,7 +48,8 @@ fn time(ctx: &Context, candidate: &Candidate<'_>, undo: &Arc<UndoLog>) -> Result
     undo.record(|| candidate.launch())?;
     ctx.synchronize()?;
     let time = longest(ctx, start.elapsed())?;
-    undo.restore(ctx)?;
+    undo.restore(|extents| Ok(ctx.all_gather_named("autotune", extents)?.concat()))?;
+    ctx.barrier()?;
     Ok(time)
 }
 

@@ -7,19 +7,21 @@
 //! them before it did. So of all the saves of a byte, the one that ended first has its original value, and only that one is
 //! written back.
 
+mod lineage;
+
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytesize::ByteSize;
 use iris_base::monotonic_ns;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::lineage::Lineage;
-use super::refusal;
+use crate::error::{Error, KernelError, Result};
 use crate::heap::Heap;
-use crate::kernel::Queue;
-use crate::{Context, Result, Stream};
+use crate::stream::Stream;
+use lineage::Lineage;
 
 /// The logs whose candidates are running. A rank has several if a candidate itself tunes something.
 static RECORDING: Mutex<Vec<Arc<UndoLog>>> = Mutex::new(Vec::new());
@@ -51,7 +53,7 @@ pub(crate) fn is_recording() -> bool {
     IS_RECORDING.load(Ordering::Relaxed)
 }
 
-/// Announces a use of `addresses`, on the device of the rank with this [`Queue::owner`]. It does nothing unless this thread
+/// Announces a use of `addresses`, on the device of the rank with this [`Stream::owner`]. It does nothing unless this thread
 /// is running a candidate of that rank, or was started by one.
 #[inline]
 pub(crate) fn announce(owner: u64, addresses: Range<u64>, usage: Use) -> Result<()> {
@@ -63,16 +65,16 @@ fn announce_to_logs(owner: u64, addresses: Range<u64>, usage: Use) -> Result<()>
     let is_concerned = |log: &&Arc<UndoLog>| {
         log.stream.owner() == owner && !addresses.is_empty() && log.lineage.has_this_thread()
     };
-    let logs: Vec<_> = lock(&RECORDING).iter().filter(is_concerned).cloned().collect();
+    let logs: Vec<_> = RECORDING.lock().iter().filter(is_concerned).cloned().collect();
     logs.iter().try_for_each(|log| log.note(addresses.clone(), usage))
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+pub(crate) fn refusal(cause: String) -> Error {
+    KernelError::Arguments { operation: "autotune", cause }.into()
 }
 
 /// The memory that one rank's candidates have used, with its earlier values.
-pub(super) struct UndoLog {
+pub(crate) struct UndoLog {
     heap: Arc<Heap>,
     rank: usize,
     host_ranks: Vec<usize>,
@@ -101,7 +103,7 @@ struct Save {
 
 /// What was saved, and when.
 #[derive(Clone, Serialize, Deserialize)]
-struct Extent {
+pub(crate) struct Extent {
     space: Space,
     range: Range<u64>,
     /// The host's clock when the save ended. `None` for new memory.
@@ -118,12 +120,12 @@ enum Space {
 }
 
 impl UndoLog {
-    pub(super) fn new(ctx: &Context) -> Result<Arc<Self>> {
+    pub(crate) fn new(heap: Arc<Heap>, rank: usize, host_ranks: &[usize]) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
-            heap: ctx.heap().clone(),
-            rank: ctx.rank().index(),
-            host_ranks: ctx.host_ranks().iter().map(|rank| rank.index()).collect(),
-            stream: ctx.new_stream()?,
+            stream: heap.stream.sibling()?,
+            heap,
+            rank,
+            host_ranks: host_ranks.into(),
             lineage: Lineage::of_this_thread(),
             saves: Mutex::default(),
             made: Mutex::default(),
@@ -131,31 +133,32 @@ impl UndoLog {
     }
 
     /// Runs `work`, and saves the memory that it uses, on this thread and on those that it starts.
-    pub(super) fn record(self: &Arc<Self>, work: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub(crate) fn record(self: &Arc<Self>, work: impl FnOnce() -> Result<()>) -> Result<()> {
         struct StopRecording<'a>(&'a Arc<UndoLog>);
         impl Drop for StopRecording<'_> {
             fn drop(&mut self) {
                 self.0.lineage.mark(false);
-                let mut logs = lock(&RECORDING);
+                let mut logs = RECORDING.lock();
                 logs.retain(|log| !Arc::ptr_eq(log, self.0));
                 IS_RECORDING.store(!logs.is_empty(), Ordering::Relaxed);
             }
         }
-        lock(&RECORDING).push(self.clone());
+        RECORDING.lock().push(self.clone());
         IS_RECORDING.store(true, Ordering::Relaxed);
         self.lineage.mark(true);
         let _stop = StopRecording(self);
         work()?;
-        let made = &mut *lock(&self.made);
+        let made = &mut *self.made.lock();
         made.in_earlier_runs.append(&mut made.in_this_run);
         made.refusal.map_or(Ok(()), |cause| Err(refusal(cause.into())))
     }
 
-    /// Writes the original values back. Collective: every rank must have finished its queued work.
-    pub(super) fn restore(&self, ctx: &Context) -> Result<()> {
-        let mut saves = lock(&self.saves);
+    /// Writes the original values back. Every rank must have finished its queued work, and `all_gather` gives what all of
+    /// them have saved.
+    pub(crate) fn restore(&self, all_gather: impl FnOnce(Vec<Extent>) -> Result<Vec<Extent>>) -> Result<()> {
+        let mut saves = self.saves.lock();
         let extents: Vec<_> = saves.iter().map(|save| save.extent.clone()).collect();
-        let all = ctx.all_gather_in("autotune", extents)?.concat();
+        let all = all_gather(extents)?;
         for Save { extent, bytes } in saves.iter_mut().filter(|save| !save.bytes.is_empty()) {
             let earlier = all.iter().filter(|other| other.space == extent.space && other.time < extent.time);
             let parts = without(extent.range.clone(), earlier.map(|other| &other.range));
@@ -169,13 +172,13 @@ impl UndoLog {
                 unsafe { self.stream.write(self.base_of(extent.space)? + part.start, &bytes[from..to]) }?;
             }
         }
-        ctx.barrier()
+        Ok(())
     }
 
     fn note(&self, addresses: Range<u64>, usage: Use) -> Result<()> {
         let base = self.heap.base();
         let is_foreign = !(base..base + self.heap.usage().capacity).contains(&addresses.start);
-        lock(&self.made).note(&addresses, usage, is_foreign)?;
+        self.made.lock().note(&addresses, usage, is_foreign)?;
         if usage == Use::Adopted {
             return Ok(());
         }
@@ -188,7 +191,7 @@ impl UndoLog {
     }
 
     fn save(&self, space: Space, range: Range<u64>, usage: Use) -> Result<()> {
-        let mut saves = lock(&self.saves);
+        let mut saves = self.saves.lock();
         // New memory may lie where a buffer was that has been saved and dropped since.
         let is_new = usage == Use::Allocated;
         let extents = saves.iter().map(|save| &save.extent);

@@ -15,7 +15,6 @@ use super::departure::Departure;
 use super::launcher::{IRIS_JOB, IRIS_RANK, IRIS_WORLD_SIZE, JobId};
 use super::report::Reports;
 use super::{WorldError, check_size, random_id};
-use crate::Result;
 use descendants::Descendants;
 use signals::KeepExitStatuses;
 
@@ -31,10 +30,7 @@ const FAILURE_GRACE: Duration = Duration::from_secs(1);
 /// How long ranks have to act on a signal that asks them to end. It is torchrun's.
 const DEFAULT_GRACE: Duration = Duration::from_secs(30);
 
-/// Processes of this host that form one world when they call [`init`](crate::init).
-///
-/// They are killed when the job is dropped, and when the thread that started it ends. If this process ignores
-/// SIGCHLD, it stops doing so while the job lives, or the ranks' exit statuses would be lost.
+/// The processes of a world on this host. `iris::Job` wraps it, and has the full documentation.
 #[derive(Debug)]
 pub struct Job {
     id: JobId,
@@ -59,7 +55,9 @@ pub struct JobFailure {
 
 impl Job {
     /// Starts one rank for each of `commands`, in order.
-    pub fn start(commands: impl IntoIterator<Item = Command, IntoIter: ExactSizeIterator>) -> Result<Self> {
+    pub fn start(
+        commands: impl IntoIterator<Item = Command, IntoIter: ExactSizeIterator>,
+    ) -> Result<Self, WorldError> {
         let commands = commands.into_iter();
         let world_size = commands.len();
         check_size(world_size)?;
@@ -95,7 +93,6 @@ impl Job {
     }
 
     /// The signals that a launcher catches and gives to [`wait`](Self::wait).
-    #[doc(hidden)]
     pub fn signals_to_forward() -> Vec<i32> {
         // These stay ignored if they are, here and in the ranks: that is how `nohup` works.
         let optional = [Signal::HUP, Signal::USR1, Signal::USR2, Signal::TSTP];
@@ -103,16 +100,7 @@ impl Job {
         [Signal::INT, Signal::TERM].into_iter().chain(optional).map(Signal::as_raw).collect()
     }
 
-    /// Waits for every rank to end. The first failure ends the others within two seconds, unless they are in their
-    /// grace.
-    ///
-    /// `next_signal` is polled for the numbers of signals to forward:
-    ///
-    /// | Signal | Effect |
-    /// |---|---|
-    /// | SIGUSR1, SIGUSR2 | is sent to each rank, but not to its children |
-    /// | SIGTSTP | stops the job and this process. The job continues when this process does |
-    /// | any other | is sent to the ranks and their children. Any that remain are killed after the [grace](Self::with_grace), or at a second such signal other than SIGHUP |
+    /// Waits for every rank to end, and forwards the signals that `next_signal` gives.
     pub fn wait(mut self, mut next_signal: impl FnMut() -> Option<i32>) -> Result<(), JobFailure> {
         let mut running: Vec<_> = (0..self.ranks.len()).collect();
         // In the order in which they were seen.

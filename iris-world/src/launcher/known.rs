@@ -203,7 +203,7 @@ fn pod_without_torchrun() -> Option<&'static str> {
 
 /// A sentence for the warning that ranks have not come to `init`, or nothing. Pods that have only `RANK`, `WORLD_SIZE`
 /// and the master's address look just like ranks that were started by hand on one host.
-pub(in crate::world) fn likely_cause_of_absence(launcher: &str) -> &'static str {
+pub(crate) fn likely_cause_of_absence(launcher: &str) -> &'static str {
     let may_be_apart =
         variable("LOCAL_RANK").is_none() && variable("MASTER_ADDR").is_some() && !is_master_on_loopback();
     if launcher == TORCHRUN && may_be_apart {

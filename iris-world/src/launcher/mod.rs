@@ -35,7 +35,7 @@ struct JobSize {
 
 /// How this process was started.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Launch {
+pub enum Launch {
     Alone,
     OneHost(Placement),
     /// MPI knows the rest.
@@ -47,7 +47,7 @@ pub(crate) enum Launch {
 
 /// This process's place among the ranks of one host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Placement {
+pub struct Placement {
     pub(super) launcher: &'static str,
     pub(super) rank: usize,
     pub(super) world_size: usize,
@@ -86,7 +86,7 @@ pub fn launcher() -> Result<Option<(&'static str, usize)>, WorldError> {
 
 impl Launch {
     /// What the innermost launcher says.
-    pub(crate) fn detect() -> Result<Self, WorldError> {
+    pub fn detect() -> Result<Self, WorldError> {
         let launchers = LAUNCHERS.iter().filter(|launcher| launcher.is_present());
         let innermost = launchers
             .map(|launcher| (launcher, Ancestor::that_set(launcher.variables())))

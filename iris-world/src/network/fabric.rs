@@ -12,11 +12,11 @@ use super::message::{Memory, Message};
 use super::mpi::Communicator;
 use super::notices::Notices;
 use super::traces::SharedTrace;
-use super::{Network, lock};
+use super::{Channel, lock};
 use crate::WorldError;
-use crate::world::hosts::Hosts;
+use crate::hosts::Hosts;
 
-/// The runtime's own tags. Each [`Network`] has [`Network::LANES`] of those that follow.
+/// The runtime's own tags. Each [`Channel`] has [`Channel::LANES`] of those that follow.
 pub(super) mod tag {
     pub const NOTICE: usize = 0;
     pub const MEETING: usize = 1;
@@ -24,7 +24,7 @@ pub(super) mod tag {
     pub const TIMELINE: usize = 3;
 }
 
-pub(in crate::world) struct Fabric {
+pub(crate) struct Fabric {
     pub(super) communicator: Communicator,
     pub(super) hosts: Arc<Hosts>,
     pub(super) rank: usize,
@@ -68,7 +68,7 @@ impl Fabric {
         rank: usize,
         timeout: Duration,
     ) -> Result<Arc<Self>, WorldError> {
-        let max_channels = communicator.max_tag()? / Network::LANES - 1;
+        let max_channels = communicator.max_tag()? / Channel::LANES - 1;
         let (notices, trace, calls, traffic) = Default::default();
         let fabric = Arc::new(Self {
             communicator,
@@ -90,11 +90,11 @@ impl Fabric {
         self.hosts.host_of(self.rank)
     }
 
-    pub(in crate::world) fn is_leader(&self) -> bool {
+    pub fn is_leader(&self) -> bool {
         self.hosts.leader(self.host()) == self.rank
     }
 
-    pub(in crate::world) fn count_call(&self) {
+    pub(crate) fn count_call(&self) {
         self.calls.fetch_add(1, Relaxed);
     }
 
@@ -104,7 +104,7 @@ impl Fabric {
         traffic.channels = traffic.channels % self.max_channels + 1;
         let channel = traffic.channels;
         traffic.threads.insert(channel, thread::current().id());
-        channel * Network::LANES
+        channel * Channel::LANES
     }
 
     /// The communicator, if this thread may use it.
@@ -138,7 +138,7 @@ impl Fabric {
 
     pub(super) fn count(&self, route: Route) -> Ticket {
         let mut traffic = lock(&self.traffic);
-        traffic.threads.insert(route.tag / Network::LANES, thread::current().id());
+        traffic.threads.insert(route.tag / Channel::LANES, thread::current().id());
         let number = traffic.started.entry(route).or_default();
         *number += 1;
         Ticket { route, number: *number }
@@ -148,7 +148,7 @@ impl Fabric {
     pub(super) fn owes(&self, Ticket { route, number }: Ticket) -> bool {
         let traffic = lock(&self.traffic);
         traffic.started.get(&route).is_none_or(|&started| started < number)
-            && traffic.threads.get(&(route.tag / Network::LANES)) == Some(&thread::current().id())
+            && traffic.threads.get(&(route.tag / Channel::LANES)) == Some(&thread::current().id())
     }
 
     /// Whether this rank has exchanged any message with each rank.

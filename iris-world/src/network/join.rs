@@ -13,13 +13,13 @@ use super::message::Memory;
 use super::mpi::{Communicator, Duplicate};
 use super::wait::pause;
 use crate::WorldError;
+use crate::deadline::Deadline;
+use crate::hosts::Hosts;
+use crate::launcher::JobId;
 use crate::log::Origin;
-use crate::world::deadline::Deadline;
-use crate::world::hosts::Hosts;
-use crate::world::launcher::JobId;
-use crate::world::operation::clip;
-use crate::world::random_id;
-use crate::world::rendezvous::PROTOCOL;
+use crate::operation::clip;
+use crate::random_id;
+use crate::rendezvous::PROTOCOL;
 
 /// The room for one serialised [`Card`].
 const CARD_BYTES: usize = 160;
@@ -36,7 +36,7 @@ struct Card<'a> {
 }
 
 /// A rank that knows all hosts, and has yet to meet the others of its own.
-pub(in crate::world) struct Joined {
+pub(crate) struct Joined {
     pub world_id: u64,
     pub rank: usize,
     pub hosts: Arc<Hosts>,

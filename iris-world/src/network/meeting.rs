@@ -9,19 +9,19 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::Fabric;
 use super::fabric::tag;
 use super::wait::{Purpose, Waiter};
-use crate::world::health::Health;
-use crate::world::operation::MAX_ENCODED;
-use crate::world::{Operation, World};
+use crate::health::Health;
+use crate::operation::MAX_ENCODED;
+use crate::{Operation, World};
 use crate::{Result, WorldError};
 
 const RADIX: usize = 32;
 
 /// A leader's part in the barriers of its streams. It outlives the context.
-pub(crate) struct Envoy(Arc<Health>);
+pub struct Envoy(Arc<Health>);
 
 impl Envoy {
     /// Returns when every host's leader has come here.
-    pub(crate) fn meet(&self) -> Result<()> {
+    pub fn meet(&self) -> Result<()> {
         let Some(fabric) = &self.0.fabric else { return Ok(()) };
         let (operation, tag) = (Operation::new("stream.barrier"), tag::STREAM_BARRIER);
         let waiter = Waiter { health: &self.0, fabric, operation: &operation, purpose: Purpose::Transfer };
@@ -31,14 +31,14 @@ impl Envoy {
 
 impl World {
     /// For the leader of one of several hosts.
-    pub(crate) fn envoy(&self) -> Option<Envoy> {
+    pub fn envoy(&self) -> Option<Envoy> {
         self.health.fabric.as_ref().filter(|fabric| fabric.is_leader()).map(|_| Envoy(self.health.clone()))
     }
 }
 
 impl Fabric {
     /// Returns when every leader has come here with the same `operation`, and gives each one's `block`, by host.
-    pub(in crate::world) fn meet(
+    pub fn meet(
         &self,
         health: &Health,
         operation: Operation,
@@ -88,7 +88,7 @@ fn round(held: usize, count: usize) -> impl Iterator<Item = (usize, usize)> + Cl
 }
 
 /// Each part after its length.
-pub(in crate::world) fn join<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Vec<u8> {
+pub fn join<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Vec<u8> {
     let mut joined = Vec::new();
     for part in parts {
         joined.extend_from_slice(&part.len().to_le_bytes());
@@ -98,7 +98,7 @@ pub(in crate::world) fn join<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> V
 }
 
 /// The parts that were [`join`]ed.
-pub(in crate::world) fn split(mut joined: &[u8]) -> impl Iterator<Item = &[u8]> {
+pub fn split(mut joined: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
         let (length, rest) = joined.split_first_chunk()?;
         let (part, rest) = rest.split_at_checked(usize::from_le_bytes(*length))?;

@@ -9,7 +9,8 @@ use crate::WorldError;
 ///
 /// # Safety
 /// The bytes must be valid for that long, and stay where they are when the owner moves.
-pub(super) unsafe trait Memory {
+pub unsafe trait Memory {
+    /// Where the bytes are.
     fn bytes(&mut self) -> *mut [u8];
 }
 

@@ -6,7 +6,7 @@ use crate::WorldError;
 
 type Result<T> = std::result::Result<T, WorldError>;
 
-pub(crate) enum Communicator {}
+pub enum Communicator {}
 pub(crate) enum Duplicate {}
 pub(super) enum Request {}
 

@@ -10,9 +10,9 @@ use super::fabric::{Ticket, tag};
 use super::message::Message;
 use super::wait::pause;
 use super::{Fabric, lock};
+use crate::Stopwatch;
 use crate::WorldError::{self, Died, Silent, Timeout};
 use crate::log::{self, Origin};
-use crate::world::Stopwatch;
 
 /// In a world of up to this many ranks, one that leaves tells all. In a larger one it opens no connection for that.
 const TELL_ALL_UP_TO: usize = 64;
@@ -79,7 +79,7 @@ impl Notices {
 
 impl Fabric {
     /// Sends and takes in notices if this thread may, and gives the first failure that is known.
-    pub(in crate::world) fn listen(&self) -> Option<WorldError> {
+    pub(crate) fn listen(&self) -> Option<WorldError> {
         let mut notices = lock(&self.notices);
         if self.communicator.is_usable_here() {
             notices.exchange(self);
@@ -88,7 +88,7 @@ impl Fabric {
     }
 
     /// The world has ended. The first rank of a host to know passes that on, unless it came from another host.
-    pub(in crate::world) fn fail(&self, failure: &WorldError, is_first: bool) {
+    pub fn fail(&self, failure: &WorldError, is_first: bool) {
         self.communicator.give_up();
         let mut notices = lock(&self.notices);
         if notices.failure.is_none() {
@@ -112,7 +112,7 @@ impl Fabric {
     }
 
     /// Tells those who could wait for this rank that it will make no more calls.
-    pub(in crate::world) fn leave(&self) {
+    pub fn leave(&self) {
         let mut notices = lock(&self.notices);
         self.say_goodbye(&mut notices);
         if !notices.unsent.is_empty() {
@@ -142,7 +142,7 @@ impl Fabric {
     }
 
     /// A rank that cannot come to this thread's collective call, because it waits for this thread in another call.
-    pub(in crate::world) fn stranded_peer(&self) -> Option<(usize, String)> {
+    pub(crate) fn stranded_peer(&self) -> Option<(usize, String)> {
         let notices = lock(&self.notices);
         let is_stranded = |wait: &LongWait| wait.calls < self.calls.load(Relaxed) && self.owes(wait.ticket);
         let stranded = notices.long_waits.iter().filter(|(_, wait)| is_stranded(wait));

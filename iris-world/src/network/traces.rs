@@ -13,11 +13,11 @@ use std::time::Duration;
 use super::fabric::tag;
 use super::wait::{Purpose, Waiter};
 use super::{Fabric, lock};
+use crate::deadline::Deadline;
+use crate::health::Health;
 use crate::timeline::{self, ClockReading, now};
-use crate::world::deadline::Deadline;
-use crate::world::health::Health;
-use crate::world::{Operation, Turn};
-use crate::{Error, Result, Settings, WorldError, log};
+use crate::{Error, Result, WorldError, log};
+use crate::{Operation, Turn};
 
 /// The quickest of this many round trips gives the estimate.
 const ROUND_TRIPS: usize = 32;
@@ -33,7 +33,7 @@ pub(super) struct SharedTrace {
 
 impl Turn<'_> {
     /// Aligns the hosts' clocks, and starts this rank's timeline. Collective; all ranks trace, or none.
-    pub(crate) fn start_timeline(&mut self, settings: &Settings) -> Result<()> {
+    pub fn start_timeline(&mut self, settings: &iris_observe::Options) -> Result<()> {
         let health = &*self.world.health;
         let (Some(fabric), Some(path)) = (&health.fabric, &settings.trace) else {
             return Ok(log::start_timeline(settings)?);
@@ -55,7 +55,7 @@ impl Turn<'_> {
         if host != 0 {
             path.as_mut_os_string().push(format!(".host{host}"));
         }
-        log::start_timeline(&Settings { trace: Some(path.clone()), ..settings.clone() })?;
+        log::start_timeline(&iris_observe::Options { trace: Some(path.clone()), ..settings.clone() })?;
         timeline::set_host(fabric.hosts.name(host), offset);
         if fabric.is_leader() {
             *lock(&fabric.trace) = Some(SharedTrace { path, at_start });
@@ -66,7 +66,7 @@ impl Turn<'_> {
 
 impl Fabric {
     /// For a rank that has left, and written its events.
-    pub(in crate::world) fn merge_timelines(&self, health: &Health) {
+    pub(crate) fn merge_timelines(&self, health: &Health) {
         let Some(trace) = lock(&self.trace).take() else { return };
         let waiter =
             Waiter { health, fabric: self, operation: &"the timeline's merge", purpose: Purpose::Farewell };

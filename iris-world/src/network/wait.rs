@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use super::Fabric;
 use super::fabric::{Route, Ticket};
 use super::message::{Memory, Message};
-use crate::world::deadline::Deadline;
-use crate::world::health::Health;
+use crate::deadline::Deadline;
+use crate::health::Health;
 use crate::{Result, WorldError};
 
 /// How often a wait looks for trouble.

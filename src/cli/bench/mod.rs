@@ -198,7 +198,7 @@ pub fn run(mut args: Args) -> Outcome {
 
 fn run_as_threads(args: &Args, settings: Settings, ranks: usize) -> Outcome {
     // A launcher of one process is fine: `srun` is how a cluster hands out a GPU.
-    if let Some((launcher, processes @ 2..)) = iris::launcher()? {
+    if let Some((launcher, processes @ 2..)) = iris_world::launcher()? {
         return Err(format!(
             "--threads runs all ranks in one process, but {launcher} started {processes}; \
              start one, or leave out -n and --threads to join the launcher's world"

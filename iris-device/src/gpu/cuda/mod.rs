@@ -14,7 +14,7 @@ use iris_ir::abi::MAX_GRID;
 use super::driver::{
     self, Call, Driver, Identity, IpcHandle, Ordinal, Properties, RawContext, RawMemory, StartError,
 };
-use crate::device::{DeviceKind, DriverError};
+use crate::{DeviceKind, DriverError};
 use sys::{CUdevice_attribute as Attribute, CUresult};
 
 /// CUDA 12.0: the oldest that takes Iris's PTX, and has every function below. cudarc panics at a missing one.

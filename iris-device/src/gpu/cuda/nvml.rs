@@ -5,7 +5,7 @@ use std::ffi::{CString, c_char, c_uint, c_void};
 use std::ptr;
 use std::sync::LazyLock;
 
-use crate::device::gpu::driver::Library;
+use crate::gpu::driver::Library;
 
 /// `NVML_P2P_CAPS_INDEX_ATOMICS`.
 const ATOMICS: c_uint = 3;

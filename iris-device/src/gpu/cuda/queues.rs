@@ -4,12 +4,12 @@ use std::ffi::{CStr, c_int, c_void};
 use std::ptr;
 
 use super::{Cuda, check, sys};
-use crate::device::DriverError;
-use crate::device::gpu::contexts::Contexts;
-use crate::device::gpu::driver::{
+use crate::DriverError;
+use crate::gpu::contexts::Contexts;
+use crate::gpu::driver::{
     self, Call, Ordinal, Queues, RawContext, RawEvent, RawFunction, RawLaunch, RawStream,
 };
-use crate::device::gpu::hardware_queues::{self, QueueVariable};
+use crate::gpu::hardware_queues::{self, QueueVariable};
 
 impl Queues for Cuda {
     fn loads_synchronize(&self) -> bool {

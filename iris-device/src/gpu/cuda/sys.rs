@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 pub(super) use cudarc::driver::sys::*;
 
-use crate::device::gpu::driver::Library;
+use crate::gpu::driver::Library;
 
 /// In the order in which cudarc tries the files, so that both get the same one.
 pub(super) static LIBRARY: LazyLock<Result<Library, String>> =

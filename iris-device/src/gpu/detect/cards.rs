@@ -6,8 +6,8 @@ use std::path::Path;
 use rustix::fs::{Access, access};
 use rustix::io::Errno;
 
-use crate::device::DeviceKind;
-use crate::device::gpu::driver::kfd;
+use crate::DeviceKind;
+use crate::gpu::driver::kfd;
 
 /// How the names of the graphics in AMD's processors start. Many desktops and laptops have one, and nobody expects a job to run there.
 const INTEGRATED: [&str; 10] = [

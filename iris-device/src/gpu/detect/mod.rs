@@ -10,12 +10,12 @@ use super::cuda;
 use super::driver::{Driver, Ordinal, StartError};
 #[cfg(feature = "hip")]
 use super::hip;
-use crate::device::error::Result;
-use crate::device::{DeviceError, DeviceKind, DeviceOptions};
+use crate::error::Result;
+use crate::{DeviceError, DeviceKind, DeviceOptions};
 
 /// Whether a job that names no device should take a GPU of this kind. One that cannot be used counts, so that opening
 /// it fails with the cause, unless the other vendor's driver works.
-pub(in crate::device) fn is_present(kind: DeviceKind) -> bool {
+pub(crate) fn is_present(kind: DeviceKind) -> bool {
     let Err(error) = start(kind) else { return true };
     let other = if kind == DeviceKind::Cuda { DeviceKind::Hip } else { DeviceKind::Cuda };
     !is_hidden(kind) && (error.is_driver_at_fault || find_card(kind).is_some()) && start(other).is_err()

@@ -10,7 +10,7 @@ const RTLD_NOLOAD: c_int = 4;
 
 /// A shared library that is never unloaded.
 #[derive(Clone, Copy)]
-pub(in crate::device::gpu) struct Library(&'static unix::Library);
+pub(in crate::gpu) struct Library(&'static unix::Library);
 
 impl Library {
     /// The library that defines `symbol`: the copy that the process already has, or else the first of `files` that

@@ -12,7 +12,7 @@ use iris_compiler::Target;
 pub(super) use library::Library;
 pub(super) use queues::{Queues, RawLaunch};
 
-use crate::device::{DeviceKind, DriverError};
+use crate::{DeviceKind, DriverError};
 
 pub(super) type Call<T = ()> = Result<T, DriverError>;
 

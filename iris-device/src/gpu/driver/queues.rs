@@ -3,10 +3,10 @@
 use std::ffi::{CStr, c_void};
 
 use super::{Call, RawEvent, RawFunction, RawStream};
-use crate::device::gpu::contexts::Contexts;
-use crate::device::gpu::hardware_queues::QueueVariable;
+use crate::gpu::contexts::Contexts;
+use crate::gpu::hardware_queues::QueueVariable;
 
-pub(in crate::device::gpu) struct RawLaunch<'a> {
+pub(in crate::gpu) struct RawLaunch<'a> {
     pub grid: [u32; 3],
     pub threads: u32,
     /// The shared memory that the code does not declare.
@@ -16,7 +16,7 @@ pub(in crate::device::gpu) struct RawLaunch<'a> {
 }
 
 /// The half of a [`Driver`](super::Driver) that handles modules, streams and events, under the same rules.
-pub(in crate::device::gpu) trait Queues {
+pub(in crate::gpu) trait Queues {
     /// Whether [`load`](Self::load) and [`create_stream`](Self::create_stream) may wait for the context's kernels.
     fn loads_synchronize(&self) -> bool;
     /// The calls for more contexts on one GPU, if the driver has any.

@@ -4,7 +4,7 @@ use std::env;
 use std::path::PathBuf;
 use std::sync::{LazyLock, OnceLock};
 
-use crate::device::gpu::driver::Library;
+use crate::gpu::driver::Library;
 
 const FILES: [&str; 3] = ["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"];
 

@@ -17,7 +17,7 @@ use iris_ir::abi::MAX_GRID;
 use super::driver::{
     self, Call, Driver, Identity, IpcHandle, Ordinal, Properties, RawContext, RawMemory, StartError, kfd,
 };
-use crate::device::{DeviceKind, DriverError};
+use crate::{DeviceKind, DriverError};
 use library::LIBRARY;
 
 /// ROCm 6.0 as `hipRuntimeGetVersion` gives it.
@@ -69,7 +69,7 @@ macro_rules! inferred {
 /// Calls the runtime, and gives its error code. The function has the type that hip-sys declares for it.
 macro_rules! code {
     ($function:ident($($argument:expr),*)) => {{
-        use $crate::device::gpu::hip::{NO_SUCH_FUNCTION, library::Symbol};
+        use $crate::gpu::hip::{NO_SUCH_FUNCTION, library::Symbol};
         static SYMBOL: Symbol = Symbol::new(stringify!($function));
         let binding = || -> unsafe extern "C" fn($(inferred!($argument)),*) -> _ { sys::$function };
         // SAFETY: the binding has the symbol's name. The arguments are those that hip_runtime_api.h asks for: pointers

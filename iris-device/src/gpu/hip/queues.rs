@@ -4,9 +4,9 @@ use std::ffi::{CStr, c_int};
 use std::ptr;
 
 use super::{Hip, check, sys};
-use crate::device::gpu::contexts::Contexts;
-use crate::device::gpu::driver::{self, Call, Queues, RawEvent, RawFunction, RawLaunch, RawStream};
-use crate::device::gpu::hardware_queues::{self, QueueVariable};
+use crate::gpu::contexts::Contexts;
+use crate::gpu::driver::{self, Call, Queues, RawEvent, RawFunction, RawLaunch, RawStream};
+use crate::gpu::hardware_queues::{self, QueueVariable};
 
 impl Queues for Hip {
     /// ROCm copies a code object on a queue of its own, and a new non-blocking stream waits for no other.

@@ -1,11 +1,11 @@
 //! What lies between this rank's GPU and the one that holds a peer's heap.
 
-use crate::device::error::Result;
-use crate::device::gpu::card::Session;
-use crate::device::gpu::driver::Identity;
-use crate::device::gpu::probe;
-use crate::device::{DeviceError, Probe};
+use crate::error::Result;
+use crate::gpu::card::Session;
+use crate::gpu::driver::Identity;
+use crate::gpu::probe;
 use crate::log;
+use crate::{DeviceError, Probe};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Link {

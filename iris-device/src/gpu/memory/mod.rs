@@ -17,9 +17,9 @@ use rustix::io::{FdFlags, fcntl_setfd};
 use super::card::Session;
 use super::driver::{Identity, IpcHandle, RawMemory};
 use super::{Gpu, probe};
-use crate::device::error::Result;
-use crate::device::region::{Chunk, Key, Mapping};
-use crate::device::{DeviceError, Probe, Sharing, lock};
+use crate::error::Result;
+use crate::region::{Chunk, Key, Mapping};
+use crate::{DeviceError, Probe, Sharing, lock};
 use link::Link;
 
 const BY_NUMBER: u8 = 0;

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::device::lock;
+use crate::lock;
 
 /// The limit of a stream that is making progress. A task takes about 200 bytes.
 const MAX_TASKS: u64 = 16_384;

@@ -9,11 +9,11 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use super::Host;
-use crate::device::error::Result;
-use crate::device::{DeviceError, opaque};
-use crate::kernel::Launch;
-use crate::stream::{Executor, Mark};
+use crate::error::Result;
+use crate::executor::{Executor, Mark};
+use crate::{DeviceError, opaque};
 use backlog::Backlog;
+use iris_lang::kernel::Launch;
 
 /// Does each thing before it returns.
 pub(super) struct OnCaller(pub Arc<Host>);

@@ -171,7 +171,7 @@ impl Across {
     ) -> Result<Session<'a>> {
         let (session, Spread { host, hosts, .. }) = (self.session(local, call), &self.spread);
         if local.size > 1 {
-            session.with_neighbours(|| local.agree(call, numbers, [0; 2]))?;
+            session.with_progress(|| local.agree(call, numbers, [0; 2]))?;
         }
         local.stream.synchronize()?;
         let header: Header = std::array::from_fn(|word| word.checked_sub(1).map_or(call.0, |at| numbers[at]));
@@ -184,7 +184,7 @@ impl Across {
             session.wait([departure])?;
         }
         if local.size > 1 {
-            session.with_neighbours(|| local.agree(call, numbers, [0; 2]))?;
+            session.with_progress(|| local.agree(call, numbers, [0; 2]))?;
             local.stream.synchronize()?;
         }
         Ok(session)
@@ -226,12 +226,14 @@ impl<'a> Session<'a> {
     /// It first waits for the stream.
     #[track_caller]
     fn send(&self, data: Data, to: Rank, lane: Lane) -> Result<Transfer> {
-        self.across.network.send(self.stream, data.bytes, to, lane as usize)
+        // SAFETY: a call waits for each of its transfers while it still borrows the buffers, unless the world fails.
+        unsafe { self.across.network.send(self.stream, data.bytes, to, lane as usize) }
     }
 
     /// Nothing that is still queued may use `into`.
     fn receive(&self, into: Data, from: Rank, lane: Lane) -> Result<Transfer> {
-        self.across.network.receive(self.stream, into.bytes, from, lane as usize)
+        // SAFETY: a call waits for each of its transfers while it still borrows the buffers, unless the world fails.
+        unsafe { self.across.network.receive(self.stream, into.bytes, from, lane as usize) }
     }
 
     #[track_caller]
@@ -282,7 +284,7 @@ impl<'a> Session<'a> {
         }
         let (src, dst) = (if is_narrow { widened } else { part }, room.retyped(room.element));
         let job = Reduction { src, dst, ..job.of_totals() };
-        self.with_neighbours(|| {
+        self.with_progress(|| {
             self.local.reduce(&job, carrier, self.spread.rank_at(self.spread.host, carrier))
         })?;
         Ok(room)
@@ -295,12 +297,12 @@ impl<'a> Session<'a> {
             return self.local.copy(src, dst);
         }
         let root = self.spread.rank_at(self.spread.host, carrier);
-        self.with_neighbours(|| self.local.broadcast(src, dst, carrier, root))
+        self.with_progress(|| self.local.broadcast(src, dst, carrier, root))
     }
 
     /// Every call that waits for this host's other members goes through here.
-    fn with_neighbours(&self, call: impl FnOnce() -> Result<()> + Send) -> Result<()> {
-        if self.local.size == 1 { call() } else { self.across.network.with_neighbours(self.stream, call) }
+    fn with_progress(&self, call: impl FnOnce() -> Result<()> + Send) -> Result<()> {
+        if self.local.size == 1 { call() } else { self.across.network.with_progress(self.stream, call) }
     }
 }
 

@@ -131,7 +131,7 @@ impl Session<'_> {
         let (spread, in_place) = (self.spread, src.overlaps(dst));
         let neighbours = &spread.hosts[spread.host];
         let near = neighbours.iter().map(|&place| blocks[place].clone());
-        self.with_neighbours(|| self.local.all_to_all_v(src, dst, near, in_place))?;
+        self.with_progress(|| self.local.all_to_all_v(src, dst, near, in_place))?;
 
         // In each turn the members whose places add up to its number are a pair.
         let (size, own) = (blocks.len(), neighbours[self.local.index]);

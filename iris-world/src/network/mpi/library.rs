@@ -12,8 +12,8 @@ use std::time::Duration;
 use std::{mem, process, ptr};
 
 use crate::WorldError;
+use crate::deadline::{Deadline, NAP};
 use crate::log::Origin;
-use crate::world::deadline::{Deadline, NAP};
 
 /// The thread that has started MPI, or is starting it.
 struct Owner {

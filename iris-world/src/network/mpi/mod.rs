@@ -28,7 +28,7 @@ unsafe impl<T> Sync for Handle<T> {}
 ///
 /// It is never freed. A rank that leaves does not wait for the others, so their last words may still be on the way,
 /// and would reach the next communicator to get the same number.
-pub(crate) struct Communicator {
+pub struct Communicator {
     raw: Handle<ffi::MPI_Comm>,
     /// The one thread that may call MPI, unless any may.
     thread: Option<ThreadId>,
@@ -61,7 +61,7 @@ impl Communicator {
     }
 
     /// Starts to copy an application's communicator.
-    pub(crate) fn of(original: &impl AsRaw<Raw = ffi::MPI_Comm>) -> Result<Duplicate> {
+    pub fn of(original: &impl AsRaw<Raw = ffi::MPI_Comm>) -> Result<Duplicate> {
         let refuse = |reason: &str| Err(WorldError::Start { reason: reason.into() });
         if !mpi::environment::is_initialized() || mpi::environment::is_finalized() {
             return refuse("MPI is not running: it has not been initialised, or has been finalised");

@@ -1,32 +1,33 @@
 //! Host memory through which data passes when MPI cannot reach it where it is.
 
 use std::ptr;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use super::lock;
-use crate::Result;
-use crate::device::{Device, SharedBlock};
+use iris_device::{Device, SharedBlock};
+use parking_lot::Mutex;
 
-const SMALLEST: usize = 64 << 10;
+use crate::error::Result;
+
+const MIN_BLOCK_BYTES: usize = 64 << 10;
 
 /// The most bytes that a pool keeps while nothing uses them.
-const MAX_IDLE: usize = 128 << 20;
+const MAX_IDLE_BYTES: usize = 128 << 20;
 
 /// One rank's blocks that are not in use, with their sizes. Pinning memory takes far longer than a copy into it.
 #[derive(Default)]
-pub(in crate::world) struct Pool(Mutex<Vec<(usize, Box<dyn SharedBlock>)>>);
+pub(crate) struct Pool(Mutex<Vec<(usize, Box<dyn SharedBlock>)>>);
 
 /// Part of a block, which goes back to its pool when this is dropped.
-pub(super) struct Staged {
+pub(crate) struct Staged {
     block: Option<(usize, Box<dyn SharedBlock>)>,
     len: usize,
     pool: Arc<Pool>,
 }
 
 impl Pool {
-    pub(super) fn take(self: &Arc<Self>, device: &Device, len: usize) -> Result<Staged> {
-        let size = len.next_power_of_two().max(SMALLEST);
-        let idle = lock(&self.0).extract_if(.., |(idle, _)| *idle == size).next();
+    pub(crate) fn take(self: &Arc<Self>, device: &Device, len: usize) -> Result<Staged> {
+        let size = len.next_power_of_two().max(MIN_BLOCK_BYTES);
+        let idle = self.0.lock().extract_if(.., |(idle, _)| *idle == size).next();
         let block = match idle {
             Some(block) => block,
             None => (size, device.allocate_host(size)?),
@@ -36,7 +37,7 @@ impl Pool {
 }
 
 impl Staged {
-    pub(super) fn bytes(&mut self) -> *mut [u8] {
+    pub(crate) fn bytes(&mut self) -> *mut [u8] {
         let start = self.block.as_ref().map_or(ptr::null_mut(), |(_, block)| block.host_address().as_ptr());
         ptr::slice_from_raw_parts_mut(start, self.len)
     }
@@ -44,10 +45,10 @@ impl Staged {
 
 impl Drop for Staged {
     fn drop(&mut self) {
-        let mut idle = lock(&self.pool.0);
+        let mut idle = self.pool.0.lock();
         idle.extend(self.block.take());
         // The oldest go first, so that the pool follows the sizes in use.
-        while idle.iter().map(|(size, _)| size).sum::<usize>() > MAX_IDLE {
+        while idle.iter().map(|(size, _)| size).sum::<usize>() > MAX_IDLE_BYTES {
             idle.remove(0);
         }
     }

@@ -1,0 +1,103 @@
+//! Tables whose values are made once and never change.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use crate::error::Result;
+use crate::lock;
+
+/// Values that are made once. A thread that wants one that is being made waits for it, and for no other. A failure
+/// is not kept, since its cause may be put right.
+pub(crate) struct OnceMap<K, V>(Mutex<HashMap<K, Slot<V>>>);
+
+/// The lock is held while the value is made.
+type Slot<V> = Arc<(Mutex<()>, OnceLock<V>)>;
+
+impl<K, V> Default for OnceMap<K, V> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<K: Hash + Eq, V: Clone> OnceMap<K, V> {
+    pub(crate) fn get_or_try_make(&self, key: K, make: impl FnOnce() -> Result<V>) -> Result<V> {
+        let slot = lock(&self.0).entry(key).or_default().clone();
+        let (_making, value) = (lock(&slot.0), &slot.1);
+        match value.get() {
+            Some(value) => Ok(value.clone()),
+            None => make().map(|made| value.get_or_init(|| made).clone()),
+        }
+    }
+
+    /// Searches the values that have been made. It waits for none.
+    pub(crate) fn find(&self, is_wanted: impl Fn(&V) -> bool) -> Option<V> {
+        lock(&self.0).values().filter_map(|slot| slot.1.get()).find(|value| is_wanted(value)).cloned()
+    }
+}
+
+/// A value for each kernel that a rank has prepared. Reading takes no lock and no hash, and entries never move.
+pub(crate) struct KernelTable<T> {
+    /// Page `n` has the kernels whose number plus one has `n` as its highest bit.
+    pages: [OnceLock<Box<[OnceLock<T>]>>; usize::BITS as usize],
+}
+
+impl<T> Default for KernelTable<T> {
+    fn default() -> Self {
+        Self { pages: std::array::from_fn(|_| OnceLock::new()) }
+    }
+}
+
+impl<T> KernelTable<T> {
+    #[inline]
+    pub(crate) fn get(&self, id: usize) -> Option<&T> {
+        let (page, index) = Self::place(id);
+        self.pages[page].get()?.get(index)?.get()
+    }
+
+    /// Keeps the first value, if two threads race.
+    pub(crate) fn insert(&self, id: usize, value: T) -> &T {
+        let (page, index) = Self::place(id);
+        self.pages[page].get_or_init(|| (0..1_usize << page).map(|_| OnceLock::new()).collect())[index]
+            .get_or_init(|| value)
+    }
+
+    #[inline]
+    fn place(id: usize) -> (usize, usize) {
+        let number = std::num::NonZeroUsize::MIN.saturating_add(id);
+        let page = number.ilog2() as usize;
+        (page, number.get() ^ (1 << page))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+    use super::*;
+    use crate::DeviceError;
+
+    #[test]
+    fn a_table_keeps_each_kernel_apart() {
+        let table = KernelTable::default();
+        for id in (0..2000).step_by(3) {
+            table.insert(id, id);
+        }
+        assert!((0..2000).all(|id| table.get(id) == (id % 3 == 0).then_some(&id)));
+        assert_eq!(table.get(1 << 40), None);
+    }
+
+    #[test]
+    fn a_once_map_makes_a_value_once_and_forgets_a_failure() {
+        let (map, made) = (OnceMap::default(), AtomicU32::new(0));
+        assert!(map.get_or_try_make(1, || Err(DeviceError::ForeignEvent)).is_err());
+        std::thread::scope(|scope| {
+            for _ in 0..8 {
+                scope.spawn(|| {
+                    assert_eq!(map.get_or_try_make(1, || Ok(made.fetch_add(1, Relaxed))).unwrap(), 0)
+                });
+            }
+        });
+        assert_eq!(made.into_inner(), 1);
+    }
+}

@@ -1,0 +1,12 @@
+//! The kernel language. Each of its types and functions runs as plain Rust on the reference device, and records IR
+//! for the others.
+
+// The macros' paths start with `::iris`.
+extern crate self as iris;
+
+pub mod kernel;
+pub mod lang;
+pub mod stage;
+
+pub use iris_observe::log;
+use iris_race as race;

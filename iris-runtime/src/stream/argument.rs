@@ -1,0 +1,87 @@
+//! How the host's values become the arguments of a launch.
+
+use std::fmt::Debug;
+use std::mem::MaybeUninit;
+use std::panic::Location;
+
+use iris_lang::kernel::{ByValue, Launch};
+use iris_lang::stage::Passing;
+
+use super::{Extents, Queue, Sequence};
+use crate::error::{KernelError, Result};
+use crate::instances::Kernel;
+
+/// The most words of one parameter, which only a [`record!`](crate::kernel::record) can reach.
+const MAX_WORDS: usize = 8;
+
+/// What the host can pass for a kernel parameter of type `P`: a number or a rank for itself, and a reference to a
+/// buffer for a view or a matrix.
+///
+/// Implement it to pass a [`record!`](crate::kernel::record): bind each of its views from a buffer that `self` borrows.
+///
+/// # Safety
+/// A view is valid only for the launch that it was bound for. So [`bind`](Self::bind) must give `queue` to every
+/// `bind` that it calls, and must keep neither their results nor the [`Binding`].
+#[diagnostic::on_unimplemented(message = "`{Self}` cannot be passed for a kernel parameter of type `{P}`")]
+pub unsafe trait Argument<P>: Debug {
+    /// The parameter's value for a launch on `queue`.
+    fn bind(&self, queue: &impl Queue, binding: Binding) -> Result<P>;
+}
+
+/// Permission to call [`Argument::bind`]. Only a launch can make one, so safe host code never holds a view.
+#[derive(Clone, Copy, Debug)]
+pub struct Binding(pub(crate) ());
+
+// SAFETY: it holds no view.
+#[diagnostic::do_not_recommend]
+unsafe impl<T: ByValue> Argument<T> for T {
+    #[inline]
+    fn bind(&self, _: &impl Queue, _: Binding) -> Result<T> {
+        Ok(*self)
+    }
+}
+
+/// The arguments of one launch, on the stack.
+#[doc(hidden)]
+pub struct Words<const PARAMETERS: usize> {
+    words: [[MaybeUninit<u64>; MAX_WORDS]; PARAMETERS],
+    len: usize,
+}
+
+impl<const PARAMETERS: usize> Words<PARAMETERS> {
+    pub const EMPTY: Self = Self { words: [[MaybeUninit::uninit(); MAX_WORDS]; PARAMETERS], len: 0 };
+
+    #[inline(always)]
+    pub fn push<P>(
+        &mut self,
+        passing: Passing<P>,
+        queue: &impl Queue,
+        argument: &impl Argument<P>,
+    ) -> Result<()> {
+        let value = argument.bind(queue, Binding(())).inspect_err(|_| drop(Sequence::take_joined()))?;
+        passing.write(value, self.words.as_flattened_mut(), &mut self.len);
+        Ok(())
+    }
+
+    /// # Safety
+    /// The words must be those of `kernel`'s parameters, in order, bound for `queue`.
+    #[inline(always)]
+    #[track_caller]
+    pub unsafe fn launch(&self, queue: &impl Queue, kernel: &'static Kernel, grid: Extents) -> Result<()> {
+        let kernel = &kernel.0;
+        if kernel.needs_cooperation()
+            && !grid.is_cooperative
+            && grid.programs().iter().any(|count| *count > 1)
+        {
+            drop(Sequence::take_joined());
+            return Err(KernelError::NotCooperative { kernel: kernel.ir().name.clone() }.into());
+        }
+        // SAFETY: `WordWriter::push` has written every word below `len`.
+        let args = unsafe { self.words.as_flattened()[..self.len].assume_init_ref() };
+        let (cooperative, caller) = (grid.is_cooperative, Location::caller());
+        Sequence::submit(
+            queue.as_stream(),
+            Launch { kernel, grid: grid.programs(), cooperative, args, caller },
+        )
+    }
+}
