@@ -16,7 +16,7 @@ unsafe impl<T: Element, Home: 'static> Argument<View<T, Home>> for &Buffer<T> {
     fn bind(&self, queue: &impl Queue, _: Binding) -> Result<View<T, Home>> {
         require_owner(self, self.owner, queue)?;
         self.require_contiguous()?;
-        self.announce(use_as::<Home>())?;
+        self.save_for_undo(use_as::<Home>())?;
         // SAFETY: the elements are in this rank's heap, and their block is not reused or unmapped until the launches
         // queued before its drop have finished.
         Ok(unsafe { View::from_raw_parts(self.address, self.len()) })
@@ -28,7 +28,7 @@ unsafe impl<T: Element, Home: 'static> Argument<Matrix<T, Home>> for &Buffer<T> 
     #[inline]
     fn bind(&self, queue: &impl Queue, _: Binding) -> Result<Matrix<T, Home>> {
         require_owner(self, self.owner, queue)?;
-        self.announce(use_as::<Home>())?;
+        self.save_for_undo(use_as::<Home>())?;
         // SAFETY: as for a view.
         Ok(unsafe { Matrix::from_raw_parts(self.address, self.shape.rows(), self.shape.cols(), self.stride) })
     }

@@ -117,7 +117,7 @@ impl Context {
                 let allocation = Allocation::new(operation, shape.matrix_cols(), element.bytes, caller);
                 observer.allocate(block.address(), bytes as u64, allocation);
             }
-            undo::announce(
+            undo::save(
                 self.as_stream().owner(),
                 block.address()..block.address() + bytes as u64,
                 Use::Allocated,
@@ -129,7 +129,7 @@ impl Context {
 
 type Fill<'a> = Box<dyn FnOnce(&Arc<Block>) -> Result<()> + 'a>;
 
-/// What an allocation needs to know of its type, so that it is compiled once for all.
+/// What an allocation needs to know of its element type. With this it is not generic, and is compiled only once.
 struct ElementType {
     name: &'static str,
     bytes: usize,

@@ -2,9 +2,10 @@
 //!
 //! A peer may write the buffer meanwhile: the values are then unspecified, and nothing worse happens.
 
+use std::any::TypeId;
+use std::marker::PhantomData;
+use std::ops::Range;
 use std::slice;
-
-use iris_ir::ir::Scalar;
 
 use super::{Buffer, Shape};
 use crate::Result;
@@ -30,15 +31,16 @@ impl<T: Element> Buffer<T> {
     #[entry(module = Transfer, skip(values), fields(buffer = self))]
     pub fn copy_to_slice(&self, values: &mut [T]) -> Result<()> {
         self.require_len(Shape::Vector(values.len()))?;
-        if T::SCALAR == Scalar::Bool {
-            // A kernel or a peer may have stored any byte.
+        if TypeId::of::<T>() == TypeId::of::<bool>() {
+            // A kernel or a peer may have stored any byte, and only 0 and 1 are valid in a `bool`.
             let mut bytes = vec![0; values.len()];
-            self.read_bytes(&mut bytes)?;
-            values.iter_mut().zip(bytes).for_each(|(value, byte)| *value = T::from_raw(byte.into()));
+            self.bytes().read(&mut bytes)?;
+            values.iter_mut().zip(bytes).for_each(|(value, byte)| *value = (byte != 0).cast());
             return Ok(());
         }
         // SAFETY: every other element type is a number, which has no padding and for which any bits are valid.
-        self.read_bytes(unsafe { slice::from_raw_parts_mut(values.as_mut_ptr().cast(), size_of_val(values)) })
+        self.bytes()
+            .read(unsafe { slice::from_raw_parts_mut(values.as_mut_ptr().cast(), size_of_val(values)) })
     }
 
     /// Overwrites this rank's elements, row by row, once the default stream has finished.
@@ -47,43 +49,12 @@ impl<T: Element> Buffer<T> {
     #[entry(module = Transfer, skip(values), fields(buffer = self))]
     pub fn copy_from_slice(&self, values: &[T]) -> Result<()> {
         self.require_len(Shape::Vector(values.len()))?;
-        self.announce(Use::Local)?;
-        let stream = &self.block.heap.stream;
-        if self.is_empty() {
-            return stream.synchronize();
-        }
-        for (address, run) in self.run_addresses().zip(as_bytes(values).chunks(self.run_bytes())) {
-            // SAFETY: the run is inside the block, which is committed.
-            unsafe { stream.write(address, run) }?;
-        }
-        Ok(())
+        self.save_for_undo(Use::Local)?;
+        self.bytes().write(as_bytes(values))
     }
 
-    #[track_caller]
-    fn read_bytes(&self, bytes: &mut [u8]) -> Result<()> {
-        let stream = &self.block.heap.stream;
-        if self.is_empty() {
-            return stream.synchronize();
-        }
-        for (address, run) in self.run_addresses().zip(bytes.chunks_mut(self.run_bytes())) {
-            // SAFETY: the run is inside the block, which is committed.
-            unsafe { stream.read(address, run) }?;
-        }
-        Ok(())
-    }
-
-    /// The length of each unbroken run of elements: the whole buffer, or one row.
-    fn run_bytes(&self) -> usize {
-        size_of::<T>() * if self.is_contiguous() { self.len() } else { self.shape.cols() }
-    }
-
-    fn run_addresses(&self) -> impl Iterator<Item = u64> {
-        let runs = if self.is_contiguous() { 1 } else { self.shape.rows() };
-        (0..runs).map(|row| self.address + (row * self.stride * size_of::<T>()) as u64)
-    }
-
-    /// Fills a contiguous buffer a chunk at a time. `prepare` gets the index of the chunk's first element, and the
-    /// chunk as it left it the time before.
+    /// Fills a contiguous buffer, one chunk at a time. `prepare` gets the index of the chunk's first element, and the
+    /// chunk, which still has the previous chunk's values.
     #[track_caller]
     pub(super) fn write_chunks(&self, prepare: &mut dyn FnMut(usize, &mut [T])) -> Result<()> {
         let chunk_len = CHUNK_BYTES / size_of::<T>();
@@ -91,11 +62,44 @@ impl<T: Element> Buffer<T> {
         for start in (0..self.len()).step_by(chunk_len) {
             chunk.truncate(self.len() - start);
             prepare(start, &mut chunk);
-            let address = self.address + (start * size_of::<T>()) as u64;
-            // SAFETY: the chunk ends at or before the buffer's last element.
-            unsafe { self.block.heap.stream.write(address, as_bytes(&chunk)) }?;
+            self.part(start, Shape::Vector(chunk.len()), chunk.len()).bytes().write(as_bytes(&chunk))?;
         }
         Ok(())
+    }
+
+    /// The same memory as bytes. The copies work on that, so that they are compiled once and not for each type.
+    fn bytes(&self) -> Buffer<u8> {
+        let (rows, cols) = if self.is_contiguous() { (1, self.len()) } else { (self.rows(), self.cols()) };
+        let (shape, stride) = (Shape::Matrix(rows, cols * size_of::<T>()), self.stride * size_of::<T>());
+        let Self { owner, address, is_scratch, .. } = *self;
+        Buffer { block: self.block.clone(), owner, address, shape, stride, is_scratch, element: PhantomData }
+    }
+}
+
+impl Buffer<u8> {
+    #[track_caller]
+    fn read(self, to: &mut [u8]) -> Result<()> {
+        for row in 0..self.rows() {
+            let (address, bytes) = self.row_in_copy(row);
+            // SAFETY: the row is inside the block, which is committed.
+            unsafe { self.block.heap.stream.read(address, &mut to[bytes]) }?;
+        }
+        Ok(())
+    }
+
+    #[track_caller]
+    fn write(self, from: &[u8]) -> Result<()> {
+        for row in 0..self.rows() {
+            let (address, bytes) = self.row_in_copy(row);
+            // SAFETY: the row is inside the block, which is committed.
+            unsafe { self.block.heap.stream.write(address, &from[bytes]) }?;
+        }
+        Ok(())
+    }
+
+    /// The address of a row, and its place in the host's copy, which has no gaps.
+    fn row_in_copy(&self, row: usize) -> (u64, Range<usize>) {
+        (self.address + (row * self.stride) as u64, row * self.cols()..(row + 1) * self.cols())
     }
 }
 

@@ -29,7 +29,7 @@ impl<T: Element> Buffer<T> {
     /// It is not collective: a barrier must come between it and a peer's use of the buffer.
     #[entry(module = Transfer, fields(buffer = self))]
     pub fn fill(&self, value: T) -> Result<()> {
-        self.announce(Use::Local)?;
+        self.save_for_undo(Use::Local)?;
         if self.is_contiguous() {
             return self.set_all(value);
         }
@@ -78,8 +78,8 @@ impl<T: Element> Buffer<T> {
         })
     }
 
-    /// A kernel spares a GPU the trip over the bus, and `simt` does as a GPU does. Elsewhere the host writes the
-    /// memory itself, and needs no compiler.
+    /// Whether to fill it with `kernel`. On a GPU that saves a copy over the bus, and `simt` imitates a GPU. On the other
+    /// devices the host writes the memory itself, which needs no compiler.
     fn is_filled_by(&self, kernel: fn() -> Result<&'static crate::instances::Kernel>) -> Result<bool> {
         let stream = &self.block.heap.stream;
         let has_kernels = stream.device().is_gpu() || matches!(stream.device(), DeviceKind::Simt(_));

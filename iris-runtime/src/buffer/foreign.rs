@@ -44,8 +44,8 @@ impl Context {
             );
         }
         let foreign = ForeignBuffer { owner: self.as_stream().owner(), address, shape, element: PhantomData };
-        // This use only takes a note, which cannot fail.
-        let _ = foreign.announce(Use::Adopted);
+        // Adopting memory saves none of it, and so cannot fail.
+        let _ = foreign.save_for_undo(Use::Adopted);
         foreign
     }
 }
@@ -53,9 +53,9 @@ impl Context {
 impl<T> ForeignBuffer<T> {
     /// Lets the autotuner save the elements before a candidate writes them.
     #[inline]
-    pub(super) fn announce(&self, usage: Use) -> Result<()> {
+    pub(super) fn save_for_undo(&self, usage: Use) -> Result<()> {
         let bytes = self.shape.rows() * self.shape.cols() * size_of::<T>();
-        undo::announce(self.owner, self.address..self.address + bytes as u64, usage)
+        undo::save(self.owner, self.address..self.address + bytes as u64, usage)
     }
 }
 
@@ -64,7 +64,7 @@ unsafe impl<T: Element> Argument<View<T>> for &ForeignBuffer<T> {
     #[inline]
     fn bind(&self, queue: &impl Queue, _: Binding) -> Result<View<T>> {
         require_owner(self, self.owner, queue)?;
-        self.announce(Use::Local)?;
+        self.save_for_undo(Use::Local)?;
         // SAFETY: the caller of `foreign` vouched for these elements on this device.
         Ok(unsafe { View::from_raw_parts(self.address, self.shape.rows() * self.shape.cols()) })
     }
@@ -75,7 +75,7 @@ unsafe impl<T: Element> Argument<Matrix<T>> for &ForeignBuffer<T> {
     #[inline]
     fn bind(&self, queue: &impl Queue, _: Binding) -> Result<Matrix<T>> {
         require_owner(self, self.owner, queue)?;
-        self.announce(Use::Local)?;
+        self.save_for_undo(Use::Local)?;
         // SAFETY: as for a view.
         Ok(unsafe {
             Matrix::from_raw_parts(self.address, self.shape.rows(), self.shape.cols(), self.shape.cols())

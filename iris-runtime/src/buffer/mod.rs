@@ -100,14 +100,14 @@ impl<T: Element> Buffer<T> {
     /// The host can use it only on the host devices. Peers may write there at any time.
     pub fn as_ptr(&self) -> *mut T {
         // This call cannot fail. A failure of the device comes back from the next call that waits.
-        let _ = self.announce(Use::Local);
+        let _ = self.save_for_undo(Use::Local);
         self.expose(self.address)
     }
 
     /// The address at which this rank's device reaches the first element of `rank`'s copy, for other libraries.
     pub fn as_ptr_on(&self, rank: Rank) -> Result<*mut T> {
         let address = self.block.heap.base_on(rank.index())? + self.heap_offset();
-        self.announce(Use::Symmetric)?;
+        self.save_for_undo(Use::Symmetric)?;
         Ok(self.expose(address))
     }
 
@@ -126,12 +126,12 @@ impl<T: Element> Buffer<T> {
 
     /// Lets the autotuner save the elements, and the gaps between their rows, before a candidate writes them.
     #[inline]
-    fn announce(&self, usage: Use) -> Result<()> {
+    fn save_for_undo(&self, usage: Use) -> Result<()> {
         if !undo::is_recording() || self.is_scratch || self.is_empty() {
             return Ok(());
         }
         let bytes = ((self.rows() - 1) * self.stride + self.cols()) * size_of::<T>();
-        undo::announce(self.owner, self.address..self.address + bytes as u64, usage)
+        undo::save(self.owner, self.address..self.address + bytes as u64, usage)
     }
 
     /// A range of its elements, counted row by row, as a vector. The buffer must be contiguous.
@@ -222,12 +222,21 @@ impl<T: Element> Buffer<T> {
 /// `Buffer<f32>[4, 16] at heap+0x100`, with the row stride if there are gaps. It reads no element.
 impl<T: Element> fmt::Debug for Buffer<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Buffer<{}>{:?}", element_name::<T>(), self.shape)?;
-        if !self.is_contiguous() {
-            write!(f, " stride {}", self.stride)?;
-        }
-        write!(f, " at heap+{:#x}", self.heap_offset())
+        let stride = (!self.is_contiguous()).then_some(self.stride);
+        describe(f, element_name::<T>(), self.shape, stride, self.heap_offset())
     }
+}
+
+fn describe(
+    f: &mut fmt::Formatter<'_>,
+    element: &str,
+    shape: Shape,
+    stride: Option<usize>,
+    offset: u64,
+) -> fmt::Result {
+    write!(f, "Buffer<{element}>{shape:?}")?;
+    stride.map_or(Ok(()), |stride| write!(f, " stride {stride}"))?;
+    write!(f, " at heap+{offset:#x}")
 }
 
 impl<T> Source for Buffer<T> {
@@ -243,6 +252,9 @@ impl<T> Source for Buffer<T> {
 
 /// The type's name with no path: `bf16`.
 fn element_name<T: Element>() -> &'static str {
-    let path = type_name::<T>();
-    path.rsplit_once("::").map_or(path, |(_, name)| name)
+    #[inline(never)]
+    fn last_segment(path: &str) -> &str {
+        path.rsplit_once("::").map_or(path, |(_, name)| name)
+    }
+    last_segment(type_name::<T>())
 }

@@ -32,8 +32,8 @@ impl<T: Element> AsSpan<T> for Buffer<T> {
     #[inline]
     fn span(&self) -> Result<Span<'_, T>> {
         self.require_contiguous()?;
-        // A collective between hosts writes it with no launch.
-        self.announce(Use::Local)?;
+        // A collective between hosts can write a span without a launch, so the autotuner must save it now.
+        self.save_for_undo(Use::Local)?;
         let (owner, address, heap_offset) = (self.owner, self.address, Some(self.heap_offset()));
         Ok(Span {
             owner,
@@ -49,7 +49,7 @@ impl<T: Element> AsSpan<T> for Buffer<T> {
 impl<T: Element> AsSpan<T> for ForeignBuffer<T> {
     #[inline]
     fn span(&self) -> Result<Span<'_, T>> {
-        self.announce(Use::Local)?;
+        self.save_for_undo(Use::Local)?;
         let (owner, address, len) = (self.owner, self.address, self.shape.rows() * self.shape.cols());
         Ok(Span { owner, address, len, heap_offset: None, is_scratch: false, memory: PhantomData })
     }
@@ -144,7 +144,7 @@ unsafe impl<T: Element> Argument<View<T>> for Span<'_, T> {
     fn bind(&self, queue: &impl Queue, _: Binding) -> Result<View<T>> {
         require_owner(self, self.owner, queue)?;
         if !self.is_scratch {
-            undo::announce(self.owner, self.addresses(), Use::Local)?;
+            undo::save(self.owner, self.addresses(), Use::Local)?;
         }
         // SAFETY: these are the aligned bytes of a buffer that is still borrowed, and could be passed itself.
         Ok(unsafe { View::from_raw_parts(self.address, self.len) })

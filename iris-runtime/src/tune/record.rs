@@ -1,5 +1,5 @@
-//! A choice on disk: one JSON file in the kernel cache. A file that cannot be read, or is of another version, is as
-//! good as none.
+//! A choice on disk: one JSON file in the kernel cache. A file that cannot be read, or that has another
+//! version, is ignored.
 
 use std::fs::{self, DirBuilder};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -65,13 +65,8 @@ impl<'a> Record<'a> {
     /// Readers see the old file, none, or all of the new one.
     pub fn store(&self, chosen: usize) -> io::Result<()> {
         DirBuilder::new().recursive(true).mode(0o700).create(self.folder)?;
-        let file = tempfile::NamedTempFile::new_in(self.folder)?;
         let contents = Contents { version: VERSION, question: self.question.clone(), chosen };
-        let bytes = serde_json::to_vec_pretty(&contents)?;
-        iris_base::check_file_size(bytes.len() as u64)?;
-        fs::write(&file, bytes)?;
-        file.persist(self.path())?;
-        Ok(())
+        iris_base::write_atomically(&self.path(), &serde_json::to_vec_pretty(&contents)?, 0o600)
     }
 
     fn path(&self) -> PathBuf {

@@ -1,11 +1,10 @@
-//! Takes back what candidates write.
+//! The autotuner's undo log, which restores what a candidate writes during a trial.
 //!
 //! Before a candidate first hands some memory to a launch or a copy, its rank saves that memory on the host. A kernel can
 //! write symmetric memory on any rank of the host, so there the rank saves every rank's copy.
 //!
-//! Ranks run their candidates at their own pace, so one may save bytes that a peer has changed already. But that peer saved
-//! them before it did. So of all the saves of a byte, the one that ended first has its original value, and only that one is
-//! written back.
+//! Ranks run their candidates at their own pace, so a rank may save bytes that a peer has already changed. That peer saved
+//! the bytes before changing them. So the earliest save of a byte has its original value, and only that save is written back.
 
 mod lineage;
 
@@ -25,12 +24,12 @@ use lineage::Lineage;
 
 /// The logs whose candidates are running. A rank has several if a candidate itself tunes something.
 static RECORDING: Mutex<Vec<Arc<UndoLog>>> = Mutex::new(Vec::new());
-/// Whether there is one, so that a launch pays one load to know.
+/// Whether that list has any, so that a launch finds out with one load.
 static IS_RECORDING: AtomicBool = AtomicBool::new(false);
 
 const MAKES_FOREIGN: &str = "a candidate makes a foreign buffer, whose memory may be gone before its values can be put \
      back; call `ctx.foreign` before `autotune`";
-/// Nothing tells the writes that set such a buffer up, which happen once, from those of a trial.
+/// The writes that initialise such a buffer cannot be told apart from those of a trial.
 const KEEPS_BUFFER: &str = "a candidate allocates a buffer and keeps it for a later run, so it has no earlier values to \
      put back; allocate it before `autotune`";
 
@@ -53,15 +52,15 @@ pub(crate) fn is_recording() -> bool {
     IS_RECORDING.load(Ordering::Relaxed)
 }
 
-/// Announces a use of `addresses`, on the device of the rank with this [`Stream::owner`]. It does nothing unless this thread
+/// Saves `addresses` before a candidate uses them, on the device of the rank with this [`Stream::owner`]. It does nothing unless this thread
 /// is running a candidate of that rank, or was started by one.
 #[inline]
-pub(crate) fn announce(owner: u64, addresses: Range<u64>, usage: Use) -> Result<()> {
-    if is_recording() { announce_to_logs(owner, addresses, usage) } else { Ok(()) }
+pub(crate) fn save(owner: u64, addresses: Range<u64>, usage: Use) -> Result<()> {
+    if is_recording() { save_in_logs(owner, addresses, usage) } else { Ok(()) }
 }
 
 #[cold]
-fn announce_to_logs(owner: u64, addresses: Range<u64>, usage: Use) -> Result<()> {
+fn save_in_logs(owner: u64, addresses: Range<u64>, usage: Use) -> Result<()> {
     let is_concerned = |log: &&Arc<UndoLog>| {
         log.stream.owner() == owner && !addresses.is_empty() && log.lineage.has_this_thread()
     };
@@ -82,12 +81,12 @@ pub(crate) struct UndoLog {
     stream: Stream,
     lineage: Lineage,
     saves: Mutex<Vec<Save>>,
-    made: Mutex<Made>,
+    new_buffers: Mutex<NewBuffers>,
 }
 
 /// The buffers that candidates have made themselves.
 #[derive(Default)]
-struct Made {
+struct NewBuffers {
     foreign: Vec<Range<u64>>,
     in_this_run: Vec<Range<u64>>,
     in_earlier_runs: Vec<Range<u64>>,
@@ -110,7 +109,7 @@ pub(crate) struct Extent {
     time: Option<u64>,
 }
 
-/// What a range of bytes counts from.
+/// The origin of a range's offsets.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 enum Space {
     /// The start of this rank's heap.
@@ -128,7 +127,7 @@ impl UndoLog {
             host_ranks: host_ranks.into(),
             lineage: Lineage::of_this_thread(),
             saves: Mutex::default(),
-            made: Mutex::default(),
+            new_buffers: Mutex::default(),
         }))
     }
 
@@ -148,9 +147,9 @@ impl UndoLog {
         self.lineage.mark(true);
         let _stop = StopRecording(self);
         work()?;
-        let made = &mut *self.made.lock();
-        made.in_earlier_runs.append(&mut made.in_this_run);
-        made.refusal.map_or(Ok(()), |cause| Err(refusal(cause.into())))
+        let new_buffers = &mut *self.new_buffers.lock();
+        new_buffers.in_earlier_runs.append(&mut new_buffers.in_this_run);
+        new_buffers.refusal.map_or(Ok(()), |cause| Err(refusal(cause.into())))
     }
 
     /// Writes the original values back. Every rank must have finished its queued work, and `all_gather` gives what all of
@@ -178,7 +177,7 @@ impl UndoLog {
     fn note(&self, addresses: Range<u64>, usage: Use) -> Result<()> {
         let base = self.heap.base();
         let is_foreign = !(base..base + self.heap.usage().capacity).contains(&addresses.start);
-        self.made.lock().note(&addresses, usage, is_foreign)?;
+        self.new_buffers.lock().note(&addresses, usage, is_foreign)?;
         if usage == Use::Adopted {
             return Ok(());
         }
@@ -223,8 +222,8 @@ impl UndoLog {
     }
 }
 
-impl Made {
-    /// Takes note of a new buffer, or refuses the use of one that cannot be restored.
+impl NewBuffers {
+    /// Records a new buffer, or refuses the use of one that cannot be restored.
     fn note(&mut self, addresses: &Range<u64>, usage: Use, is_foreign: bool) -> Result<()> {
         let mut refuse = |cause| Err(refusal((*self.refusal.insert(cause)).into()));
         match usage {
