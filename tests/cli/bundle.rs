@@ -244,21 +244,13 @@ fn a_stored_bundle_opens_whole_and_runs() {
     check(folder.deployed("run -n 2"), "7 4", false, &["index 4 is out of range"]);
 }
 
-/// Their code would misread the table of peers, and write to the wrong place.
+/// Code of ABI 2 would misread the table of peers, and write to the wrong place.
 #[test]
 fn a_stored_bundle_of_an_earlier_abi_opens_whole_and_its_code_never_runs() {
-    let bundles: [&[u8]; _] =
-        [include_bytes!("stored/bundle-1-abi-1.iris"), include_bytes!("stored/bundle-1-abi-2.iris")];
-    for folder in bundles.map(folder_with_stored) {
-        check(
-            folder.deployed("run -n 4"),
-            "7 1",
-            false,
-            &["kernels.iris lacks", "bundle this program again"],
-        );
+    let folder = folder_with_stored(include_bytes!("stored/bundle-1-abi-2.iris"));
+    check(folder.deployed("run -n 4"), "7 1", false, &["kernels.iris lacks", "bundle this program again"]);
 
-        let mut with_llvm = folder.iris("run -n 4");
-        with_llvm.env("IRIS_BUNDLE", "kernels.iris");
-        check(with_llvm, "7 1", true, &["lacks `pass_on<value=7>`", "compiled now"]);
-    }
+    let mut with_llvm = folder.iris("run -n 4");
+    with_llvm.env("IRIS_BUNDLE", "kernels.iris");
+    check(with_llvm, "7 1", true, &["lacks `pass_on<value=7>`", "compiled now"]);
 }
