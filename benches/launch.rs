@@ -1,8 +1,8 @@
 //! The time of a warm launch of one program: `cargo bench --bench launch`. On `cuda`, beside a bare `cuLaunchKernel`.
 
 #[allow(dead_code)]
-#[path = "../src/cli/bench/race.rs"]
-mod race;
+#[path = "../src/cli/bench/timing.rs"]
+mod timing;
 
 use std::error::Error;
 use std::ffi::CStr;
@@ -11,7 +11,7 @@ use iris::DeviceKind;
 use iris::device::cudarc::driver::{result, sys};
 use iris::prelude::*;
 
-use race::{Contender, race};
+use timing::{Contender, race};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 

@@ -4,7 +4,7 @@ use std::slice;
 
 use iris::prelude::*;
 
-use crate::race::Contender;
+use crate::timing::Contender;
 use crate::vectorised::Loops;
 use crate::{Result, compare};
 

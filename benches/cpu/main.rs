@@ -1,10 +1,10 @@
 //! Kernels on the `cpu` device beside hand-written Rust: `cargo bench --bench cpu [signals] [axpy] [softmax]`.
 
 mod compute;
-#[allow(dead_code)]
-#[path = "../../src/cli/bench/race.rs"]
-mod race;
 mod signals;
+#[allow(dead_code)]
+#[path = "../../src/cli/bench/timing.rs"]
+mod timing;
 mod vectorised;
 
 use std::error::Error;
@@ -12,7 +12,7 @@ use std::num::NonZeroUsize;
 
 use iris::{Context, DeviceKind, Settings};
 
-use race::{Contender, race};
+use timing::{Contender, race};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 

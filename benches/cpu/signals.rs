@@ -7,7 +7,7 @@ use std::{hint, slice, thread};
 
 use iris::prelude::*;
 
-use crate::race::Contender;
+use crate::timing::Contender;
 use crate::{Result, compare};
 
 /// Laps take these in turn, because a cache line's latency depends on which part of the processor holds its address.

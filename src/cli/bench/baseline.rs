@@ -12,7 +12,7 @@ use iris::kernel::Queue;
 use iris::{Context, DeviceKind};
 
 use super::Result;
-use super::race::Contender;
+use super::timing::Contender;
 
 const CACHE_LINE: usize = 64;
 

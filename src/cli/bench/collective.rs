@@ -8,7 +8,7 @@ use iris::prelude::*;
 use iris::{AsSpan, ForeignBuffer, Span};
 
 use super::data::{count_wrong, pattern, poison};
-use super::race::{Contender, race};
+use super::timing::{Contender, race};
 use super::{Measurement, Result};
 
 #[derive(clap::Args)]

@@ -7,7 +7,7 @@ use iris::compiler::abi::MAX_RANKS;
 use iris::prelude::*;
 
 use super::data::{count_wrong, poison};
-use super::race::{Contender, race};
+use super::timing::{Contender, race};
 use super::{Dtype, Measurement, Result};
 
 pub const NOT_A_FACTOR: &str = "--dtype: a matrix product takes f32, f16 or bf16";

@@ -7,8 +7,8 @@ mod collective;
 mod data;
 mod matmul;
 mod progress;
-mod race;
 mod report;
+mod timing;
 mod transfer;
 
 use std::env;

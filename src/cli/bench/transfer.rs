@@ -4,7 +4,7 @@ use iris::prelude::*;
 
 use super::baseline::{self, Route};
 use super::data::{count_wrong, pattern, poison};
-use super::race::{Contender, race};
+use super::timing::{Contender, race};
 use super::{Measurement, Result};
 
 #[derive(Clone, Copy)]
