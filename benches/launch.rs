@@ -1,6 +1,7 @@
-//! The time of a warm launch of one program: `cargo bench --bench launch`. On `cuda`, beside a bare `cuLaunchKernel`.
+//! Times a warm launch of one program. On `cuda` it also times a bare `cuLaunchKernel`.
+//!
+//! `cargo bench --bench launch`
 
-#[allow(dead_code)]
 #[path = "../src/cli/bench/timing.rs"]
 mod timing;
 
@@ -11,7 +12,7 @@ use iris::DeviceKind;
 use iris::device::cudarc::driver::{result, sys};
 use iris::prelude::*;
 
-use timing::{Contender, race};
+use timing::{Implementation, compare};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -36,35 +37,35 @@ fn mark(flag: View<u32>) {
 fn main() -> Result<()> {
     let ctx = iris::init()?;
     let flag = ctx.zeros::<u32>(1)?;
-    let mut contenders = vec![Contender::on_stream(&ctx, "Iris", || Ok(mark::launch(&ctx, 1, &flag)?))];
+    let mut implementations =
+        vec![Implementation::on_stream(&ctx, "Iris", || Ok(mark::launch(&ctx, 1, &flag)?))];
     if ctx.device() == DeviceKind::Cuda {
-        contenders.push(bare_launch(&ctx, &flag)?);
+        implementations.push(bare_launch(&ctx, &flag)?);
     }
-    for (written, contender) in (1..).zip(&contenders) {
-        (contender.time)(0)?;
+    for (written, implementation) in (1..).zip(&implementations) {
+        (implementation.time)(0)?;
         if flag.to_vec()? != [written] {
-            return Err(format!("{} did not run its kernel", contender.name).into());
+            return Err(format!("{} did not run its kernel", implementation.name).into());
         }
     }
-    let seconds = race(&ctx, &contenders)?;
-    for (contender, seconds) in contenders.iter().zip(&seconds) {
-        println!("{} on {}: {:.3} µs a launch", contender.name, ctx.device(), seconds * 1e6);
-    }
-    if let [ours, bare] = seconds[..] {
-        println!("ratio: {:.2}", ours / bare);
+    let times = compare(&ctx, &implementations)?;
+    println!("Iris on {}: {:.3} µs a launch", ctx.device(), times.seconds * 1e6);
+    if let Some((name, seconds)) = times.baseline {
+        println!("{name} on {}: {:.3} µs a launch", ctx.device(), seconds * 1e6);
+        println!("ratio: {:.2}", times.seconds / seconds);
     }
     Ok(ctx.barrier()?)
 }
 
-fn bare_launch<'a>(ctx: &'a Context, flag: &'a Buffer<u32>) -> Result<Contender<'a>> {
+fn bare_launch<'a>(ctx: &'a Context, flag: &'a Buffer<u32>) -> Result<Implementation<'a>> {
     let stream: sys::CUstream = ctx.default_stream().as_raw().ok_or("cuda has no raw stream")?.cast();
-    // SAFETY: the text ends in a zero, and Iris has left the GPU's context bound to this thread.
+    // SAFETY: the PTX is a C string, and Iris has left the GPU's context bound to this thread.
     let function = unsafe {
         result::module::get_function(result::module::load_data(BARE_PTX.as_ptr().cast())?, c"mark".into())
     }?;
-    Ok(Contender::on_stream(ctx, "cuLaunchKernel", move || {
+    Ok(Implementation::on_stream(ctx, "cuLaunchKernel", move || {
         let mut address = flag.as_ptr();
-        // SAFETY: the kernel takes one address and writes one `u32` there, and the contender waits for the stream.
+        // SAFETY: the kernel takes one address and writes one `u32` there, and `on_stream` waits for the stream.
         Ok(unsafe {
             result::launch_kernel(
                 function,

@@ -4,7 +4,7 @@ use std::slice;
 
 use iris::prelude::*;
 
-use crate::timing::Contender;
+use crate::timing::Implementation;
 use crate::vectorised::Loops;
 use crate::{Result, compare};
 
@@ -66,7 +66,7 @@ fn check_and_compare(
         return Err(format!("{name}: the kernel and the hand-written loop disagree").into());
     }
     let by_hand = || {
-        // SAFETY: the buffers are apart, the world has one rank, and on `cpu` no launch is in flight.
+        // SAFETY: the buffers are disjoint, the world has one rank, and on `cpu` no launch is in flight.
         let (x, y) = unsafe {
             (slice::from_raw_parts(x.as_ptr(), x.len()), slice::from_raw_parts_mut(y.as_ptr(), y.len()))
         };
@@ -75,6 +75,9 @@ fn check_and_compare(
     };
     compare(
         ctx,
-        &[Contender::on_stream(ctx, name, || Ok(launch()?)), Contender::on_stream(ctx, "by hand", by_hand)],
+        &[
+            Implementation::on_stream(ctx, name, || Ok(launch()?)),
+            Implementation::on_stream(ctx, "by hand", by_hand),
+        ],
     )
 }

@@ -2,7 +2,6 @@
 
 mod compute;
 mod signals;
-#[allow(dead_code)]
 #[path = "../../src/cli/bench/timing.rs"]
 mod timing;
 mod vectorised;
@@ -12,13 +11,13 @@ use std::num::NonZeroUsize;
 
 use iris::{Context, DeviceKind, Settings};
 
-use timing::{Contender, race};
+use timing::Implementation;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 type Benchmark = fn(&Context) -> Result<()>;
 
-/// Each with its name and its number of ranks.
+/// Each benchmark's name, number of ranks and function.
 const BENCHMARKS: [(&str, usize, Benchmark); 4] = [
     ("signals", 2, signals::ping_pong),
     ("signals", 8, signals::ring),
@@ -31,7 +30,7 @@ fn main() -> Result<()> {
     if let Some(unknown) = wanted.iter().find(|wanted| BENCHMARKS.iter().all(|(name, ..)| name != wanted)) {
         return Err(format!("there is no benchmark {unknown:?}; there are signals, axpy and softmax").into());
     }
-    // One thread a rank, as the hand-written loops have.
+    // Give each rank one thread, because the hand-written loops use one.
     let threads = NonZeroUsize::new(1);
     let settings = Settings::from_env()?.with_device(DeviceKind::Cpu).with_threads(threads);
     println!("{:<44} {:>12} {:>12} {:>8}", "", "Iris, µs", "by hand, µs", "ratio");
@@ -45,18 +44,13 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-/// Races the contenders, and prints each beside the last, which is the baseline.
-fn compare(ctx: &Context, contenders: &[Contender]) -> Result<()> {
-    let seconds = race(ctx, contenders)?;
-    let (baseline, ours) = seconds.split_last().ok_or("there is no baseline")?;
-    for (contender, ours) in contenders.iter().zip(ours).filter(|_| ctx.rank().index() == 0) {
-        println!(
-            "{:<44} {:>12.3} {:>12.3} {:>8.2}",
-            contender.name,
-            ours * 1e6,
-            baseline * 1e6,
-            ours / baseline
-        );
+/// Times Iris's implementation and the hand-written one, and prints a row under the first one's name.
+fn compare(ctx: &Context, implementations: &[Implementation; 2]) -> Result<()> {
+    let times = timing::compare(ctx, implementations)?;
+    let (_, baseline) = times.baseline.expect("there are two implementations");
+    if ctx.rank().index() == 0 {
+        let (name, iris_us, by_hand_us) = (implementations[0].name, times.seconds * 1e6, baseline * 1e6);
+        println!("{name:<44} {iris_us:>12.3} {by_hand_us:>12.3} {:>8.2}", iris_us / by_hand_us);
     }
     Ok(())
 }

@@ -7,13 +7,13 @@ use std::{hint, slice, thread};
 
 use iris::prelude::*;
 
-use crate::timing::Contender;
+use crate::timing::Implementation;
 use crate::{Result, compare};
 
-/// Laps take these in turn, because a cache line's latency depends on which part of the processor holds its address.
+/// Laps cycle through this many slots to average out their latency, which depends on a cache line's address.
 const SLOTS: usize = 64;
 
-/// As a signal has, each flag has two cache lines to itself.
+/// Each flag has two cache lines to itself, as each of Iris's signals does.
 const WORDS_PER_FLAG: usize = 16;
 
 #[iris_kernel]
@@ -36,7 +36,7 @@ pub fn ping_pong(ctx: &Context) -> Result<()> {
     laps(ctx, "signal ping-pong", hint::spin_loop)
 }
 
-/// With more ranks than cores, a loop that only spins would hold up the rank that has the token.
+/// The baseline yields here. With more ranks than cores, spinning would keep the rank with the token from running.
 pub fn ring(ctx: &Context) -> Result<()> {
     laps(ctx, &format!("a signal's lap of {} ranks", ctx.world_size()), thread::yield_now)
 }
@@ -70,9 +70,9 @@ fn laps(ctx: &Context, name: &str, pause: impl Fn()) -> Result<()> {
         }
         Ok(start.elapsed())
     };
-    let contenders = [
-        Contender { name: name.into(), time: Box::new(with_iris) },
-        Contender { name: "std".into(), time: Box::new(by_hand) },
+    let implementations = [
+        Implementation { name, time: Box::new(with_iris) },
+        Implementation { name: "std", time: Box::new(by_hand) },
     ];
-    compare(ctx, &contenders)
+    compare(ctx, &implementations)
 }

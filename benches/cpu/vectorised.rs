@@ -19,23 +19,23 @@ impl Loops {
         }
     }
 
-    /// The lengths are multiples of 64.
+    /// Sets `y` to `a * x + b`. The lengths must be multiples of 64.
     pub fn axpy(&self, x: &[f32], y: &mut [f32], a: f32, b: f32) {
         // SAFETY: `widest` found the instructions.
         unsafe { (self.axpy)(x, y, a, b) }
     }
 
-    /// Of one row, whose length is a multiple of 64.
+    /// Sets `y` to the softmax of the row `x`, whose length must be a multiple of 64.
     pub fn softmax(&self, x: &[f32], y: &mut [f32]) {
         // SAFETY: `widest` found the instructions.
         unsafe { (self.softmax)(x, y) }
     }
 }
 
-/// The loops, over the functions that the module defines for its `Vector` of `LANES`.
+/// Defines the loops in terms of the calling module's `Vector`, `LANES` and arithmetic functions.
 macro_rules! loops {
     ($features:literal) => {
-        /// Independent chains, which hide the latency of a reduction.
+        /// The number of independent accumulators, which hide the latency of a reduction.
         const CHAINS: usize = 4;
 
         #[target_feature(enable = $features)]
@@ -57,7 +57,7 @@ macro_rules! loops {
             }
         }
 
-        /// For `x` at or below zero: `2^n` times the Taylor series of the remainder, to about one unit in the last place.
+        /// `e^x` for `x <= 0`, to about one unit in the last place. It is `2^n` times the Taylor series of `x - n ln 2`.
         #[target_feature(enable = $features)]
         fn exp(x: Vector) -> Vector {
             const LN_2_HIGH: f32 = 355.0 / 512.0;
@@ -78,14 +78,14 @@ macro_rules! loops {
             let (x, y) = (x.as_chunks().0, y.as_chunks_mut().0);
             let mut maxima = [splat(f32::NEG_INFINITY); CHAINS];
             for group in x.as_chunks::<CHAINS>().0 {
-                for (most, x) in maxima.iter_mut().zip(group) {
-                    *most = max(*most, load(x));
+                for (maximum, x) in maxima.iter_mut().zip(group) {
+                    *maximum = max(*maximum, load(x));
                 }
             }
-            let most = splat(greatest(max(max(maxima[0], maxima[1]), max(maxima[2], maxima[3]))));
+            let maximum = splat(greatest(max(max(maxima[0], maxima[1]), max(maxima[2], maxima[3]))));
             let mut sums = splat(0.0);
             for (x, y) in x.iter().zip(y.iter_mut()) {
-                let power = exp(sub(load(x), most));
+                let power = exp(sub(load(x), maximum));
                 (*y, sums) = (lanes(power), add(sums, power));
             }
             let scale = splat(total(sums).recip());

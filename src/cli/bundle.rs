@@ -6,21 +6,21 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use bytesize::ByteSize;
-use iris::compiler::{Bundle, Target};
 use iris::{DeviceKind, Settings};
+use iris_compiler::{Bundle, Target};
 use iris_device::BundleRequest;
 
-use super::Outcome;
+use super::Result;
+use super::run::{rank_commands, run_job};
 
-pub const EXAMPLES: &str = "\
+#[derive(clap::Args)]
+#[command(after_help = "\
 Examples:
   iris bundle --target sm_90 -n 2 target/release/train --steps 1
   iris bundle --target x86-64-v3,gfx942 -o train.iris target/release/train
-  IRIS_BUNDLE=kernels.iris iris run -n 8 ./train      # where there is no Rust";
-
-#[derive(clap::Args)]
+  IRIS_BUNDLE=kernels.iris iris run -n 8 ./train      # where there is no Rust")]
 pub struct Args {
-    /// What to compile for: sm_90, gfx942, x86-64-v3, or others that `iris info` lists. It need not be here
+    /// What to compile for: sm_90, gfx942, x86-64-v3, or others that `iris info` lists. This machine need not have that device
     #[arg(long, required = true, value_delimiter = ',', value_hint = clap::ValueHint::Other)]
     target: Vec<Target>,
     /// The file to write
@@ -32,7 +32,7 @@ pub struct Args {
     /// Also compile each kernel with its debug and trace lines, and for the level 1 timeline
     #[arg(long)]
     all_logs: bool,
-    /// The number of ranks to run it on
+    /// The number of ranks to run the program on
     #[arg(short = 'n', long, value_name = "N", default_value = "2")]
     ranks: usize,
     /// The program, and its arguments. It is run once for each target
@@ -40,9 +40,9 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
-pub fn run(args: Args) -> Outcome {
+pub fn run(args: Args) -> Result<ExitCode> {
     let unwritable = |error: io::Error| format!("cannot write {}: {error}", args.output.display());
-    // A file that is not a bundle is not overwritten. That is checked before the run too, which may be long.
+    // Reading fails if the file is not a bundle, so no other file is overwritten. Check now too, as the run may be long.
     let read_existing = || args.output.exists().then(|| Bundle::read(&args.output)).transpose();
     read_existing()?;
     let parent = Bundle::destination(&args.output).map_err(unwritable)?.with_file_name("");
@@ -59,12 +59,13 @@ pub fn run(args: Args) -> Outcome {
             all_logs: args.all_logs,
         };
         let (name, value) = request.variable()?;
-        let status = super::run::job(super::run::commands(args.ranks, &args.command).map(|mut rank| {
+        let ranks = rank_commands(args.ranks, &args.command).map(|mut rank| {
             rank.env(name, &value).env_remove("IRIS_BUNDLE");
-            // A program that is told it has the host's memory must have it.
+            // For a CPU target the program may use its buffers as host memory, so it must not run on a GPU.
             rank.envs((!DeviceKind::of(target).is_gpu()).then_some(("IRIS_DEVICE", "cpu")));
             rank
-        }))?;
+        });
+        let status = run_job(ranks, None)?;
         if status != ExitCode::SUCCESS {
             return Ok(status);
         }

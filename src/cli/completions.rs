@@ -1,30 +1,27 @@
-//! `iris completions`: a script that teaches a shell the command's words.
+//! `iris completions`: prints a shell's completion script.
 
 use std::io::{self, Write};
-use std::process::ExitCode;
 
 use clap::CommandFactory;
 use clap_complete::Shell;
 
-use super::{Cli, Outcome};
+use super::{Command, Result};
 
-pub const EXAMPLES: &str = "\
+#[derive(clap::Args)]
+#[command(after_help = "\
 Examples:
   iris completions bash > ~/.local/share/bash-completion/completions/iris
   iris completions zsh > ~/.zfunc/_iris
-  iris completions fish > ~/.config/fish/completions/iris.fish";
-
-#[derive(clap::Args)]
+  iris completions fish > ~/.config/fish/completions/iris.fish")]
 pub struct Args {
     /// The shell
     #[arg(ignore_case = true)]
     shell: Shell,
 }
 
-pub fn run(Args { shell }: Args) -> Outcome {
+pub fn run(Args { shell }: Args) -> Result {
     // The generator panics on a closed pipe, so it writes to memory.
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Cli::command(), "iris", &mut script);
-    io::stdout().write_all(&script)?;
-    Ok(ExitCode::SUCCESS)
+    clap_complete::generate(shell, &mut Command::command(), "iris", &mut script);
+    Ok(io::stdout().write_all(&script)?)
 }

@@ -1,4 +1,4 @@
-//! Element types by name.
+//! The values of `--dtype`, and the Rust types that they name.
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Dtype {

@@ -1,7 +1,6 @@
-//! `iris dump`: a library kernel at one stage of its compilation, with no device.
+//! `iris dump`: prints a library kernel at one stage of its compilation. It needs no device.
 
 use std::io::{self, Write};
-use std::process::ExitCode;
 
 use clap::ValueHint;
 use clap::builder::PossibleValuesParser;
@@ -9,18 +8,17 @@ use iris::compiler::{Stage, Target};
 use iris::kernels::catalog::{self, Entry, Variant};
 use iris::prelude::{LoadCache, StoreCache, bf16, f16};
 
-use super::Outcome;
+use super::Result;
 use super::dtype::{Dtype, with_dtype};
 
-pub const EXAMPLES: &str = "\
+#[derive(clap::Args)]
+#[command(after_help = "\
 Examples:
   iris dump put --target sm_90 --store-cache .wt
-  iris dump matmul --target gfx942 --dtype bf16 --stage ir_post_fusion";
-
-#[derive(clap::Args)]
+  iris dump matmul --target gfx942 --dtype bf16 --stage ir_post_fusion")]
 pub struct Args {
     /// The library kernel
-    #[arg(ignore_case = true, value_parser = PossibleValuesParser::new(names()))]
+    #[arg(ignore_case = true, value_parser = PossibleValuesParser::new(kernels(Dtype::F32).iter().map(|kernel| kernel.0)))]
     kernel: String,
     /// What to compile for: host, sm_90, gfx942, or another that `iris info` lists
     #[arg(long, default_value = "host", value_hint = ValueHint::Other)]
@@ -31,7 +29,7 @@ pub struct Args {
     /// For a transfer, the modifier of its loads: .ca, .cg, .cs or .cv
     #[arg(long, value_name = "MODIFIER")]
     load_cache: Option<LoadCache>,
-    /// The modifier of its stores: .wb, .cg, .cs or .wt
+    /// The modifier of the kernel's stores: .wb, .cg, .cs or .wt
     #[arg(long, value_name = "MODIFIER")]
     store_cache: Option<StoreCache>,
     /// The element type
@@ -42,11 +40,8 @@ pub struct Args {
     bias: bool,
 }
 
-fn names() -> impl Iterator<Item = &'static str> {
-    entries(Dtype::F32).into_iter().map(|(name, _)| name)
-}
-
-fn entries(dtype: Dtype) -> Vec<Entry> {
+/// The library's kernels for `dtype`. Every kernel exists for `f32`.
+fn kernels(dtype: Dtype) -> Vec<Entry> {
     let products = match dtype {
         Dtype::F16 => catalog::for_factors::<f16, f16>(),
         Dtype::Bf16 => catalog::for_factors::<bf16, bf16>(),
@@ -56,8 +51,8 @@ fn entries(dtype: Dtype) -> Vec<Entry> {
     [with_dtype!(dtype, T => catalog::for_numbers::<T>()), products].concat()
 }
 
-pub fn run(args: Args) -> Outcome {
-    let entry = entries(args.dtype).into_iter().find(|(name, _)| name.eq_ignore_ascii_case(&args.kernel));
+pub fn run(args: Args) -> Result {
+    let entry = kernels(args.dtype).into_iter().find(|(name, _)| name.eq_ignore_ascii_case(&args.kernel));
     let (_, instantiate) = entry.ok_or_else(|| format!("{} takes --dtype f32, f16 or bf16", args.kernel))?;
     let usual = Variant::usual(args.target);
     let variant = Variant {
@@ -67,6 +62,7 @@ pub fn run(args: Args) -> Outcome {
         ..usual
     };
     let kernel = instantiate(variant)?;
+    // An option does not apply to a kernel if leaving it out gives the same instantiation.
     for (option, is_given, without) in [
         ("--load-cache", variant.load != usual.load, Variant { load: usual.load, ..variant }),
         ("--store-cache", variant.store != usual.store, Variant { store: usual.store, ..variant }),
@@ -76,6 +72,5 @@ pub fn run(args: Args) -> Outcome {
             Err(format!("{option} does not apply to {}", args.kernel))?;
         }
     }
-    io::stdout().write_all(kernel.dump(args.target, args.stage)?.as_bytes())?;
-    Ok(ExitCode::SUCCESS)
+    Ok(io::stdout().write_all(kernel.dump(args.target, args.stage)?.as_bytes())?)
 }

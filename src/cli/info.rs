@@ -1,45 +1,44 @@
-//! `iris info`: what this machine and this build can do.
+//! `iris info`: shows what this machine and this build can do.
 
-use std::error::Error;
+use std::fmt::Display;
 use std::io::{self, Write};
-use std::process::ExitCode;
 
-use iris::compiler::{Bundle, Target};
 use iris::device::probe;
 use iris::{DeviceKind, Settings};
+use iris_compiler::{Bundle, Target};
+use itertools::Itertools;
 use tracing::level_filters::STATIC_MAX_LEVEL;
 
-use super::Outcome;
+use super::Result;
 
-pub const EXAMPLES: &str = "\
+#[derive(clap::Args)]
+#[command(after_help = "\
 Examples:
   iris info
-  IRIS_DEVICE=cuda iris info     fails, with the cause, unless CUDA can be used";
+  IRIS_DEVICE=cuda iris info     fails, with the cause, unless CUDA can be used")]
+pub struct Args {}
 
-/// What would stop a kernel from running with these settings.
-type Problems = Vec<Box<dyn Error>>;
-
-/// Prints all that it can, and then fails with the first problem.
-pub fn run() -> Outcome {
+/// Prints the whole report, and only then fails with the first problem that would stop a kernel from running.
+pub fn run() -> Result {
     let settings = Settings::from_env()?;
-    let (out, mut problems) = (&mut io::stdout().lock(), Problems::new());
+    let mut problems = Vec::new();
 
-    writeln!(out, "Iris {}", env!("CARGO_PKG_VERSION"))?;
-    row(out, "profile", if cfg!(debug_assertions) { "debug" } else { "release" })?;
-    row(out, "feature hip", if cfg!(feature = "hip") { "on" } else { "off" })?;
-    row(out, "feature mpi", &mpi())?;
-    row(out, "logs built in", &format!("up to {STATIC_MAX_LEVEL}"))?;
-    devices(out, settings.device.unwrap_or_else(DeviceKind::detect), &mut problems)?;
-    compiler(out, &settings, &mut problems)?;
-    writeln!(out, "\nSettings")?;
+    writeln!(io::stdout(), "Iris {}", env!("CARGO_PKG_VERSION"))?;
+    row("profile", if cfg!(debug_assertions) { "debug" } else { "release" })?;
+    row("feature hip", if cfg!(feature = "hip") { "on" } else { "off" })?;
+    row("feature mpi", describe_mpi())?;
+    row("logs built in", format!("up to {STATIC_MAX_LEVEL}"))?;
+    print_devices(settings.device.unwrap_or_else(DeviceKind::detect), &mut problems)?;
+    print_compiler(&settings, &mut problems)?;
+    writeln!(io::stdout(), "\nSettings")?;
     for (variable, value) in settings.variables() {
-        writeln!(out, "  {variable}={value}")?;
+        writeln!(io::stdout(), "  {variable}={value}")?;
     }
-    problems.into_iter().next().map_or(Ok(ExitCode::SUCCESS), Err)
+    problems.into_iter().next().map_or(Ok(()), |problem| Err(problem.into()))
 }
 
-/// With the first line of the library's own account of itself, which needs no launcher.
-fn mpi() -> String {
+/// Whether this build has MPI, and the start of the library's version string. Asking for that needs no launcher.
+fn describe_mpi() -> String {
     #[cfg(feature = "mpi")]
     {
         let version = iris::mpi::environment::library_version().unwrap_or_default();
@@ -49,31 +48,28 @@ fn mpi() -> String {
     "off, so all ranks must be on one host".into()
 }
 
-fn devices(out: &mut impl Write, chosen: DeviceKind, problems: &mut Problems) -> io::Result<()> {
-    writeln!(out, "\nDevices")?;
-    row(out, "selected", chosen.name())?;
+fn print_devices(selected: DeviceKind, problems: &mut Vec<String>) -> io::Result<()> {
+    writeln!(io::stdout(), "\nDevices")?;
+    row("selected", selected)?;
     for &kind in DeviceKind::ALL {
-        let reports = match probe(kind) {
-            Ok(reports) => reports,
-            Err(error) => {
-                row(out, kind.name(), &format!("unavailable: {error}"))?;
-                problems.extend((kind == chosen).then(|| error.into()));
-                continue;
-            }
-        };
-        for (ordinal, report) in reports.iter().enumerate() {
+        let reports = probe(kind);
+        if let Err(error) = &reports {
+            row(kind.name(), format!("unavailable: {error}"))?;
+            problems.extend((kind == selected).then(|| error.to_string()));
+        }
+        for (ordinal, report) in reports.iter().flatten().enumerate() {
             let label = if kind.is_gpu() { format!("{kind} {ordinal}") } else { kind.to_string() };
             let target = report.target.map(|target| format!(", target {target}")).unwrap_or_default();
-            row(out, &label, &format!("{}{target}", report.name))?;
-            report.probes.iter().try_for_each(|probe| row(out, "", &format!("- {probe}")))?;
+            row(&label, format!("{}{target}", report.name))?;
+            report.probes.iter().try_for_each(|probe| row("", format!("- {probe}")))?;
         }
     }
     Ok(())
 }
 
-fn compiler(out: &mut impl Write, settings: &Settings, problems: &mut Problems) -> io::Result<()> {
+fn print_compiler(settings: &Settings, problems: &mut Vec<String>) -> io::Result<()> {
     let compiler = settings.compiler();
-    writeln!(out, "\nCompiler")?;
+    writeln!(io::stdout(), "\nCompiler")?;
     let cache = compiler.cache_dir.as_ref().map_or("none".into(), |folder| folder.display().to_string());
     let checks = [
         ("LLVM", compiler.open_llvm().map(|(path, version)| format!("{version}, {}", path.display()))),
@@ -81,27 +77,25 @@ fn compiler(out: &mut impl Write, settings: &Settings, problems: &mut Problems) 
         ("kernel cache", compiler.check_cache().map(|()| cache)),
     ];
     for (label, outcome) in checks {
-        row(out, label, &outcome.as_ref().map_or_else(|error| format!("unusable: {error}"), String::clone))?;
-        // A bundle makes them optional.
-        problems.extend(outcome.err().filter(|_| settings.bundle.is_none()).map(Box::from));
+        row(label, outcome.as_ref().map_or_else(|error| format!("unusable: {error}"), String::clone))?;
+        // A program that has a bundle runs without these three.
+        problems.extend(outcome.err().filter(|_| settings.bundle.is_none()).map(|error| error.to_string()));
     }
     match settings.bundle.as_deref().map(Bundle::read) {
         Some(Ok(bundle)) => {
-            let mut kernels: Vec<_> =
-                bundle.listings().map(|it| format!("{}: {}", it.target, it.title)).collect();
-            kernels.sort();
-            row(out, "bundle", &format!("{} kernels", kernels.len()))?;
-            kernels.iter().try_for_each(|kernel| row(out, "", &format!("- {kernel}")))?;
+            let mut kernels = bundle.listings().map(|it| format!("- {}: {}", it.target, it.title)).sorted();
+            row("bundle", format!("{} kernels", kernels.len()))?;
+            kernels.try_for_each(|kernel| row("", kernel))?;
         }
         Some(Err(error)) => {
-            row(out, "bundle", &format!("unusable: {error}"))?;
-            problems.push(error.into());
+            row("bundle", format!("unusable: {error}"))?;
+            problems.push(error.to_string());
         }
         None => {}
     }
-    row(out, "targets", &Target::all().map(Target::name).collect::<Vec<_>>().join(" "))
+    row("targets", Target::all().format(" "))
 }
 
-fn row(out: &mut impl Write, label: &str, text: &str) -> io::Result<()> {
-    writeln!(out, "  {label:<14} {text}")
+fn row(label: &str, text: impl Display) -> io::Result<()> {
+    writeln!(io::stdout(), "  {label:<14} {text}")
 }

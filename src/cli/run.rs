@@ -10,15 +10,14 @@ use iris::{Job, Settings};
 use signal_hook::consts::SIGPIPE;
 use signal_hook::iterator::Signals;
 
-use super::Outcome;
+use super::Result;
 
-pub const EXAMPLES: &str = "\
+#[derive(clap::Args)]
+#[command(after_help = "\
 Examples:
   iris run -n 4 target/release/train --steps 100
   iris run -n 8 --grace 2m ./train     time for a checkpoint after SIGTERM
-  IRIS_LOG_LEVEL=debug IRIS_LOG_RANKS=0 iris run -n 8 ./train";
-
-#[derive(clap::Args)]
+  IRIS_LOG_LEVEL=debug IRIS_LOG_RANKS=0 iris run -n 8 ./train")]
 pub struct Args {
     /// The number of ranks
     #[arg(short = 'n', long, value_name = "N")]
@@ -31,16 +30,16 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
-pub fn run(Args { ranks, grace, command }: Args) -> Outcome {
-    job_with_grace(commands(ranks, &command), grace)
+pub fn run(Args { ranks, grace, command }: Args) -> Result<ExitCode> {
+    run_job(rank_commands(ranks, &command), grace)
 }
 
-/// `command`, which must name a program, once for each rank.
-pub fn commands(ranks: usize, command: &[OsString]) -> impl ExactSizeIterator<Item = Command> {
+/// One command for each rank. `command` is the program, followed by its arguments.
+pub fn rank_commands(ranks: usize, command: &[OsString]) -> impl ExactSizeIterator<Item = Command> {
     (0..ranks).map(|rank| {
         let mut process = Command::new(&command[0]);
         process.args(&command[1..]);
-        // The ranks have a process group of their own, which a read from the terminal would stop.
+        // The ranks are in a background process group, so reading from the terminal would stop them.
         if rank != 0 || io::stdin().is_terminal() {
             process.stdin(Stdio::null());
         }
@@ -48,22 +47,18 @@ pub fn commands(ranks: usize, command: &[OsString]) -> impl ExactSizeIterator<It
     })
 }
 
-/// Runs the ranks, and waits.
-pub fn job(ranks: impl ExactSizeIterator<Item = Command>) -> Outcome {
-    job_with_grace(ranks, None)
-}
-
-fn job_with_grace(ranks: impl ExactSizeIterator<Item = Command>, grace: Option<Duration>) -> Outcome {
-    // A bad setting is reported once, not by every rank.
+/// Starts the ranks, waits for them, and returns the exit status of the first that failed.
+pub fn run_job(ranks: impl ExactSizeIterator<Item = Command>, grace: Option<Duration>) -> Result<ExitCode> {
+    // Read the settings here, so that a bad one is reported once and not by every rank.
     iris::log::start(&Settings::from_env()?)?;
-    // Any other signal that ends this process ends the ranks too.
+    // Other signals need no handler: if one kills this process, the ranks die with it.
     let mut signals = Signals::new(iris_world::Job::signals_to_forward())?;
     let mut job = Job::start(ranks)?;
     if let Some(grace) = grace {
         job = job.with_grace(grace);
     }
     let Err(failure) = job.wait(|| signals.pending().next()) else { return Ok(ExitCode::SUCCESS) };
-    // A closed pipe is the reader's choice. With stderr closed, the status still tells.
+    // A closed pipe only means that the reader has stopped, so it gets no message.
     if failure.status.signal() != Some(SIGPIPE) {
         let _ = writeln!(io::stderr(), "error: {failure}");
     }

@@ -12,64 +12,65 @@ use iris::kernel::Queue;
 use iris::{Context, DeviceKind};
 
 use super::Result;
-use super::timing::Contender;
+use super::timing::Implementation;
 
 const CACHE_LINE: usize = 64;
 
-/// A thread gets at least this many bytes. Less would not repay telling it to start.
-const LEAST_SHARE: usize = 128 << 10;
+/// A smaller share would not repay the cost of starting its thread.
+const MIN_BYTES_PER_THREAD: usize = 128 << 10;
 
-/// A copy, by the device's addresses.
+/// What to copy. `src` and `dst` are addresses on the device.
 #[derive(Clone, Copy)]
-pub struct Route {
+pub struct CopyArgs {
     pub src: usize,
     pub dst: usize,
     pub bytes: usize,
-    /// The numbers of the ranks whose memory it reads and writes.
+    /// The numbers of the ranks that own the source and the destination.
     pub ranks: [usize; 2],
 }
 
 type CopyFn = unsafe fn(*const u8, *mut u8, usize);
 
-/// The device's own ways to make this copy. Collective.
+/// The device's own ways to make this copy, to compare Iris with. Collective.
 ///
 /// # Safety
-/// While a contender runs, both ranges must be valid and apart, nothing else may write the source, and nothing else
-/// may access the destination.
-pub unsafe fn copies(ctx: &Context, route: Route) -> Result<Vec<Contender<'_>>> {
+/// While one of them runs, both ranges must be valid and disjoint. Nothing else may write the source or access the
+/// destination.
+pub unsafe fn copies(ctx: &Context, args: CopyArgs) -> Result<Vec<Implementation<'_>>> {
     match ctx.device() {
-        // SAFETY: the caller's promise is the same.
-        DeviceKind::Cuda => Ok(vec![unsafe { cuda_copy(ctx, route) }?]),
+        // SAFETY: the caller upholds the same contract.
+        DeviceKind::Cuda => Ok(vec![unsafe { cuda_copy(ctx, args) }?]),
         device if device.is_gpu() => Ok(Vec::new()),
         _ => {
-            let threads = ctx.threads().min(route.bytes.div_ceil(LEAST_SHARE));
+            let threads = ctx.threads().min(args.bytes.div_ceil(MIN_BYTES_PER_THREAD));
             let ways = [("memcpy", ptr::copy_nonoverlapping as CopyFn), ("streaming stores", stream)];
-            let contender = |(name, copy): (&str, CopyFn)| Contender {
-                name: name.into(),
-                // SAFETY: the caller's promise is the same.
-                time: Box::new(move |repeats| Ok(unsafe { time_on_threads(copy, route, threads, repeats) })),
+            let implementation = |(name, copy): (&'static str, CopyFn)| Implementation {
+                name,
+                // SAFETY: the caller upholds the same contract.
+                time: Box::new(move |repeats| Ok(unsafe { time_on_threads(copy, args, threads, repeats) })),
             };
-            Ok(ways.map(contender).into())
+            Ok(ways.map(implementation).into())
         }
     }
 }
 
-/// The slowest thread's time. The threads start together, and unlike a launch's, do not meet between repeats.
+/// Splits the copy among `threads`, and returns the slowest one's time. The threads start together. Unlike the workers
+/// of a launch, they do not wait for each other between repeats.
 ///
 /// # Safety
 /// As for [`copies`].
-unsafe fn time_on_threads(copy: CopyFn, route: Route, threads: usize, repeats: u32) -> Duration {
-    let share = route.bytes.div_ceil(threads).next_multiple_of(CACHE_LINE);
-    let warm = AtomicUsize::new(0);
+unsafe fn time_on_threads(copy: CopyFn, args: CopyArgs, threads: usize, repeats: u32) -> Duration {
+    let share = args.bytes.div_ceil(threads).next_multiple_of(CACHE_LINE);
+    let ready = AtomicUsize::new(0);
     let time_share = |index: usize| {
-        let start = (index * share).min(route.bytes);
+        let start = (index * share).min(args.bytes);
         let (src, dst) =
-            (with_exposed_provenance(route.src + start), with_exposed_provenance_mut(route.dst + start));
-        // SAFETY: the shares are apart, and within the caller's ranges.
-        let copy_share = || unsafe { copy(src, black_box(dst), share.min(route.bytes - start)) };
+            (with_exposed_provenance(args.src + start), with_exposed_provenance_mut(args.dst + start));
+        // SAFETY: the shares are disjoint, and within the caller's ranges.
+        let copy_share = || unsafe { copy(src, black_box(dst), share.min(args.bytes - start)) };
         copy_share();
-        warm.fetch_add(1, Relaxed);
-        while warm.load(Relaxed) < threads {
+        ready.fetch_add(1, Relaxed);
+        while ready.load(Relaxed) < threads {
             thread::yield_now();
         }
         let start = Instant::now();
@@ -90,8 +91,8 @@ unsafe fn time_on_threads(copy: CopyFn, route: Route, threads: usize, repeats: u
 unsafe fn stream(src: *const u8, dst: *mut u8, bytes: usize) {
     let head = (dst.addr().wrapping_neg() % CACHE_LINE).min(bytes);
     let tail = bytes - (bytes - head) % CACHE_LINE;
-    // SAFETY: the three parts make up the caller's ranges, the middle one is whole aligned lines of `dst`, and each
-    // loop runs only where its instructions exist.
+    // SAFETY: the three parts make up the caller's ranges, and the middle part is whole aligned cache lines of `dst`.
+    // Each loop runs only on a processor that has its instructions.
     unsafe {
         let lines: CopyFn = if is_x86_feature_detected!("avx512f") {
             stream_avx512
@@ -128,7 +129,7 @@ streaming_loop!(stream_sse2, "sse2", __m128i, _mm_loadu_si128, _mm_stream_si128)
 
 /// # Safety
 /// As for [`copies`].
-unsafe fn cuda_copy(ctx: &Context, route: Route) -> Result<Contender<'_>> {
+unsafe fn cuda_copy(ctx: &Context, args: CopyArgs) -> Result<Implementation<'_>> {
     let stream: sys::CUstream = ctx.default_stream().as_raw().ok_or("cuda has no raw stream")?.cast();
     let (mut context, mut device) = (ptr::null_mut(), 0);
     // SAFETY: the stream lives as long as `ctx`, and the driver writes one value through each pointer.
@@ -139,14 +140,14 @@ unsafe fn cuda_copy(ctx: &Context, route: Route) -> Result<Contender<'_>> {
         result::device::get_uuid(device)?.bytes
     };
     let cards = ctx.all_gather(card)?;
-    let is_local = route.ranks.iter().all(|&rank| cards[rank] == card);
+    let is_local = args.ranks.iter().all(|&rank| cards[rank] == card);
     let name = match ctx.all_gather(is_local)?.contains(&false) {
         true => "cuMemcpyDtoD",
         false => "cuMemcpyDtoD (local: one card, not the interconnect)",
     };
-    Ok(Contender::on_stream(ctx, name, move || {
-        // SAFETY: the caller vouches for the ranges, and the contender waits for the stream.
-        Ok(unsafe { result::memcpy_dtod_async(route.dst as u64, route.src as u64, route.bytes, stream) }?)
+    Ok(Implementation::on_stream(ctx, name, move || {
+        // SAFETY: the caller vouches for the ranges, and `on_stream` waits for the stream.
+        Ok(unsafe { result::memcpy_dtod_async(args.dst as u64, args.src as u64, args.bytes, stream) }?)
     }))
 }
 
@@ -162,9 +163,9 @@ mod tests {
         {
             let mut dst = vec![0; src.len()];
             let (from, to) = (src.as_ptr().expose_provenance(), dst[skip..].as_mut_ptr().expose_provenance());
-            let route = Route { src: from, dst: to, bytes, ranks: [0; 2] };
+            let args = CopyArgs { src: from, dst: to, bytes, ranks: [0; 2] };
             // SAFETY: the ranges are within two vectors of this thread.
-            unsafe { time_on_threads(stream, route, threads, 1) };
+            unsafe { time_on_threads(stream, args, threads, 1) };
             let mut expected = vec![0; src.len()];
             expected[skip..][..bytes].copy_from_slice(&src[..bytes]);
             assert_eq!(dst, expected, "{bytes} bytes at {skip} on {threads}");

@@ -1,122 +1,97 @@
-//! The collectives, on all ranks.
+//! Times the collectives, on the group of all ranks.
 
 use std::cell::Cell;
 use std::time::Duration;
 
-use clap::ValueEnum;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use iris::prelude::*;
 use iris::{AsSpan, ForeignBuffer, Span};
 
 use super::data::{count_wrong, pattern, poison};
-use super::timing::{Contender, race};
+use super::timing::{Implementation, compare};
 use super::{Measurement, Result};
 
 #[derive(clap::Args)]
 #[group(id = "collective")]
 #[command(next_help_heading = "Collectives")]
 pub struct Options {
-    /// How all_reduce works. Without it, Iris picks one by size
-    #[arg(long, ignore_case = true)]
-    algorithm: Option<AlgorithmName>,
+    /// The algorithm of all_reduce. Without it, Iris picks one by size
+    #[arg(long, ignore_case = true, value_parser = one_of(ALGORITHMS))]
+    pub algorithm: Option<Algorithm>,
     /// How data travels within a host. Without it, Iris picks by size
-    #[arg(long, ignore_case = true)]
-    protocol: Option<ProtocolName>,
+    #[arg(long, ignore_case = true, value_parser = one_of(PROTOCOLS))]
+    pub protocol: Option<Protocol>,
     /// Write new inputs before each round, as a training step does. That is not timed
     #[arg(long)]
-    rewrite: bool,
+    pub rewrite: bool,
     /// Pass the buffers as ordinary ones, which go through the workspace
     #[arg(long)]
-    foreign: bool,
+    pub foreign: bool,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-#[value(rename_all = "snake_case")]
-enum AlgorithmName {
-    OneShot,
-    TwoShot,
-    Ring,
-    Atomic,
-}
+const ALGORITHMS: &[(&str, Algorithm)] = &[
+    ("one_shot", Algorithm::OneShot),
+    ("two_shot", Algorithm::TwoShot),
+    ("ring", Algorithm::Ring),
+    ("atomic", Algorithm::Atomic),
+];
+const PROTOCOLS: &[(&str, Protocol)] = &[("direct", Protocol::Direct), ("staged", Protocol::Staged)];
 
-#[derive(Clone, Copy, ValueEnum)]
-enum ProtocolName {
-    Direct,
-    Staged,
-}
-
-/// The root is rank 0, and the reduction is the sum.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Collective {
-    AllReduce,
-    AllGather,
-    ReduceScatter,
-    AllToAll,
-    AllToAllV,
-    Broadcast,
-    Reduce,
-    SendReceive,
+/// Parses one of the names in `choices`, in any letter case.
+fn one_of<T: Copy + Send + Sync>(choices: &'static [(&str, T)]) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(choices.iter().map(|(name, _)| name)).map(|given| {
+        choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(&given)).expect("clap checked the name").1
+    })
 }
 
 impl Options {
-    /// The first option that was given and means nothing for `collective`, or for an operation that is none.
-    pub fn misplaced(&self, collective: Option<Collective>) -> Option<&'static str> {
-        let given = [
-            ("--algorithm", self.algorithm.is_some() && collective != Some(Collective::AllReduce)),
-            ("--protocol", self.protocol.is_some() && collective.is_none()),
-            ("--rewrite", self.rewrite && collective.is_none()),
-            ("--foreign", self.foreign && collective.is_none()),
-        ];
-        given.into_iter().find_map(|(option, is_misplaced)| is_misplaced.then_some(option))
-    }
-
-    /// The heap that a row of this size needs: up to four buffers, and the group's workspace.
+    /// The heap that a row of `size` bytes needs: up to four buffers, and the group's workspace.
     pub fn heap_bytes(&self, size: usize) -> usize {
         (if self.rewrite { 4 } else { 2 }) * size + (18 << 20)
     }
+}
 
-    fn algorithm(&self) -> Option<Algorithm> {
-        self.algorithm.map(|name| match name {
-            AlgorithmName::OneShot => Algorithm::OneShot,
-            AlgorithmName::TwoShot => Algorithm::TwoShot,
-            AlgorithmName::Ring => Algorithm::Ring,
-            AlgorithmName::Atomic => Algorithm::Atomic,
-        })
-    }
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub enum Collective {
+    /// Every rank gets the sum of all
+    AllReduce,
+    /// Every rank gets each one's block
+    AllGather,
+    /// Every rank gets one block of the sum
+    ReduceScatter,
+    /// Every rank sends a block to each
+    AllToAll,
+    /// As all_to_all, with blocks of different lengths
+    AllToAllV,
+    /// Rank 0 sends to all
+    Broadcast,
+    /// Rank 0 gets the sum of all
+    Reduce,
+    /// Every rank sends to the next, and receives from the one before
+    SendReceive,
 }
 
 impl Collective {
-    /// The elements of the whole array: `count`, rounded up to a block for each rank where there are blocks.
-    pub fn whole(self, count: usize, ranks: usize) -> usize {
-        match self {
-            Self::AllGather | Self::ReduceScatter | Self::AllToAll | Self::AllToAllV => {
-                count.next_multiple_of(ranks)
-            }
-            _ => count,
-        }
-    }
-
-    /// `count` is [`whole`](Self::whole).
-    pub fn measure<T: Reducible>(
-        self,
-        ctx: &Context,
-        count: usize,
-        options: &Options,
-    ) -> Result<Measurement> {
-        let (mut group, layout) =
-            (ctx.world_group()?, Layout { collective: self, ranks: ctx.world_size(), count });
-        group.set_protocol(options.protocol.map(|name| match name {
-            ProtocolName::Direct => Protocol::Direct,
-            ProtocolName::Staged => Protocol::Staged,
-        }));
+    /// `len` is the length of the whole array. If the collective has a block for each rank, it is rounded up.
+    pub fn measure<T: Reducible>(self, ctx: &Context, len: usize, options: &Options) -> Result<Measurement> {
+        let ranks = ctx.world_size();
+        let count = match self {
+            Self::AllReduce | Self::Broadcast | Self::Reduce | Self::SendReceive => len,
+            _ => len.next_multiple_of(ranks),
+        };
+        let layout = Layout { collective: self, ranks, count };
+        let mut group = ctx.world_group()?;
+        group.set_protocol(options.protocol);
         let (own, [src_len, dst_len]) = (ctx.rank().index(), layout.lengths());
         let input = |variant| ctx.from_fn(src_len, |index| pattern::<T>(ctx.rank(), index + variant));
-        let (src, dst) =
-            (Operand::new(ctx, input(0)?, options), Operand::new(ctx, ctx.empty(dst_len)?, options));
+        let src = Operand::new(ctx, input(0)?, options);
+        let dst = Operand::new(ctx, ctx.empty(dst_len)?, options);
         let variants = if options.rewrite { vec![input(1)?, input(0)?] } else { Vec::new() };
-        let sent: Vec<_> = (0..layout.ranks).map(|to| layout.between(own, to)).collect();
-        let received: Vec<_> = (0..layout.ranks).map(|from| layout.between(from, own)).collect();
-        let (root, algorithm) = (Rank::new(0), options.algorithm());
-        let call = || match (self, algorithm) {
+        let sent: Vec<_> = (0..ranks).map(|to| layout.between(own, to)).collect();
+        let received: Vec<_> = (0..ranks).map(|from| layout.between(from, own)).collect();
+        let root = Rank::new(0);
+        let call = || match (self, options.algorithm) {
             (Self::AllReduce, Some(algorithm)) => group.all_reduce_with(&src, &dst, ReduceOp::Sum, algorithm),
             (Self::AllReduce, None) => group.all_reduce(&src, &dst, ReduceOp::Sum),
             (Self::AllGather, _) => group.all_gather(&src, &dst),
@@ -128,26 +103,27 @@ impl Collective {
             (Self::SendReceive, _) => group.send_receive(&src, ctx.next_rank(), &dst, ctx.previous_rank()),
         };
 
-        // The variant that `src` holds. Ordinary stores leave it in the caches, as a kernel that computed it would.
+        // `--rewrite` alternates two inputs, and `variant` is the one that `src` holds. Ordinary stores leave the new
+        // input in the caches, as a kernel that computed it would.
         let variant = Cell::new(0);
         let rewrite = || {
             let caching = Caching::default().store(StoreCache::Default);
             ctx.put_with(&variants[variant.replace(1 - variant.get())], &src.buffer, ctx.rank(), caching)
         };
-        let contender = match options.rewrite {
+        let implementation = match options.rewrite {
             true => rewriting(&group, &rewrite, &call),
-            false => Contender::on_stream(ctx, "Iris", || Ok(call()?)),
+            false => Implementation::on_stream(ctx, "Iris", || Ok(call()?)),
         };
-        let seconds = race(ctx, &[contender])?[0];
+        let times = compare(ctx, &[implementation])?;
 
-        // What the timed rounds left, and then one round on an output that holds nothing right.
+        // Check what the timed rounds left. Then poison the output, and check one more call.
         let checked = dst.buffer.slice(..if self == Self::Reduce && own != 0 { 0 } else { dst_len })?;
         let expected = |index| layout.expected::<T>(own, index, variant.get());
         let mut wrong = count_wrong(ctx, &checked, expected)?;
         poison(ctx, &checked)?;
         call()?;
         wrong += count_wrong(ctx, &checked, expected)?;
-        Ok(Measurement { seconds, bus_factor: layout.bus_factor(), wrong, baseline: None })
+        Ok(Measurement { count, times, bus_factor: layout.bus_factor(), wrong, product: None })
     }
 }
 
@@ -156,7 +132,7 @@ fn rewriting<'a>(
     group: &'a Group,
     rewrite: &'a dyn Fn() -> iris::Result<()>,
     call: &'a dyn Fn() -> iris::Result<()>,
-) -> Contender<'a> {
+) -> Implementation<'a> {
     let round = move || -> iris::Result<Duration> {
         rewrite()?;
         group.barrier()?;
@@ -165,10 +141,10 @@ fn rewriting<'a>(
         group.stream().record()?.duration_since(&start)
     };
     let time = move |repeats| Ok(round().and_then(|_| (0..repeats).map(|_| round()).sum())?);
-    Contender { name: "Iris".into(), time: Box::new(time) }
+    Implementation { name: "Iris", time: Box::new(time) }
 }
 
-/// A buffer, passed as itself or as memory that peers cannot reach.
+/// A buffer that is passed as itself, or with `--foreign` as memory that peers cannot reach.
 #[derive(Debug)]
 struct Operand<T: Element> {
     buffer: Buffer<T>,
@@ -190,7 +166,7 @@ impl<T: Element> AsSpan<T> for Operand<T> {
     }
 }
 
-/// Where a collective's elements come from.
+/// The sizes of a collective's buffers, and where each element of its result comes from.
 #[derive(Clone, Copy)]
 struct Layout {
     collective: Collective,
@@ -203,7 +179,7 @@ impl Layout {
         self.count / self.ranks
     }
 
-    /// Of the source and the destination.
+    /// The lengths of the source and the destination.
     fn lengths(self) -> [usize; 2] {
         match self.collective {
             Collective::AllGather => [self.block(), self.count],
@@ -212,13 +188,13 @@ impl Layout {
         }
     }
 
-    /// The elements that one rank sends another. In `all_to_all_v` the next rank gets half of this one's own block too.
+    /// How many elements `from` sends `to`. In `all_to_all_v`, each rank gives half of its own block to the next rank.
     fn between(self, from: usize, to: usize) -> usize {
         let moved = if self.collective == Collective::AllToAllV { self.block() / 2 } else { 0 };
         self.block() + moved * usize::from(to == (from + 1) % self.ranks) - moved * usize::from(to == from)
     }
 
-    /// Element `index` of rank `own`'s result, if element `i` of each source is the pattern's `i + shift`.
+    /// Element `index` of rank `own`'s result, given that element `i` of each source is `pattern(rank, i + shift)`.
     fn expected<T: Number>(self, own: usize, index: usize, shift: usize) -> T {
         let given = |rank, index| pattern::<u32>(Rank::new(rank), index + shift);
         let sum = |index| (0..self.ranks).map(|rank| given(rank, index)).sum::<u32>();

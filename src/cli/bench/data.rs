@@ -1,28 +1,25 @@
-//! The elements that an operation is given, and the check of those that it leaves.
+//! Makes the inputs of an operation, and checks its output.
 
 use iris::prelude::*;
 
-/// What an output holds before the operation writes it. No [`pattern`] equals it.
-const POISON: u8 = 0;
-
-/// The host looks at this many elements at a time, so that a large buffer needs no copy.
+/// The host checks this many elements at a time, so that it never copies the whole of a large buffer.
 const CHUNK: usize = 1 << 18;
 
-/// A number from 1 to 127, which every type holds exactly. It has no period in `index`, so a misplaced tile shows,
-/// and up to 127 ranks differ at every index.
+/// An input element: a number from 1 to 127, which every type holds exactly. The numbers have no period in `index`, so
+/// a misplaced tile shows. Up to 127 ranks differ from each other at every index.
 pub fn pattern<T: Number>(rank: Rank, index: usize) -> T {
-    let scrambled = (index as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40;
-    (((scrambled + rank.index() as u64) % 127) as u8 + 1).cast()
+    (((hash(index) + rank.index()) % 127) as u8 + 1).cast()
 }
 
-/// Overwrites `output` on every rank. Collective.
+/// Fibonacci hashing, to 24 bits.
+pub fn hash(index: usize) -> usize {
+    index.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40
+}
+
+/// Sets `output` to zeros on every rank, so that an element which the operation skips counts as wrong. Collective.
 pub fn poison<T: Number>(ctx: &Context, output: &Buffer<T>) -> iris::Result<()> {
     ctx.barrier()?;
-    let values = vec![POISON.cast(); CHUNK.min(output.len())];
-    for start in (0..output.len()).step_by(CHUNK) {
-        let len = CHUNK.min(output.len() - start);
-        output.slice(start..start + len)?.copy_from_slice(&values[..len])?;
-    }
+    output.fill(T::ZERO)?;
     ctx.barrier()
 }
 

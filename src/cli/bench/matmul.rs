@@ -1,27 +1,26 @@
-//! Matrix products: `matmul` alone, and each fused one beside `matmul` and its collective run apart.
+//! Times the matrix products. The baseline of a fused product is `matmul` and the collective as two calls.
 
 use std::fmt;
 use std::str::FromStr;
 
-use iris::compiler::abi::MAX_RANKS;
 use iris::prelude::*;
+use iris_ir::abi::MAX_RANKS;
 
-use super::data::{count_wrong, poison};
-use super::timing::{Contender, race};
+use super::data::{count_wrong, hash, poison};
+use super::timing::{Implementation, compare};
 use super::{Dtype, Measurement, Result};
-
-pub const NOT_A_FACTOR: &str = "--dtype: a matrix product takes f32, f16 or bf16";
 
 const MAX_LENGTH: usize = 1 << 20;
 
 /// Up to this many terms, the sums that are checked are exact in `f32`.
 const MAX_TERMS: usize = 1 << 22;
 
-/// Heap for a group and a workspace on the largest GPU, and what the workspace takes for each thread of a CPU.
+/// The heap for a group and a matmul workspace on the largest GPU.
 const WORKSPACES: usize = 80 << 20;
+/// What the matmul workspace takes for each thread of a CPU.
 const WORKSPACE_PER_THREAD: usize = 520 << 10;
 
-/// A product of `m` rows and `n` columns, to which each rank brings `k` rows of its `b`.
+/// A product has `m` rows and `n` columns, and each rank's `b` has `k` rows.
 #[derive(Clone, Copy)]
 pub struct Shape {
     m: usize,
@@ -32,9 +31,12 @@ pub struct Shape {
 impl Shape {
     pub const DEFAULTS: [Self; 2] = [Self { m: 1024, n: 1024, k: 1024 }, Self { m: 4096, n: 4096, k: 64 }];
 
-    /// The elements of the product.
-    pub fn count(self) -> usize {
-        self.m * self.n
+    /// The heap that a product of this shape needs. If the number of `ranks` is unknown, it assumes the most.
+    pub fn heap_bytes(self, dtype: Dtype, ranks: Option<usize>) -> usize {
+        let Self { m, n, k } = self;
+        let threads = std::thread::available_parallelism().map_or(1, usize::from);
+        let elements = 2 * (m + ranks.unwrap_or(MAX_RANKS).min(MAX_RANKS)) * (k + n) + k * n;
+        elements * dtype.bytes() + WORKSPACES + threads * WORKSPACE_PER_THREAD
     }
 }
 
@@ -56,138 +58,127 @@ impl fmt::Display for Shape {
     }
 }
 
-/// The fused ones split rows.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+#[value(rename_all = "snake_case")]
 pub enum Product {
-    Local,
-    AllReduce,
-    ReduceScatter,
-    GatherFactor,
-    GatherResult,
+    /// Every rank multiplies two matrices of its own
+    Matmul,
+    /// Every rank gets the sum of all products
+    MatmulAllReduce,
+    /// Every rank gets some rows of the sum of all products
+    MatmulReduceScatter,
+    /// Every rank multiplies a matrix of which each has some rows
+    AllGatherMatmul,
+    /// Every rank computes some rows of a product, and gets all
+    MatmulAllGather,
 }
 
 impl Product {
-    /// The heap that [`measure`](Self::measure) needs on at most so many `ranks`.
-    pub fn heap_bytes(Shape { m, n, k }: Shape, dtype: Dtype, ranks: usize) -> usize {
-        let threads = std::thread::available_parallelism().map_or(1, usize::from);
-        let elements = 2 * (m + ranks.min(MAX_RANKS)) * (k + n) + k * n;
-        elements * dtype.bytes() + WORKSPACES + threads * WORKSPACE_PER_THREAD
-    }
-
-    /// The multiplications and additions of the busiest of `ranks`.
-    pub fn flops(self, Shape { m, n, k }: Shape, ranks: usize) -> f64 {
-        let rows = if self == Self::GatherResult { m.div_ceil(ranks) } else { m };
-        2.0 * (rows * n) as f64 * k as f64
-    }
-
     /// Times and checks one shape. Collective.
     pub fn measure(self, ctx: &Context, shape: Shape, dtype: Dtype) -> Result<Measurement> {
         match dtype {
             Dtype::F32 => self.measure_as::<f32>(ctx, shape),
             Dtype::F16 => self.measure_as::<f16>(ctx, shape),
             Dtype::Bf16 => self.measure_as::<bf16>(ctx, shape),
-            _ => Err(NOT_A_FACTOR.into()),
+            _ => unreachable!("`Args::validate` refuses other types"),
         }
     }
 
-    fn measure_as<T: Factor + Reducible>(
-        self,
-        ctx: &Context,
-        Shape { m, n, k }: Shape,
-    ) -> Result<Measurement> {
-        let group = ctx.group(ctx.host_ranks())?.expect("a rank is on its own host");
+    fn measure_as<T: Factor + Reducible>(self, ctx: &Context, shape: Shape) -> Result<Measurement> {
+        let Shape { m, n, k } = shape;
+        let group = ctx.host_group()?;
         let (own, ranks) = (group.index(), group.size());
-        // Buffers have one size in the whole world, and here it follows from the group's.
+        // A buffer must have the same size on every rank of the world, and these sizes depend on the group's size.
         if ctx.all_gather(ranks)?.iter().any(|&other| other != ranks) {
             return Err("each host multiplies among its own ranks, so all hosts need the same number".into());
         }
         let each = m.div_ceil(ranks);
+        // `summed` is the ranks whose `b` contributes to this rank's result.
         let (summed, first_row, rows_of_a, rows_of_out) = match self {
-            Self::Local => (own..own + 1, 0, m, m),
-            Self::AllReduce => (0..ranks, 0, m, m),
-            Self::ReduceScatter => (0..ranks, 0, m, each),
-            Self::GatherFactor => (own..own + 1, own * each, each, m),
-            Self::GatherResult => (0..1, own * each, each, m),
+            Self::Matmul => (own..own + 1, 0, m, m),
+            Self::MatmulAllReduce => (0..ranks, 0, m, m),
+            Self::MatmulReduceScatter => (0..ranks, 0, m, each),
+            Self::AllGatherMatmul => (own..own + 1, own * each, each, m),
+            Self::MatmulAllGather => (0..1, own * each, each, m),
         };
         if summed.len() * k > MAX_TERMS {
             return Err(format!("--shape: a sum of more than {MAX_TERMS} terms cannot be checked").into());
         }
-        let source = if self == Self::GatherResult { 0 } else { own };
+        let source = if self == Self::MatmulAllGather { 0 } else { own };
         let a = ctx.from_fn([rows_of_a, k], |i| (scale(first_row + i / k) * term(0, i % k)).cast::<T>())?;
         let b = ctx.from_fn([k, n], |i| (term(1 + source, i / n) * scale(!(i % n))).cast::<T>())?;
-        // The collectives that run apart take whole shares.
+        // The baseline's collectives need whole shares, so pad the output.
         let padded = ctx.empty::<T>([rows_of_out.next_multiple_of(ranks), n])?;
         let out = padded.slice_rows(..rows_of_out)?;
         let workspace = MatmulWorkspace::new(ctx)?;
-        let between = ctx.zeros::<T>(match self {
-            Self::ReduceScatter => [ranks * each, n],
-            Self::GatherFactor => [ranks * each, k],
+        let scratch = ctx.zeros::<T>(match self {
+            Self::MatmulReduceScatter => [ranks * each, n],
+            Self::AllGatherMatmul => [ranks * each, k],
             _ => [0, 0],
         })?;
 
-        let mut contenders = vec![Contender::on_stream(ctx, "Iris", || {
+        let mut implementations = vec![Implementation::on_stream(ctx, "Iris", || {
             Ok(match self {
-                Self::Local => ctx.matmul(&a, &b, None, &out),
-                Self::AllReduce => group.matmul_all_reduce(&a, &b, None, &out, &workspace),
-                Self::ReduceScatter => {
+                Self::Matmul => ctx.matmul(&a, &b, None, &out),
+                Self::MatmulAllReduce => group.matmul_all_reduce(&a, &b, None, &out, &workspace),
+                Self::MatmulReduceScatter => {
                     group.matmul_reduce_scatter(&a, &b, None, &out, Split::Rows, &workspace)
                 }
-                Self::GatherFactor => group.all_gather_matmul(&a, &b, None, &out, Split::Rows),
-                Self::GatherResult => group.matmul_all_gather(&a, &b, None, &out, Split::Rows),
+                Self::AllGatherMatmul => group.all_gather_matmul(&a, &b, None, &out, Split::Rows),
+                Self::MatmulAllGather => group.matmul_all_gather(&a, &b, None, &out, Split::Rows),
             }?)
         })];
         let apart = || {
-            if self == Self::GatherFactor {
-                group.all_gather(&a, &between)?;
-                return Ok(ctx.matmul(&between.slice_rows(..m)?, &b, None, &out)?);
+            if self == Self::AllGatherMatmul {
+                group.all_gather(&a, &scratch)?;
+                return Ok(ctx.matmul(&scratch.slice_rows(..m)?, &b, None, &out)?);
             }
             let product = match self {
-                Self::ReduceScatter => between.slice_rows(..m)?,
+                Self::MatmulReduceScatter => scratch.slice_rows(..m)?,
                 _ => padded.slice_rows(first_row..first_row + rows_of_a)?,
             };
             ctx.matmul(&a, &b, None, &product)?;
             Ok(match self {
-                Self::AllReduce => group.all_reduce(&out, &out, ReduceOp::Sum),
-                Self::ReduceScatter => group.reduce_scatter(&between, &out, ReduceOp::Sum),
+                Self::MatmulAllReduce => group.all_reduce(&out, &out, ReduceOp::Sum),
+                Self::MatmulReduceScatter => group.reduce_scatter(&scratch, &out, ReduceOp::Sum),
                 _ => group.all_gather(&product, &padded),
             }?)
         };
-        contenders.extend((self != Self::Local).then(|| Contender::on_stream(ctx, "apart", apart)));
-        let seconds = race(ctx, &contenders)?;
+        implementations
+            .extend((self != Self::Matmul).then(|| Implementation::on_stream(ctx, "apart", apart)));
+        let times = compare(ctx, &implementations)?;
 
         poison(ctx, &out)?;
-        (contenders[0].time)(0)?;
+        (implementations[0].time)(0)?;
         let total: f32 = summed.flat_map(|rank| (0..k).map(move |i| term(0, i) * term(1 + rank, i))).sum();
-        let rows = if self == Self::ReduceScatter { group.share(m) } else { 0..rows_of_out };
+        let rows = if self == Self::MatmulReduceScatter { group.share(m) } else { 0..rows_of_out };
         let expected = |i: usize| (scale(rows.start + i / n) * scale(!(i % n)) * total).cast::<T>();
         let to_peers = (ranks - 1) as f64 / ranks as f64;
+        let rows_computed = if self == Self::MatmulAllGather { each } else { m };
         Ok(Measurement {
-            seconds: seconds[0],
-            // The bytes that a rank sends, over those of the whole product.
+            count: m * n,
+            times,
+            // The bytes that a rank sends, divided by the bytes of the whole product.
             bus_factor: match self {
-                Self::Local => 0.0,
-                Self::AllReduce => 2.0 * to_peers,
-                Self::ReduceScatter | Self::GatherResult => to_peers,
-                Self::GatherFactor => to_peers * k as f64 / n as f64,
+                Self::Matmul => 0.0,
+                Self::MatmulAllReduce => 2.0 * to_peers,
+                Self::MatmulReduceScatter | Self::MatmulAllGather => to_peers,
+                Self::AllGatherMatmul => to_peers * k as f64 / n as f64,
             },
             wrong: count_wrong(ctx, &out.slice_rows(..rows.len())?, expected)?,
-            baseline: contenders.get(1).map(|rival| (rival.name.clone(), seconds[1])),
+            product: Some((shape, 2.0 * (rows_computed * n) as f64 * k as f64)),
         })
     }
 }
 
-/// A row of `a`, or a column of `b`, is one vector of [`term`]s times this: a small power of two, of either sign. So
-/// the host can tell every element of the product exactly, without multiplying the matrices.
+/// The factor of one row of `a` or column of `b`: a small power of two, of either sign. Each row and column is a fixed
+/// vector of [`term`]s times its factor, so the host can compute any element of the product exactly and cheaply.
 fn scale(line: usize) -> f32 {
-    let bits = scramble(line);
+    let bits = hash(line);
     [0.25, -0.25][bits & 1] / (1 << (bits >> 1 & 3)) as f32
 }
 
-/// One or two, with no period.
+/// Element `index` of one of the fixed vectors: 1 or 2, with no period.
 fn term(vector: usize, index: usize) -> f32 {
-    (1 + scramble(vector * MAX_LENGTH + index) % 2) as f32
-}
-
-fn scramble(index: usize) -> usize {
-    index.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40
+    (1 + hash(vector * MAX_LENGTH + index) % 2) as f32
 }

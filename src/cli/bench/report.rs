@@ -1,30 +1,27 @@
-//! The table, with the columns of nccl-tests, and its JSON form.
+//! Prints results as a table with the columns of nccl-tests, or as JSON.
 
 use std::io::{self, Write};
 
 use iris::Context;
 use serde::Serialize;
 
+use super::timing::Times;
 use super::{Args, Shape, name_of};
 
-/// What one size of one operation came to. It is the same on every rank.
+/// The result for one size of one operation. It is the same on every rank.
 pub struct Measurement {
-    pub seconds: f64,
+    /// The number of elements in the whole array.
+    pub count: usize,
+    pub times: Times,
     /// Bus bandwidth over algorithm bandwidth, as nccl-tests defines it for the operation.
     pub bus_factor: f64,
-    /// Elements, on all ranks together.
+    /// The number of wrong elements, on all ranks together.
     pub wrong: usize,
-    /// The name and the seconds of the fastest other way, if the device has one.
-    pub baseline: Option<(String, f64)>,
+    /// For a matrix product, its shape and the floating-point operations of the busiest rank.
+    pub product: Option<(Shape, f64)>,
 }
 
-pub struct Report<'a> {
-    ctx: &'a Context,
-    args: &'a Args,
-    has_heading: bool,
-}
-
-/// Bandwidths are in GB/s.
+/// One line of output. The fields are the keys of its JSON form, and bandwidths are in GB/s.
 #[derive(Serialize)]
 struct Row<'a> {
     version: u32,
@@ -49,47 +46,41 @@ struct Row<'a> {
 #[derive(Serialize)]
 struct ProductColumns {
     shape: String,
-    /// Of one rank.
+    /// The rate of one rank.
     gflops: f64,
 }
 
-impl<'a> Report<'a> {
-    pub fn new(ctx: &'a Context, args: &'a Args) -> Self {
-        Self { ctx, args, has_heading: false }
+/// Prints one row, after the table's heading if it is the first.
+pub fn print(ctx: &Context, args: &Args, measurement: Measurement, is_first: bool) -> io::Result<()> {
+    let Measurement { count, times: Times { seconds, baseline }, bus_factor, wrong, product } = measurement;
+    let bytes = count * args.dtype.bytes();
+    let algbw = bytes as f64 / seconds / 1e9;
+    let row = Row {
+        version: 1,
+        op: name_of(args.operation),
+        device: ctx.device().name(),
+        ranks: ctx.world_size(),
+        threads: args.threads,
+        bytes,
+        count,
+        dtype: name_of(args.dtype),
+        time_us: seconds * 1e6,
+        algbw,
+        busbw: algbw * bus_factor,
+        wrong,
+        baseline: baseline.as_ref().map(|(name, _)| name.as_str()),
+        baseline_time_us: baseline.as_ref().map(|(_, seconds)| seconds * 1e6),
+        product: product
+            .map(|(shape, flops)| ProductColumns { shape: shape.to_string(), gflops: flops / seconds / 1e9 }),
+    };
+    let mut out = io::stdout().lock();
+    if args.json {
+        return writeln!(out, "{}", serde_json::to_string(&row)?);
     }
-
-    pub fn print(&mut self, count: usize, shape: Option<Shape>, measurement: &Measurement) -> io::Result<()> {
-        let bytes = count * self.args.dtype.bytes();
-        let algbw = bytes as f64 / measurement.seconds / 1e9;
-        let row = Row {
-            version: 1,
-            op: name_of(self.args.operation),
-            device: self.ctx.device().name(),
-            ranks: self.ctx.world_size(),
-            threads: self.args.threads,
-            bytes,
-            count,
-            dtype: name_of(self.args.dtype),
-            time_us: measurement.seconds * 1e6,
-            algbw,
-            busbw: algbw * measurement.bus_factor,
-            wrong: measurement.wrong,
-            baseline: measurement.baseline.as_ref().map(|(name, _)| name.as_str()),
-            baseline_time_us: measurement.baseline.as_ref().map(|(_, seconds)| seconds * 1e6),
-            product: self.args.operation.product().zip(shape).map(|(product, shape)| ProductColumns {
-                shape: shape.to_string(),
-                gflops: product.flops(shape, self.ctx.host_ranks().len()) / measurement.seconds / 1e9,
-            }),
-        };
-        let mut out = io::stdout().lock();
-        if self.args.json {
-            return writeln!(out, "{}", serde_json::to_string(&row)?);
-        }
-        if !std::mem::replace(&mut self.has_heading, true) {
-            row.write_heading(&mut out)?;
-        }
-        row.write(&mut out)
+    if is_first {
+        row.write_heading(&mut out)?;
     }
+    row.write(&mut out)
 }
 
 impl Row<'_> {
@@ -122,7 +113,7 @@ impl Row<'_> {
         }
         write!(out, "{bytes:12} {count:11} {dtype:>5} {time_us:11.3} {algbw:8.2} {busbw:8.2} {wrong:7}")?;
         match self.baseline.zip(self.baseline_time_us) {
-            Some((name, rival_us)) => writeln!(out, " {rival_us:11.3} {:7.2}  {name}", rival_us / time_us),
+            Some((name, their_us)) => writeln!(out, " {their_us:11.3} {:7.2}  {name}", their_us / time_us),
             None => writeln!(out, " {:>11} {:>7}", "-", "-"),
         }
     }

@@ -1,29 +1,31 @@
-//! Times several ways of doing one thing, in turns, so that a change in the machine's speed reaches all alike.
+//! Times several implementations of the same work. They take turns, so that a change in the machine's speed affects
+//! all of them alike.
 
 use std::time::{Duration, Instant};
 
 use iris::Context;
+use itertools::Itertools;
 
 use super::Result;
 
-/// A sample repeats the work until it takes about this long, which hides the clock and the ranks' skew.
-const SAMPLE: Duration = Duration::from_millis(1);
+/// A sample repeats the work for at least this long, which hides the clock's cost and the skew between ranks.
+const SAMPLE_TIME: Duration = Duration::from_millis(1);
 
-/// Rounds go on for about this long, within the limits of [`ROUNDS`].
-const RACE: Duration = Duration::from_millis(600);
-
-const ROUNDS: [u32; 2] = [11, 101];
+/// The rounds take about this long together, if the limits on their number allow it.
+const TOTAL_TIME: Duration = Duration::from_millis(600);
+const MIN_ROUNDS: usize = 11;
+const MAX_ROUNDS: usize = 101;
 
 /// One way of doing the work.
-pub struct Contender<'a> {
-    pub name: String,
-    /// Does the work once, which leaves the caches as its own repeats do, and then times that many repeats.
+pub struct Implementation<'a> {
+    pub name: &'a str,
+    /// Does the work once to warm the caches, and then times the given number of repeats.
     pub time: Box<dyn Fn(u32) -> Result<Duration> + 'a>,
 }
 
-impl<'a> Contender<'a> {
-    /// Work that `queue` puts on the default stream.
-    pub fn on_stream(ctx: &'a Context, name: &str, queue: impl Fn() -> Result<()> + 'a) -> Self {
+impl<'a> Implementation<'a> {
+    /// Times the work that `queue` puts on the default stream.
+    pub fn on_stream(ctx: &'a Context, name: &'a str, queue: impl Fn() -> Result<()> + 'a) -> Self {
         let time = move |repeats| {
             queue()?;
             ctx.default_stream().synchronize()?;
@@ -32,34 +34,44 @@ impl<'a> Contender<'a> {
             ctx.default_stream().synchronize()?;
             Ok(start.elapsed())
         };
-        Self { name: name.into(), time: Box::new(time) }
+        Self { name, time: Box::new(time) }
     }
 }
 
-/// For each contender, the median over the rounds of the slowest rank's seconds for one repeat. Collective.
-///
-/// The first contender's speed sets the length of the race. All ranks run the same contender at the same time.
-pub fn race(ctx: &Context, contenders: &[Contender]) -> Result<Vec<f64>> {
-    let sample = |contender: &Contender, repeats| -> Result<Duration> {
+/// The seconds of one repeat on the slowest rank, as the median over the rounds.
+pub struct Times {
+    /// The time of the first implementation.
+    pub seconds: f64,
+    /// The name and the time of the fastest other implementation, if there is one.
+    pub baseline: Option<(String, f64)>,
+}
+
+/// Times each implementation, on all ranks at once. The first one's speed sets the repeats and rounds. Collective.
+pub fn compare(ctx: &Context, implementations: &[Implementation]) -> Result<Times> {
+    let sample = |index: usize, repeats| -> Result<Duration> {
         ctx.barrier()?;
-        Ok(ctx.all_gather((contender.time)(repeats)?)?.into_iter().max().unwrap_or_default())
+        Ok(ctx.all_gather((implementations[index].time)(repeats)?)?.into_iter().max().unwrap_or_default())
     };
     let mut repeats = 1;
-    // The lesser of two, so that one interruption does not leave the samples short.
-    while sample(&contenders[0], repeats)?.min(sample(&contenders[0], repeats)?) < SAMPLE {
+    // Take the shorter of two samples, so that one interruption cannot end the doubling early.
+    while sample(0, repeats)?.min(sample(0, repeats)?) < SAMPLE_TIME {
         repeats *= 2;
     }
-    let round = sample(&contenders[0], repeats)? * contenders.len() as u32;
-    let rounds = (RACE.div_duration_f64(round) as u32).clamp(ROUNDS[0], ROUNDS[1]);
+    let round_time = sample(0, repeats)? * implementations.len() as u32;
+    let rounds = (TOTAL_TIME.div_duration_f64(round_time) as usize).clamp(MIN_ROUNDS, MAX_ROUNDS);
 
-    let mut samples = vec![Vec::new(); contenders.len()];
-    for round in 0..rounds as usize {
-        // Backwards every other round, so that none always follows the same rival.
-        for turn in 0..contenders.len() {
-            let index = if round % 2 == 0 { turn } else { contenders.len() - 1 - turn };
-            samples[index].push(sample(&contenders[index], repeats)?);
+    let mut samples = vec![Vec::new(); implementations.len()];
+    let mut order = (0..implementations.len()).collect_vec();
+    for _ in 0..rounds {
+        for &index in &order {
+            samples[index].push(sample(index, repeats)?);
         }
+        // Alternate the order, so that no implementation always follows the same one.
+        order.reverse();
     }
-    let median = |mut samples: Vec<Duration>| *samples.select_nth_unstable(rounds as usize / 2).1;
-    Ok(samples.into_iter().map(|samples| median(samples).as_secs_f64() / f64::from(repeats)).collect())
+    samples.iter_mut().for_each(|samples| samples.sort());
+    let seconds = |index: usize| samples[index][rounds / 2].as_secs_f64() / f64::from(repeats);
+    let fastest = (1..samples.len()).min_by_key(|&index| samples[index][rounds / 2]);
+    let baseline = fastest.map(|index| (implementations[index].name.to_owned(), seconds(index)));
+    Ok(Times { seconds: seconds(0), baseline })
 }

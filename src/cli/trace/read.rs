@@ -1,4 +1,4 @@
-//! Reads a trace one event at a time, since it can be larger than memory.
+//! Reads a trace one event at a time, since a trace can be larger than memory.
 
 use std::fmt;
 use std::fs::File;
@@ -14,6 +14,7 @@ use serde_json::Value;
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Event {
+    /// The phase: `B` and `E` begin and end a range, `X` is a whole range, `i` an instant and `M` metadata.
     pub ph: String,
     pub pid: u64,
     pub tid: u64,
@@ -24,34 +25,34 @@ pub struct Event {
     pub args: Value,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(PartialEq)]
 pub enum Ending {
     Complete,
     /// The last writer was killed in the middle of a write.
-    CutShort,
+    Truncated,
 }
 
-pub fn events(path: &Path, each: &mut dyn FnMut(Event)) -> Result<Ending, Box<dyn std::error::Error>> {
+pub fn for_each_event(path: &Path, on_event: &mut dyn FnMut(Event)) -> super::Result<Ending> {
     let mut json = serde_json::Deserializer::from_reader(BufReader::new(File::open(path)?));
-    let mut trace = Trace { is_iris: false, each };
+    let mut trace = TraceVisitor { is_iris: false, on_event };
     match (json.deserialize_map(&mut trace), trace.is_iris) {
         (Ok(()), true) => Ok(Ending::Complete),
-        (Err(error), true) if error.is_eof() => Ok(Ending::CutShort),
+        (Err(error), true) if error.is_eof() => Ok(Ending::Truncated),
         (Err(error), is_iris) if is_iris || error.is_io() => Err(error.into()),
         (outcome, _) => {
             let detail = outcome.err().map(|error| format!(" ({error})")).unwrap_or_default();
-            Err(format!("it is not a trace that Iris wrote{detail}. Run a program with IRIS_TRACE=FILE")
-                .into())
+            Err(format!("it is not a trace that Iris wrote{detail}. Run a program with IRIS_TRACE=FILE"))?
         }
     }
 }
 
-struct Trace<'a> {
+/// Visits both the file's top-level object and its array of events.
+struct TraceVisitor<'a> {
     is_iris: bool,
-    each: &'a mut dyn FnMut(Event),
+    on_event: &'a mut dyn FnMut(Event),
 }
 
-impl<'de> Visitor<'de> for &mut Trace<'_> {
+impl<'de> Visitor<'de> for &mut TraceVisitor<'_> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -79,13 +80,13 @@ impl<'de> Visitor<'de> for &mut Trace<'_> {
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut events: A) -> Result<(), A::Error> {
         while let Some(event) = events.next_element()? {
-            (self.each)(event);
+            (self.on_event)(event);
         }
         Ok(())
     }
 }
 
-impl<'de> DeserializeSeed<'de> for &mut Trace<'_> {
+impl<'de> DeserializeSeed<'de> for &mut TraceVisitor<'_> {
     type Value = ();
 
     fn deserialize<D: Deserializer<'de>>(self, events: D) -> Result<(), D::Error> {

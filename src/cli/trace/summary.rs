@@ -4,30 +4,32 @@ use std::collections::{BTreeMap, HashMap};
 use std::io::{self, Write};
 use std::time::Duration;
 
-use iris::compiler::abi::MAX_WORLD_SIZE;
 use iris::log::Module;
+use iris_ir::abi::MAX_WORLD_SIZE;
+use itertools::Itertools;
 
 use super::read::{Ending, Event};
 
-const LINES_SHOWN: usize = 20;
+const MAX_WAITS_SHOWN: usize = 20;
 
 #[derive(Default)]
 pub struct Summary {
-    /// In the order in which they appear.
+    /// The worlds, in the order in which the trace first names them.
     worlds: Vec<World>,
     world_by_id: HashMap<String, usize>,
     /// The world and the rank of each process of the trace.
-    places: HashMap<u64, (usize, usize)>,
+    rank_by_pid: HashMap<u64, (usize, usize)>,
 }
 
 #[derive(Default)]
 struct World {
     ranks: Vec<Rank>,
-    /// The first and the last time.
+    /// The times of the world's first and last events.
     span: Option<(f64, f64)>,
-    /// By sender and receiver.
+    /// The bytes put or got, by sender and receiver.
     bytes: BTreeMap<(usize, usize), u64>,
-    waits: BTreeMap<String, Waits>,
+    /// The waits at each source line.
+    waits: BTreeMap<String, WaitTotals>,
     dropped: u64,
 }
 
@@ -36,13 +38,13 @@ struct Rank {
     is_traced: bool,
     /// Each thread's open ranges, outermost first.
     open: BTreeMap<u64, Vec<Event>>,
-    /// When it was in a wait, a barrier or a collective. They can overlap.
-    held_up: Vec<(f64, f64)>,
+    /// The start and end of each of its waits, barriers and collectives. These intervals can overlap.
+    blocked: Vec<(f64, f64)>,
     first_error: Option<String>,
 }
 
 #[derive(Default)]
-struct Waits {
+struct WaitTotals {
     count: u64,
     total: f64,
     longest: f64,
@@ -53,7 +55,7 @@ impl Summary {
     pub fn add(&mut self, event: Event) {
         if event.ph == "M" {
             self.add_process(&event);
-        } else if let Some(&(world, rank)) = self.places.get(&event.pid) {
+        } else if let Some(&(world, rank)) = self.rank_by_pid.get(&event.pid) {
             self.worlds[world].add(rank, event);
         }
     }
@@ -64,35 +66,30 @@ impl Summary {
         let rank = number("rank").filter(|&rank| rank < size)?;
         let id = format!("{}/{size}", event.args["world"]);
         let world = *self.world_by_id.entry(id).or_insert_with(|| {
-            self.worlds
-                .push(World { ranks: (0..size).map(|_| Rank::default()).collect(), ..World::default() });
+            let ranks = (0..size).map(|_| Rank::default()).collect();
+            self.worlds.push(World { ranks, ..World::default() });
             self.worlds.len() - 1
         });
         self.worlds[world].ranks[rank].is_traced = true;
-        self.places.insert(event.pid, (world, rank));
+        self.rank_by_pid.insert(event.pid, (world, rank));
         Some(())
     }
 
     pub fn print(self, out: &mut dyn Write, ending: Ending) -> io::Result<()> {
-        if ending == Ending::CutShort {
+        if ending == Ending::Truncated {
             writeln!(out, "The file ends in the middle of a write. This is what comes before.\n")?;
         }
         let count = self.worlds.len();
         if count == 0 {
             writeln!(out, "No rank recorded anything.")?;
         }
-        for (index, mut world) in self.worlds.into_iter().enumerate() {
+        for (number, mut world) in (1..).zip(self.worlds) {
             let (start, end) = world.span.unwrap_or_default();
-            let gap = if index == 0 { "" } else { "\n" };
-            let ranks = if world.ranks.len() == 1 { "rank" } else { "ranks" };
-            writeln!(
-                out,
-                "{gap}World {} of {count}: {} {ranks}, {}",
-                index + 1,
-                world.ranks.len(),
-                time(end - start)
-            )?;
-            world.print_trouble(out, end)?;
+            let size = world.ranks.len();
+            let gap = if number == 1 { "" } else { "\n" };
+            let plural = if size == 1 { "" } else { "s" };
+            writeln!(out, "{gap}World {number} of {count}: {size} rank{plural}, {}", time(end - start))?;
+            world.print_failures(out, end)?;
             world.print_bytes(out)?;
             world.print_waits(out)?;
             world.print_straggler(out)?;
@@ -104,8 +101,8 @@ impl Summary {
 impl World {
     fn add(&mut self, rank: usize, event: Event) {
         let end = event.ts + event.dur;
-        self.span =
-            Some(self.span.map_or((event.ts, end), |(first, last)| (first.min(event.ts), last.max(end))));
+        let (first, last) = self.span.unwrap_or((event.ts, end));
+        self.span = Some((first.min(event.ts), last.max(end)));
         let number = |key| event.args[key].as_u64();
         match (&*event.ph, &*event.name) {
             ("B", _) => self.ranks[rank].open.entry(event.tid).or_default().push(event),
@@ -124,9 +121,8 @@ impl World {
             }
             ("i", "dropped") => self.dropped = self.dropped.saturating_add(number("count").unwrap_or(0)),
             ("i", "error") => {
-                self.ranks[rank]
-                    .first_error
-                    .get_or_insert(text(event.args["message"].as_str().unwrap_or("")));
+                let message = event.args["message"].as_str().unwrap_or("");
+                self.ranks[rank].first_error.get_or_insert(sanitize(message));
             }
             _ => {}
         }
@@ -137,9 +133,9 @@ impl World {
             self.add_wait(rank, begin, end);
         } else if begin.cat == Module::Heap.name() {
             // An allocation waits for every rank too.
-            self.ranks[rank].held_up.push((begin.ts, end));
+            self.ranks[rank].blocked.push((begin.ts, end));
         } else if begin.cat == Module::Compile.name() {
-            // The calls around a compile were not waiting during it, so they count from that much later.
+            // Compiling is not waiting, so take its time out of the enclosing calls by moving their starts.
             for outer in self.ranks[rank].open.get_mut(&begin.tid).into_iter().flatten() {
                 outer.ts += end - begin.ts;
             }
@@ -147,7 +143,7 @@ impl World {
     }
 
     fn add_wait(&mut self, rank: usize, event: &Event, end: f64) {
-        self.ranks[rank].held_up.push((event.ts, end));
+        self.ranks[rank].blocked.push((event.ts, end));
         let waits = self.waits.entry(describe(event)).or_default();
         waits.count += 1;
         waits.total += end - event.ts;
@@ -156,8 +152,8 @@ impl World {
         }
     }
 
-    /// Also closes the ranges that never ended, at `end`.
-    fn print_trouble(&mut self, out: &mut dyn Write, end: f64) -> io::Result<()> {
+    /// Prints what went wrong on each rank, and closes the ranges that never ended at the time `end`.
+    fn print_failures(&mut self, out: &mut dyn Write, end: f64) -> io::Result<()> {
         for rank in 0..self.ranks.len() {
             if !self.ranks[rank].is_traced {
                 writeln!(out, "  rank {rank} recorded nothing")?;
@@ -177,13 +173,13 @@ impl World {
     }
 
     fn print_bytes(&self, out: &mut dyn Write) -> io::Result<()> {
-        let Some(most) = self.bytes.values().max() else {
+        let Some(largest) = self.bytes.values().max() else {
             return writeln!(
                 out,
                 "\nNo put or get was recorded. IRIS_TRACE_ANNOTATION_LEVEL=1 records them."
             );
         };
-        let width = most.to_string().len().max(6) + 2;
+        let width = largest.to_string().len().max(6) + 2;
         write!(out, "\nBytes put or got\n{:10}", "")?;
         (0..self.ranks.len()).try_for_each(|to| write!(out, "{:>width$}", format!("to {to}")))?;
         for from in 0..self.ranks.len() {
@@ -199,45 +195,37 @@ impl World {
         if self.waits.is_empty() {
             return writeln!(out, "\nNo wait was recorded.");
         }
-        let mut waits: Vec<_> = self.waits.iter().collect();
-        waits.sort_by(|(_, a), (_, b)| b.total.total_cmp(&a.total));
-        writeln!(
-            out,
-            "\nTime spent in waits, barriers and collectives\n{:>12}{:>9}{:>12}{:>9}  where",
-            "total", "count", "longest", "on rank"
-        )?;
-        for (place, Waits { count, total, longest, longest_rank }) in waits.iter().take(LINES_SHOWN) {
+        writeln!(out, "\nTime spent in waits, barriers and collectives")?;
+        writeln!(out, "{:>12}{:>9}{:>12}{:>9}  where", "total", "count", "longest", "on rank")?;
+        let waits = self.waits.iter().sorted_by(|(_, a), (_, b)| b.total.total_cmp(&a.total));
+        for (place, WaitTotals { count, total, longest, longest_rank }) in waits.take(MAX_WAITS_SHOWN) {
             writeln!(out, "{:>12}{count:>9}{:>12}{longest_rank:>9}  {place}", time(*total), time(*longest))?;
         }
-        if waits.len() > LINES_SHOWN {
-            writeln!(out, "  and {} more lines", waits.len() - LINES_SHOWN)?;
+        if self.waits.len() > MAX_WAITS_SHOWN {
+            writeln!(out, "  and {} more lines", self.waits.len() - MAX_WAITS_SHOWN)?;
         }
         Ok(())
     }
 
-    /// The others wait for the straggler, so it is the rank that waits least.
-    fn print_straggler(&mut self, out: &mut dyn Write) -> io::Result<()> {
-        let mut waited: Vec<_> = self.ranks.iter_mut().map(Rank::time_held_up).zip(0..).collect();
-        waited.sort_by(|a, b| a.0.total_cmp(&b.0));
-        match &waited[..] {
-            [(least, rank), others @ ..] if others.iter().any(|(time, _)| time > least) => {
-                let mean = others.iter().map(|(time, _)| time).sum::<f64>() / others.len() as f64;
-                let (least, mean) = (time(*least), time(mean));
-                writeln!(
-                    out,
-                    "\nStraggler: rank {rank}. It waited {least}, and the others {mean} on average."
-                )
-            }
-            _ => writeln!(out, "\nStraggler: none."),
+    /// Prints the rank that waits least, which is the one that the others wait for.
+    fn print_straggler(&self, out: &mut dyn Write) -> io::Result<()> {
+        let waited = self.ranks.iter().map(Rank::time_blocked).collect_vec();
+        let rank = waited.iter().position_min_by(|a, b| a.total_cmp(b)).expect("a world has a rank");
+        let least = waited[rank];
+        if !waited.iter().any(|&other| other > least) {
+            return writeln!(out, "\nStraggler: none.");
         }
+        let mean = time((waited.iter().sum::<f64>() - least) / (waited.len() - 1) as f64);
+        let least = time(least);
+        writeln!(out, "\nStraggler: rank {rank}. It waited {least}, and the others {mean} on average.")
     }
 }
 
 impl Rank {
-    fn time_held_up(&mut self) -> f64 {
-        self.held_up.sort_by(|a, b| a.0.total_cmp(&b.0));
+    /// The length of the union of the `blocked` intervals.
+    fn time_blocked(&self) -> f64 {
         let (mut total, mut reached) = (0.0, f64::MIN);
-        for &(start, end) in &self.held_up {
+        for &(start, end) in self.blocked.iter().sorted_by(|a, b| a.0.total_cmp(&b.0)) {
             total += (end - start.max(reached)).max(0.0);
             reached = reached.max(end);
         }
@@ -253,11 +241,11 @@ fn describe(event: &Event) -> String {
     if let Some(file) = event.args["source_file"].as_str() {
         words += &format!(" at {file}:{}", event.args["source_line"]);
     }
-    text(&words)
+    sanitize(&words)
 }
 
-/// Keeps what the trace says on one line, and away from the terminal's controls.
-fn text(raw: &str) -> String {
+/// Replaces control characters, so that text from a trace stays on one line and cannot steer the terminal.
+fn sanitize(raw: &str) -> String {
     raw.replace(char::is_control, " ")
 }
 
