@@ -33,7 +33,7 @@ fn measure(ctx: &Context, trace: &Path) -> iris::Result<()> {
     let (src, dst) = (ctx.arange::<f32>(ELEMENTS)?, ctx.zeros::<f32>(ELEMENTS)?);
     let put = || send::launch::<4096>(ctx, ELEMENTS / 4096, &src, &dst, ctx.next_rank());
     let mut puts = Vec::new();
-    // The background thread exports in both. In the second, the rank also waits for what is left.
+    // The background thread writes the file in both cases. In the second, the rank also waits for it to finish.
     for (name, launches, flushes) in [("export aside", 20, false), ("with the export", 200, true)] {
         let times = compare(ctx, trace, AnnotationLevel::Basic, || {
             (0..launches).try_for_each(|_| put())?;
@@ -44,7 +44,7 @@ fn measure(ctx: &Context, trace: &Path) -> iris::Result<()> {
         })?;
         puts.push((name, times.map(|time| time * 1e6 / f64::from(launches))));
     }
-    // Each program makes one event. The ring is drained by the barrier after the timing.
+    // Each program makes one event. The barrier after the timed part drains the ring of events.
     let [plain, probed] = compare(ctx, trace, AnnotationLevel::Detailed, || {
         send::launch::<16>(ctx, EVENTS, &src, &dst, ctx.next_rank())
     })?;
@@ -79,7 +79,7 @@ fn compare(
                 iris::log::start(&settings)?;
             }
             ctx.barrier()?;
-            // Once untimed, so that both ranks are awake and their caches warm.
+            // Run once untimed, so that both ranks are awake and their caches warm.
             work()?;
             let start = Instant::now();
             work()?;

@@ -1,5 +1,5 @@
-//! The instructions of a launch while the hooks are off, against a build in which they are compiled out. It needs
-//! valgrind, and fails if a limit is passed.
+//! Counts the instructions of a launch while its hooks are off, and in a build that compiles them out. It needs
+//! valgrind, and fails if a count exceeds its limit.
 //!
 //! `cargo bench --bench zero_cost`
 
@@ -14,11 +14,12 @@ use iris::prelude::*;
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 const LAUNCHES: u64 = 10_000;
-/// With the kernel, and the loop around the launch.
-const MOST_INSTRUCTIONS: u64 = 400;
-const MOST_EXTRA_INSTRUCTIONS: u64 = 15;
+/// The limit for one launch, including the kernel and the loop around the launch.
+const MAX_INSTRUCTIONS: u64 = 400;
+/// The limit for the hooks of one launch, while they are off.
+const MAX_EXTRA_INSTRUCTIONS: u64 = 15;
 
-/// Strings that only hooks hold, backwards so that this list does not put them in the program.
+/// Strings that only hooks contain. They are written backwards, so that this list does not add them to the binary.
 const HOOK_STRINGS: [&str; 7] = [
     "hcnual::siri",
     "evitcelloc::siri",
@@ -41,7 +42,7 @@ fn launch(ctx: &Context, src: &Buffer<f32>, dst: &Buffer<f32>, peer: Rank) -> ir
     send::launch::<16>(ctx, 1, src, dst, peer)
 }
 
-/// All that callgrind counts.
+/// Callgrind counts only the instructions inside this function.
 #[inline(never)]
 #[unsafe(no_mangle)]
 fn counted_launches(ctx: &Context, src: &Buffer<f32>, dst: &Buffer<f32>) -> iris::Result<()> {
@@ -80,12 +81,12 @@ fn main() -> Result<()> {
     if kept.len() != HOOK_STRINGS.len() || !left.is_empty() {
         return Err(format!("expected all strings, then none, but found {kept:?}, then {left:?}").into());
     }
-    if with > MOST_INSTRUCTIONS {
-        return Err(format!("a launch takes over {MOST_INSTRUCTIONS} instructions").into());
+    if with > MAX_INSTRUCTIONS {
+        return Err(format!("a launch takes over {MAX_INSTRUCTIONS} instructions").into());
     }
-    if with > without + MOST_EXTRA_INSTRUCTIONS {
+    if with > without + MAX_EXTRA_INSTRUCTIONS {
         return Err(
-            format!("hooks that are off cost over {MOST_EXTRA_INSTRUCTIONS} instructions a launch").into()
+            format!("hooks that are off cost over {MAX_EXTRA_INSTRUCTIONS} instructions a launch").into()
         );
     }
     Ok(())

@@ -8,7 +8,7 @@ use iris::prelude::*;
 
 const BLOCK: usize = 1024;
 
-/// Not a multiple of `BLOCK`. The last program's tile runs past the end, and those lanes are left out.
+/// This is not a multiple of `BLOCK`, so the last program's tile runs past the end. Those lanes are left out.
 const COUNT: usize = 10_000;
 
 #[iris_kernel]
@@ -35,6 +35,6 @@ fn main() -> iris::Result<()> {
     let expected: Vec<_> = (0..COUNT).map(|index| value(ctx.rank(), index) + value(peer, index)).collect();
     assert_eq!(sums.to_vec()?, expected);
     ctx.info(format_args!("read {COUNT} values from rank {peer}"));
-    // The rank before this one may still be reading.
+    // Wait before leaving, since the previous rank may still be reading this rank's buffer.
     ctx.barrier()
 }

@@ -19,7 +19,7 @@ const COLLECTED: usize = 1;
 #[iris_kernel]
 fn pass_on(message: View<u32>, inbox: Symmetric<u32>, signals: Signals) {
     put_signal(message.tile::<BLOCK>(0), inbox.tile::<BLOCK>(0), signals.at(DELIVERED), next_rank());
-    // A wait takes what it waited for, so the next launch finds no stale signal.
+    // A wait subtracts what it waited for from the signal, so the next launch finds no stale signal.
     wait(signals.at(DELIVERED), 1);
     store(message.tile::<BLOCK>(0), load(inbox.tile::<BLOCK>(0)) + 1);
 

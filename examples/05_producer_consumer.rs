@@ -21,7 +21,7 @@ fn square_and_send(input: View<i64>, squares: View<i64>, output: Symmetric<i64>,
             store(squares.tile::<BLOCK>(at), x * x);
             signal_add(ready.at(pair), 1, rank());
         } else {
-            // The signal counts, so a producer may run any number of tiles ahead.
+            // The signal is a counter, so a producer may run any number of tiles ahead.
             wait(ready.at(pair), 1);
             put(squares.tile::<BLOCK>(at), output.tile::<BLOCK>(at), next_rank());
         }
@@ -37,7 +37,7 @@ fn main() -> iris::Result<()> {
     let input = ctx.from_fn(COUNT, |index| value(ctx.rank(), index))?;
     let (squares, output, ready) = (ctx.empty::<i64>(COUNT)?, ctx.full(COUNT, -1)?, ctx.signals(PAIRS)?);
 
-    // In a plain grid a consumer could hold the place that its producer needs in order to start.
+    // The grid must be cooperative. In a plain grid, a waiting consumer could keep its producer from starting.
     square_and_send::launch(&ctx, Grid::cooperative(2 * PAIRS), &input, &squares, &output, &ready)?;
     ctx.barrier()?;
 

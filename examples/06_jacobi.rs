@@ -9,7 +9,7 @@
 
 use iris::prelude::*;
 
-/// A strip's own rows. With its halos it has two more.
+/// The rows of a strip, not counting its two halo rows.
 const ROWS: usize = 10;
 const COLS: usize = 100;
 const TILE_ROWS: usize = 4;
@@ -21,7 +21,7 @@ const SWEEPS: usize = 20;
 fn sweep(old: Matrix<f32>, new: SymmetricMatrix<f32>) {
     let (down, across, _) = program_ids();
     let (row, col) = (1 + down * TILE_ROWS, 1 + across * TILE_COLS);
-    // `below` and `right` are dead past the last inner row and column, and so then is the mean.
+    // `below` and `right` are dead past the last inner row and column, so the mean is dead there too.
     let above = load(old.tile::<TILE_ROWS, TILE_COLS>(row - 1, col));
     let below = load(old.tile(row + 1, col));
     let left = load(old.tile(row, col - 1));
@@ -52,7 +52,7 @@ fn main() -> iris::Result<()> {
     let grid = [ROWS.div_ceil(TILE_ROWS), (COLS - 2).div_ceil(TILE_COLS)];
     for _ in 0..SWEEPS {
         sweep::launch(&ctx, grid, &old, &new)?;
-        // The halos have arrived, and the neighbours have done with the ones that the next sweep overwrites.
+        // After this, the new halos have arrived, and no neighbour still reads those that the next sweep overwrites.
         ctx.default_stream().barrier()?;
         (old, new) = (new, old);
     }

@@ -1,6 +1,6 @@
 //! An all-reduce fused with RMSNorm, as after a row-parallel layer of a transformer.
 //!
-//! Each rank holds a partial sum of every token's activations. Apart, the all-reduce would write all tokens and each
+//! Each rank holds a partial sum of every token's activations. Unfused, the all-reduce would write all tokens and each
 //! rank would then read and normalise them all. Fused, a token is summed, normalised and written once, by one rank.
 //!
 //! ```sh
@@ -56,7 +56,7 @@ fn main() -> iris::Result<()> {
         let mean_square = (0..HIDDEN).map(|column| total(column).powi(2)).sum::<f32>() / HIDDEN as f32;
         for (column, found) in row.iter().enumerate() {
             let expected = total(column) / (mean_square + EPSILON).sqrt() * weight(column).to_f32();
-            // One rounding to bf16, which has eight bits.
+            // Allow for one rounding to bf16, which has 8 bits of precision.
             assert!((found.to_f32() - expected).abs() <= expected.abs() / 250.0, "{found} for {expected}");
         }
     }

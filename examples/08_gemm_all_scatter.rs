@@ -1,5 +1,5 @@
-//! A matrix product whose columns are shared among the ranks, and which every rank ends up with in full, three ways:
-//! one step after the other, fused, and with producer and consumer programs. The autotuner picks the fused tile.
+//! Each rank computes some columns of a matrix product, and sends them to every rank. It does so in three ways: in two
+//! steps, fused, and with producer and consumer programs. The autotuner picks the tile size of the fused kernel.
 //!
 //! ```sh
 //! cargo build --bins --examples && target/debug/iris run -n 4 target/debug/examples/08_gemm_all_scatter
@@ -106,7 +106,7 @@ fn main() -> Result<()> {
     let sum = |i: usize| (0..DEPTH).map(|k| element(0, i / cols, k) * element(1, k, i % cols)).sum();
     let expected: Vec<f32> = (0..ROWS * cols).map(sum).collect();
 
-    // Each way gets this rank's columns of a fresh C. On a peer, they name the same columns of that peer's C.
+    // Each way gets this rank's columns of a fresh C. After `.on(peer)`, that view is the same columns of the peer's C.
     let check = |name: &str, way: &dyn Fn(&Buffer<f32>) -> Result<()>| -> Result<()> {
         let c = ctx.full([ROWS, cols], f32::NAN)?;
         way(&c.block(.., first..first + COLS_PER_RANK)?)?;

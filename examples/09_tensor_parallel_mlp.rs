@@ -29,7 +29,7 @@ fn add_residual(y: View<f32>, x: View<bf16>) {
     store(y.tile(at), load(y.tile::<BLOCK>(at)) + load(x.tile::<BLOCK>(at)).cast::<f32>());
 }
 
-/// The layer's inputs, which any rank can work out any element of.
+/// The layer's inputs. Any rank can compute any element of them.
 #[derive(Clone, Copy)]
 enum Input {
     X,
@@ -49,7 +49,7 @@ impl Input {
         )
     }
 
-    /// Its `rows` by `cols` elements from `top` and `left` on.
+    /// The block of `rows` by `cols` elements that starts at row `top` and column `left`.
     fn block(
         self,
         ctx: &Context,
@@ -78,7 +78,7 @@ fn reference(token: usize, hidden: usize) -> impl Iterator<Item = f64> {
 fn main() -> iris::Result<()> {
     let ctx = iris::init()?;
     let (group, workspace) = (ctx.world_group()?, MatmulWorkspace::new(&ctx)?);
-    // The ranks need not divide the tokens: the last ones' spare rows are left alone.
+    // The tokens need not divide evenly among the ranks. The last ranks then have spare rows, which stay untouched.
     let (tokens, rows) = (group.share(TOKENS), TOKENS.div_ceil(group.size()));
     let first_unit = group.index() * HIDDEN_PER_RANK;
 

@@ -1,6 +1,6 @@
 //! A mixture-of-experts layer: each token goes to its expert's rank, is transformed there, and comes back.
 //!
-//! Ranks have different numbers of tokens and experts get different numbers. No count goes through the host:
+//! Ranks have different numbers of tokens, and so do experts. No count goes through the host:
 //! a token claims its place with a remote atomic. Where the host knows the counts, `all_to_all_v` serves too.
 //!
 //! ```sh
@@ -31,7 +31,7 @@ fn dispatch(
 ) {
     let token = program_id();
     let (owner, local) = (owner_of(experts[token]), experts[token] % EXPERTS_PER_RANK);
-    // The count only hands out rows. The barrier after this launch publishes them.
+    // The counter only hands out rows. It is the barrier after this launch that makes their data visible.
     let slot = atomic(counts.on(owner).at(local)).ordering(Relaxed).fetch_add(1);
     let row = local * (inbox.rows() / EXPERTS_PER_RANK) + slot;
     put(tokens.row(token).tile::<BLOCK>(0), inbox.row(row).tile::<BLOCK>(0), owner);
@@ -72,7 +72,7 @@ fn main() -> iris::Result<()> {
     let activation = |index: usize| (ctx.rank().index() * MOST_TOKENS * HIDDEN + index) as f32;
     let weight = |expert: usize, column: usize| (expert + 2) as f32 + column as f32 / 128.0;
 
-    // A buffer has one shape on all ranks, so each has room for the most tokens and uses the first of them.
+    // A buffer has one shape on all ranks, so each allocates for the largest count and uses only its first rows.
     let tokens = ctx.from_fn([MOST_TOKENS, HIDDEN], activation)?;
     let (experts, rows) = (ctx.zeros::<usize>(MOST_TOKENS)?, ctx.zeros::<usize>(MOST_TOKENS)?);
     experts.slice(..chosen.len())?.copy_from_slice(&chosen)?;

@@ -1,4 +1,4 @@
-//! Clears an inbox on the host, and has the rank before put into it. With `--forget-barrier` the two race.
+//! Clears an inbox on the host, and has the previous rank put into it. With `--forget-barrier` the two race.
 //!
 //! ```sh
 //! cargo build --bins --example race

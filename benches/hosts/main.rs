@@ -1,4 +1,5 @@
-//! Iris's all-reduce between hosts beside plain MPI's, in turns, in the same processes: time, and bytes on the link.
+//! Compares Iris's all-reduce between hosts with plain MPI's, by time and by bytes on the link. The two take turns in
+//! the same processes.
 //!
 //! ```sh
 //! cargo bench --features mpi --bench hosts [-- --layouts 1+1,2+2 --sizes 8,16M --rate 10gbit]
@@ -38,7 +39,7 @@ struct Args {
     /// How many samples of each library to take, in turns
     #[arg(long, default_value_t = 21, value_parser = clap::value_parser!(u32).range(1..))]
     pairs: u32,
-    /// Limit what each host sends, as `tc` writes it: 1gbit
+    /// Limit what each host sends, in the syntax of `tc`, such as 1gbit
     #[arg(long)]
     rate: Option<String>,
     /// Deal the ranks out to the hosts in turn
@@ -102,7 +103,8 @@ fn run_rank(args: &Args) -> Result<()> {
     Ok(ctx.barrier()?)
 }
 
-/// Hosts that are namespaces share the cores, and mpirun would put each one's first rank on the same.
+/// Gives each rank a core in turn. Hosts that are namespaces share the cores, so mpirun would put the first ranks of all
+/// hosts on the same core.
 fn pin_to_core(rank: usize) -> Result<()> {
     let allowed = sched_getaffinity(None)?;
     let cores = Vec::from_iter((0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)));
@@ -121,7 +123,7 @@ struct Bench<'a> {
 type Call<'a> = &'a mut dyn FnMut() -> iris::Result<()>;
 
 impl Bench<'_> {
-    /// Measures both on one size, and checks that they have the same result.
+    /// Measures both libraries on one size, and checks that they give the same result.
     fn compare(&self, count: usize) -> Result<String> {
         // Small whole numbers, so that any order of adding gives the same sum.
         let plain_src =
@@ -161,8 +163,8 @@ impl Bench<'_> {
         ))
     }
 
-    /// The seconds of one round, on the slowest rank. One that is not timed comes first: the other library has had the
-    /// caches.
+    /// The seconds of one round, on the slowest rank. An untimed round comes first, to refill the caches after the
+    /// other library's turn.
     fn time(&self, call: Call, rounds: u32) -> Result<f64> {
         call()?;
         self.ctx.barrier()?;
@@ -172,7 +174,7 @@ impl Bench<'_> {
         Ok(slowest.as_secs_f64() / f64::from(rounds))
     }
 
-    /// The bytes of one round on the link, with TCP's own, from the host that sends most.
+    /// The bytes that the busiest host sends in one round, including TCP's own.
     fn sent(&self, call: Call, rounds: u32) -> Result<u64> {
         let read_when_quiet = || -> Result<u64> {
             self.ctx.barrier()?;

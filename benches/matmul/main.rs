@@ -4,7 +4,7 @@
 //! cargo bench --bench matmul [-- alone|fused]
 //! ```
 //!
-//! Rivals take turns in the same processes, on the same memory, and must give the same result.
+//! The implementations take turns in the same processes, on the same memory, and must give the same result.
 
 #[allow(dead_code, reason = "the benchmark of collectives uses the rest")]
 #[path = "../mpi/open_mpi.rs"]
@@ -24,16 +24,16 @@ use iris::prelude::*;
 use iris::{DeviceKind, Settings};
 use open_mpi::{Collective, Mpi, mpirun};
 use openblas::OpenBlas;
-use timing::{Pair, Timer};
+use timing::{Comparison, Timer};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 const RANKS: usize = 2;
 
-/// Close rivals take many pairs to tell apart.
-const CLOSE_PAIRS: u32 = 21;
+/// Implementations of nearly equal speed need more pairs of samples to tell apart.
+const MIN_PAIRS_IF_CLOSE: u32 = 21;
 
-/// Each library's idle threads spin for a while, which would slow the other's.
+/// The pause before each sample. A library's idle threads spin for a while, which would slow the other library.
 const COOL_DOWN: Duration = Duration::from_millis(150);
 
 fn main() -> Result<()> {
@@ -69,7 +69,7 @@ fn alone() -> Result<()> {
     for threads in [1].into_iter().chain((cores > 1).then_some(cores)) {
         let (ctx, blas) = start(threads)?;
         let mut timer = Timer::new(&ctx)?;
-        timer.least_pairs = CLOSE_PAIRS;
+        timer.min_pairs = MIN_PAIRS_IF_CLOSE;
         for side in [1024, 2048] {
             let (a, b, out) =
                 (random(&ctx, [side; 2], 1)?, random(&ctx, [side; 2], 2)?, ctx.zeros([side; 2])?);
@@ -78,21 +78,22 @@ fn alone() -> Result<()> {
             require_same(&out, &in_blas, &in_iris)?;
             let rested = |rounds, call: &dyn Fn()| {
                 thread::sleep(COOL_DOWN);
-                timer.all(rounds, call)
+                timer.time_together(rounds, call)
             };
-            let pair = timer.race(&|rounds| rested(rounds, &in_blas), &|rounds| rested(rounds, &in_iris))?;
-            let [theirs, ours] = pair.seconds.map(|seconds| 2e-9 * (side as f64).powi(3) / seconds);
-            println!("{threads:7}  {:16} {theirs:19.1} {ours:15.1}  {}", name([side; 3]), ratio(&pair));
+            let result =
+                timer.compare(&|rounds| rested(rounds, &in_blas), &|rounds| rested(rounds, &in_iris))?;
+            let [theirs, ours] = result.seconds.map(|seconds| 2e-9 * (side as f64).powi(3) / seconds);
+            println!("{threads:7}  {:16} {theirs:19.1} {ours:15.1}  {}", name([side; 3]), ratio(&result));
         }
     }
     Ok(())
 }
 
-/// A shape is the product that each rank computes.
+/// Times the fused products. Each shape is that of the product which one rank computes.
 fn fused() -> Result<()> {
     let (ctx, blas) = start(1)?;
     let (mpi, timer, mut close_timer) = (Mpi::start(RANKS)?, Timer::new(&ctx)?, Timer::new(&ctx)?);
-    close_timer.least_pairs = CLOSE_PAIRS;
+    close_timer.min_pairs = MIN_PAIRS_IF_CLOSE;
     let (group, workspace, own) = (ctx.world_group()?, MatmulWorkspace::new(&ctx)?, ctx.rank().index());
     if own == 0 {
         println!(
@@ -116,17 +117,20 @@ fn fused() -> Result<()> {
                 let (fused, apart) = (|| fused().expect("the sizes fit"), || apart().expect("the sizes fit"));
                 require_same(out, peers, &fused)?;
                 require_same(out, &apart, &fused)?;
-                let against = |timer: &Timer, rival: &dyn Fn()| {
-                    timer.race(&|rounds| timer.all(rounds, rival), &|rounds| timer.all(rounds, fused))
+                let against = |timer: &Timer, baseline: &dyn Fn()| {
+                    timer.compare(&|rounds| timer.time_together(rounds, baseline), &|rounds| {
+                        timer.time_together(rounds, fused)
+                    })
                 };
-                let pairs = [against(&close_timer, &apart)?, against(&timer, peers)?];
-                let [apart, peers] =
-                    pairs.each_ref().map(|pair| format!("{:11.1}  {}", pair.seconds[0] * 1e3, ratio(pair)));
+                let results = [against(&close_timer, &apart)?, against(&timer, peers)?];
+                let [apart, peers] = results
+                    .each_ref()
+                    .map(|result| format!("{:11.1}  {}", result.seconds[0] * 1e3, ratio(result)));
                 if own == 0 {
                     println!(
                         "{operation:22} {:15} {:6.1} {apart} {peers}",
                         name(shape),
-                        pairs[0].seconds[1] * 1e3
+                        results[0].seconds[1] * 1e3
                     );
                 }
                 Ok(())
@@ -199,9 +203,9 @@ fn cells(buffer: &Buffer<f32>) -> &[Cell<f32>] {
 }
 
 fn require_same(out: &Buffer<f32>, first: &dyn Fn(), second: &dyn Fn()) -> Result<()> {
-    // Bytes, because an unoptimised build would spend minutes on the elements.
+    // Compare bytes, because an unoptimised build would take minutes to compare the elements.
     let (start, length) = (cells(out).as_ptr() as *mut u8, size_of_val(cells(out)));
-    // SAFETY: as in `cells`. All ones is a NaN.
+    // SAFETY: as in `cells`. An `f32` with every bit set is a NaN.
     let result = |call: &dyn Fn()| unsafe {
         start.write_bytes(u8::MAX, length);
         call();
@@ -218,6 +222,6 @@ fn name([m, n, k]: [usize; 3]) -> String {
     format!("{m}x{n}x{k}")
 }
 
-fn ratio(Pair { ratios: [low, median, high], .. }: &Pair) -> String {
+fn ratio(Comparison { ratios: [low, median, high], .. }: &Comparison) -> String {
     format!("{median:5.2} ({low:.2} to {high:.2})")
 }

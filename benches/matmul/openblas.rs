@@ -23,7 +23,7 @@ pub struct OpenBlas {
 }
 
 impl OpenBlas {
-    /// Fails if the library has not recognised the processor, and so would run a slower kernel than it has.
+    /// Opens the library. Fails if it does not recognise the processor, since it would then not run its fastest kernel.
     pub fn open(threads: usize) -> Result<Self> {
         // SAFETY: the library's initialisers only detect the processor and start its threads, and the two
         // signatures are those of cblas.h.
@@ -47,7 +47,7 @@ impl OpenBlas {
         Ok(blas)
     }
 
-    /// Its version and the kernel that it chose.
+    /// The library's version, and the kernel that it chose.
     pub fn describe(&self) -> Result<String> {
         self.text("openblas_get_config")
     }

@@ -19,7 +19,7 @@ use iris::settings::parse_size;
 use iris::{DeviceKind, Settings};
 use open_mpi::{Collective, Mpi, mpirun};
 use serde_json::json;
-use timing::{Pair, Timer};
+use timing::{Comparison, Timer};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -57,7 +57,7 @@ enum Mode {
     Unchanged,
     /// Symmetric buffers, with the inputs written anew before each round
     Rewritten,
-    /// Iris takes the very vectors that Open MPI does, unchanged
+    /// Iris gets the same vectors as Open MPI, with the same inputs in every round
     Ordinary,
 }
 
@@ -85,9 +85,9 @@ fn main() -> Result<ExitCode> {
         for &operation in &args.ops {
             for &size in &args.sizes {
                 let count = (size / size_of::<f32>()).max(1).next_multiple_of(ctx.world_size());
-                let pair = compare(&ctx, &group, &mpi, &timer, operation.collective(), count, mode)?;
+                let result = compare(&ctx, &group, &mpi, &timer, operation.collective(), count, mode)?;
                 if prints {
-                    print(&args, (mode, operation, count * size_of::<f32>()), pair);
+                    print(&args, (mode, operation, count * size_of::<f32>()), result);
                 }
             }
         }
@@ -97,7 +97,7 @@ fn main() -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Times both on one size, and checks that they then have the same result.
+/// Times both libraries on one size, and then checks that they give the same result.
 fn compare(
     ctx: &Context,
     group: &Group,
@@ -106,7 +106,7 @@ fn compare(
     collective: Collective,
     count: usize,
     mode: Mode,
-) -> Result<Pair> {
+) -> Result<Comparison> {
     let lengths = collective.lengths(count, ctx.world_size());
     let vectors = lengths.map(|len| vec![Cell::new(-1.0_f32); len]);
     let symmetric = [ctx.full(lengths[0], -1.0_f32)?, ctx.full(lengths[1], -1.0)?];
@@ -114,7 +114,7 @@ fn compare(
     // buffers only while that rank is in a call too.
     let in_heap =
         symmetric.each_ref().map(|data| unsafe { slice::from_raw_parts(data.as_ptr().cast(), data.len()) });
-    // SAFETY: the vectors are cells, and outlive these.
+    // SAFETY: the vectors hold cells, so Iris may write them, and they outlive the foreign buffers.
     let ordinary =
         vectors.each_ref().map(|data| unsafe { ctx.foreign(data.as_ptr() as *mut f32, data.len()) });
     let [iris_src, iris_dst] = if mode == Mode::Ordinary { [&vectors[0][..], &vectors[1]] } else { in_heap };
@@ -134,12 +134,14 @@ fn compare(
     };
     write(&vectors[0], 0);
     write(iris_src, 0);
-    let pair = match mode {
-        Mode::Rewritten => timer
-            .race(&|rounds| timer.each(rounds, |round| write(&vectors[0], round), &in_mpi), &|rounds| {
-                timer.each(rounds, |round| write(iris_src, round), in_iris)
-            })?,
-        _ => timer.race(&|rounds| timer.all(rounds, &in_mpi), &|rounds| timer.all(rounds, in_iris))?,
+    let result = match mode {
+        Mode::Rewritten => timer.compare(
+            &|rounds| timer.time_each(rounds, |round| write(&vectors[0], round), &in_mpi),
+            &|rounds| timer.time_each(rounds, |round| write(iris_src, round), in_iris),
+        )?,
+        _ => timer.compare(&|rounds| timer.time_together(rounds, &in_mpi), &|rounds| {
+            timer.time_together(rounds, in_iris)
+        })?,
     };
 
     write(&vectors[0], 777);
@@ -152,12 +154,12 @@ fn compare(
     if iris_dst != expected {
         return Err(format!("{collective:?} of {count} elements differs from Open MPI's").into());
     }
-    Ok(pair)
+    Ok(result)
 }
 
-fn print(args: &Args, (mode, operation, bytes): (Mode, Operation, usize), pair: Pair) {
+fn print(args: &Args, (mode, operation, bytes): (Mode, Operation, usize), result: Comparison) {
     let (mode, op) = (name_of(mode), name_of(operation));
-    let Pair { seconds, ratios: [low, ratio, high], barrier } = pair;
+    let Comparison { seconds, ratios: [low, ratio, high], barrier } = result;
     let ([mpi_us, iris_us], barrier_us) = (seconds.map(|seconds| seconds * 1e6), barrier * 1e6);
     if args.json {
         let row = json!({

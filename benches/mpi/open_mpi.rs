@@ -39,7 +39,7 @@ impl Collective {
         }
     }
 
-    /// The same call in Iris.
+    /// Makes this call in Iris.
     #[inline]
     pub fn in_iris(
         self,
@@ -81,7 +81,7 @@ type Reduction = unsafe extern "C" fn(Data, Data, c_int, Handle, Handle, Handle)
 type Exchange = unsafe extern "C" fn(Data, c_int, Handle, Data, c_int, Handle, Handle) -> c_int;
 
 impl Mpi {
-    /// Joins the job of `ranks` that `mpirun` started. At most once in a process.
+    /// Joins the job of `ranks` that `mpirun` started. Call it at most once in a process.
     pub fn start(ranks: usize) -> Result<Self, libloading::Error> {
         // SAFETY: these are the types that mpi.h declares for Open MPI 3 to 5, whose library has this name.
         unsafe {
@@ -102,14 +102,14 @@ impl Mpi {
         }
     }
 
-    /// `sum`, `prod`, `min` or `max`.
+    /// The reduction called `name`: `sum`, `prod`, `min` or `max`.
     pub fn op(&self, name: &str) -> Result<Op, libloading::Error> {
         // SAFETY: only the variable's address is taken.
         Ok(Op(*unsafe { self.library.get(format!("ompi_mpi_op_{name}").as_str()) }?))
     }
 
-    /// Checks the slices, which must have the [`Collective::lengths`], and gives what makes the bare call on them. A
-    /// broadcast's root must have its data in `dst`.
+    /// Checks the slices, which must have the [`Collective::lengths`], and returns a closure that makes only the MPI
+    /// call. A broadcast's root must have its data in `dst`.
     pub fn call<'a>(
         &'a self,
         collective: Collective,
