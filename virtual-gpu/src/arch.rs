@@ -3,7 +3,7 @@
 use crate::Kernel;
 use crate::ptx::WARP_SIZE;
 
-/// Few, so that a grid soon outgrows the card.
+/// The virtual card has few multiprocessors, so that even a small grid does not fit at once.
 pub const MULTIPROCESSORS: u32 = 16;
 
 pub const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
@@ -11,7 +11,7 @@ pub const MAX_BLOCK_THREADS: u32 = 1024;
 pub const MAX_THREAD_REGISTERS: u32 = 255;
 pub const MULTIPROCESSOR_REGISTERS: u32 = 65_536;
 
-/// What a block may use unless its function has asked for more.
+/// The shared memory that a block may use unless its function has asked for more.
 pub const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
 
 /// The driver keeps this much of each block's shared memory.
@@ -24,7 +24,7 @@ pub struct Arch {
     multiprocessor: Resources,
 }
 
-/// What a multiprocessor has, or what a block takes of it.
+/// The resources that a multiprocessor has, or that one block takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Resources {
     blocks: u32,
@@ -73,7 +73,7 @@ impl Arch {
 }
 
 impl Resources {
-    /// What one block takes. Threads are given out by the warp, and a thread's registers by eights.
+    /// The resources that one block takes. Threads are allocated in whole warps, and registers in multiples of eight.
     pub fn of_block(kernel: &Kernel, threads: u32, dynamic_shared_bytes: u32) -> Self {
         let threads = threads.next_multiple_of(WARP_SIZE as u32);
         Self {

@@ -1,7 +1,7 @@
 //! A virtual NVIDIA GPU for tests: an interpreter of PTX, behind the driver's interface.
 //!
-//! It knows only the PTX text and NVIDIA's PTX ISA, and shares no code with Iris. Wherever the ISA leaves a choice,
-//! it takes the one most likely to break a kernel. docs/virtual-gpu.md lists those choices.
+//! It knows only the PTX text and NVIDIA's PTX ISA, and shares no code with Iris. Wherever the ISA allows several
+//! behaviours, it picks the one most likely to break a wrong kernel. docs/virtual-gpu.md lists those choices.
 //!
 //! Built as a shared library, it stands in for libcuda. As a Rust library it runs PTX directly:
 //!
@@ -42,7 +42,7 @@ pub enum Error {
     /// The text is not PTX, or has something that the interpreter does not know.
     #[error("line {line} of the PTX: {problem}")]
     Ptx {
-        /// Counted from 1.
+        /// The line, counted from 1.
         line: u32,
         /// What is wrong there.
         problem: String,

@@ -1,7 +1,8 @@
 //! Devices, contexts and errors.
 //!
-//! A call names a GPU by its ordinal, which is its place among those that the process sees. The rest of this crate uses
-//! its number in the machine. These variables, after `VIRTUAL_GPU_`, decide what the process sees:
+//! A call names a GPU by its ordinal, which is its place among the GPUs that the process sees. The rest of this crate
+//! uses the GPU's number in the machine. These variables, whose names start with `VIRTUAL_GPU_`, decide what the
+//! process sees:
 //!
 //! | Name | Meaning |
 //! |---|---|
@@ -12,7 +13,7 @@
 use std::ffi::{CStr, c_char, c_int};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::{BOUND, NO_DEVICE, OUT_OF_MEMORY, bound, setting, settings, state};
+use super::{CURRENT_GPU, NO_DEVICE, OUT_OF_MEMORY, current_gpu, setting, settings, state};
 use crate::arch::MULTIPROCESSORS;
 
 const FIRST_CONTEXT: usize = 0xc000;
@@ -41,7 +42,7 @@ fn count() -> Result<c_int, u32> {
 
 /// The machine's number for the GPU with this ordinal.
 pub fn gpu_at(ordinal: c_int) -> c_int {
-    exists(ordinal);
+    require_gpu(ordinal);
     only_visible().unwrap_or(ordinal)
 }
 
@@ -60,7 +61,7 @@ fn gpu_of_context(context: usize) -> c_int {
     gpu
 }
 
-fn exists(gpu: c_int) {
+fn require_gpu(gpu: c_int) {
     require!(INITIALISED.load(Relaxed), "the driver is not initialised");
     require!((0..count().unwrap_or(0)).contains(&gpu), "there is no GPU {gpu}");
 }
@@ -75,9 +76,9 @@ unsafe fn put_text(to: *mut u8, room: c_int, text: &str) {
     unsafe { to.copy_from(format!("{text}\0").as_ptr(), text.len() + 1) };
 }
 
-fn enable_peer(peer: c_int) -> super::Outcome {
-    require!(peer != bound() && can_reach(bound(), peer), "GPU {peer} is not a peer");
-    if state().memory.enabled_peers.insert((bound(), peer)) { Ok(()) } else { Err(704) }
+fn enable_peer(peer: c_int) -> super::DriverResult {
+    require!(peer != current_gpu() && can_reach(current_gpu(), peer), "GPU {peer} is not a peer");
+    if state().memory.enabled_peers.insert((current_gpu(), peer)) { Ok(()) } else { Err(704) }
 }
 
 #[unsafe(no_mangle)]
@@ -114,24 +115,24 @@ export! {
     }
     cuDriverGetVersion(version: *mut c_int) { *version = setting("VERSION", 12_080) }
     hipRuntimeGetVersion(version: *mut c_int) { *version = setting("VERSION", 70_125_424) }
-    cuDeviceGetCount(out: *mut c_int) { exists(0); *out = count()? }
+    cuDeviceGetCount(out: *mut c_int) { require_gpu(0); *out = count()? }
     hipGetDeviceCount(out: *mut c_int) { *out = count()?; INITIALISED.store(true, Relaxed) }
-    cuDeviceGet(out: *mut c_int, gpu: c_int) { exists(gpu); *out = gpu }
-    cuDeviceGetName(name: *mut u8, room: c_int, gpu: c_int) { exists(gpu); put_text(name, room, "Virtual GPU") }
+    cuDeviceGet(out: *mut c_int, gpu: c_int) { require_gpu(gpu); *out = gpu }
+    cuDeviceGetName(name: *mut u8, room: c_int, gpu: c_int) { require_gpu(gpu); put_text(name, room, "Virtual GPU") }
     cuDeviceGetUuid | cuDeviceGetUuid_v2(uuid: *mut [u8; 16], gpu: c_int) { *uuid = [7 + gpu_at(gpu) as u8; 16] }
     // Some of AMD's cards have no UUID of their own.
-    hipDeviceGetUuid(uuid: *mut [u8; 16], gpu: c_int) { exists(gpu); *uuid = [7; 16] }
+    hipDeviceGetUuid(uuid: *mut [u8; 16], gpu: c_int) { require_gpu(gpu); *uuid = [7; 16] }
     cuDeviceGetPCIBusId | hipDeviceGetPCIBusId(id: *mut u8, room: c_int, gpu: c_int) {
         put_text(id, room, &pci_address(gpu_at(gpu)));
     }
     hipGetDevicePropertiesR0600(properties: *mut u8, gpu: c_int) {
-        exists(gpu);
+        require_gpu(gpu);
         properties.write_bytes(0xff, 1472);
         put_text(properties, 256, "Virtual GPU");
         put_text(properties.add(1160), 256, &format!("gfx{}:sramecc+:xnack-", setting("CAPABILITY", 942)));
     }
     cuDeviceGetAttribute(value: *mut c_int, attribute: u32, gpu: c_int) {
-        exists(gpu);
+        require_gpu(gpu);
         *value = match attribute {
             16 => MULTIPROCESSORS as c_int,
             75 => setting("CAPABILITY", 90) / 10,
@@ -142,7 +143,7 @@ export! {
         };
     }
     hipDeviceGetAttribute(value: *mut c_int, attribute: u32, gpu: c_int) {
-        exists(gpu);
+        require_gpu(gpu);
         *value = match attribute {
             10 => 1,
             63 => MULTIPROCESSORS as c_int,
@@ -154,18 +155,18 @@ export! {
     }
 
     cuDevicePrimaryCtxRetain(context: *mut usize, gpu: c_int) { *context = primary_context(gpu_at(gpu)) }
-    cuDevicePrimaryCtxRelease_v2(gpu: c_int) { exists(gpu) }
-    cuCtxGetCurrent(context: *mut usize) { *context = BOUND.get().map_or(0, primary_context) }
-    cuCtxSetCurrent(context: usize) { BOUND.set(Some(gpu_of_context(context))) }
-    cuCtxGetDevice(ordinal: *mut c_int) { *ordinal = only_visible().map_or(bound(), |_| 0) }
-    hipSetDevice(gpu: c_int) { BOUND.set(Some(gpu_at(gpu))) }
+    cuDevicePrimaryCtxRelease_v2(gpu: c_int) { require_gpu(gpu) }
+    cuCtxGetCurrent(context: *mut usize) { *context = CURRENT_GPU.get().map_or(0, primary_context) }
+    cuCtxSetCurrent(context: usize) { CURRENT_GPU.set(Some(gpu_of_context(context))) }
+    cuCtxGetDevice(ordinal: *mut c_int) { *ordinal = only_visible().map_or(current_gpu(), |_| 0) }
+    hipSetDevice(gpu: c_int) { CURRENT_GPU.set(Some(gpu_at(gpu))) }
 
     cuDeviceCanAccessPeer | hipDeviceCanAccessPeer(can: *mut c_int, gpu: c_int, peer: c_int) {
-        [gpu, peer].into_iter().for_each(exists);
+        [gpu, peer].into_iter().for_each(require_gpu);
         *can = (gpu != peer && can_reach(gpu, peer)).into();
     }
     cuDeviceGetP2PAttribute | hipDeviceGetP2PAttribute(value: *mut c_int, attribute: u32, gpu: c_int, peer: c_int) {
-        [gpu, peer].into_iter().for_each(exists);
+        [gpu, peer].into_iter().for_each(require_gpu);
         require!(gpu != peer, "a GPU has no link to itself");
         require!(attribute == if super::is_hip() { 2 } else { 3 }, "only native atomics are known");
         *value = setting("ATOMICS", 1);

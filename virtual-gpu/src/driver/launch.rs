@@ -2,19 +2,19 @@
 
 use std::ffi::c_int;
 
-use super::acted::{self, Acted};
+use super::mock_kernel::{self, MockKernel};
 use super::module::{Code, Function};
 use super::queue::{Work, context};
-use super::{State, settings, state};
+use super::{DriverState, settings, state};
 use crate::Launch;
 use crate::arch::{MAX_GRID, MULTIPROCESSORS, Resources};
 use crate::machine::Grid;
 
-/// The occupancy of every AMD kernel, since their code is not read.
+/// The occupancy of every AMD kernel. It is a constant, because AMD's code is not parsed.
 const AMD_BLOCKS_PER_MULTIPROCESSOR: u32 = 4;
 
 /// The arguments that every kind of launch has.
-struct Request {
+struct LaunchRequest {
     function: usize,
     grid: [u32; 3],
     block: [u32; 3],
@@ -24,7 +24,7 @@ struct Request {
     parameters: *const *const u8,
 }
 
-impl Request {
+impl LaunchRequest {
     /// Copies the arguments, which have these sizes.
     unsafe fn arguments(&self, sizes: impl Iterator<Item = usize>) -> Vec<u64> {
         let mut words = Vec::new();
@@ -42,7 +42,7 @@ impl Request {
 
     unsafe fn submit(&self, is_cooperative: bool) {
         let (&Self { grid, block, shared_bytes, .. }, mut state) = (self, state());
-        let State { modules, memory, .. } = &mut *state;
+        let DriverState { modules, memory, .. } = &mut *state;
         let Function { code, max_dynamic_shared_bytes, .. } = modules.function(self.function);
         require!(
             shared_bytes <= *max_dynamic_shared_bytes,
@@ -59,21 +59,23 @@ impl Request {
                 let (launch, arch) = (Launch { grid, block, shared_bytes, arguments }, settings::arch());
                 let grid = Grid::new(kernel.clone(), launch, arch).map(|grid| Grid { context, ..grid });
                 let grid = if is_cooperative { grid.and_then(|grid| grid.cooperative(arch)) } else { grid };
-                Work::kernel(grid.unwrap_or_else(|error| super::broken(format_args!("{error}"))))
+                Work::kernel(grid.unwrap_or_else(|error| super::refuse(format_args!("{error}"))))
             }
             Code::Amd(entry) => {
                 require!(
-                    grid.iter().zip(MAX_GRID).all(|(size, most)| (1..=most).contains(size)),
+                    grid.iter().zip(MAX_GRID).all(|(size, max)| (1..=max).contains(size)),
                     "bad grid {grid:?}"
                 );
                 require!(grid[0].checked_mul(block[0]).is_some(), "the grid has 2^32 threads");
                 let fits = || grid.iter().product::<u32>() <= AMD_BLOCKS_PER_MULTIPROCESSOR * MULTIPROCESSORS;
                 require!(!is_cooperative || fits(), "the blocks do not fit at once");
                 // SAFETY: as above.
-                Work::Acted(Acted::new(entry, unsafe { self.arguments(acted::parameter_sizes(entry)) }))
+                Work::MockKernel(MockKernel::new(entry, unsafe {
+                    self.arguments(mock_kernel::parameter_sizes(entry))
+                }))
             }
         };
-        // The driver grows the context's local memory for a kernel that needs more, once no other kernel runs.
+        // If the kernel needs more local memory, a real driver first waits for all other kernels, and then grows it.
         let local_bytes = code.local_bytes();
         if local_bytes > *state.queues.contexts.stack_bytes() {
             state.require_no_waiting_kernel();
@@ -100,12 +102,14 @@ export! {
         parameters: *const *const u8, extra: usize
     ) {
         require!(extra == 0, "parameters are given twice");
-        Request { function, grid: [x, y, z], block: [bx, by, bz], shared_bytes, stream, parameters }.submit(false);
+        let (grid, block) = ([x, y, z], [bx, by, bz]);
+        LaunchRequest { function, grid, block, shared_bytes, stream, parameters }.submit(false);
     }
     cuLaunchCooperativeKernel | hipModuleLaunchCooperativeKernel(
         function: usize, x: u32, y: u32, z: u32, bx: u32, by: u32, bz: u32, shared_bytes: u32, stream: usize,
         parameters: *const *const u8
     ) {
-        Request { function, grid: [x, y, z], block: [bx, by, bz], shared_bytes, stream, parameters }.submit(true);
+        let (grid, block) = ([x, y, z], [bx, by, bz]);
+        LaunchRequest { function, grid, block, shared_bytes, stream, parameters }.submit(true);
     }
 }

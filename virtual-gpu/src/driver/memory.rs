@@ -1,4 +1,4 @@
-//! Device memory: allocations at addresses that the host cannot follow, and who may reach each.
+//! Device memory: allocations at addresses that the host cannot dereference, and which GPUs may access each.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::c_int;
@@ -8,10 +8,10 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use super::device::{can_reach, gpu_at, may_open};
-use super::{OUT_OF_MEMORY, State, bound, is_hip, setting, settings, state};
+use super::{DriverState, OUT_OF_MEMORY, current_gpu, is_hip, setting, settings, state};
 use crate::memory::{self, AddressSpace, Owner, Pages};
 
-/// Larger than the usual 2 MiB, so that nothing is right by luck.
+/// This is larger than the usual 2 MiB, so that code which assumes that size fails.
 const GRANULARITY: usize = 4 << 20;
 
 const POSIX_DESCRIPTOR: u32 = 1;
@@ -26,18 +26,19 @@ pub struct Memory {
     mappings: BTreeMap<u64, Mapping>,
     reservations: BTreeMap<u64, usize>,
     handles: HashMap<usize, Arc<Pages>>,
-    /// The allocations of AMD's GPUs that are not fine-grained. Another GPU would miss writes to them, so none gets access.
+    /// The AMD allocations that are not fine-grained. Another GPU would miss writes to them, so only the owner gets
+    /// access.
     coarse: HashSet<u64>,
     pub enabled_peers: HashSet<(c_int, c_int)>,
 }
 
 struct Mapping {
     pages: Arc<Pages>,
-    kind: Kind,
+    kind: MappingKind,
 }
 
 #[derive(Debug, PartialEq)]
-enum Kind {
+enum MappingKind {
     Allocated { exported: bool },
     Opened { by: c_int },
     Mapped { granted: HashSet<c_int> },
@@ -46,35 +47,35 @@ enum Kind {
 
 fn create(length: usize, owner: Owner) -> Result<Arc<Pages>, u32> {
     require!(length > 0, "the size is 0");
-    if length > settings::max_allocation(bound()) {
+    if length > settings::max_allocation(current_gpu()) {
         return Err(OUT_OF_MEMORY);
     }
     Pages::create(length, owner).map_err(|_| OUT_OF_MEMORY)
 }
 
 fn create_on_gpu(length: usize) -> Result<Arc<Pages>, u32> {
-    create(length, Owner::Gpu(bound() as usize))
+    create(length, Owner::Gpu(current_gpu() as usize))
 }
 
 fn open(file: File) -> Arc<Pages> {
-    Pages::open(file).unwrap_or_else(|error| super::broken(format_args!("{error}")))
+    Pages::open(file).unwrap_or_else(|error| super::refuse(format_args!("{error}")))
 }
 
-/// The GPU that has device memory.
+/// The GPU that owns `pages`, which must not be host memory.
 fn gpu_of(pages: &Pages) -> c_int {
-    let Owner::Gpu(gpu) = pages.owner else { super::broken(format_args!("it is host memory")) };
+    let Owner::Gpu(gpu) = pages.owner else { super::refuse(format_args!("it is host memory")) };
     gpu as c_int
 }
 
 impl Memory {
     fn new_addresses(&mut self, length: usize) -> u64 {
-        // Each process has addresses of its own, so that another's are not right by luck.
+        // Give each process its own range of addresses, so that using another process's address faults.
         let address = (1 << 60) + self.used_addresses + (u64::from(std::process::id()) << 36);
         self.used_addresses += (length + 1).next_multiple_of(GRANULARITY) as u64;
         address
     }
 
-    fn add(&mut self, pages: Arc<Pages>, kind: Kind) -> u64 {
+    fn add(&mut self, pages: Arc<Pages>, kind: MappingKind) -> u64 {
         let address = self.new_addresses(pages.len());
         self.mappings.insert(address, Mapping { pages, kind });
         address
@@ -84,16 +85,16 @@ impl Memory {
     fn has_alias(&self, gpu: c_int, pages: &Pages, address: u64) -> bool {
         let inode = |pages: &Pages| pages.file.metadata().unwrap().ino();
         self.mappings.iter().any(|(&start, other)| {
-            let is_granted = matches!(&other.kind, Kind::Mapped { granted } if granted.contains(&gpu));
+            let is_granted = matches!(&other.kind, MappingKind::Mapped { granted } if granted.contains(&gpu));
             start != address && is_granted && inode(&other.pages) == inode(pages)
         })
     }
 
-    /// Whether `address` is in memory that belongs to a context, as VMM and pinned memory do not.
+    /// Whether `address` is in memory that belongs to one context. VMM memory and pinned memory belong to none.
     pub fn belongs_to_a_context(&self, address: u64) -> bool {
         self.mappings.range(..=address).next_back().is_some_and(|(start, Mapping { pages, kind })| {
             address - start < pages.len() as u64
-                && matches!(kind, Kind::Allocated { .. } | Kind::Opened { .. })
+                && matches!(kind, MappingKind::Allocated { .. } | MappingKind::Opened { .. })
         })
     }
 
@@ -102,13 +103,13 @@ impl Memory {
         let gpus = setting("GPUS", 1);
         let mapping = |(&start, Mapping { pages, kind }): (&u64, &Mapping)| {
             let can_access = |gpu: &c_int| match kind {
-                Kind::Allocated { .. } => {
+                MappingKind::Allocated { .. } => {
                     let is_shared = self.enabled_peers.contains(&(*gpu, gpu_of(pages)));
                     *gpu == gpu_of(pages) || is_shared && !self.coarse.contains(&start)
                 }
-                Kind::Opened { by } => gpu == by,
-                Kind::Mapped { granted } => granted.contains(gpu),
-                Kind::Host => true,
+                MappingKind::Opened { by } => gpu == by,
+                MappingKind::Mapped { granted } => granted.contains(gpu),
+                MappingKind::Host => true,
             };
             let reachable_from = (0..gpus).filter(can_access).map(|gpu| 1 << gpu).sum();
             memory::Mapping { start, pages: pages.clone(), reachable_from }
@@ -122,7 +123,8 @@ impl Memory {
     pub fn check_leaks(&self) {
         // Memory that another process may have open is left for the exit to free.
         let kinds = self.mappings.values().map(|mapping| &mapping.kind);
-        let kinds: Vec<_> = kinds.filter(|kind| **kind != Kind::Allocated { exported: true }).collect();
+        let kinds: Vec<_> =
+            kinds.filter(|kind| **kind != MappingKind::Allocated { exported: true }).collect();
         require!(kinds.is_empty(), "{kinds:?} were not freed");
         require!(
             self.handles.is_empty() && self.reservations.is_empty(),
@@ -131,18 +133,18 @@ impl Memory {
     }
 }
 
-fn free(state: &mut State, address: u64) -> Mapping {
+fn free(state: &mut DriverState, address: u64) -> Mapping {
     state.require_no_waiting_kernel();
     state
         .memory
         .mappings
         .remove(&address)
-        .unwrap_or_else(|| super::broken(format_args!("nothing starts there")))
+        .unwrap_or_else(|| super::refuse(format_args!("nothing starts there")))
 }
 
 fn allocate(length: usize, is_coarse: bool) -> Result<u64, u32> {
     let (pages, memory) = (create_on_gpu(length)?, &mut state().memory);
-    let address = memory.add(pages, Kind::Allocated { exported: false });
+    let address = memory.add(pages, MappingKind::Allocated { exported: false });
     memory.coarse.extend(is_coarse.then_some(address));
     Ok(address)
 }
@@ -153,7 +155,7 @@ fn import(file: File) -> Result<Arc<Pages>, u32> {
 }
 
 #[repr(C)]
-struct Properties {
+struct AllocationProperties {
     kind: u32,
     handles: u32,
     location: [c_int; 2],
@@ -161,7 +163,7 @@ struct Properties {
     flags: u32,
 }
 
-impl Properties {
+impl AllocationProperties {
     fn check(&self) {
         require!(setting("VMM", 1) == 1, "the GPU has no VMM");
         require!(
@@ -173,7 +175,7 @@ impl Properties {
             "it must be shareable"
         );
         require!(
-            self.location[0] == 1 && gpu_at(self.location[1]) == bound(),
+            self.location[0] == 1 && gpu_at(self.location[1]) == current_gpu(),
             "it must be on the current GPU"
         );
     }
@@ -191,16 +193,17 @@ export! {
     }
     cuMemFree_v2 | hipFree(address: u64) {
         let Mapping { pages, kind } = free(&mut state(), address);
-        require!(matches!(kind, Kind::Allocated { .. }), "it is {kind:?}");
+        require!(matches!(kind, MappingKind::Allocated { .. }), "it is {kind:?}");
         require!(pages.file.try_lock().is_ok(), "another process still has it open");
     }
 
     cuIpcGetMemHandle | hipIpcGetMemHandle(handle: *mut IpcHandle, address: u64) {
         let mut state = state();
-        let Some(Mapping { pages, kind: Kind::Allocated { exported } }) = state.memory.mappings.get_mut(&address) else {
-            super::broken(format_args!("it is not the start of an allocation"))
+        let mapping = state.memory.mappings.get_mut(&address);
+        let Some(Mapping { pages, kind: MappingKind::Allocated { exported } }) = mapping else {
+            super::refuse(format_args!("it is not the start of an allocation"))
         };
-        require!(gpu_of(pages) == bound(), "it is another context's");
+        require!(gpu_of(pages) == current_gpu(), "it is another context's");
         *exported = true;
         (*handle).0 = [std::process::id(); 16];
         (*handle).0[15] = pages.file.as_raw_fd() as u32;
@@ -211,14 +214,15 @@ export! {
         require!(handle.0[0] != std::process::id(), "a process cannot open its own handle");
         let path = format!("/proc/{}/fd/{}", handle.0[0], handle.0[15]);
         let pages = import(File::options().read(true).write(true).open(path).unwrap())?;
-        require!(handle.0[IS_COARSE] == 0 || gpu_of(&pages) == bound(), "coarse-grained memory is not coherent between GPUs");
-        require!(can_reach(bound(), gpu_of(&pages)), "the GPUs are not peers");
+        let is_coherent = handle.0[IS_COARSE] == 0 || gpu_of(&pages) == current_gpu();
+        require!(is_coherent, "coarse-grained memory is not coherent between GPUs");
+        require!(can_reach(current_gpu(), gpu_of(&pages)), "the GPUs are not peers");
         pages.file.lock_shared().unwrap();
-        *address = state().memory.add(pages, Kind::Opened { by: bound() });
+        *address = state().memory.add(pages, MappingKind::Opened { by: current_gpu() });
     }
     cuIpcCloseMemHandle | hipIpcCloseMemHandle(address: u64) {
         let Mapping { pages, kind } = free(&mut state(), address);
-        require!(kind == Kind::Opened { by: bound() }, "it is {kind:?}");
+        require!(kind == MappingKind::Opened { by: current_gpu() }, "it is {kind:?}");
         pages.file.unlock().unwrap();
     }
 
@@ -226,7 +230,7 @@ export! {
         require!(flags == if is_hip() { 0x4000_0003 } else { 3 }, "it must be portable, mapped and coherent");
         let pages = create(length, Owner::Host)?;
         *host = pages.data();
-        state().memory.mappings.insert(pages.data() as u64, Mapping { pages, kind: Kind::Host });
+        state().memory.mappings.insert(pages.data() as u64, Mapping { pages, kind: MappingKind::Host });
     }
     cuMemHostGetDevicePointer_v2 | hipHostGetDevicePointer(address: *mut u64, host: u64, flags: u32) {
         require!(flags == 0, "the flags must be 0");
@@ -235,11 +239,11 @@ export! {
         *address = host;
     }
     cuMemFreeHost | hipHostFree(host: u64) {
-        require!(free(&mut state(), host).kind == Kind::Host, "it is not host memory");
+        require!(free(&mut state(), host).kind == MappingKind::Host, "it is not host memory");
     }
 
     cuMemGetAllocationGranularity | hipMemGetAllocationGranularity(
-        out: *mut usize, properties: &Properties, _option: u32
+        out: *mut usize, properties: &AllocationProperties, _option: u32
     ) {
         properties.check();
         *out = GRANULARITY;
@@ -260,7 +264,7 @@ export! {
         require!(memory.reservations.remove(&address) == Some(length), "it is not a whole reservation");
         require!(memory.mappings.range(address..address + length as u64).count() == 0, "something is still mapped");
     }
-    cuMemCreate | hipMemCreate(handle: *mut usize, length: usize, properties: &Properties, flags: u64) {
+    cuMemCreate | hipMemCreate(handle: *mut usize, length: usize, properties: &AllocationProperties, flags: u64) {
         properties.check();
         require!(length.is_multiple_of(GRANULARITY) && flags == 0, "bad size or flags");
         let (pages, mut state) = (create_on_gpu(length)?, state());
@@ -294,7 +298,7 @@ export! {
         require!(reservation.is_some_and(|(start, &room)| end <= start + room as u64), "the range is not reserved");
         let before = memory.mappings.range(..end).next_back();
         require!(before.is_none_or(|(start, it)| start + it.pages.len() as u64 <= address), "the range is mapped");
-        memory.mappings.insert(address, Mapping { pages, kind: Kind::Mapped { granted: HashSet::new() } });
+        memory.mappings.insert(address, Mapping { pages, kind: MappingKind::Mapped { granted: HashSet::new() } });
     }
     cuMemSetAccess | hipMemSetAccess(address: u64, length: usize, access: &[c_int; 3], count: usize) {
         let (memory, [location, gpu, flags]) = (&mut state().memory, *access);
@@ -302,8 +306,8 @@ export! {
         require!(!is_hip() || memory.reservations.contains_key(&address), "ROCm 7.2 measures from the first chunk");
         let (gpu, mut next) = (gpu_at(gpu), address);
         while next < address + length as u64 {
-            let Some(Mapping { pages, kind: Kind::Mapped { granted } }) = memory.mappings.get_mut(&next) else {
-                super::broken(format_args!("the range is not fully mapped"))
+            let Some(Mapping { pages, kind: MappingKind::Mapped { granted } }) = memory.mappings.get_mut(&next) else {
+                super::refuse(format_args!("the range is not fully mapped"))
             };
             require!(can_reach(gpu, gpu_of(pages)), "the GPUs are not peers");
             require!(!is_hip() || gpu == gpu_of(pages), "ROCm's VMM memory is coarse-grained, so not coherent between GPUs");
@@ -316,6 +320,6 @@ export! {
     }
     cuMemUnmap | hipMemUnmap(address: u64, length: usize) {
         let Mapping { pages, kind } = free(&mut state(), address);
-        require!(matches!(kind, Kind::Mapped { .. }) && pages.len() == length, "it is not one whole mapping");
+        require!(matches!(kind, MappingKind::Mapped { .. }) && pages.len() == length, "it is not one whole mapping");
     }
 }

@@ -1,8 +1,8 @@
 //! A stand-in for libcuda and libamdhip64.
 //!
-//! It ends the process at a call that breaks a rule of the vendors' documentation, and at a kernel's fault. Device
-//! addresses are not the host's, and queued work runs late. PTX is executed. AMD's code is not: `acted` plays the part
-//! of a few test kernels. `settings` lists the variables that it reads.
+//! It ends the process when a call breaks a rule of the vendors' documentation, or a kernel faults. The host cannot
+//! dereference device addresses, and queued work runs late. PTX is executed. AMD's code is not, but `mock_kernel`
+//! imitates a few test kernels. `settings` lists the environment variables that the driver reads.
 
 #![allow(non_snake_case)]
 
@@ -18,13 +18,13 @@ const NOT_READY: u32 = 600;
 const UNKNOWN: u32 = 999;
 
 /// A call's success, or its error code.
-type Outcome = Result<(), u32>;
+type DriverResult = Result<(), u32>;
 
-/// Ends the process unless the caller has kept a rule.
+/// Ends the process if the caller has broken a rule.
 macro_rules! require {
     ($condition:expr, $($rule:tt)*) => {
         if !$condition {
-            crate::driver::broken(format_args!($($rule)*));
+            crate::driver::refuse(format_args!($($rule)*));
         }
     };
 }
@@ -38,7 +38,7 @@ macro_rules! export {
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name $parameters -> u32 {
             #[allow(unused_unsafe, clippy::unused_unit)]
-            let body = || -> crate::driver::Outcome {
+            let body = || -> crate::driver::DriverResult {
                 // SAFETY: the caller passes what the vendor's header asks for.
                 unsafe { $body };
                 Ok(())
@@ -48,32 +48,32 @@ macro_rules! export {
     )+};
 }
 
-mod acted;
 mod device;
 mod launch;
 mod memory;
+mod mock_kernel;
 mod module;
 mod queue;
 mod settings;
 mod worker;
 
 #[derive(Default)]
-struct State {
+struct DriverState {
     handles: usize,
     memory: memory::Memory,
     modules: module::Modules,
     queues: queue::Queues,
 }
 
-impl State {
+impl DriverState {
     fn new_handle(&mut self) -> usize {
         self.handles += 0x10;
         self.handles
     }
 }
 
-fn state() -> MutexGuard<'static, State> {
-    static STATE: LazyLock<Mutex<State>> = LazyLock::new(|| {
+fn state() -> MutexGuard<'static, DriverState> {
+    static STATE: LazyLock<Mutex<DriverState>> = LazyLock::new(|| {
         unsafe extern "C" {
             safe fn atexit(function: extern "C" fn()) -> c_int;
         }
@@ -94,10 +94,10 @@ extern "C" fn check_leaks() {
 
 thread_local! {
     static CALL: Cell<&'static str> = const { Cell::new("") };
-    static BOUND: Cell<Option<c_int>> = const { Cell::new(None) };
+    static CURRENT_GPU: Cell<Option<c_int>> = const { Cell::new(None) };
 }
 
-fn enter(call: &'static str) -> Outcome {
+fn enter(call: &'static str) -> DriverResult {
     CALL.set(call);
     if setting("TRACE", 0) == 1 {
         println!("call {call}");
@@ -109,16 +109,17 @@ fn is_hip() -> bool {
     CALL.get().starts_with("hip")
 }
 
-/// The GPU of the thread's context. HIP would take GPU 0, which is right only by luck.
-fn bound() -> c_int {
-    BOUND.get().unwrap_or_else(|| broken(format_args!("no context is current")))
+/// The GPU of the thread's context. Having no context is an error even for HIP, whose default of GPU 0 would be right
+/// only by luck.
+fn current_gpu() -> c_int {
+    CURRENT_GPU.get().unwrap_or_else(|| refuse(format_args!("no context is current")))
 }
 
-fn broken(rule: std::fmt::Arguments<'_>) -> ! {
+fn refuse(rule: std::fmt::Arguments<'_>) -> ! {
     stop(format_args!("refuses {}: {rule}", CALL.get()))
 }
 
-/// Ends the process, as no error code could be mistaken for success that way.
+/// Ends the process. An error code would not do, because the caller could ignore it.
 fn stop(cause: std::fmt::Arguments<'_>) -> ! {
     eprintln!("the virtual GPU (seed {}) {cause}", settings::seed());
     std::process::abort()

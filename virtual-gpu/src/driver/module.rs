@@ -15,7 +15,7 @@ pub const INVALID_PTX: u32 = 218;
 
 #[derive(Default)]
 pub struct Modules {
-    /// The context, and the kernels if it is PTX.
+    /// Each module's context, and its kernels if the module is PTX.
     loaded: HashMap<usize, (Context, Option<Module>)>,
     functions: HashMap<usize, Function>,
 }
@@ -23,7 +23,7 @@ pub struct Modules {
 pub struct Function {
     context: Context,
     pub code: Code,
-    /// The most that a launch may ask for.
+    /// The most dynamic shared memory that a launch may ask for.
     pub max_dynamic_shared_bytes: u32,
 }
 
@@ -34,7 +34,7 @@ pub enum Code {
 }
 
 impl Code {
-    /// For each thread.
+    /// The local memory that each thread needs.
     pub fn local_bytes(&self) -> u32 {
         match self {
             Self::Ptx(kernel) => kernel.local_bytes,
@@ -47,7 +47,7 @@ impl Modules {
     pub fn function(&mut self, handle: usize) -> &mut Function {
         let function =
             self.functions.get_mut(&handle).filter(|function| function.context == context::current());
-        function.unwrap_or_else(|| super::broken(format_args!("the current context has no such function")))
+        function.unwrap_or_else(|| super::refuse(format_args!("the current context has no such function")))
     }
 }
 
@@ -97,7 +97,7 @@ export! {
         let (context, code, max_dynamic_shared_bytes) = match &state.modules.loaded[&module] {
             (context, None) => (*context, Code::Amd(entry.into()), 0),
             (context, Some(module)) => {
-                let kernel = module.kernel(&entry).unwrap_or_else(|error| super::broken(format_args!("{error}")));
+                let kernel = module.kernel(&entry).unwrap_or_else(|error| super::refuse(format_args!("{error}")));
                 require!(kernel.shared_bytes <= DEFAULT_SHARED_BYTES, "it declares too much shared memory");
                 (*context, Code::Ptx(kernel.clone()), DEFAULT_SHARED_BYTES - kernel.shared_bytes)
             }

@@ -2,11 +2,11 @@
 //!
 //! | Name | Meaning |
 //! |---|---|
-//! | `GPUS` | how many; 1 by default |
-//! | `CAPABILITY` | of the card; 90 by default, for sm_90 |
+//! | `GPUS` | the number of GPUs; 1 by default |
+//! | `CAPABILITY` | the card's compute capability; 90 by default, for sm_90 |
 //! | `SEED` | decides the order of threads and blocks; 0 by default |
 //! | `COUNTS` | a file to which each launch adds a line of JSON |
-//! | `VERSION` | of the driver |
+//! | `VERSION` | the driver's version |
 //! | `MEMORY` | the largest allocation on GPU 0, in MiB; each later GPU then has half as much |
 //! | `PEER`, `ATOMICS`, `VMM` | 0 takes the capability away |
 //! | `FAIL` | a function that always fails |

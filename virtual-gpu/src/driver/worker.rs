@@ -1,4 +1,4 @@
-//! The thread that is the process's GPUs: it runs queued work while the host goes on.
+//! The thread that runs the queued work of all the process's GPUs, while the host goes on.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -14,12 +14,12 @@ use serde_json::json;
 use super::{settings, state, stop};
 use crate::machine::{Gpu, Grid};
 
-/// How long new work is put off unless the host asks about it, so that a host which forgets to wait is too early.
+/// New work is delayed this long unless the host asks about it. A host that forgets to wait then reads too early.
 const DELAY: Duration = Duration::from_millis(1);
 
-/// After this many rounds in which kernels only polled, the thread pauses between rounds, leaving the core to
-/// whoever they wait for.
-const EAGER_ROUNDS: u32 = 16;
+/// After this many rounds in which kernels only polled, the thread pauses between rounds. That frees the core for the
+/// thread or process that the kernels wait for.
+const MAX_BUSY_POLL_ROUNDS: u32 = 16;
 const PAUSE: Duration = Duration::from_micros(20);
 
 static WORKER: LazyLock<Thread> = LazyLock::new(|| {
@@ -38,12 +38,12 @@ static WORKER: LazyLock<Thread> = LazyLock::new(|| {
 
 static IS_URGENT: AtomicBool = AtomicBool::new(false);
 
-/// Says that work has been queued.
+/// Tells the worker that work has been queued.
 pub fn notify() {
     WORKER.unpark();
 }
 
-/// Says that the host waits for queued work.
+/// Tells the worker that the host is waiting, so that it skips its delay.
 pub fn hurry() {
     IS_URGENT.store(true, Relaxed);
     notify();
@@ -79,8 +79,8 @@ fn work() {
                 grid.is_done.store(true, Release);
             }
         }
-        if idle_rounds > EAGER_ROUNDS {
-            idle_rounds = EAGER_ROUNDS;
+        if idle_rounds > MAX_BUSY_POLL_ROUNDS {
+            idle_rounds = MAX_BUSY_POLL_ROUNDS;
             thread::sleep(PAUSE);
         }
     }
@@ -114,7 +114,7 @@ fn record_counts(gpu: i32, Grid { kernel, launch, counts, .. }: &Grid) {
         "system_fences": counts.system_fences,
         "links": links.collect::<Vec<_>>(),
     });
-    // One write, so that the lines of several processes do not mix.
+    // Append the line in one write, so that the lines of several processes do not mix.
     let append = |mut file: File| file.write_all(format!("{line}\n").as_bytes());
     let written = File::options().create(true).append(true).open(&path).and_then(append);
     written.unwrap_or_else(|error| stop(format_args!("cannot write its counts to {path}: {error}")));

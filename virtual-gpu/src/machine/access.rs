@@ -1,6 +1,6 @@
 //! Executes loads, stores, atomics and fences. Every access is checked for bounds and alignment.
 
-use super::execute::{Executor, Flow, Outcome, Stop};
+use super::execute::{Executor, Flow, LaneResult, Stop};
 use super::warp::lanes;
 use crate::arch::RESERVED_SHARED_BYTES;
 use crate::memory::{Location, Owner};
@@ -22,7 +22,8 @@ pub enum Place<'a> {
 }
 
 impl<'a> Executor<'_, 'a> {
-    /// Finds the `bytes` at a lane's `base` plus the offset of `address`, which must be a multiple of `alignment`.
+    /// Resolves an access of `bytes` at a lane's `base` plus the offset of `address`. The sum must be a multiple of
+    /// `alignment`.
     #[inline(always)]
     pub fn place(
         &self,
@@ -31,8 +32,8 @@ impl<'a> Executor<'_, 'a> {
         address: Address,
         bytes: usize,
         alignment: usize,
-    ) -> Outcome<Place<'a>> {
-        let (kernel, at) = (self.around.kernel, base.wrapping_add(address.offset));
+    ) -> LaneResult<Place<'a>> {
+        let (kernel, at) = (self.env.kernel, base.wrapping_add(address.offset));
         let (space, at) = match (address.space, at & !u64::from(u32::MAX)) {
             (Space::Generic, SHARED_WINDOW) | (Space::Shared, _) => (Space::Shared, at as u32 as usize),
             (Space::Generic, LOCAL_WINDOW) | (Space::Local, _) => (Space::Local, at as u32 as usize),
@@ -54,7 +55,7 @@ impl<'a> Executor<'_, 'a> {
                 ))
             }
         };
-        let (parameters, local) = (self.around.parameters, kernel.local_bytes as usize);
+        let (parameters, local) = (self.env.parameters, kernel.local_bytes as usize);
         Ok(match space {
             Space::Shared => {
                 Place::Shared(within("shared memory", RESERVED_SHARED_BYTES.into(), self.block.shared.len())?)
@@ -65,20 +66,21 @@ impl<'a> Executor<'_, 'a> {
                 &kernel.tables[within("the module's variables", TABLE_WINDOW, kernel.tables.len())?..],
             ),
             _ => Place::Global(
-                self.around.memory.locate(self.around.gpu, at as u64, bytes).map_err(|it| (lane, it))?,
+                self.env.memory.locate(self.env.gpu, at as u64, bytes).map_err(|it| (lane, it))?,
             ),
         })
     }
 
-    /// As [`place`](Self::place), for an instruction that only takes shared memory. Gives the offset there.
-    pub fn shared_offset(&self, lane: usize, base: u64, address: Address, bytes: usize) -> Outcome<usize> {
+    /// Like [`place`](Self::place), for an instruction that only takes shared memory. Returns the offset in that
+    /// memory.
+    pub fn shared_offset(&self, lane: usize, base: u64, address: Address, bytes: usize) -> LaneResult<usize> {
         match self.place(lane, base, address, bytes, bytes)? {
             Place::Shared(offset) => Ok(offset),
             _ => Err((lane, "the address is not in shared memory".into())),
         }
     }
 
-    pub fn load(&mut self, instruction: &Instruction, access: Access, enabled: u32) -> Outcome<Flow> {
+    pub fn load(&mut self, instruction: &Instruction, access: Access, enabled: u32) -> LaneResult<Flow> {
         let (Access { address, bytes, is_signed, strength }, mut values) = (access, [0; MAX_ELEMENTS]);
         let values = &mut values[..instruction.results.len()];
         let (total, unused_bits) = (bytes * values.len(), 64 - 8 * bytes);
@@ -108,7 +110,7 @@ impl<'a> Executor<'_, 'a> {
                     Strength::Weak => self.block.view.load(at, bytes, values),
                     Strength::NonCoherent => self.block.view.load_non_coherent(at, bytes, values),
                     Strength::Strong(_) => {
-                        self.block.view.load_strong(at, bytes, values, self.around.random.bool())
+                        self.block.view.load_strong(at, bytes, values, self.env.random.bool())
                     }
                 };
             }
@@ -124,14 +126,14 @@ impl<'a> Executor<'_, 'a> {
         }
     }
 
-    pub fn store(&mut self, instruction: &Instruction, access: Access, enabled: u32) -> Outcome<Flow> {
+    pub fn store(&mut self, instruction: &Instruction, access: Access, enabled: u32) -> LaneResult<Flow> {
         let (Access { address, bytes, strength, .. }, mut values) = (access, [0; MAX_ELEMENTS]);
         let values = &mut values[..instruction.operands.len() - 1];
         let total = bytes * values.len();
         if let Strength::Strong(order) = strength {
             self.release(order, enabled);
         }
-        for lane in lanes(enabled, self.around.random.u32(..)) {
+        for lane in lanes(enabled, self.env.random.u32(..)) {
             let place = self.place(lane, self.operand(instruction, 0)[lane], address, total, total)?;
             for (index, value) in values.iter_mut().enumerate() {
                 *value = self.operand(instruction, 1 + index)[lane];
@@ -148,21 +150,22 @@ impl<'a> Executor<'_, 'a> {
         let Owner::Gpu(owner) = at.pages.owner else { return };
         match strength {
             Strength::Strong(order) => {
-                let readers = if owner == self.around.gpu { order.scope } else { Scope::System };
+                let readers = if owner == self.env.gpu { order.scope } else { Scope::System };
                 self.block.has_signalled_early |= self.block.released_to < readers;
             }
             _ => self.block.released_to = Scope::Block,
         }
     }
 
-    /// Turns are long, so a race between two atomics that are a few instructions apart would otherwise never show.
+    /// Sometimes ends the block's turn. Turns are long, so a race between two nearby atomics would otherwise never
+    /// show.
     fn maybe_preempt(&mut self) -> Flow {
-        if self.around.random.u8(..4) == 0 { Flow::Stop(Stop::Preempted) } else { Flow::Next }
+        if self.env.random.u8(..4) == 0 { Flow::Stop(Stop::Preempted) } else { Flow::Next }
     }
 
     /// Writes `values`, each of `bytes`.
     #[inline(always)]
-    pub fn write(&mut self, lane: usize, place: Place<'_>, bytes: usize, values: &[u64]) -> Outcome {
+    pub fn write(&mut self, lane: usize, place: Place<'_>, bytes: usize, values: &[u64]) -> LaneResult {
         let memory = match place {
             Place::Shared(offset) => &mut self.block.shared[offset..],
             Place::Local(offset) => &mut self.warp.local[offset..],
@@ -192,11 +195,11 @@ impl<'a> Executor<'_, 'a> {
         access: Access,
         update: &Update,
         enabled: u32,
-    ) -> Outcome<Flow> {
+    ) -> LaneResult<Flow> {
         let Access { address, bytes, strength: Strength::Strong(order), .. } = access else { unreachable!() };
         let (result, mut has_changed) = (instruction.results.first(), false);
         self.release(order, enabled);
-        for lane in lanes(enabled, self.around.random.u32(..)) {
+        for lane in lanes(enabled, self.env.random.u32(..)) {
             let [base, first, second] = [0, 1, 2].map(|index| self.operand(instruction, index)[lane]);
             let update = |old| update(old, first, second) & u64::MAX >> (64 - 8 * bytes);
             let old = match self.place(lane, base, address, bytes, bytes)? {
@@ -221,7 +224,7 @@ impl<'a> Executor<'_, 'a> {
         }
         self.acquire(order);
         self.block.has_stored |= has_changed;
-        // One that changed nothing is likely a lock that was not free.
+        // An atomic that changed nothing has probably found a lock taken, so treat it as a poll.
         Ok(if has_changed { self.maybe_preempt() } else { Flow::Stop(Stop::Polled) })
     }
 
@@ -230,7 +233,7 @@ impl<'a> Executor<'_, 'a> {
             Owner::Host if scope == Scope::System => {
                 Err("the link to the host does not carry atomics".into())
             }
-            Owner::Gpu(owner) if owner != self.around.gpu && self.around.memory.lacks_peer_atomics => {
+            Owner::Gpu(owner) if owner != self.env.gpu && self.env.memory.lacks_peer_atomics => {
                 Err(format!("the link to GPU {owner} does not carry atomics"))
             }
             _ => Ok(()),
@@ -244,28 +247,28 @@ impl<'a> Executor<'_, 'a> {
 
     fn release(&mut self, order: Order, enabled: u32) {
         if order.releases {
-            self.block.view.release(self.around.context, order.scope);
+            self.block.view.release(self.env.context, order.scope);
             self.block.released_to = self.block.released_to.max(order.scope);
-            self.around.counts.system_fences +=
+            self.env.counts.system_fences +=
                 u64::from(order.scope == Scope::System) * u64::from(enabled.count_ones());
         }
     }
 
     fn acquire(&mut self, order: Order) {
         if order.acquires {
-            self.block.view.acquire(self.around.context, order.scope);
+            self.block.view.acquire(self.env.context, order.scope);
         }
     }
 
     #[inline]
     fn count_transfer(&mut self, at: Location<'_>, is_outward: bool, bytes: usize) {
-        let gpu = self.around.gpu;
+        let gpu = self.env.gpu;
         if let Owner::Gpu(peer) = at.pages.owner
             && peer != gpu
             && bytes > 0
         {
             let link = if is_outward { (gpu, peer) } else { (peer, gpu) };
-            *self.around.counts.link_bytes.entry(link).or_default() += bytes as u64;
+            *self.env.counts.link_bytes.entry(link).or_default() += bytes as u64;
         }
     }
 }

@@ -1,32 +1,32 @@
-//! Executes `bar` and `barrier`. They count warps: one arrives when all its threads that have not exited are there.
+//! Executes `bar` and `barrier`. A barrier counts warps, and a warp arrives once all its live threads have reached it.
 
-use super::execute::{Executor, Flow, Outcome, Surroundings};
+use super::execute::{Environment, Executor, Flow, LaneResult};
 use super::warp::{Warp, mask_of};
 use crate::Kernel;
 use crate::ptx::{Barrier, Instruction, Op, Vote, WARP_SIZE};
 
-/// How many a block has.
+/// How many barriers a block has.
 pub const BARRIERS: usize = 16;
 
 /// The state of one barrier.
 #[derive(Default)]
-pub struct Arrivals {
-    /// The warps that it waits for, or none for all that have not exited.
+pub struct BarrierState {
+    /// How many warps the barrier waits for. `None` means all that have not exited.
     expected: Option<usize>,
-    /// The warps that have arrived and gone on, by `bar.arrive`.
+    /// How many warps have arrived without waiting, by `bar.arrive`.
     passed: usize,
-    waiting: Vec<Group>,
+    waiting: Vec<WaitingThreads>,
 }
 
 /// Threads of one warp that wait at one instruction.
 #[derive(Clone, Copy)]
-struct Group {
+struct WaitingThreads {
     warp: usize,
     lanes: u32,
     pc: u32,
 }
 
-impl Group {
+impl WaitingThreads {
     fn instruction(self, kernel: &Kernel) -> (&Instruction, Barrier) {
         let instruction = &kernel.instructions[self.pc as usize];
         let Op::Barrier(barrier) = instruction.op else { unreachable!() };
@@ -41,7 +41,7 @@ impl Executor<'_, '_> {
         barrier: Barrier,
         pc: u32,
         enabled: u32,
-    ) -> Outcome<Flow> {
+    ) -> LaneResult<Flow> {
         let (warp, lane) = (self.warp.index, enabled.trailing_zeros() as usize);
         let [number, threads] = [0, 1].map(|index| self.operand(instruction, index)[lane] as u32 as usize);
         if number >= BARRIERS || !threads.is_multiple_of(WARP_SIZE) {
@@ -56,31 +56,32 @@ impl Executor<'_, '_> {
             return Err((lane, "other threads of its warp are at another barrier".into()));
         }
         arrivals.expected = expected;
-        arrivals.waiting.push(Group { warp, lanes: enabled, pc });
+        arrivals.waiting.push(WaitingThreads { warp, lanes: enabled, pc });
         Ok(self.wait(enabled, pc))
     }
 }
 
-impl Arrivals {
+impl BarrierState {
     pub fn is_in_use(&self) -> bool {
         self.passed > 0 || !self.waiting.is_empty()
     }
 
-    /// Lets go on the threads that need wait no longer.
-    pub fn settle(&mut self, warps: &mut [Warp], around: &mut Surroundings<'_>) {
-        let (kernel, mut present) = (around.kernel, [0; WARP_SIZE]);
+    /// Resumes the threads that no longer need to wait.
+    pub fn resume_ready(&mut self, warps: &mut [Warp], env: &mut Environment<'_>) {
+        let (kernel, mut present) = (env.kernel, [0; WARP_SIZE]);
         self.waiting.iter().for_each(|group| present[group.warp] |= group.lanes);
         let alive = warps.iter().filter(|warp| warp.alive != 0);
         let whole = alive.clone().filter(|warp| warp.alive == present[warp.index]);
         let (whole, alive) = (whole.fold(0_u32, |mask, warp| mask | 1 << warp.index), alive.count());
         let opens = self.passed + whole.count_ones() as usize >= self.expected.unwrap_or(alive);
-        let leaves =
-            |group: &mut Group| whole >> group.warp & 1 == 1 && (opens || !group.instruction(kernel).1.waits);
+        let leaves = |group: &mut WaitingThreads| {
+            whole >> group.warp & 1 == 1 && (opens || !group.instruction(kernel).1.waits)
+        };
         let leaving: Vec<_> = self.waiting.extract_if(.., leaves).collect();
         self.passed += leaving.iter().fold(0_u32, |mask, group| mask | 1 << group.warp).count_ones() as usize;
         if opens {
             self.passed = 0;
-            around.counts.barriers += 1;
+            env.counts.barriers += 1;
             reduce(&leaving, warps, kernel);
         }
         leaving.iter().for_each(|group| warps[group.warp].resume(group.lanes, group.pc + 1));
@@ -88,7 +89,7 @@ impl Arrivals {
 }
 
 /// Gives the threads that are at a `bar.red` its result.
-fn reduce(groups: &[Group], warps: &mut [Warp], kernel: &Kernel) {
+fn reduce(groups: &[WaitingThreads], warps: &mut [Warp], kernel: &Kernel) {
     let reductions = groups.iter().filter_map(|group| {
         let (instruction, barrier) = group.instruction(kernel);
         Some((group, instruction, barrier.reduction?))

@@ -1,9 +1,9 @@
-//! Executes the instructions that the threads of a warp take together.
+//! Executes the warp-wide instructions: shuffles, votes, reductions and matrix instructions.
 
 use std::array::from_fn;
 
 use super::access::first;
-use super::execute::{Executor, Outcome};
+use super::execute::{Executor, LaneResult};
 use super::warp::{Fault, lanes, mask_of};
 use crate::ptx::{Address, Collective, Format, Instruction, Lanes, Op, Reduction, Shuffle, Vote, WARP_SIZE};
 
@@ -14,17 +14,17 @@ const ROW_BYTES: usize = 16;
 const UNDEFINED: u64 = u64::MAX;
 
 /// An instruction, and the threads that are at it.
-type Part<'i> = (&'i Instruction, u32);
+type Participants<'i> = (&'i Instruction, u32);
 
 impl<'a> Executor<'_, 'a> {
-    /// Runs each such instruction that all its threads have reached by now, and gives those threads.
+    /// Runs each warp-wide instruction that all its threads have reached, and returns the mask of those threads.
     pub fn run_collectives(&mut self) -> Result<u32, Fault> {
-        let (mut left, mut resumed) = (self.warp.gathering, 0);
+        let (mut left, mut resumed) = (self.warp.converging, 0);
         while left != 0 {
-            let (parts, members) = self.meeting_of(left.trailing_zeros() as usize, left);
+            let (parts, members) = self.participants(left.trailing_zeros() as usize, left);
             let present = threads_of(&parts);
             if members & self.warp.alive & !present == 0 {
-                let outcome = self.meet(collective_of(parts[0].0), &parts);
+                let outcome = self.run_converged(collective_of(parts[0].0), &parts);
                 outcome.map_err(|(lane, problem)| self.warp.fault(lane, problem))?;
                 for &(_, threads) in &parts {
                     self.warp.resume(threads, self.warp.lowest_pc(threads) + 1);
@@ -36,12 +36,13 @@ impl<'a> Executor<'_, 'a> {
         Ok(resumed)
     }
 
-    /// The threads among `waiting` that `lane` meets, itself included, and the mask that they gave.
+    /// The threads among `waiting` that execute a warp-wide instruction together with `lane`, including `lane`, and
+    /// their member mask.
     ///
-    /// Threads meet if they give one mask to instructions of one form. Those may be in different branches, except
-    /// for the matrix instructions, which are `.aligned`.
-    fn meeting_of(&self, lane: usize, mut waiting: u32) -> (Vec<Part<'a>>, u32) {
-        let instructions = &self.around.kernel.instructions;
+    /// Threads execute together if they give the same mask to instructions of the same form. Those instructions may be
+    /// in different branches, except for the matrix instructions, which are `.aligned`.
+    fn participants(&self, lane: usize, mut waiting: u32) -> (Vec<Participants<'a>>, u32) {
+        let instructions = &self.env.kernel.instructions;
         let own = &instructions[self.warp.pcs[lane] as usize];
         let (members, mut parts) = (self.members(own)[lane] as u32, Vec::new());
         while waiting != 0 {
@@ -60,7 +61,7 @@ impl<'a> Executor<'_, 'a> {
         (parts, members)
     }
 
-    /// The mask that each thread gave.
+    /// The member mask that each thread gave.
     fn members(&self, instruction: &Instruction) -> &Lanes {
         self.operand(instruction, instruction.operands.len() - 1)
     }
@@ -71,7 +72,7 @@ impl<'a> Executor<'_, 'a> {
         instruction: &Instruction,
         collective: &Collective,
         mut present: u32,
-    ) -> Outcome {
+    ) -> LaneResult {
         let (members, alive) = (self.members(instruction).map(|mask| mask as u32), present);
         while present != 0 {
             let lane = present.trailing_zeros() as usize;
@@ -79,14 +80,14 @@ impl<'a> Executor<'_, 'a> {
             if members[lane] & alive & !threads != 0 {
                 return Err((lane, "a thread in its mask gave another mask".into()));
             }
-            self.meet(*collective, &[(instruction, threads)])?;
+            self.run_converged(*collective, &[(instruction, threads)])?;
             present &= !threads;
         }
         Ok(())
     }
 
-    /// Runs one meeting, whose threads have all arrived and all gave one mask.
-    fn meet(&mut self, collective: Collective, parts: &[Part<'_>]) -> Outcome {
+    /// Runs one warp-wide instruction, whose threads have all arrived and all gave the same mask.
+    fn run_converged(&mut self, collective: Collective, parts: &[Participants<'_>]) -> LaneResult {
         let (instruction, present) = (parts[0].0, threads_of(parts));
         let lane = parts[0].1.trailing_zeros() as usize;
         if let Some(outsider) = lanes(present & !(self.members(instruction)[lane] as u32), 0).next() {
@@ -119,7 +120,7 @@ impl<'a> Executor<'_, 'a> {
                 self.write_results(parts, 0, &[outcome.into(); WARP_SIZE]);
             }
             Collective::LoadMatrix { address, is_transposed } => {
-                // A result may be the address's register too, so all are read before any is written.
+                // A result may share a register with the address, so read all fragments before writing any.
                 let mut fragments = [[0; WARP_SIZE]; 4];
                 let element =
                     |offset: usize| u64::from(u16::from_le_bytes(first(&self.block.shared[offset..])));
@@ -147,7 +148,7 @@ impl<'a> Executor<'_, 'a> {
     }
 
     /// Operand number `index` of each thread's own instruction. It is undefined for a thread that takes no part.
-    fn read_operands(&self, parts: &[Part<'_>], index: usize) -> Lanes {
+    fn read_operands(&self, parts: &[Participants<'_>], index: usize) -> Lanes {
         let mut values = [UNDEFINED; WARP_SIZE];
         for &(instruction, threads) in parts {
             let own = self.operand(instruction, index);
@@ -157,7 +158,7 @@ impl<'a> Executor<'_, 'a> {
     }
 
     /// Writes result number `index` of each thread's own instruction, if it has that result.
-    fn write_results(&mut self, parts: &[Part<'_>], index: usize, values: &Lanes) {
+    fn write_results(&mut self, parts: &[Participants<'_>], index: usize, values: &Lanes) {
         for &(instruction, threads) in parts {
             if let Some(&slot) = instruction.results.get(index) {
                 self.warp.write(slot, threads, values);
@@ -165,7 +166,7 @@ impl<'a> Executor<'_, 'a> {
         }
     }
 
-    fn shuffle(&mut self, parts: &[Part<'_>], mode: Shuffle) {
+    fn shuffle(&mut self, parts: &[Participants<'_>], mode: Shuffle) {
         let [values, amounts, bounds] = [0, 1, 2].map(|index| self.read_operands(parts, index));
         // The third operand packs the last lane of a segment, and the mask of the bits that number the segments.
         let sources: [_; WARP_SIZE] = from_fn(|lane| {
@@ -185,15 +186,16 @@ impl<'a> Executor<'_, 'a> {
         self.write_results(parts, 1, &sources.map(|source| source.is_some().into()));
     }
 
-    /// Where each thread's two elements of one 8 by 8 matrix are in shared memory. Threads `8 * matrix` and on give
-    /// the addresses of its rows. Thread `t` holds columns `2 * (t % 4)` and the next of row `t / 4`.
+    /// The offset in shared memory of each thread's two elements of one 8 by 8 matrix. The eight threads from `8 *
+    /// matrix` on give the addresses of its rows. Thread `t` holds columns `2 * (t % 4)` and `2 * (t % 4) + 1` of row
+    /// `t / 4`.
     fn fragment_offsets(
         &self,
         instruction: &Instruction,
         address: Address,
         matrix: usize,
         is_transposed: bool,
-    ) -> Outcome<[[usize; 2]; WARP_SIZE]> {
+    ) -> LaneResult<[[usize; 2]; WARP_SIZE]> {
         let mut rows = [0; 8];
         for (row, lane) in rows.iter_mut().zip(8 * matrix..) {
             *row = self.shared_offset(lane, self.operand(instruction, 0)[lane], address, ROW_BYTES)?;
@@ -204,9 +206,9 @@ impl<'a> Executor<'_, 'a> {
         Ok(from_fn(|lane| [0, 1].map(|half| offset(lane / 4, 2 * (lane % 4) + half))))
     }
 
-    /// Each register of a factor is an 8 by 8 block, spread over the threads as `ldmatrix` leaves it. A's blocks go
-    /// down and then across; B's are transposed, and go along the depth. The accumulator is spread as A's first
-    /// two blocks are, with a register for each element.
+    /// Executes `mma.sync`. Each register of a factor is an 8 by 8 block, spread over the threads in `ldmatrix`'s
+    /// layout. A's blocks go down and then across. B's blocks are transposed, and go along the depth. The accumulator
+    /// has the layout of A's first two blocks, with a register for each element.
     fn mma(&mut self, instruction: &Instruction, factors: Format, depth: usize) {
         let (a_registers, b_registers) = (depth / 4, depth / 8);
         let (mut a, mut b) = ([[0.0; 16]; 16], [[0.0; 8]; 16]);
@@ -244,7 +246,7 @@ impl<'a> Executor<'_, 'a> {
     }
 }
 
-fn threads_of(parts: &[Part<'_>]) -> u32 {
+fn threads_of(parts: &[Participants<'_>]) -> u32 {
     parts.iter().fold(0, |all, (_, threads)| all | threads)
 }
 
@@ -253,7 +255,7 @@ fn collective_of(instruction: &Instruction) -> Collective {
     collective
 }
 
-/// Whether all 32 threads must be at the one instruction.
+/// Whether all 32 threads must be at the same instruction.
 fn is_aligned(collective: Collective) -> bool {
     matches!(
         collective,

@@ -1,17 +1,17 @@
-//! Executes `cp.async`. Its destination is poisoned when it starts, and it lands only when something waits for it. Its
-//! source is read at one of those two moments, at random.
+//! Executes `cp.async`. A copy poisons its destination when it starts. It *lands*, which writes the data, only when
+//! something waits for it. Its source is read at one of those two moments, at random.
 
 use std::collections::VecDeque;
 
 use super::block::POISON;
-use super::execute::{Executor, Outcome};
+use super::execute::{Executor, LaneResult};
 use super::warp::lanes;
 use crate::ptx::{Address, AsyncCopy, Extent, Instruction, Space, Strength, WARP_SIZE};
 
 /// The copies of a block that have not landed.
 #[derive(Default)]
 pub struct Copies {
-    threads: Vec<Queue>,
+    threads: Vec<CopyQueue>,
     /// The arrivals on `mbarrier`s that follow copies.
     pub arrivals: Vec<DeferredArrival>,
 }
@@ -20,20 +20,20 @@ pub struct DeferredArrival {
     /// The `mbarrier`'s offset in shared memory.
     pub barrier: usize,
     pub thread: usize,
-    /// It is due once this many of the thread's copies have landed.
+    /// The arrival happens once this many of the thread's copies have landed.
     pub after: usize,
 }
 
 /// One thread's copies, which are numbered from 0 as they start.
 #[derive(Default)]
-struct Queue {
+struct CopyQueue {
     landed: usize,
-    pending: VecDeque<Copy>,
+    pending: VecDeque<PendingCopy>,
     /// For each committed group, the number of the first copy after it.
     groups: VecDeque<usize>,
 }
 
-struct Copy {
+struct PendingCopy {
     to: usize,
     from: u64,
     bytes: usize,
@@ -44,9 +44,9 @@ struct Copy {
 }
 
 impl Copies {
-    fn of(&mut self, thread: usize) -> &mut Queue {
+    fn of(&mut self, thread: usize) -> &mut CopyQueue {
         if self.threads.len() <= thread {
-            self.threads.resize_with(thread + 1, Queue::default);
+            self.threads.resize_with(thread + 1, CopyQueue::default);
         }
         &mut self.threads[thread]
     }
@@ -67,7 +67,7 @@ impl Executor<'_, '_> {
         self.warp.index * WARP_SIZE + lane
     }
 
-    pub fn start_copies(&mut self, instruction: &Instruction, copy: AsyncCopy, enabled: u32) -> Outcome {
+    pub fn start_copies(&mut self, instruction: &Instruction, copy: AsyncCopy, enabled: u32) -> LaneResult {
         let bytes = copy.bytes;
         for lane in lanes(enabled, 0) {
             let operand = |index| self.operand(instruction, index)[lane];
@@ -86,8 +86,8 @@ impl Executor<'_, '_> {
             if read > 0 {
                 self.place(lane, from, GLOBAL, read, bytes)?;
             }
-            let mut copy = Copy { to, from, bytes, read, early: None };
-            copy.early = self.around.random.bool().then(|| self.fetch(lane, &copy)).transpose()?;
+            let mut copy = PendingCopy { to, from, bytes, read, early: None };
+            copy.early = self.env.random.bool().then(|| self.fetch(lane, &copy)).transpose()?;
             self.block.shared[to..][..bytes].fill(POISON);
             self.block.copies.of(self.thread(lane)).pending.push_back(copy);
         }
@@ -102,8 +102,8 @@ impl Executor<'_, '_> {
         }
     }
 
-    /// Lands all but the `latest` groups, or with none, every copy.
-    pub fn await_copies(&mut self, latest: Option<usize>, enabled: u32) -> Outcome {
+    /// Lands all groups of copies except the `latest` ones. With `None`, it lands every copy.
+    pub fn await_copies(&mut self, latest: Option<usize>, enabled: u32) -> LaneResult {
         if latest.is_none() {
             self.commit_copies(enabled);
         }
@@ -117,7 +117,7 @@ impl Executor<'_, '_> {
     }
 
     /// Lands the copies of `thread` that come before number `end`, because `lane` waits for them.
-    pub fn land_copies(&mut self, lane: usize, thread: usize, end: usize) -> Outcome {
+    pub fn land_copies(&mut self, lane: usize, thread: usize, end: usize) -> LaneResult {
         while let queue = self.block.copies.of(thread)
             && queue.landed < end
             && let Some(copy) = queue.pending.pop_front()
@@ -129,8 +129,12 @@ impl Executor<'_, '_> {
         Ok(())
     }
 
-    /// The copy's source as it is now, and then zeros.
-    fn fetch(&mut self, lane: usize, &Copy { from, bytes, read, .. }: &Copy) -> Outcome<[u8; MAX_BYTES]> {
+    /// Reads the copy's source as it is now, and pads it with zeros.
+    fn fetch(
+        &mut self,
+        lane: usize,
+        &PendingCopy { from, bytes, read, .. }: &PendingCopy,
+    ) -> LaneResult<[u8; MAX_BYTES]> {
         if read == 0 {
             return Ok([0; MAX_BYTES]);
         }

@@ -1,8 +1,9 @@
 //! Runs one warp for a turn.
 //!
-//! Threads at the same instruction run together, lowest program counter first, so that those which a branch has parted
-//! meet again. Only memory can show that they are in step. So at their first access after each meeting they are split
-//! at random, and one part runs on alone until it blocks. Any two threads then get out of step, in either order.
+//! Threads at the same instruction run together. The lowest program counter runs first, so that threads which diverged
+//! at a branch reconverge. A kernel must not rely on that lockstep, and only a memory access could reveal it. So at
+//! their first access after each synchronisation, the threads are split at random, and one part runs alone until it
+//! blocks. Any two threads can then get out of step, in either order.
 
 use fastrand::Rng;
 
@@ -10,22 +11,22 @@ use super::block::BlockState;
 use super::grid::Counts;
 use super::warp::{Fault, Warp, lanes, mask_of};
 use crate::Kernel;
-use crate::memory::{AddressSpace, Context, now};
+use crate::memory::{AddressSpace, GpuScope, now};
 use crate::ptx::{Function, Instruction, Lanes, Op, Slot, Space, WARP_SIZE};
 
-/// What a block's instructions reach outside it.
-pub struct Surroundings<'a> {
+/// Everything outside a block that its instructions use.
+pub struct Environment<'a> {
     pub kernel: &'a Kernel,
     pub parameters: &'a [u8],
     pub counts: &'a mut Counts,
     pub memory: &'a AddressSpace,
     pub gpu: usize,
-    pub context: &'a mut Context,
+    pub context: &'a mut GpuScope,
     pub random: &'a mut Rng,
 }
 
 pub struct Executor<'e, 'a> {
-    pub around: &'e mut Surroundings<'a>,
+    pub env: &'e mut Environment<'a>,
     pub block: &'e mut BlockState,
     pub warp: &'e mut Warp,
 }
@@ -33,11 +34,11 @@ pub struct Executor<'e, 'a> {
 /// Why a warp's turn is over.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stop {
-    /// Its threads wait for others, or have had their share of instructions.
+    /// The threads wait for other threads, or have used up their instructions.
     Yielded,
-    /// It has looked for something that another thread may do.
+    /// The warp has polled for something that another thread may do.
     Polled,
-    /// It has made an atomic store or update, and other blocks get to run before its next instruction.
+    /// The warp has made an atomic store or update, and other blocks get to run before its next instruction.
     Preempted,
 }
 
@@ -47,20 +48,20 @@ pub enum Flow {
     /// To the next instruction, in a later turn.
     Stop(Stop),
     Jump(u32),
-    /// The instruction has set their program counters, and whether they are ready.
-    Scatter,
+    /// The instruction has itself set each thread's program counter and readiness.
+    Diverge,
 }
 
-/// A lane, and what it did wrong.
-pub type Outcome<T = ()> = Result<T, (usize, String)>;
+/// The error is the lane at fault, and what it did wrong.
+pub type LaneResult<T = ()> = Result<T, (usize, String)>;
 
 impl<'a> Executor<'_, 'a> {
-    /// Takes one from `budget` for each instruction.
+    /// Runs the warp until its turn is over. Each instruction takes one from `budget`.
     pub fn run(&mut self, budget: &mut u32) -> Result<Stop, Fault> {
         let mut part = self.warp.ready;
         if std::mem::take(&mut self.warp.was_interrupted) {
-            // Or a thread that spins would keep one that is further on from ever running.
-            let start = lanes(part, self.around.random.u32(..)).next().map_or(0, |lane| self.warp.pcs[lane]);
+            // Start at a random thread. Otherwise a spinning thread would starve one with a higher program counter.
+            let start = lanes(part, self.env.random.u32(..)).next().map_or(0, |lane| self.warp.pcs[lane]);
             part &= mask_of(|lane| self.warp.pcs[lane] >= start);
         }
         while part & self.warp.ready != 0 {
@@ -73,23 +74,23 @@ impl<'a> Executor<'_, 'a> {
         Ok(Stop::Yielded)
     }
 
-    /// Runs the threads of `part` that are furthest behind, until they scatter or catch up with others.
+    /// Runs the threads of `part` that are furthest behind, until they diverge or catch up with others.
     fn run_lowest(&mut self, part: &mut u32, budget: &mut u32) -> Result<Option<Stop>, Fault> {
-        let (kernel, ready) = (self.around.kernel, *part & self.warp.ready);
+        let (kernel, ready) = (self.env.kernel, *part & self.warp.ready);
         let mut pc = self.warp.lowest_pc(ready);
         let mut active = self.warp.lanes_at(pc) & ready;
         let others = self.warp.lowest_pc(ready & !active);
         let stop = loop {
             let instruction = &kernel.instructions[pc as usize];
             if !self.warp.is_split && is_visible_to_others(&instruction.op) {
-                let left_behind = active & self.around.random.u32(..);
+                let left_behind = active & self.env.random.u32(..);
                 if left_behind != active {
                     self.warp.jump(left_behind, pc);
                     self.warp.is_split = true;
                     (active, *part) = (active & !left_behind, *part & !left_behind);
                 }
             }
-            self.around.counts.instructions += u64::from(active.count_ones());
+            self.env.counts.instructions += u64::from(active.count_ones());
             *budget = budget.saturating_sub(1);
             let enabled =
                 instruction.guard.map_or(active, |(slot, is_negated)| active & self.truth(slot, is_negated));
@@ -101,7 +102,7 @@ impl<'a> Executor<'_, 'a> {
                     pc += 1;
                     break Some(stop);
                 }
-                flow @ (Flow::Jump(_) | Flow::Scatter) => {
+                flow @ (Flow::Jump(_) | Flow::Diverge) => {
                     if let Flow::Jump(target) = flow {
                         self.warp.jump(enabled, target);
                     }
@@ -114,7 +115,7 @@ impl<'a> Executor<'_, 'a> {
             }
         };
         self.warp.jump(active, pc);
-        // Threads that are gathering may have been waiting only for these, so that is looked at first.
+        // Threads at a warp-wide instruction may have been waiting only for these threads, so check for that first.
         if *budget == 0 {
             self.run_collectives()?;
             return Ok(stop.or(Some(Stop::Yielded)));
@@ -123,14 +124,14 @@ impl<'a> Executor<'_, 'a> {
     }
 
     #[inline]
-    fn step(&mut self, instruction: &Instruction, pc: u32, enabled: u32) -> Outcome<Flow> {
+    fn step(&mut self, instruction: &Instruction, pc: u32, enabled: u32) -> LaneResult<Flow> {
         match instruction.op {
             Op::Compute(ref functions) => self.compute(instruction, functions, enabled),
             Op::Branch(ref targets) => return self.branch(instruction, targets, enabled),
             Op::Exit => {
                 self.warp.alive &= !enabled;
                 self.warp.ready &= !enabled;
-                return Ok(Flow::Scatter);
+                return Ok(Flow::Diverge);
             }
             Op::Trap => return Err((enabled.trailing_zeros() as usize, "it traps".into())),
             Op::Sleep => return Ok(Flow::Stop(Stop::Polled)),
@@ -149,7 +150,7 @@ impl<'a> Executor<'_, 'a> {
                 self.warp.is_split = false;
             }
             Op::Collective(_) => {
-                self.warp.gathering |= enabled;
+                self.warp.converging |= enabled;
                 return Ok(self.wait(enabled, pc));
             }
             Op::Mbarrier(address, operation) => {
@@ -162,13 +163,13 @@ impl<'a> Executor<'_, 'a> {
     /// The instruction's operand number `index`.
     #[inline]
     pub fn operand(&self, instruction: &Instruction, index: usize) -> &Lanes {
-        self.warp.read(self.around.kernel, instruction.operands[index])
+        self.warp.read(self.env.kernel, instruction.operands[index])
     }
 
     /// The lanes in which a predicate holds.
     #[inline]
     pub fn truth(&self, predicate: Slot, is_negated: bool) -> u32 {
-        let values = self.warp.read(self.around.kernel, predicate);
+        let values = self.warp.read(self.env.kernel, predicate);
         mask_of(|lane| values[lane] & 1 == 1) ^ if is_negated { u32::MAX } else { 0 }
     }
 
@@ -185,7 +186,7 @@ impl<'a> Executor<'_, 'a> {
             let values = evaluate(function);
             return self.warp.write(instruction.results[0], enabled, &values);
         }
-        // A result may be an operand too, so all are computed before any is written.
+        // A result may also be an operand, so compute all results before writing any.
         let results: Vec<_> = functions.iter().map(evaluate).collect();
         instruction
             .results
@@ -194,7 +195,7 @@ impl<'a> Executor<'_, 'a> {
             .for_each(|(&slot, values)| self.warp.write(slot, enabled, values));
     }
 
-    fn branch(&mut self, instruction: &Instruction, targets: &[u32], enabled: u32) -> Outcome<Flow> {
+    fn branch(&mut self, instruction: &Instruction, targets: &[u32], enabled: u32) -> LaneResult<Flow> {
         if instruction.operands.is_empty() {
             return Ok(Flow::Jump(targets[0]));
         }
@@ -203,17 +204,17 @@ impl<'a> Executor<'_, 'a> {
             self.warp.pcs[lane] =
                 *targets.get(index as usize).ok_or_else(|| (lane, format!("there is no target {index}")))?;
         }
-        Ok(Flow::Scatter)
+        Ok(Flow::Diverge)
     }
 
     pub fn wait(&mut self, waiting: u32, pc: u32) -> Flow {
         self.warp.jump(waiting, pc);
         self.warp.ready &= !waiting;
-        Flow::Scatter
+        Flow::Diverge
     }
 }
 
-/// Whether another thread could tell, from this instruction, which of the two ran first.
+/// Whether this instruction could reveal which of two threads ran first.
 #[inline]
 fn is_visible_to_others(op: &Op) -> bool {
     match op {

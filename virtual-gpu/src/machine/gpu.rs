@@ -6,42 +6,42 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 
 use super::block::{Block, Turn};
-use super::execute::Surroundings;
+use super::execute::Environment;
 use super::grid::{Grid, coordinates};
 use crate::arch::{MULTIPROCESSORS, Resources};
-use crate::memory::{AddressSpace, Context, Stores, now};
+use crate::memory::{AddressSpace, GpuScope, Stores, now};
 use crate::{Arch, Error};
 
-/// The end of a kernel releases its stores, which would cover up a missing release before its last signal. So a kernel
-/// that has signalled early lingers after its last block: for these rounds, in which the process's other kernels act on
-/// the signal, and for this time, in which other processes' kernels do.
+/// The end of a kernel releases its stores, which would hide a missing release before its last signal. So a kernel that
+/// has signalled early lingers after its last block ends. The rounds let other kernels of this process act on the
+/// signal, and the time lets kernels of other processes do so.
 const LINGER_ROUNDS: u32 = 16;
 const LINGER_TIME: Duration = Duration::from_millis(20);
 
 pub struct Gpu {
     number: usize,
     arch: Arch,
-    context: Context,
+    context: GpuScope,
     random: Rng,
-    /// What each multiprocessor has left, for each [`Grid::context`].
+    /// The free resources of each multiprocessor, for each [`Grid::context`].
     free: HashMap<usize, Vec<Resources>>,
-    running: Vec<Running>,
+    running: Vec<RunningGrid>,
 }
 
-struct Running {
+struct RunningGrid {
     grid: Grid,
     launched: u64,
     /// The blocks that have not started.
-    waiting: Shuffled,
+    waiting: ShuffledRange,
     resident: Vec<Block>,
-    /// What blocks that have ended did not release.
+    /// The stores that finished blocks did not release.
     unreleased: Vec<Stores>,
-    /// The rounds left and the time until which it lingers, if it does.
+    /// If the kernel lingers, its remaining rounds and the time until which it does.
     linger: Option<(u32, Instant)>,
 }
 
-impl Running {
-    /// Asked once in each round.
+impl RunningGrid {
+    /// Whether the kernel can end now. Call it once a round, since it counts down the lingering.
     fn may_end(&mut self) -> bool {
         let has_lingered = |(rounds, until): &mut (u32, Instant)| {
             *rounds = rounds.saturating_sub(1);
@@ -51,10 +51,10 @@ impl Running {
     }
 }
 
-/// What came of giving every resident block a turn.
+/// The result of giving every resident block a turn.
 pub struct Round {
     pub ended: Vec<Grid>,
-    /// Whether they all only polled.
+    /// Whether every block only polled.
     pub is_idle: bool,
 }
 
@@ -63,7 +63,7 @@ impl Gpu {
         Self {
             number,
             arch,
-            context: Context::new(number),
+            context: GpuScope::new(number),
             random: Rng::with_seed(seed ^ (number as u64) << 56),
             free: HashMap::new(),
             running: Vec::new(),
@@ -72,8 +72,8 @@ impl Gpu {
 
     /// The kernel sees every store that has been released to the system by now. Its blocks start as room is found.
     pub fn start(&mut self, grid: Grid) {
-        let waiting = Shuffled::new(grid.blocks(), &mut self.random);
-        self.running.push(Running {
+        let waiting = ShuffledRange::new(grid.blocks(), &mut self.random);
+        self.running.push(RunningGrid {
             grid,
             launched: now(),
             waiting,
@@ -100,12 +100,12 @@ impl Gpu {
         self.random.shuffle(&mut self.running);
         (0..self.running.len()).for_each(|index| self.dispatch(index));
         let mut is_idle = true;
-        for Running { grid, resident, unreleased, linger, .. } in &mut self.running {
+        for RunningGrid { grid, resident, unreleased, linger, .. } in &mut self.running {
             self.random.shuffle(resident);
             for index in (0..resident.len()).rev() {
                 let (gpu, context, random) = (self.number, &mut self.context, &mut self.random);
                 let Grid { kernel, parameters, counts, .. } = grid;
-                let turn = resident[index].run(&mut Surroundings {
+                let turn = resident[index].run(&mut Environment {
                     kernel,
                     parameters,
                     counts,
@@ -125,8 +125,8 @@ impl Gpu {
                 }
             }
         }
-        let ended = self.running.extract_if(.., Running::may_end);
-        let end = |running: Running| {
+        let ended = self.running.extract_if(.., RunningGrid::may_end);
+        let end = |running: RunningGrid| {
             self.context.end_kernel(running.unreleased);
             running.grid
         };
@@ -135,7 +135,7 @@ impl Gpu {
 
     /// Starts as many of a launch's blocks as there is room for, spread over the multiprocessors.
     fn dispatch(&mut self, index: usize) {
-        let Running { grid, launched, waiting, resident, .. } = &mut self.running[index];
+        let RunningGrid { grid, launched, waiting, resident, .. } = &mut self.running[index];
         let empty = || vec![self.arch.multiprocessor(); MULTIPROCESSORS as usize];
         let multiprocessors = self.free.entry(grid.context).or_insert_with(empty);
         let room = |free: &Resources| free.room_for(grid.needs);
@@ -156,16 +156,16 @@ impl Gpu {
     }
 }
 
-/// The numbers below `count` in a scattered order, with no table of them: it steps by a stride that is coprime to
+/// Yields the numbers below `count` in a scattered order, without storing them. It steps by a stride that is coprime to
 /// `count`.
-struct Shuffled {
+struct ShuffledRange {
     count: u64,
     left: u64,
     at: u64,
     stride: u64,
 }
 
-impl Shuffled {
+impl ShuffledRange {
     fn new(count: u64, random: &mut Rng) -> Self {
         let is_coprime = |mut a: u64, mut b: u64| {
             while b != 0 {
@@ -178,7 +178,7 @@ impl Shuffled {
     }
 }
 
-impl Iterator for Shuffled {
+impl Iterator for ShuffledRange {
     type Item = u64;
 
     fn next(&mut self) -> Option<u64> {

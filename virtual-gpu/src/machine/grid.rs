@@ -14,22 +14,22 @@ pub struct Launch {
     pub grid: [u32; 3],
     /// The threads of a block along each axis.
     pub block: [u32; 3],
-    /// Dynamic shared memory.
+    /// The bytes of dynamic shared memory.
     pub shared_bytes: u32,
-    /// Each parameter, in the low bytes of a word. One of more than 8 bytes takes as many words as it needs.
+    /// Each parameter, in the low bytes of a word. A parameter of more than 8 bytes takes as many words as it needs.
     pub arguments: Vec<u64>,
 }
 
-/// What one launch did. Each thread counts for itself, and a wait counts each time that it polls.
+/// What one launch did. Each thread is counted separately, and so is each poll of a wait.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Counts {
-    /// Those that a predicate turned off are included.
+    /// The instructions executed, including those that a predicate turned off.
     pub instructions: u64,
-    /// The times that a block passed a barrier.
+    /// How often a block passed a barrier.
     pub barriers: u64,
-    /// Fences of system scope, and releases of that scope, since each needs one.
+    /// The fences of system scope. A release of that scope counts too, since it needs a fence.
     pub system_fences: u64,
-    /// The bytes that went from one GPU to another, by the numbers of the two. A load's go toward the GPU that loads.
+    /// The bytes that went from one GPU to another, by source and destination. A load's bytes go to the GPU that loads.
     pub link_bytes: BTreeMap<(usize, usize), u64>,
 }
 
@@ -45,7 +45,7 @@ pub struct Grid {
     /// The driver's context. Contexts get time slices, so each has all the multiprocessors to itself.
     pub context: usize,
     pub counts: Counts,
-    /// For whoever launched it to set, once it has dealt with the end.
+    /// The launcher sets this once it has handled the end of the kernel.
     pub is_done: Arc<AtomicBool>,
 }
 
@@ -61,7 +61,7 @@ impl Grid {
                 arch.capability()
             ));
         }
-        if !grid.iter().zip(MAX_GRID).all(|(size, most)| (1..=most).contains(size)) {
+        if !grid.iter().zip(MAX_GRID).all(|(size, max)| (1..=max).contains(size)) {
             return refuse(format!("no grid has the size {grid:?}"));
         }
         let is_allowed = (1..=kernel.max_threads.unwrap_or(MAX_BLOCK_THREADS)).contains(&threads);

@@ -3,7 +3,7 @@
 use super::access::first;
 use super::block::POISON;
 use super::copies::DeferredArrival;
-use super::execute::{Executor, Flow, Outcome, Stop};
+use super::execute::{Executor, Flow, LaneResult, Stop};
 use super::warp::lanes;
 use crate::ptx::{Address, Instruction, Mbarrier};
 
@@ -19,7 +19,7 @@ const VALID: u64 = 0xba << 56;
 const PHASES: u64 = 1 << 15;
 
 #[derive(Clone, Copy)]
-struct State {
+struct MbarrierState {
     phase: u64,
     /// Whether a test has found that the previous phase is over. No thread may arrive until one has.
     is_open: bool,
@@ -34,11 +34,11 @@ impl Executor<'_, '_> {
         address: Address,
         operation: Mbarrier,
         enabled: u32,
-    ) -> Outcome<Flow> {
+    ) -> LaneResult<Flow> {
         let mut flow = Flow::Next;
-        for lane in lanes(enabled, self.around.random.u32(..)) {
+        for lane in lanes(enabled, self.env.random.u32(..)) {
             let at = self.shared_offset(lane, self.operand(instruction, 0)[lane], address, BYTES)?;
-            // The count, or what a test looks for. Operations with neither do not use it.
+            // This is the count, or the phase that a test looks for. Other operations ignore it.
             let argument = self.operand(instruction, 1.min(instruction.operands.len() - 1))[lane];
             let count = u64::from(argument as u32);
             let result = match operation {
@@ -52,7 +52,10 @@ impl Executor<'_, '_> {
                     ));
                 }
                 Mbarrier::Init => {
-                    self.set_state(at, State { phase: 0, is_open: true, expected: count, pending: count });
+                    self.set_state(
+                        at,
+                        MbarrierState { phase: 0, is_open: true, expected: count, pending: count },
+                    );
                     continue;
                 }
                 Mbarrier::Invalidate => {
@@ -62,7 +65,10 @@ impl Executor<'_, '_> {
                 }
                 Mbarrier::ArriveAfterCopies { increments } => {
                     let (state, thread) = (self.state(lane, at)?, self.thread(lane));
-                    self.set_state(at, State { pending: state.pending + u64::from(increments), ..state });
+                    self.set_state(
+                        at,
+                        MbarrierState { pending: state.pending + u64::from(increments), ..state },
+                    );
                     let after = self.block.copies.started(thread);
                     self.block.copies.arrivals.push(DeferredArrival { barrier: at, thread, after });
                     continue;
@@ -89,19 +95,20 @@ impl Executor<'_, '_> {
         Ok(flow)
     }
 
-    /// Whether a phase is over. It must be the current one or the one before, given by its number or its parity.
-    fn test_phase(&mut self, lane: usize, at: usize, phase: u64, by_parity: bool) -> Outcome<bool> {
+    /// Whether `phase` is over. It is given by its number or its parity, and must be the current phase or the previous
+    /// one.
+    fn test_phase(&mut self, lane: usize, at: usize, phase: u64, by_parity: bool) -> LaneResult<bool> {
         let (state, modulus) = (self.state(lane, at)?, if by_parity { 2 } else { PHASES });
         let age = state.phase.wrapping_sub(phase) % modulus;
         if phase >= modulus || age > 1 {
             return Err((lane, "it names neither the mbarrier's current phase nor the one before".into()));
         }
-        self.set_state(at, State { is_open: state.is_open || age == 1, ..state });
+        self.set_state(at, MbarrierState { is_open: state.is_open || age == 1, ..state });
         Ok(age == 1)
     }
 
-    /// Copies land only when they are all that the phase still waits for.
-    fn land_awaited_copies(&mut self, lane: usize, at: usize) -> Outcome {
+    /// Lands the copies that the phase waits for, but only once it waits for nothing else.
+    fn land_awaited_copies(&mut self, lane: usize, at: usize) -> LaneResult {
         let (pending, arrivals) = (self.state(lane, at)?.pending as usize, &mut self.block.copies.arrivals);
         if arrivals.iter().filter(|arrival| arrival.barrier == at).count() < pending {
             return Ok(());
@@ -113,26 +120,28 @@ impl Executor<'_, '_> {
         })
     }
 
-    /// Gives the phase that was arrived in.
-    fn arrive_on(&mut self, lane: usize, at: usize, count: u64, drops: bool) -> Outcome<u64> {
-        let State { phase, is_open, expected, pending } = self.state(lane, at)?;
+    /// Makes `count` arrivals, and returns the phase in which they happened.
+    fn arrive_on(&mut self, lane: usize, at: usize, count: u64, drops: bool) -> LaneResult<u64> {
+        let MbarrierState { phase, is_open, expected, pending } = self.state(lane, at)?;
         if !is_open {
             return Err((lane, "no thread has waited for the mbarrier's previous phase".into()));
         }
         let expected = expected.saturating_sub(if drops { count } else { 0 });
         let next = match pending.checked_sub(count) {
             None => return Err((lane, format!("{count} arrive on an mbarrier that waits for {pending}"))),
-            Some(0) => State { phase: (phase + 1) % PHASES, is_open: false, expected, pending: expected },
-            Some(pending) => State { phase, is_open, expected, pending },
+            Some(0) => {
+                MbarrierState { phase: (phase + 1) % PHASES, is_open: false, expected, pending: expected }
+            }
+            Some(pending) => MbarrierState { phase, is_open, expected, pending },
         };
         self.set_state(at, next);
         Ok(phase)
     }
 
-    fn state(&self, lane: usize, at: usize) -> Outcome<State> {
+    fn state(&self, lane: usize, at: usize) -> LaneResult<MbarrierState> {
         match u64::from_le_bytes(first(&self.block.shared[at..])) {
             word if word >> 56 != VALID >> 56 => Err((lane, "the mbarrier is not initialised".into())),
-            word => Ok(State {
+            word => Ok(MbarrierState {
                 phase: (word >> 41) % PHASES,
                 is_open: word >> 40 & 1 == 1,
                 expected: word >> 20 & MAX_COUNT,
@@ -141,7 +150,7 @@ impl Executor<'_, '_> {
         }
     }
 
-    fn set_state(&mut self, at: usize, State { phase, is_open, expected, pending }: State) {
+    fn set_state(&mut self, at: usize, MbarrierState { phase, is_open, expected, pending }: MbarrierState) {
         let word = VALID | phase << 41 | u64::from(is_open) << 40 | expected << 20 | pending;
         self.block.shared[at..][..BYTES].copy_from_slice(&word.to_le_bytes());
     }

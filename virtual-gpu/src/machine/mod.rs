@@ -21,7 +21,7 @@ pub use grid::{Counts, Grid, Launch};
 use crate::memory::{AddressSpace, Mapping, Owner, Pages};
 use crate::{Arch, Error, Kernel};
 
-/// A kernel that only polls for this many rounds on end, with nothing else running, never ends.
+/// A kernel that only polls for this many rounds in a row, with nothing else running, is taken to be stuck.
 const MAX_IDLE_ROUNDS: u32 = 20_000;
 
 /// One GPU and its memory, with no driver.

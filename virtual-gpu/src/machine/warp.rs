@@ -1,4 +1,4 @@
-//! The state of 32 threads. Each has its own program counter; those at one instruction execute it together.
+//! The state of 32 threads. Each has its own program counter, and threads at the same instruction execute it together.
 
 use fastrand::Rng;
 
@@ -7,17 +7,17 @@ use super::grid::{Grid, coordinates};
 use crate::Kernel;
 use crate::ptx::{Lanes, Slot, Special, WARP_SIZE};
 
-/// Sets of threads are masks of lanes.
+/// One warp. Each set of its threads is a mask with a bit for each lane.
 pub struct Warp {
-    /// Its place in the block.
+    /// The warp's place in its block.
     pub index: usize,
-    /// Those that have not exited.
+    /// The threads that have not exited.
     pub alive: u32,
-    /// Those that are not waiting for other threads.
+    /// The threads that are not waiting for other threads.
     pub ready: u32,
-    /// Those that wait at an instruction that a warp executes as one.
-    pub gathering: u32,
-    /// Whether its threads have been put out of step since they last met.
+    /// The threads that wait at a warp-wide instruction, such as a shuffle, for the others to reach it.
+    pub converging: u32,
+    /// Whether the threads have been put out of step since they last synchronised.
     pub is_split: bool,
     /// Whether its last turn ended with threads that could have gone on.
     pub was_interrupted: bool,
@@ -34,7 +34,7 @@ pub struct Fault {
     pub problem: String,
 }
 
-/// The lanes of `mask`, starting from lane `first` and going round.
+/// The lanes of `mask`, starting from lane `first` and wrapping around.
 #[inline]
 pub fn lanes(mask: u32, first: u32) -> impl Iterator<Item = usize> {
     let mut left = mask.rotate_right(first);
@@ -45,7 +45,7 @@ pub fn lanes(mask: u32, first: u32) -> impl Iterator<Item = usize> {
     })
 }
 
-/// The mask of the lanes for which `holds` does.
+/// The mask of the lanes for which `holds` is true.
 #[inline]
 pub fn mask_of(holds: impl Fn(usize) -> bool) -> u32 {
     (0..WARP_SIZE).fold(0, |mask, lane| mask | u32::from(holds(lane)) << lane)
@@ -55,13 +55,13 @@ impl Warp {
     pub fn new(grid: &Grid, block: [u32; 3], multiprocessor: usize, index: usize, random: &mut Rng) -> Self {
         let (kernel, launch, first) = (&grid.kernel, &grid.launch, index * WARP_SIZE);
         let alive = mask_of(|lane| first + lane < launch.block.iter().product::<u32>() as usize);
-        // Random as a predicate, a NaN as a float of any format, and unmapped as an address.
+        // An unwritten register is random as a predicate, a NaN in any float format, and unmapped as an address.
         let poison = std::array::from_fn(|_| random.u64(..) | 0x7ff8_0000_7fc0_7fc0);
         let mut warp = Self {
             index,
             alive,
             ready: alive,
-            gathering: 0,
+            converging: 0,
             is_split: false,
             was_interrupted: false,
             pcs: [0; WARP_SIZE],
@@ -93,7 +93,7 @@ impl Warp {
         }
     }
 
-    /// `slot` is a result, so it is a register.
+    /// The register of a result. A result is never a constant.
     #[inline]
     pub fn register(&mut self, slot: Slot) -> &mut Lanes {
         let Slot::Register(index) = slot else { unreachable!() };
@@ -102,7 +102,7 @@ impl Warp {
 
     #[inline]
     pub fn write(&mut self, slot: Slot, mask: u32, values: &Lanes) {
-        // With no branch, so that it becomes vector code.
+        // Blend with no branch, so that the loop is vectorised.
         for (lane, (own, value)) in self.register(slot).iter_mut().zip(values).enumerate() {
             *own ^= (*own ^ value) & (u64::from(mask) >> lane & 1).wrapping_neg();
         }
@@ -115,11 +115,11 @@ impl Warp {
         }
     }
 
-    /// Lets threads that have met go on from `pc`.
+    /// Lets the threads of `mask`, which have synchronised, go on from `pc`.
     pub fn resume(&mut self, mask: u32, pc: u32) {
         self.jump(mask, pc);
         self.ready |= mask;
-        self.gathering &= !mask;
+        self.converging &= !mask;
         self.is_split = false;
     }
 

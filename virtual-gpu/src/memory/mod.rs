@@ -6,7 +6,7 @@ mod weak;
 use std::sync::Arc;
 
 pub use pages::{Owner, Pages};
-pub use weak::{Context, Location, Stores, View, now};
+pub use weak::{BlockView, GpuScope, Location, Stores, now};
 
 /// An allocation at an address.
 #[derive(Clone)]
@@ -20,14 +20,14 @@ pub struct Mapping {
 /// All that the GPUs of a process can address.
 #[derive(Clone, Default)]
 pub struct AddressSpace {
-    /// In the order of their addresses.
+    /// The mappings, sorted by address.
     pub mappings: Vec<Mapping>,
     /// Whether the links between GPUs lack atomic updates, as PCIe's do.
     pub lacks_peer_atomics: bool,
 }
 
 impl AddressSpace {
-    /// Where `gpu` finds `address`, which at least `bytes` of the allocation must follow.
+    /// Translates `address` for `gpu`. At least `bytes` of the allocation must follow it.
     #[inline]
     pub fn locate(&self, gpu: usize, address: u64, bytes: usize) -> Result<Location<'_>, String> {
         let before = &self.mappings[..self.mappings.partition_point(|mapping| mapping.start <= address)];
@@ -45,19 +45,19 @@ impl AddressSpace {
         }
     }
 
-    /// Copies as the host or a copy engine does, which sees every store at once.
+    /// Reads for the host or a copy engine, which sees every store at once.
     pub fn read(&self, gpu: usize, address: u64, to: &mut [u8]) -> Result<(), String> {
         self.pieces(gpu, address, to.len(), |at, location, length| location.copy_to(&mut to[at..][..length]))
     }
 
-    /// Copies as the host or a copy engine does, whose stores every kernel sees at once.
+    /// Writes for the host or a copy engine. Every kernel sees the bytes at once.
     pub fn write(&self, gpu: usize, address: u64, from: &[u8]) -> Result<(), String> {
         self.pieces(gpu, address, from.len(), |at, location, length| {
             location.copy_from(&from[at..][..length])
         })
     }
 
-    /// Visits the part of a range that is in each mapping, with its place in the range and its length.
+    /// Splits a range at the boundaries of mappings, and visits each piece with its offset in the range and its length.
     fn pieces(
         &self,
         gpu: usize,

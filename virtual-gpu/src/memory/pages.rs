@@ -13,7 +13,8 @@ use super::weak::{LINE_BYTES, Line};
 
 pub(super) const PAGE_BYTES: usize = 4096;
 
-/// New memory is not zero. Only its start is filled, so that a large heap costs nothing until it is used.
+/// New memory is filled with a pattern, so that nothing can rely on zeros. Only this many bytes are filled, so that a
+/// large heap costs nothing until it is used.
 const POISONED_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,8 +24,8 @@ pub enum Owner {
     Host,
 }
 
-/// The file holds the data, a [`Line`] of history for each line of it, a flag for each page that has any history, and
-/// last the data's length and its owner.
+/// An allocation's file. It holds, in order: the data; a [`Line`] of history for each line of the data; a flag for each
+/// page that has any history; and the data's length and owner.
 pub struct Pages {
     pub file: File,
     pub owner: Owner,
@@ -78,7 +79,8 @@ impl Pages {
         unsafe { &*self.data().add(self.lines).cast::<Line>().add(offset / LINE_BYTES) }
     }
 
-    /// Whether a kernel has stored to the page of `offset`. Asking first keeps the history of other pages unallocated.
+    /// Whether a kernel has stored to the page of `offset`. Testing this first avoids faulting in the history of other
+    /// pages.
     pub(super) fn has_history(&self, offset: usize) -> &AtomicBool {
         assert!(offset < self.length);
         // SAFETY: the file has a flag there, which starts as zero and is only written as a `bool`.

@@ -1,12 +1,12 @@
 //! Weak memory: which stores a block can see.
 //!
-//! A store changes memory at once, but its line keeps the bytes from before it, with who stored and when that was
-//! released to the GPU and to the system. A load from another block gets those older bytes unless the store was
-//! released, at a scope that includes the reader, before the reader's latest acquire at such a scope. The history is
-//! in the allocation's file and the times are the machine's, so the rule holds between processes too.
+//! A store changes memory at once. But its 32-byte line also keeps the old bytes, the block that stored, and the times
+//! at which the store was released to the GPU and to the system. A load from another block gets the old bytes unless
+//! the store was released before the reader's latest acquire, both at a scope that includes the two blocks. The history
+//! is in the allocation's file and the clock is system-wide, so the rule holds between processes too.
 //!
-//! This never gives a value that PTX forbids. It misses some that PTX allows, because a line remembers one writer, and
-//! because a release or an acquire covers its whole block and is not paired with one flag.
+//! The model never gives a value that PTX forbids. It misses some values that PTX allows, for two reasons. A line
+//! remembers only one writer. A release or an acquire covers its whole block, and is not paired with one flag.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -17,14 +17,14 @@ use rustix::time::{ClockId, clock_gettime};
 use super::pages::{Owner, PAGE_BYTES, Pages};
 use crate::ptx::Scope;
 
-/// The widest access, so an aligned one is within a line.
+/// The size of the widest access, so every aligned access is within one line.
 pub(super) const LINE_BYTES: usize = 32;
 
 /// The time of a release that has not happened.
 const NEVER: u64 = u64::MAX;
 
-/// A process that was killed may hold a line's lock. After this many nanoseconds it is taken from it.
-const LOCK_PATIENCE: u64 = 5_000_000_000;
+/// A killed process may still hold a line's lock, so a waiter takes the lock anyway after this many nanoseconds.
+const LOCK_TIMEOUT_NS: u64 = 5_000_000_000;
 
 /// Nanoseconds, on a clock that all processes share.
 pub fn now() -> u64 {
@@ -32,11 +32,11 @@ pub fn now() -> u64 {
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
-/// The history of a line. All zeros says that everyone sees its latest bytes.
+/// The history of a line. A line of all zeros means that every block sees the latest bytes.
 #[repr(C)]
 pub(super) struct Line {
     /// The bytes before the writer's first store since its last release.
-    earlier: [AtomicU64; LINE_BYTES / 8],
+    old_bytes: [AtomicU64; LINE_BYTES / 8],
     is_locked: AtomicBool,
     context: AtomicU32,
     block: AtomicU64,
@@ -48,7 +48,7 @@ impl Line {
     fn locked<T>(&self, work: impl FnOnce() -> T) -> T {
         let mut deadline = None;
         while self.is_locked.swap(true, Acquire)
-            && now() < *deadline.get_or_insert_with(|| now() + LOCK_PATIENCE)
+            && now() < *deadline.get_or_insert_with(|| now() + LOCK_TIMEOUT_NS)
         {
             std::thread::yield_now();
         }
@@ -61,8 +61,8 @@ impl Line {
         self.context.load(Acquire) == writer.context && self.block.load(Acquire) == writer.block
     }
 
-    fn earlier_at(&self, offset: usize) -> *mut u8 {
-        self.earlier.as_ptr().cast::<u8>().cast_mut().wrapping_add(offset % LINE_BYTES)
+    fn old_bytes_at(&self, offset: usize) -> *mut u8 {
+        self.old_bytes.as_ptr().cast::<u8>().cast_mut().wrapping_add(offset % LINE_BYTES)
     }
 }
 
@@ -75,7 +75,7 @@ struct Writer {
 /// The lines that one block has stored to and not yet released.
 pub struct Stores {
     writer: Writer,
-    /// An offset in each line, by allocation.
+    /// For each allocation, an offset into each of those lines.
     lines: Vec<(Arc<Pages>, Vec<usize>)>,
 }
 
@@ -87,7 +87,7 @@ impl Stores {
         }
     }
 
-    /// Visits the lines that no other block has stored to since. In the rest, these stores are visible already.
+    /// Visits the lines that this block was the last to write. In its other lines, its stores are already visible.
     fn for_each_line(&self, visit: impl Fn(&Line)) {
         for line in
             self.lines.iter().flat_map(|(pages, offsets)| offsets.iter().map(|&offset| pages.line(offset)))
@@ -98,28 +98,28 @@ impl Stores {
 }
 
 /// One GPU in one process: the threads that the scope `.gpu` includes.
-pub struct Context {
+pub struct GpuScope {
     id: u32,
     blocks: u64,
-    /// The latest system-scope acquire that a block has passed on by a release.
+    /// The time of the latest system-scope acquire that a block has passed on to this GPU by a release.
     acquired: u64,
-    /// Stores that are released only to this GPU, and when.
+    /// The stores that have been released to this GPU but not to the system, with the time of each release.
     unpublished: Vec<(u64, Stores)>,
 }
 
-impl Context {
+impl GpuScope {
     pub fn new(gpu: usize) -> Self {
         Self { id: std::process::id() << 6 | gpu as u32, blocks: 0, acquired: 0, unpublished: Vec::new() }
     }
 
     /// The view of a new block, whose kernel began at `launched`.
-    pub fn new_view(&mut self, launched: u64) -> View {
+    pub fn new_view(&mut self, launched: u64) -> BlockView {
         self.blocks += 1;
         let stores = Stores { writer: Writer { context: self.id, block: self.blocks }, lines: Vec::new() };
-        View { launched, acquired_from_gpu: launched, acquired_from_system: launched, stores }
+        BlockView { launched, acquired_from_gpu: launched, acquired_from_system: launched, stores }
     }
 
-    /// The end of a kernel releases its blocks' stores to the system, and with them all that they may have seen.
+    /// Releases a finished kernel's stores to the system, along with all other stores that its blocks may have seen.
     pub fn end_kernel(&mut self, stores: Vec<Stores>) {
         let time = now();
         stores.into_iter().for_each(|stores| self.release_to_gpu(stores, time));
@@ -146,15 +146,15 @@ impl Context {
 }
 
 /// What one block sees of memory, and what it has stored.
-pub struct View {
+pub struct BlockView {
     launched: u64,
     acquired_from_gpu: u64,
     acquired_from_system: u64,
     stores: Stores,
 }
 
-impl View {
-    pub fn acquire(&mut self, context: &Context, scope: Scope) {
+impl BlockView {
+    pub fn acquire(&mut self, context: &GpuScope, scope: Scope) {
         match scope {
             Scope::Block => return,
             Scope::Gpu => self.acquired_from_system = self.acquired_from_system.max(context.acquired),
@@ -163,7 +163,7 @@ impl View {
         self.acquired_from_gpu = now();
     }
 
-    pub fn release(&mut self, context: &mut Context, scope: Scope) {
+    pub fn release(&mut self, context: &mut GpuScope, scope: Scope) {
         if scope == Scope::Block {
             return;
         }
@@ -179,7 +179,7 @@ impl View {
         }
     }
 
-    /// The stores that the block leaves to the end of its kernel, if there are any.
+    /// Ends the block, and returns any stores that it has not released. The end of its kernel releases those.
     pub fn finish(self) -> Option<Stores> {
         Some(self.stores).filter(|stores| !stores.lines.is_empty())
     }
@@ -201,7 +201,7 @@ impl View {
         }
     }
 
-    /// A weak load of `values`, each of `bytes`. It is as stale as it may be.
+    /// A weak load of `values`, each of `bytes`. It gives stale bytes whenever the memory model allows.
     #[inline]
     pub fn load(&self, at: Location<'_>, bytes: usize, values: &mut [u64]) {
         at.load(at.history().filter(|line| !self.sees(line)), bytes, values);
@@ -216,16 +216,17 @@ impl View {
         );
     }
 
-    /// A strong load, which must see each store in the end. It is stale, where it may be, only if `is_late`.
+    /// A strong load, which must see each store eventually. It gives stale bytes only if `is_late` and the memory model
+    /// allows.
     pub fn load_strong(&self, at: Location<'_>, bytes: usize, values: &mut [u64], is_late: bool) {
-        // A first store may be on its way, so even a page with no history needs the lock.
+        // The page's first store may be in progress, so even a page with no history needs the lock.
         let Some(line) = at.start_history() else { return at.load(None, bytes, values) };
         line.locked(|| {
             let is_seen = self.sees(line);
             at.load((is_late && !is_seen).then_some(line), bytes, values);
             if !is_late && !is_seen {
                 // No later load may go back to an older value.
-                at.store_in(line.earlier_at(at.offset), bytes, values);
+                at.store_in(line.old_bytes_at(at.offset), bytes, values);
             }
         });
     }
@@ -239,8 +240,8 @@ impl View {
         });
     }
 
-    /// An atomic update, which gives the old value. It is atomic only among the threads of its `scope`: it can miss,
-    /// and so undo, an update from outside.
+    /// An atomic update, which returns the old value. It is atomic only among the threads of its `scope`. It can miss
+    /// an update from outside that scope, and so undo it.
     pub fn update(
         &mut self,
         at: Location<'_>,
@@ -262,7 +263,8 @@ impl View {
         old[0]
     }
 
-    /// The line must be locked. Whoever wrote it before, every block sees that from now on.
+    /// Makes this block the writer of `line`, which must be locked. The previous writer's stores become visible to
+    /// every block.
     #[inline]
     fn become_writer(&mut self, at: Location<'_>, line: &Line) {
         let writer = self.stores.writer;
@@ -272,8 +274,8 @@ impl View {
         let (start, mut words) =
             (Location { offset: at.offset / LINE_BYTES * LINE_BYTES, ..at }, [0; LINE_BYTES / 8]);
         start.load(None, 8, &mut words);
-        // Weak loads take no lock, so the bytes must be there before the times send a load to them.
-        start.store_in(line.earlier_at(0), 8, &words);
+        // Weak loads take no lock, so save the old bytes before the new times direct a load to them.
+        start.store_in(line.old_bytes_at(0), 8, &words);
         line.released_to_gpu.store(NEVER, Release);
         line.released_to_system.store(NEVER, Release);
         line.context.store(writer.context, Release);
@@ -307,11 +309,11 @@ impl<'a> Location<'a> {
         })
     }
 
-    /// Loads from the earlier bytes of `stale`, or else the latest.
+    /// Loads the old bytes that the line `stale` keeps, or the latest bytes if there is no such line.
     #[inline]
     fn load(self, stale: Option<&Line>, bytes: usize, values: &mut [u64]) {
         self.check_within_line(bytes, values.len());
-        let start = stale.map_or(self.latest(), |line| line.earlier_at(self.offset));
+        let start = stale.map_or(self.latest(), |line| line.old_bytes_at(self.offset));
         for (index, value) in values.iter_mut().enumerate() {
             // SAFETY: the element is aligned, and within a line of the mapped file.
             *value = unsafe {
@@ -326,7 +328,7 @@ impl<'a> Location<'a> {
         }
     }
 
-    /// `start` is this location among the latest bytes or the earlier ones.
+    /// Stores `values` at `start`, which points to this location in either the latest bytes or the line's old bytes.
     #[inline]
     fn store_in(self, start: *mut u8, bytes: usize, values: &[u64]) {
         self.check_within_line(bytes, values.len());
@@ -355,7 +357,7 @@ impl<'a> Location<'a> {
         unsafe { self.latest().copy_to(to.as_mut_ptr(), to.len()) };
     }
 
-    /// Stores bytes that every block sees at once, so they replace the earlier ones too.
+    /// Stores bytes that every block must see at once, so it also replaces the old bytes that the lines keep.
     pub(super) fn copy_from(self, mut from: &[u8]) {
         assert!(self.offset + from.len() <= self.pages.len());
         let mut at = self;
@@ -367,7 +369,7 @@ impl<'a> Location<'a> {
             let copy = |to: *mut u8| unsafe { to.copy_from(piece.as_ptr(), piece.len()) };
             match line {
                 Some(line) => {
-                    line.locked(|| [line.earlier_at(at.offset), at.latest()].into_iter().for_each(copy))
+                    line.locked(|| [line.old_bytes_at(at.offset), at.latest()].into_iter().for_each(copy))
                 }
                 None => copy(at.latest()),
             }

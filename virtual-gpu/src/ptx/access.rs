@@ -7,13 +7,13 @@ use super::{Access, AsyncCopy, Extent, Format, Mbarrier, Op, Order, Parsed, Scop
 
 const SCOPES: [(&str, Scope); 3] = [("cta", Scope::Block), ("gpu", Scope::Gpu), ("sys", Scope::System)];
 
-/// Whether each acquires, and whether it releases.
+/// The orderings: a name, whether it acquires, and whether it releases.
 const RELAXED: (&str, [bool; 2]) = ("relaxed", [false, false]);
 const ACQUIRE: (&str, [bool; 2]) = ("acquire", [true, false]);
 const RELEASE: (&str, [bool; 2]) = ("release", [false, true]);
 const ACQ_REL: (&str, [bool; 2]) = ("acq_rel", [true, true]);
 
-/// Hints about eviction and prefetching. The ISA says that they change no result, as it does of cache operators.
+/// Hints about eviction and prefetching. The ISA says that, like cache operators, they change no result.
 const HINTS: [(&str, ()); 8] = [
     ("L1::evict_normal", ()),
     ("L1::evict_unchanged", ()),
@@ -60,7 +60,7 @@ fn load_or_store(d: &mut Decoder<'_, '_>) -> Parsed<Op> {
     let strength = if let Some(semantics) = d.choice(&[RELAXED, if is_load { ACQUIRE } else { RELEASE }]) {
         Strength::Strong(order(semantics, d.one_of(&SCOPES)?))
     } else if d.flag("volatile") || (is_load && d.flag("cv")) {
-        // `.cv` fetches again each time, so that it sees a store in the end, as a relaxed load does.
+        // `.cv` fetches again each time, so like a relaxed load it sees a store eventually.
         Strength::Strong(order(RELAXED.1, Scope::System))
     } else {
         d.flag("weak");

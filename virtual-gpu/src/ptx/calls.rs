@@ -1,4 +1,4 @@
-//! Calls. The callee's text is read again at each call, in its place, so the machine needs no stack.
+//! Inlines calls. The parser reads the callee's text again at each call, so the machine needs no stack.
 
 use super::decode::{Operand, Statement};
 use super::lexer::Lexer;
@@ -8,7 +8,7 @@ use super::{Parsed, Space};
 /// The label that follows a callee's body. No label of the text can have this name.
 pub const RETURN: &str = "end of the call";
 
-/// Only recursion gets this deep.
+/// The limit on nested calls. Only recursion reaches it.
 pub const MAX_DEPTH: usize = 16;
 
 /// A `.func` that has a body.
@@ -20,7 +20,7 @@ pub struct Callee<'a> {
     pub body: Lexer<'a>,
 }
 
-/// Reads a `.func` from after that word. A declaration with no body gives nothing.
+/// Reads what follows the word `.func`. A declaration with no body gives `None`.
 pub fn function<'a>(lexer: &mut Lexer<'a>) -> Parsed<Option<(&'a str, Callee<'a>)>> {
     let formal = |lexer: &mut Lexer<'a>| {
         lexer.expect(".param")?;
@@ -33,7 +33,8 @@ pub fn function<'a>(lexer: &mut Lexer<'a>) -> Parsed<Option<(&'a str, Callee<'a>
     Ok(body.eat("{").then_some((name, Callee { formals, body })))
 }
 
-/// Reads a `call` from after its opcode. Gives the callee's name, and those of the results and then the arguments.
+/// Reads what follows the opcode `call`. Returns the callee's name, and the names of the results and then the
+/// arguments.
 pub fn call<'a>(lexer: &mut Lexer<'a>) -> Parsed<(&'a str, Vec<&'a str>)> {
     let call = signature(lexer, |lexer| Ok(lexer.take()))?;
     lexer.expect(";").map(|()| call)

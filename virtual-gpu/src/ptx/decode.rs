@@ -1,5 +1,5 @@
-//! Turns a statement into an instruction. A decoder takes each modifier and operand that it understands, and any that
-//! is left over is an error, so none can be ignored by mistake.
+//! Turns a statement into an instruction. A decoder takes each modifier and operand that it understands. Anything left
+//! over is an error, so nothing can be ignored by mistake.
 
 use std::collections::VecDeque;
 
@@ -57,7 +57,7 @@ pub struct Decoder<'a, 's> {
     label: Option<LabelUse>,
 }
 
-/// Gives the instruction, and the label that it branches to.
+/// Decodes a statement. Also returns the label that it branches to, if any.
 pub fn decode(statement: Statement<'_>, symbols: &mut Symbols) -> Parsed<(Instruction, Option<LabelUse>)> {
     let mut words = statement.name.split('.');
     let mut d = Decoder {
@@ -74,7 +74,7 @@ pub fn decode(statement: Statement<'_>, symbols: &mut Symbols) -> Parsed<(Instru
     Ok((Instruction { guard, op, results: d.results, operands: d.operands, line: 0, origin: None }, d.label))
 }
 
-/// A function of each lane's operands. Those that the instruction lacks are unspecified.
+/// Applies `function` to each lane's operands. Operands that the instruction lacks have unspecified values.
 pub fn lanewise(function: impl Fn([u64; 4]) -> u64 + Send + Sync + 'static) -> Function {
     Box::new(move |[a, b, c, d], result| {
         for lane in 0..WARP_SIZE {
@@ -136,7 +136,7 @@ impl<'a> Decoder<'a, '_> {
         self.one_of(&[(name, ())])
     }
 
-    /// For a form that only cards from this compute capability on have.
+    /// Fails if the module's target is older than the compute capability that this form needs.
     pub fn require_target(&self, capability: u32) -> Parsed {
         match self.symbols.kernel.target {
             target if target < capability => {
@@ -217,7 +217,7 @@ impl<'a> Decoder<'a, '_> {
         Ok(elements.len())
     }
 
-    /// Takes `d` or `d|p`, and tells whether it was the second.
+    /// Takes `d` or `d|p`, and returns whether there was a predicate.
     pub fn result_and_predicate(&mut self) -> Parsed<bool> {
         let Some(&Operand::Pair(first, second)) = self.peek() else { return self.result().map(|()| false) };
         self.operand()?;
@@ -254,7 +254,7 @@ impl<'a> Decoder<'a, '_> {
         Ok(elements.len())
     }
 
-    /// Checks the length of the vector that `take` takes.
+    /// Takes a vector with `take`, and fails unless it has `count` elements.
     pub fn exactly(&mut self, count: usize, take: impl FnOnce(&mut Self) -> Parsed<usize>) -> Parsed {
         match take(self)? {
             found if found == count => Ok(()),
@@ -293,7 +293,7 @@ impl<'a> Decoder<'a, '_> {
         Ok(())
     }
 
-    /// Takes `p` or `!p`, and tells whether it was the second.
+    /// Takes `p` or `!p`, and returns whether it was negated.
     pub fn predicate(&mut self) -> Parsed<bool> {
         let operand = self.operand()?;
         let (slot, is_negated) = self.predicate_slot(operand)?;

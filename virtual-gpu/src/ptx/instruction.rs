@@ -4,8 +4,8 @@ use super::Format;
 
 pub const WARP_SIZE: usize = 32;
 
-/// One register's value in each thread of a warp. Bits above the width of the type that was written are unspecified,
-/// so each instruction extends its operands itself.
+/// One register's value in each thread of a warp. Bits above the width of the last write are unspecified, so each
+/// instruction extends its operands itself.
 pub type Lanes = [u64; WARP_SIZE];
 
 /// Computes one result from up to four operands.
@@ -58,11 +58,12 @@ pub enum Op {
     Fence(Order),
     CopyAsync(AsyncCopy),
     CommitCopies,
-    /// Waits for all but this many of the thread's latest groups of copies; with none, for uncommitted copies too.
+    /// Waits for the thread's groups of copies, except this many of the latest. With `None`, it also waits for
+    /// uncommitted copies.
     AwaitCopies(Option<usize>),
     /// Its operands are the barrier's number, the count of threads or 0 for all, and a reduction's predicate.
     Barrier(Barrier),
-    /// Runs when all the threads of a warp that it names have reached it.
+    /// A warp-wide instruction. It runs once all the threads in its mask have reached it.
     Collective(Collective),
     Mbarrier(Address, Mbarrier),
 }
@@ -85,7 +86,7 @@ pub struct Address {
 #[derive(Clone, Copy)]
 pub struct Access {
     pub address: Address,
-    /// Of each element.
+    /// The size of each element.
     pub bytes: usize,
     pub is_signed: bool,
     pub strength: Strength,
@@ -128,7 +129,7 @@ pub enum Extent {
     Whole,
     /// The third operand counts the bytes.
     Counted,
-    /// None of it where the third operand, a predicate, has this value.
+    /// Nothing is read if the third operand, a predicate, has this value.
     IgnoredIf(bool),
 }
 
@@ -138,7 +139,7 @@ pub struct Barrier {
     pub waits: bool,
     /// Whether all threads of a warp must be at the same instruction.
     pub is_aligned: bool,
-    /// With whether its predicate is negated.
+    /// For `bar.red`, the reduction and whether its predicate is negated.
     pub reduction: Option<(Vote, bool)>,
 }
 
@@ -151,12 +152,12 @@ pub enum Vote {
     Count,
 }
 
-/// The last operand of each is the mask of the threads that take part.
+/// A warp-wide instruction. Its last operand is the mask of the threads that take part.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Collective {
     Sync,
     Shuffle(Shuffle),
-    /// With whether its predicate is negated.
+    /// The kind of vote, and whether its predicate is negated.
     Vote(Vote, bool),
     Reduce(Reduction),
     LoadMatrix {
@@ -213,7 +214,7 @@ pub enum Mbarrier {
     },
 }
 
-/// A special register that does not change while a thread runs. Those of the grid have an axis.
+/// A special register that does not change while a thread runs. The grid's and the block's registers have an axis.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Special {
     Thread(usize),
@@ -222,7 +223,7 @@ pub enum Special {
     GridSize(usize),
     Lane,
     Warp,
-    /// The mask of the lanes below this one, of this one, and of those above, where each is set.
+    /// A mask of lanes. The flags say whether it includes the lanes below this one, this lane, and the lanes above.
     LaneMask([bool; 3]),
     Multiprocessor,
     DynamicSharedBytes,

@@ -132,14 +132,14 @@ fn compare(d: &mut Decoder<'_, '_>, ty: Type) -> Parsed<Op> {
     })
 }
 
-/// Takes the operands of a `setp`. `test` is given two of them, and whether it is for the second predicate, which is
-/// the negation of the first unless the type is a pair.
+/// Takes the operands of a `setp`. `test` gets the two values to compare, and whether it is computing the second
+/// predicate. That predicate is the negation of the first, unless the type is a pair.
 pub fn set_predicates(
     d: &mut Decoder<'_, '_>,
     ty: Type,
     test: impl Fn(u64, u64, bool) -> bool + Copy + Send + Sync + 'static,
 ) -> Parsed<Op> {
-    // Bit `2 * t + c` of each is its value for the test's outcome `t` and the third operand `c`.
+    // Each number is a truth table. Bit `2 * t + c` is the result if the test gives `t` and the third operand is `c`.
     let combination = d.choice(&[("and", 0b1000_u64), ("or", 0b1110), ("xor", 0b0110)]);
     let has_second = d.result_and_predicate()?;
     d.source(ty)?;

@@ -22,7 +22,7 @@ struct Parser<'a> {
     variables: Vec<(&'a str, Variable)>,
     functions: HashMap<&'a str, Callee<'a>>,
     kernels: Vec<Kernel>,
-    /// The current kernel's branches, by the index of each.
+    /// The current kernel's branches, each with the index of its instruction.
     branches: Vec<(usize, LabelUse)>,
     source: Source,
 }
@@ -76,7 +76,7 @@ impl<'a> Parser<'a> {
                 other => return Err(format!("the directive `{other}` is not known")),
             }
         }
-        // Last, since a kernel may call a function that comes after it.
+        // Read the kernels last, since a kernel may call a function that comes after it.
         entries.into_iter().try_for_each(|entry| {
             let name = entry.clone().take();
             self.lexer = entry;
@@ -110,7 +110,8 @@ impl<'a> Parser<'a> {
         Ok(())
     }
 
-    /// Reads the directives before the body. Gives the registers that they leave a thread; ptxas would spill the rest.
+    /// Reads the directives before the body. Returns how many registers they allow a thread; ptxas would spill the
+    /// rest.
     fn launch_bounds(&mut self, kernel: &mut Kernel) -> Parsed<u32> {
         let (mut blocks, mut registers) = (1, MAX_THREAD_REGISTERS);
         loop {
@@ -232,7 +233,7 @@ impl<'a> Parser<'a> {
     }
 }
 
-/// Reads a declaration from after its state space.
+/// Reads the part of a variable's declaration that follows its state space.
 pub fn variable<'a>(lexer: &mut Lexer<'a>, space: Space) -> Parsed<(&'a str, Variable)> {
     let (mut ty, mut alignment, mut is_pointer) = (None, 1, false);
     let name = loop {

@@ -1,5 +1,5 @@
-//! Register allocation. PTX has thousands of registers of which few are live at once, so sharing slots keeps a warp's
-//! state small. The most that are live at once also stands in for what ptxas would allocate.
+//! Register allocation. PTX has thousands of registers, of which few are live at once, so sharing slots keeps a warp's
+//! state small. The peak number of live registers also serves as the estimate of what ptxas would allocate.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -78,7 +78,7 @@ fn read(instruction: &Instruction) -> impl Iterator<Item = usize> {
     instruction.operands.iter().copied().chain(instruction.guard.map(|(slot, _)| slot)).filter_map(register)
 }
 
-/// A guarded instruction may leave its results as they were.
+/// The registers that an instruction is sure to write. A guarded instruction may leave its results unchanged.
 fn overwritten(instruction: &Instruction) -> impl Iterator<Item = usize> {
     instruction.results.iter().filter(|_| instruction.guard.is_none()).filter_map(|&slot| register(slot))
 }
@@ -119,7 +119,7 @@ fn basic_blocks(instructions: &[Instruction]) -> Vec<BasicBlock> {
     blocks
 }
 
-/// The registers that are live at the end of each block. Each is followed back from its uses to its definitions.
+/// The registers that are live at the end of each block, found by following each back from its uses to its definitions.
 fn live_out(instructions: &[Instruction], blocks: &[BasicBlock], registers: usize) -> Vec<Vec<usize>> {
     let (mut read_in, mut written_in) = (vec![Vec::new(); registers], vec![Vec::new(); registers]);
     for (index, block) in blocks.iter().enumerate() {

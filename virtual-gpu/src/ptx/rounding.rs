@@ -95,10 +95,10 @@ impl Format {
         let (exponent_bits, fraction_bits) = self.widths();
         let sign = if is_negative { self.sign_bit() } else { 0 };
         let Some(top) = significand.checked_ilog2() else { return sign };
-        // The weight of the last bit that is kept, which is least for subnormals.
+        // The exponent of the last bit that is kept. It is smallest for subnormals.
         let least_unit = 2 - (1 << (exponent_bits - 1)) - fraction_bits as i32;
         let unit = (exponent + top as i32 - fraction_bits as i32).max(least_unit);
-        // In units, as a fixed-point number with 64 bits after the point. Anything far below one unit rounds alike.
+        // The value in units of that bit, with 64 bits after the point. All values far below one unit round alike.
         let scaled = match 64 + exponent - unit {
             ..0 => 1,
             shift => u128::from(significand) << shift,
@@ -116,8 +116,8 @@ impl Format {
     }
 }
 
-/// `a + b`, for rounding again to a narrower format. An inexact sum is given an odd last bit, so that the second
-/// rounding is that of the exact sum.
+/// `a + b`, rounded to odd: an inexact sum gets an odd last bit. Rounding that again to a narrower format gives the
+/// same result as rounding the exact sum.
 #[inline]
 pub fn sticky_sum(a: f64, b: f64, rounding: Rounding) -> f64 {
     let sum = a + b;

@@ -23,7 +23,8 @@ pub struct Variable {
 #[derive(Clone)]
 enum Symbol {
     Register(u32),
-    /// A variable gets its address at its first use, since a kernel's memory holds only those that it uses.
+    /// A variable with no address yet. It gets one at its first use, so that a kernel's memory holds only the variables
+    /// that the kernel uses.
     Unplaced(Variable),
     Placed(Space, Slot),
     /// The index of an instruction.
@@ -43,7 +44,7 @@ pub struct LabelUse {
     name: String,
 }
 
-/// A kernel while it is read.
+/// The names and the state of the kernel that is being parsed.
 pub struct Symbols {
     pub kernel: Kernel,
     /// The declared type of each register.
@@ -77,7 +78,7 @@ impl Symbols {
         self.current = self.scopes.len() - 1;
     }
 
-    /// False once the scope of the kernel or callee itself is closed.
+    /// Closes the innermost scope. Returns false if that was the scope of the kernel or the callee itself.
     pub fn close_scope(&mut self) -> bool {
         match self.scopes[self.current].parent {
             None | Some(MODULE) => false,

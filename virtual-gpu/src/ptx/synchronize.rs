@@ -1,4 +1,4 @@
-//! The instructions in which threads meet: barriers, and those that a warp executes as one.
+//! The instructions that synchronise threads: barriers, and the warp-wide instructions.
 
 use super::decode::{Decoder, unknown};
 use super::types::{Kind, Type};
@@ -134,7 +134,8 @@ fn mma(d: &mut Decoder<'_, '_>) -> Parsed<Collective> {
     Ok(Collective::Mma { factors, depth })
 }
 
-/// A block's threads always see each other's stores here, so the orderings, of scope `.cta`, have nothing to do.
+/// Decodes `mbarrier`. Its orderings have the scope `.cta`, and can be ignored because a block's threads always see
+/// each other's stores here.
 fn mbarrier(d: &mut Decoder<'_, '_>) -> Parsed<Op> {
     d.require("b64")?;
     let space = d.space();
@@ -165,7 +166,7 @@ fn mbarrier(d: &mut Decoder<'_, '_>) -> Parsed<Op> {
         d.source(if by_parity { Type::U32 } else { Type::U64 })?;
         if may_suspend {
             d.require_target(90)?;
-            // How long `try_wait` may wait, which it need not do at all.
+            // Skip the time limit of `try_wait`, which is free not to wait at all.
             if d.has_operand() {
                 d.source(Type::U32)?;
             }

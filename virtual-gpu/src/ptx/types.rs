@@ -24,7 +24,7 @@ impl Type {
     pub const U32: Self = Self { kind: Kind::Unsigned, bits: 32 };
     pub const U64: Self = Self { kind: Kind::Unsigned, bits: 64 };
 
-    /// `name` has no dot.
+    /// The type called `name`, which has no leading dot.
     pub fn named(name: &str) -> Option<Self> {
         let (kind, bits) = match name {
             "pred" => return Some(Self::PREDICATE),
@@ -64,26 +64,26 @@ impl Type {
         }
     }
 
-    /// The low bits of `value` that the type has.
+    /// `value`, truncated to the type's width.
     #[inline]
     pub fn truncate(self, value: u64) -> u64 {
         value & (u64::MAX >> (64 - self.bits))
     }
 
-    /// Those bits, extended by the sign if the type has one.
+    /// `value`, truncated to the type's width and then sign-extended if the type is signed.
     #[inline]
     pub fn extend(self, value: u64) -> u64 {
         let sign = self.sign_bit();
         (self.truncate(value) ^ sign).wrapping_sub(sign)
     }
 
-    /// The integer that those bits stand for.
+    /// The integer that `value` stands for in this type.
     #[inline]
     pub fn number(self, value: u64) -> i128 {
         i128::from(self.rank(value)) - i128::from(self.sign_bit())
     }
 
-    /// A number that orders as the integer does.
+    /// A key that sorts in the same order as the integer does.
     #[inline]
     pub fn rank(self, value: u64) -> u64 {
         self.truncate(value) ^ self.sign_bit()

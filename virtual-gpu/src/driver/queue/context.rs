@@ -1,19 +1,20 @@
 //! Contexts: each GPU's primary one, and those that a program makes beside it.
 //!
-//! A context has its own streams, modules, hardware queues and local memory. All those of a GPU reach its VMM memory,
-//! but only the primary one reaches what `cuMemAlloc` gave.
+//! A context has its own streams, modules, hardware queues and local memory. All contexts of a GPU can access its VMM
+//! memory, but only the primary context can access memory from `cuMemAlloc`.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ffi::c_int;
 
-use crate::driver::{bound, is_hip, state};
+use crate::driver::{current_gpu, is_hip, state};
 
 const INVALID_VALUE: u32 = 1;
 
-/// The number of `CU_LIMIT_STACK_SIZE`, and the bytes that a new context has for each thread.
+/// The value of `CU_LIMIT_STACK_SIZE`.
 const STACK_SIZE: u32 = 0;
-const FIRST_STACK_BYTES: u32 = 1024;
+/// The local memory that a new context has for each thread.
+const DEFAULT_STACK_BYTES: u32 = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Context {
@@ -28,12 +29,14 @@ thread_local! {
 }
 
 pub fn current() -> Context {
-    PUSHED.with_borrow(|pushed| pushed.last().copied()).unwrap_or_else(|| Context { gpu: bound(), handle: 0 })
+    PUSHED
+        .with_borrow(|pushed| pushed.last().copied())
+        .unwrap_or_else(|| Context { gpu: current_gpu(), handle: 0 })
 }
 
 #[derive(Default)]
 pub struct Contexts {
-    /// Those that are not primary.
+    /// The contexts that are not primary.
     created: HashMap<usize, Context>,
     stack_bytes: HashMap<Context, u32>,
     stream_counts: HashMap<Context, usize>,
@@ -42,19 +45,19 @@ pub struct Contexts {
 impl Contexts {
     /// The local memory that the current context has ready for each thread.
     pub fn stack_bytes(&mut self) -> &mut u32 {
-        self.stack_bytes.entry(current()).or_insert(FIRST_STACK_BYTES)
+        self.stack_bytes.entry(current()).or_insert(DEFAULT_STACK_BYTES)
     }
 
-    /// The hardware queue of the current context's next stream. They are dealt in turn.
+    /// The hardware queue of the current context's next stream. Queues are assigned round-robin.
     pub fn next_hardware_queue(&mut self) -> usize {
-        let (variable, default, most) = match is_hip() {
+        let (variable, default, max) = match is_hip() {
             true => ("GPU_MAX_HW_QUEUES", 4, usize::MAX),
             false => ("CUDA_DEVICE_MAX_CONNECTIONS", 8, 32),
         };
         let queues = std::env::var(variable).ok().and_then(|value| value.parse().ok()).unwrap_or(default);
         let count = self.stream_counts.entry(current()).or_default();
         *count += 1;
-        (*count - 1) % queues.clamp(1, most)
+        (*count - 1) % queues.clamp(1, max)
     }
 
     pub fn check_leaks(&self) {
@@ -85,7 +88,7 @@ export! {
     }
     cuCtxPopCurrent_v2(handle: *mut usize) {
         let popped = PUSHED.with_borrow_mut(Vec::pop);
-        *handle = popped.unwrap_or_else(|| crate::driver::broken(format_args!("no context was pushed"))).handle;
+        *handle = popped.unwrap_or_else(|| crate::driver::refuse(format_args!("no context was pushed"))).handle;
     }
     cuCtxGetLimit(value: *mut usize, limit: u32) {
         require!(limit == STACK_SIZE, "only the stack's size is known");

@@ -1,4 +1,4 @@
-//! Capturing streams into a graph. A graph is its work in the order of capture, which keeps every dependency.
+//! Captures streams into a graph. A graph is just its work in the order of capture, which respects every dependency.
 
 use super::Work;
 use crate::driver::state;
@@ -17,7 +17,7 @@ export! {
         let queues = &mut state().queues;
         let capture = queues.stream(stream).capture;
         let work = capture.and_then(|capture| queues.captures.remove(&capture));
-        let work = work.unwrap_or_else(|| crate::driver::broken(format_args!("it is not being captured")));
+        let work = work.unwrap_or_else(|| crate::driver::refuse(format_args!("it is not being captured")));
         queues.streams.values_mut().for_each(|stream| _ = stream.capture.take_if(|own| Some(*own) == capture));
         *graph = Box::into_raw(Box::new(work));
     }

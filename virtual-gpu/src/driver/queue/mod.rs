@@ -1,7 +1,7 @@
 //! Streams and events, and which queued work may start.
 //!
-//! Work starts as seldom as the vendors allow. Besides each stream's own order, the streams of one hardware queue run in
-//! the order in which they were given work, and so do a context's cooperative launches.
+//! Work runs with as little concurrency as the vendors allow. Each stream runs in order. Streams that share a hardware
+//! queue also run in the order in which their work was queued, and so do a context's cooperative launches.
 
 pub mod context;
 mod graph;
@@ -13,8 +13,8 @@ use std::sync::{Arc, Condvar, OnceLock};
 use std::time::Instant;
 use std::{ptr, slice};
 
-use super::acted::Acted;
-use super::{NOT_READY, Outcome, State, is_hip, state, worker};
+use super::mock_kernel::MockKernel;
+use super::{DriverResult, DriverState, NOT_READY, is_hip, state, worker};
 use crate::machine::Grid;
 use crate::memory::AddressSpace;
 use context::{Context, Contexts};
@@ -29,7 +29,7 @@ pub struct Queues {
     pub contexts: Contexts,
     /// The work of each capture that has not ended.
     captures: HashMap<usize, Vec<Work>>,
-    /// How much work has been queued.
+    /// How many items of work have been queued so far.
     submitted: u64,
     /// Kernels that are at the head of their streams, with their GPUs, for the worker to take.
     pub starting: Vec<(c_int, Grid)>,
@@ -43,7 +43,7 @@ struct Stream {
 }
 
 struct Queued {
-    /// Its place among all work.
+    /// Its place in the order in which all work was queued.
     number: u64,
     is_cooperative: bool,
     work: Work,
@@ -58,20 +58,21 @@ struct Event {
 /// An event's latest record.
 #[derive(Clone)]
 enum Record {
-    Queued { moment: Moment, is_behind_wait: bool },
+    Queued { time: EventTime, is_behind_wait: bool },
     Captured { capture: usize },
 }
 
-type Moment = Arc<OnceLock<Instant>>;
+/// When a stream reached an event. It is empty until then.
+type EventTime = Arc<OnceLock<Instant>>;
 
 pub enum Work {
-    /// `grid` is taken when it starts.
+    /// The worker takes `grid` when the kernel starts.
     Kernel {
         grid: Option<Box<Grid>>,
         can_wait: bool,
         is_done: Arc<AtomicBool>,
     },
-    Acted(Acted),
+    MockKernel(MockKernel),
     /// `to` and `from` are the host's addresses.
     Read {
         address: u64,
@@ -93,9 +94,9 @@ pub enum Work {
         byte: u8,
         length: usize,
     },
-    Record(Moment),
+    Record(EventTime),
     Wait {
-        moment: Moment,
+        time: EventTime,
         /// Whether the event comes after a waiting kernel of another context.
         can_wait: bool,
     },
@@ -110,16 +111,16 @@ impl Work {
         }
     }
 
-    /// Does it or starts it, and tells whether it is done.
+    /// Does the work, or starts it if it is a kernel. Returns whether it is done.
     fn finish(&mut self, memory: &AddressSpace, gpu: c_int, starting: &mut Vec<(c_int, Grid)>) -> bool {
         let copied = match *self {
             Self::Kernel { ref mut grid, ref is_done, .. } => {
                 starting.extend(grid.take().map(|grid| (gpu, *grid)));
                 return is_done.load(Acquire);
             }
-            Self::Acted(ref kernel) => return kernel.finish(memory, gpu as usize),
-            Self::Wait { ref moment, .. } => return moment.get().is_some(),
-            Self::Record(ref moment) => return moment.set(Instant::now()).is_ok(),
+            Self::MockKernel(ref kernel) => return kernel.finish(memory, gpu as usize),
+            Self::Wait { ref time, .. } => return time.get().is_some(),
+            Self::Record(ref time) => return time.set(Instant::now()).is_ok(),
             Self::Fill { address, byte, length } => {
                 let page = [byte; 4096];
                 let fill = |at: usize| {
@@ -152,7 +153,7 @@ impl Work {
     fn can_wait(&self) -> bool {
         match self {
             Self::Kernel { can_wait, .. } | Self::Wait { can_wait, .. } => *can_wait,
-            Self::Acted(kernel) => kernel.can_wait(),
+            Self::MockKernel(kernel) => kernel.can_wait(),
             _ => false,
         }
     }
@@ -164,7 +165,7 @@ impl Stream {
     }
 
     /// Whether earlier work of this stream keeps the first work of `other` from starting.
-    fn holds_up(&self, other: &Self) -> bool {
+    fn blocks(&self, other: &Self) -> bool {
         let Some(first) = other.queued.front().filter(|_| self.context == other.context) else {
             return false;
         };
@@ -179,7 +180,7 @@ impl Stream {
 impl Queues {
     fn stream(&mut self, handle: usize) -> &mut Stream {
         let stream = self.streams.get_mut(&handle).filter(|stream| stream.context == context::current());
-        stream.unwrap_or_else(|| super::broken(format_args!("the current context has no such stream")))
+        stream.unwrap_or_else(|| super::refuse(format_args!("the current context has no such stream")))
     }
 
     pub fn push(&mut self, stream: usize, work: Work) {
@@ -196,11 +197,11 @@ impl Queues {
         worker::notify();
     }
 
-    fn moment(&self, event: usize) -> Moment {
+    fn time(&self, event: usize) -> EventTime {
         match &self.events[&event].record {
-            Some(Record::Queued { moment, .. }) => moment.clone(),
-            Some(Record::Captured { .. }) => super::broken(format_args!("the event is part of a graph")),
-            None => super::broken(format_args!("it was never recorded")),
+            Some(Record::Queued { time, .. }) => time.clone(),
+            Some(Record::Captured { .. }) => super::refuse(format_args!("the event is part of a graph")),
+            None => super::refuse(format_args!("it was never recorded")),
         }
     }
 
@@ -215,7 +216,7 @@ impl Queues {
     }
 }
 
-impl State {
+impl DriverState {
     /// Finishes or starts all the work that nothing holds back.
     pub fn advance(&mut self, memory: &AddressSpace) {
         let Queues { streams, starting, .. } = &mut self.queues;
@@ -224,7 +225,7 @@ impl State {
             let busy = streams.iter().filter(|(_, stream)| !stream.queued.is_empty());
             let busy: Vec<_> = busy.map(|(&handle, _)| handle).collect();
             for handle in &busy {
-                while !busy.iter().any(|other| streams[other].holds_up(&streams[handle]))
+                while !busy.iter().any(|other| streams[other].blocks(&streams[handle]))
                     && let Some(Stream { queued, context, .. }) = streams.get_mut(handle)
                     && queued.pop_front_if(|first| first.work.finish(memory, context.gpu, starting)).is_some()
                 {
@@ -237,7 +238,7 @@ impl State {
         }
     }
 
-    /// The host is asking about queued work, so that is no longer put off.
+    /// Runs queued work without the usual delay, because the host is asking about it.
     fn hurry(&mut self) {
         if !self.queues.are_empty() {
             self.advance(&self.memory.address_space());
@@ -250,13 +251,13 @@ impl State {
         self.queues.stream(stream).queued.is_empty()
     }
 
-    /// A real driver may block here until the context is idle.
+    /// Guards a call in which a real driver may block until the context is idle, which a waiting kernel would prevent.
     pub fn require_no_waiting_kernel(&self) {
         let mut streams = self.queues.streams.values().filter(|stream| stream.context == context::current());
         require!(!streams.any(Stream::has_waiting_kernel), "a kernel is waiting");
     }
 
-    /// NVIDIA's driver may wait for the context in a load or a new stream. ROCm does not.
+    /// Guards a load or a new stream, for which NVIDIA's driver may wait until the context is idle. ROCm does not wait.
     pub fn require_safe_to_load(&self) {
         if !is_hip() {
             self.require_no_waiting_kernel();
@@ -264,13 +265,13 @@ impl State {
     }
 }
 
-fn query(is_done: impl Fn(&mut State) -> bool) -> Outcome {
+fn query(is_done: impl Fn(&mut DriverState) -> bool) -> DriverResult {
     let mut state = state();
     state.hurry();
     is_done(&mut state).then_some(()).ok_or(NOT_READY)
 }
 
-fn block_until(is_done: impl Fn(&mut State) -> bool) {
+fn block_until(is_done: impl Fn(&mut DriverState) -> bool) {
     let mut state = state();
     state.hurry();
     while !is_done(&mut state) {
@@ -278,10 +279,11 @@ fn block_until(is_done: impl Fn(&mut State) -> bool) {
     }
 }
 
-/// A copy of pageable memory holds the driver until the stream gets to it.
+/// Queues a copy to or from pageable memory. A real driver blocks in such a call until the stream reaches the copy.
 fn copy(stream: usize, work: Work) {
     let queues = &mut state().queues;
-    let is_kernel = |it: &Queued| matches!(it.work, Work::Kernel { .. } | Work::Acted(_) | Work::Wait { .. });
+    let is_kernel =
+        |it: &Queued| matches!(it.work, Work::Kernel { .. } | Work::MockKernel(_) | Work::Wait { .. });
     require!(!queues.stream(stream).queued.iter().any(is_kernel), "the copy would wait inside the driver");
     queues.push(stream, work);
 }
@@ -303,7 +305,7 @@ export! {
     }
     cuStreamGetCtx(stream: usize, handle: *mut usize) {
         let context = state().queues.streams.get(&stream).map(|stream| stream.context);
-        *handle = match context.unwrap_or_else(|| super::broken(format_args!("there is no such stream"))) {
+        *handle = match context.unwrap_or_else(|| super::refuse(format_args!("there is no such stream"))) {
             Context { gpu, handle: 0 } => super::device::primary_context(gpu),
             created => created.handle,
         };
@@ -339,9 +341,9 @@ export! {
         let record = match queues.stream(stream).capture {
             Some(capture) => Record::Captured { capture },
             None => {
-                let moment = Moment::default();
-                queues.push(stream, Work::Record(moment.clone()));
-                Record::Queued { moment, is_behind_wait: queues.stream(stream).has_waiting_kernel() }
+                let time = EventTime::default();
+                queues.push(stream, Work::Record(time.clone()));
+                Record::Queued { time, is_behind_wait: queues.stream(stream).has_waiting_kernel() }
             }
         };
         queues.events.get_mut(&event).unwrap().record = Some(record);
@@ -352,9 +354,9 @@ export! {
         let is_foreign = queues.events[&event].context != context::current();
         match queues.events[&event].record.clone() {
             None => {}
-            Some(Record::Queued { moment, is_behind_wait }) => {
+            Some(Record::Queued { time, is_behind_wait }) => {
                 require!(queues.stream(stream).capture.is_none(), "a capture cannot wait for an event outside it");
-                queues.push(stream, Work::Wait { moment, can_wait: is_foreign && is_behind_wait });
+                queues.push(stream, Work::Wait { time, can_wait: is_foreign && is_behind_wait });
             }
             // The stream joins the event's capture.
             Some(Record::Captured { capture }) => {
@@ -363,14 +365,14 @@ export! {
             }
         }
     }
-    cuEventQuery | hipEventQuery(event: usize) { query(|state| state.queues.moment(event).get().is_some())? }
+    cuEventQuery | hipEventQuery(event: usize) { query(|state| state.queues.time(event).get().is_some())? }
     cuEventSynchronize | hipEventSynchronize(event: usize) {
-        block_until(|state| state.queues.moment(event).get().is_some());
+        block_until(|state| state.queues.time(event).get().is_some());
     }
     cuEventElapsedTime | hipEventElapsedTime(milliseconds: *mut f32, start: usize, end: usize) {
         let queues = &state().queues;
         require!(queues.events[&start].is_timed && queues.events[&end].is_timed, "an event is not timed");
-        let [start, end] = [start, end].map(|event| queues.moment(event).get().copied().ok_or(NOT_READY));
+        let [start, end] = [start, end].map(|event| queues.time(event).get().copied().ok_or(NOT_READY));
         *milliseconds = (end? - start?).as_secs_f32() * 1e3;
     }
 }

@@ -1,5 +1,5 @@
-//! AMD's code is not executed. So that the calls around a launch can still be tested, this plays the part of the
-//! kernels named `mock_*` in tests/devices/kernels.rs, and must change with them.
+//! Imitates the kernels named `mock_*` in tests/devices/kernels.rs, and must change with them. AMD's code is not
+//! executed, so these imitations are what lets tests exercise the HIP calls around a launch.
 
 use std::time::{Duration, Instant};
 
@@ -20,9 +20,9 @@ const FAULT_KERNEL: u64 = 8;
 const LONG_WAIT: u64 = 32;
 
 /// Iris's kernels tell the host of a wait that has lasted this long.
-const LONG: Duration = Duration::from_millis(300);
+const LONG_WAIT_TIME: Duration = Duration::from_millis(300);
 
-pub struct Acted {
+pub struct MockKernel {
     name: String,
     arguments: Vec<u64>,
     launched: Instant,
@@ -32,7 +32,8 @@ fn short_name(entry: &str) -> &str {
     entry.split_once("mock_").and_then(|(_, name)| name.split('_').next()).unwrap_or(entry)
 }
 
-/// A code object keeps these in its notes, which the compiler's own tests check. A view is an address and a length.
+/// The size of each parameter. A view is two parameters: an address and a length. A real driver reads the sizes from
+/// the code object's notes, which the compiler's own tests check.
 pub fn parameter_sizes(entry: &str) -> impl Iterator<Item = usize> {
     let after_first_view: &[usize] = match short_name(entry) {
         "put" => &[8, 8, 8],
@@ -44,7 +45,7 @@ pub fn parameter_sizes(entry: &str) -> impl Iterator<Item = usize> {
     [8, 8, 8].iter().chain(after_first_view).copied()
 }
 
-impl Acted {
+impl MockKernel {
     pub fn new(entry: &str, arguments: Vec<u64>) -> Self {
         Self { name: short_name(entry).into(), arguments, launched: Instant::now() }
     }
@@ -53,7 +54,7 @@ impl Acted {
         self.name == "wait"
     }
 
-    /// Does what the kernel does, unless it has to wait.
+    /// Does what the kernel would do, and returns whether it has finished. A kernel that still waits has not.
     pub fn finish(&self, memory: &AddressSpace, gpu: usize) -> bool {
         let checked = |outcome: Result<(), String>| {
             outcome.unwrap_or_else(|problem| {
@@ -81,7 +82,7 @@ impl Acted {
             }
             ("signal", &[flag, _, peer]) => write(translate(flag, peer), one),
             ("wait", &[flag, _]) => {
-                if self.launched.elapsed() >= LONG {
+                if self.launched.elapsed() >= LONG_WAIT_TIME {
                     write(status + LONG_WAIT, one);
                 }
                 if self.launched.elapsed() > 2 * Duration::from_nanos(field(TIMEOUT_NS)) {
