@@ -6,10 +6,10 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::Gpu;
-use super::card::Session;
 use super::driver::{Call, Driver, RawEvent};
 use super::module::Purpose;
-use super::tracked::Tracked;
+use super::scheduler::stream::Tracked;
+use super::session::Session;
 use crate::DeviceError;
 use crate::error::Result;
 use crate::executor::{Executor, Mark};

@@ -1,6 +1,6 @@
 //! Gets a launch to the driver so that it cannot be stuck behind a kernel that waits for it.
 //!
-//! A launch that the [gate](super::gate) does not admit is held on the host for a moment, since most waits are short.
+//! A launch that the [gate](super::scheduler) does not admit is held on the host for a moment, since most waits are short.
 //! Then it goes to a [spare context](super::spare). Where there can be none, the conflict decides: see
 //! [`Gpu::without_spare_context`].
 
@@ -11,13 +11,13 @@ use std::{fmt, ptr};
 use iris_ir::abi::MAX_GRID;
 
 use super::driver::{RawFunction, RawLaunch};
-use super::gate::Conflict;
 use super::hardware_queues::MAX_QUEUES;
-use super::hold::Hold;
 use super::module::Purpose;
-use super::residency::Blocks;
+use super::retry::Hold;
+use super::scheduler::Conflict;
+use super::scheduler::residency::Blocks;
+use super::scheduler::stream::{Admission, Tracked};
 use super::spare::{LONG_HOLD, SHORT_HOLD};
-use super::tracked::{Admission, Tracked};
 use super::{Entry, Gpu};
 use crate::DeviceError;
 use crate::error::Result;

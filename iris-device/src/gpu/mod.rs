@@ -1,24 +1,22 @@
 //! The devices `cuda` and `hip`: one layer, over either vendor's driver.
 
-mod card;
+mod capability;
 mod contexts;
 mod cuda;
 mod detect;
 mod driver;
 mod executor;
-mod gate;
 mod hardware_queues;
 #[cfg(feature = "hip")]
 mod hip;
-mod hold;
 mod launch;
 mod memory;
 mod module;
 mod private;
-mod probe;
-mod residency;
+mod retry;
+mod scheduler;
+mod session;
 mod spare;
-mod tracked;
 mod world_lock;
 
 use std::mem::offset_of;
@@ -30,8 +28,8 @@ use iris_compiler::Target;
 use iris_ir::abi::{Environment, Peer};
 use iris_ir::ir::{self, Op};
 
+pub(super) use capability::reports;
 pub(super) use detect::is_present;
-pub(super) use probe::reports;
 
 use super::code::KernelTable;
 use super::error::Result;
@@ -40,13 +38,13 @@ use super::region::Mapping;
 use super::{Allocator, Backend, DeviceError, DeviceOptions, Probe};
 use crate::executor::Executor;
 use crate::log;
-use card::Session;
+use capability::Finding;
 use executor::{OnGpu, OwnedStream};
 use iris_lang::kernel::Kernel;
 use memory::{Reserved, Whole};
 use module::{Module, Purpose};
 use private::PrivateMemory;
-use probe::Finding;
+use session::Session;
 use world_lock::WorldLock;
 
 /// Where a new stream could wait for kernels, a card makes one for each hardware queue at the start, and at least this
@@ -91,8 +89,8 @@ impl Gpu {
         let target = session.target()?;
         let world_lock = WorldLock::acquire(&options, session.card.ordinal);
 
-        let vmm = probe::vmm(session);
-        log::debug!(session, Device, "{}", Probe::new(probe::VMM, vmm.clone()));
+        let vmm = capability::vmm(session);
+        log::debug!(session, Device, "{}", Probe::new(capability::VMM, vmm.clone()));
 
         let monitor = Monitor::new(
             options,
@@ -189,7 +187,7 @@ impl Gpu {
             (Allocator::Vmem, Ok(granularity)) => Ok(Some(*granularity)),
             (Allocator::Vmem, Err(cause)) => Err(DeviceError::Unavailable {
                 device: self.monitor.kind(),
-                cause: format!("the vmem allocator needs {}, which is unavailable: {cause}", probe::VMM),
+                cause: format!("the vmem allocator needs {}, which is unavailable: {cause}", capability::VMM),
                 remedy: "Set IRIS_ALLOCATOR=fixed",
             }),
         }

@@ -6,11 +6,11 @@ use std::sync::OnceLock;
 use iris_compiler::Compiled;
 
 use super::Gpu;
-use super::card::Session;
 use super::driver::{Call, Driver, RawFunction};
-use super::hold::Hold;
+use super::retry::Hold;
+use super::scheduler::stream::Tracked;
+use super::session::Session;
 use super::spare::LONG_HOLD;
-use super::tracked::Tracked;
 use crate::DeviceError;
 use crate::error::Result;
 

@@ -1,7 +1,7 @@
 //! Memory that only one rank's kernels use.
 
-use super::card::Session;
 use super::driver::{Call, Driver};
+use super::session::Session;
 use crate::error::Result;
 
 type Undo = Box<dyn FnOnce(&dyn Driver) -> Call + Send + Sync>;

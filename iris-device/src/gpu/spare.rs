@@ -10,12 +10,12 @@ use std::sync::{Mutex, MutexGuard, TryLockError};
 use std::time::Duration;
 
 use super::Gpu;
-use super::card::Session;
 use super::contexts::Contexts;
 use super::driver::{Call, Driver, RawContext, RawFunction, RawLaunch, RawStream};
-use super::hold::Hold;
 use super::module::Module;
-use super::tracked::Tracked;
+use super::retry::Hold;
+use super::scheduler::stream::Tracked;
+use super::session::Session;
 use crate::error::Result;
 use crate::log;
 

@@ -1,5 +1,6 @@
 //! The devices that run on the host's cores: `reference`, `cpu` and `simt`.
 
+mod backlog;
 mod executor;
 mod memory;
 mod pool;

@@ -1,15 +1,15 @@
 //! Finds a vendor's driver, and the GPU that a rank takes.
 
-mod cards;
+mod hardware;
 
 use std::env;
 use std::path::Path;
 
-use super::card::Session;
 use super::cuda;
 use super::driver::{Driver, Ordinal, StartError};
 #[cfg(feature = "hip")]
 use super::hip;
+use super::session::Session;
 use crate::error::Result;
 use crate::{DeviceError, DeviceKind, DeviceOptions};
 
@@ -22,11 +22,11 @@ pub(crate) fn is_present(kind: DeviceKind) -> bool {
 }
 
 fn is_hidden(kind: DeviceKind) -> bool {
-    cards::are_hidden(kind, |name| env::var(name).ok())
+    hardware::are_hidden(kind, |name| env::var(name).ok())
 }
 
 fn find_card(kind: DeviceKind) -> Option<String> {
-    cards::find(kind, Path::new("/"))
+    hardware::find(kind, Path::new("/"))
 }
 
 fn start(kind: DeviceKind) -> Result<&'static dyn Driver, StartError> {

@@ -1,9 +1,9 @@
 //! What lies between this rank's GPU and the one that holds a peer's heap.
 
 use crate::error::Result;
-use crate::gpu::card::Session;
+use crate::gpu::capability;
 use crate::gpu::driver::Identity;
-use crate::gpu::probe;
+use crate::gpu::session::Session;
 use crate::log;
 use crate::{DeviceError, Probe};
 
@@ -39,9 +39,9 @@ impl Link {
         };
         let is_theirs = |&gpu: &_| card.driver.identity(gpu).is_ok_and(|identity| identity == *theirs);
         let Some(gpu) = (0..card.driver.count()).find(is_theirs) else {
-            return Ok(Self::Hidden { has_atomics: has_atomics(probe::hidden_link(session, theirs)) });
+            return Ok(Self::Hidden { has_atomics: has_atomics(capability::hidden_link(session, theirs)) });
         };
-        let [access, atomics] = probe::link(session, gpu);
+        let [access, atomics] = capability::link(session, gpu);
         log::debug!(session, Device, "{access}");
         if access.outcome.is_err() {
             return Err(DeviceError::Unavailable {

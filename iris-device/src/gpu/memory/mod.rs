@@ -14,9 +14,9 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{FdFlags, fcntl_setfd};
 
-use super::card::Session;
 use super::driver::{Identity, IpcHandle, RawMemory};
-use super::{Gpu, probe};
+use super::session::Session;
+use super::{Gpu, capability};
 use crate::error::Result;
 use crate::region::{Chunk, Key, Mapping};
 use crate::{DeviceError, Probe, Sharing, lock};
@@ -146,7 +146,7 @@ impl Mapping for Whole {
         let session = self.gpu.session;
         let (link, tag, rest) = open_key(session, peer, &key.bytes, &self.link)?;
         // Every rank imports from every other, so each need only check its own GPU.
-        let fine_grained = Probe::new(probe::FINE_GRAINED, probe::fine_grained(session));
+        let fine_grained = Probe::new(capability::FINE_GRAINED, capability::fine_grained(session));
         if link != Link::SameGpu && fine_grained.outcome.is_err() {
             let remedy =
                 "On a PCIe card set HSA_FORCE_FINE_GRAIN_PCIE=1, or name one GPU in HIP_VISIBLE_DEVICES";

@@ -1,7 +1,5 @@
 //! Streams on the host: the default one runs on the caller, and each other one owns a thread.
 
-mod backlog;
-
 use std::any::Any;
 use std::ptr::with_exposed_provenance_mut as pointer;
 use std::sync::{Arc, OnceLock, mpsc};
@@ -9,10 +7,10 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use super::Host;
+use super::backlog::Backlog;
 use crate::error::Result;
 use crate::executor::{Executor, Mark};
 use crate::{DeviceError, opaque};
-use backlog::Backlog;
 use iris_lang::kernel::Launch;
 
 /// Does each thing before it returns.

@@ -5,7 +5,7 @@
 
 /// Some blocks of one kernel.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Blocks {
+pub struct Blocks {
     pub count: u64,
     /// At least 1.
     pub occupancy: u32,
@@ -13,52 +13,52 @@ pub(super) struct Blocks {
 
 impl Blocks {
     /// The most blocks of a kernel with `occupancy` that these can keep off the GPU.
-    pub(super) fn displaced(self, occupancy: u32) -> u64 {
+    pub fn displaced(self, occupancy: u32) -> u64 {
         self.count * u64::from(occupancy.div_ceil(self.occupancy))
     }
 
     /// Whether they fit, when other kernels have `displaced` so many blocks of their size.
-    pub(super) fn fit(self, multiprocessors: u64, displaced: u64) -> bool {
+    pub fn fit(self, multiprocessors: u64, displaced: u64) -> bool {
         self.count + displaced <= multiprocessors * u64::from(self.occupancy)
     }
 }
 
 /// The waiting kernels of one stream: the largest grid of each occupancy. Only one of them runs at a time.
 #[derive(Default)]
-pub(super) struct Residents(Vec<Blocks>);
+pub struct Residents(Vec<Blocks>);
 
 impl Residents {
-    pub(super) fn add(&mut self, blocks: Blocks) {
+    pub fn add(&mut self, blocks: Blocks) {
         match self.0.iter_mut().find(|known| known.occupancy == blocks.occupancy) {
             Some(known) => known.count = known.count.max(blocks.count),
             None => self.0.push(blocks),
         }
     }
 
-    pub(super) fn clear(&mut self) {
+    pub fn clear(&mut self) {
         self.0.clear();
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = Blocks> {
+    pub fn iter(&self) -> impl Iterator<Item = Blocks> {
         self.0.iter().copied()
     }
 
     /// As [`Blocks::displaced`], for the worst of them.
-    pub(super) fn displaced(&self, occupancy: u32) -> u64 {
+    pub fn displaced(&self, occupancy: u32) -> u64 {
         self.iter().map(|blocks| blocks.displaced(occupancy)).max().unwrap_or(0)
     }
 
     /// How many multiprocessors they take if every block gets its own.
-    pub(super) fn multiprocessors(&self) -> u64 {
+    pub fn multiprocessors(&self) -> u64 {
         self.iter().map(|blocks| blocks.count).max().unwrap_or(0)
     }
 
     /// Whether one of them takes the whole GPU, wherever its blocks go.
-    pub(super) fn fill(&self, multiprocessors: u64) -> bool {
+    pub fn fill(&self, multiprocessors: u64) -> bool {
         self.iter().any(|blocks| !blocks.fit(multiprocessors, 1))
     }
 }

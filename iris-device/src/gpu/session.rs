@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use iris_compiler::Target;
 
 use super::driver::{self, Call, Driver, Identity, Ordinal, Properties, RawContext};
-use super::gate::{Deferred, Gate};
-use super::hold::Hold;
 use super::module::Module;
+use super::retry::Hold;
+use super::scheduler::{Deferred, Gate};
 use super::spare::Spares;
 use crate::code::OnceMap;
 use crate::error::Result;

@@ -5,18 +5,21 @@
 //!
 //! - A driver may make a load, a free or a new stream wait for every kernel of the context, and hold up other threads'
 //!   launches meanwhile. Those calls are made only while the context is *clear*: it has no waiting kernel.
-//! - Waiting kernels may fill the multiprocessors. See [`residency`](super::residency).
+//! - Waiting kernels may fill the multiprocessors. See [`residency`](residency).
 //! - Streams that share a hardware queue run in one order. See [`hardware_queues`](super::hardware_queues).
 //!
 //! The gate only answers. [`launch`](super::launch) decides what becomes of a launch that cannot start.
+
+pub(super) mod residency;
+pub(super) mod stream;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
 use super::driver::{Driver, RawStream};
-use super::residency::{Blocks, Residents};
-use super::tracked::{Admission, Tracked};
 use crate::lock;
+use residency::{Blocks, Residents};
+use stream::{Admission, Tracked};
 
 /// One for each card. Its methods need the primary context to be bound.
 pub(super) struct Gate {

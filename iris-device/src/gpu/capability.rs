@@ -1,7 +1,7 @@
 //! Tries each capability of a GPU.
 
-use super::card::Session;
 use super::driver::{self, Call, Driver, Identity, Ordinal};
+use super::session::Session;
 use crate::error::Result;
 use crate::log::Origin;
 use crate::{DeviceKind, Probe, Report};
