@@ -5,18 +5,12 @@ use std::sync::Arc;
 use std::{fmt, io};
 
 use bytesize::ByteSize;
-
 use iris_base::Failure;
 use iris_ir::ir::{Cause, Location};
 
-use super::DeviceKind;
-use crate::executor::programs;
-use iris_lang::kernel::Launch;
+use crate::kind::DeviceKind;
 
-pub type Result<T, E = DeviceError> = std::result::Result<T, E>;
-
-/// Why waiting programs were told to leave.
-pub(crate) type Reason = Arc<dyn Error + Send + Sync>;
+pub(crate) type Result<T, E = DeviceError> = std::result::Result<T, E>;
 
 /// A device is absent, refused something, or ran a kernel that faulted.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -27,9 +21,9 @@ pub enum DeviceError {
     UnknownName {
         /// `device` or `allocator`.
         what: &'static str,
-        /// The text.
+        /// The name that was given.
         given: String,
-        /// The good names.
+        /// The names that exist.
         valid: Vec<&'static str>,
     },
     /// The device that was asked for is absent, or cannot do what the job needs.
@@ -47,14 +41,14 @@ pub enum DeviceError {
     Fault(Arc<Fault>),
     /// The `reference` device found a data race, or a read of memory that nothing had written.
     #[error(transparent)]
-    Race(super::Race),
+    Race(iris_race::Race),
     /// A kernel waited for a rank that had already left.
     #[error(
         "{reason}: the wait at {} of kernel `{}` on rank {} was cut short",
         fault.place(), fault.kernel, fault.rank
     )]
     Interrupted {
-        /// Who left.
+        /// Which rank left, and how.
         reason: Arc<dyn Error + Send + Sync>,
         /// The wait.
         fault: Arc<Fault>,
@@ -77,7 +71,7 @@ pub enum DeviceError {
         /// The likely reason, and the remedy.
         hint: String,
     },
-    /// A grid is past what this GPU can launch. On AMD that is less than [`MAX_GRID`](iris_ir::abi::MAX_GRID).
+    /// A grid is larger than this GPU can launch. On AMD the limit is below [`MAX_GRID`](iris_ir::abi::MAX_GRID).
     #[error(
         "cannot launch `{kernel}` on a grid of {grid:?}: the limit is {limit:?}. Give each program more to do"
     )]
@@ -116,7 +110,7 @@ pub enum DeviceError {
         /// What the system or the driver answered.
         cause: String,
     },
-    /// The device lacks the memory for a `vmem` heap to hold an allocation. If every rank's does, the world can go on.
+    /// A `vmem` heap cannot get the memory for an allocation. If that happens on every rank, the world can go on.
     #[error(
         "the heap cannot grow to {} of {device} memory: {cause}. Allocate less, or drop buffers on every rank",
         ByteSize(*bytes)
@@ -140,13 +134,13 @@ pub enum DeviceError {
     /// An event was used with a stream or an event that cannot be compared with it.
     #[error("the event was recorded on another device")]
     ForeignEvent,
-    /// A GPU's driver could have deadlocked behind a kernel that is waiting.
+    /// A call was given up, because the GPU's driver could have blocked it for ever behind a waiting kernel.
     #[error(
         "cannot {action} while a kernel on the same GPU is waiting, since the driver could block behind it. If that \
          kernel waits for this one, prepare kernels and make streams before launching it"
     )]
     BehindWait {
-        /// What was held up.
+        /// What Iris tried to do.
         action: String,
     },
     /// A call had to wait for a stream that is being captured into a graph.
@@ -157,7 +151,7 @@ pub enum DeviceError {
     Driver(DriverError),
     /// A kernel's artifacts could not be written.
     #[error(transparent)]
-    Artifacts(#[from] crate::log::Error),
+    Artifacts(#[from] iris_observe::log::Error),
     /// A system call failed.
     #[error("cannot {action}: {cause}")]
     System {
@@ -168,20 +162,9 @@ pub enum DeviceError {
     },
 }
 
-impl DeviceError {
-    #[cold]
-    pub(super) fn cooperative_too_large(launch: &Launch<'_>, limit: u64) -> Self {
-        Self::CooperativeTooLarge {
-            kernel: launch.kernel.ir().name.clone(),
-            programs: programs(launch.grid),
-            limit,
-        }
-    }
-
-    /// For `map_err`: a system call failed while Iris tried to do `action`.
-    pub fn system<E: Into<io::Error>>(action: &'static str) -> impl Fn(E) -> Self {
-        move |cause| Self::System { action, cause: Arc::new(cause.into()) }
-    }
+/// For `map_err`: a system call failed while Iris tried to do `action`.
+pub fn system_error<E: Into<io::Error>>(action: &'static str) -> impl Fn(E) -> DeviceError {
+    move |cause| DeviceError::System { action, cause: Arc::new(cause.into()) }
 }
 
 impl From<DeviceError> for Failure {
@@ -244,7 +227,7 @@ impl fmt::Display for Fault {
         let cause = self.cause.describe(self.details);
         let (kernel, rank, place) = (&self.kernel, self.rank, self.place());
         match self.cause {
-            // A library's own words say more to its user than its kernel's name and line do.
+            // A library's own message comes first: it tells the user more than the name and line of its kernel.
             Cause::Described(_) => {
                 write!(f, "{cause} (found on rank {rank} by kernel `{kernel}` at {place})")
             }

@@ -5,47 +5,51 @@ use std::panic::Location;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::DeviceError;
-use crate::race::Kind;
 use iris_lang::kernel::{Kernel, Launch};
+use iris_race::Kind;
 
-type Result<T> = std::result::Result<T, DeviceError>;
+use crate::error::{DeviceError, Result};
 
-/// Does one stream's work in order. Faults are not its concern.
+/// Does one stream's work in order. It does not report kernels' faults: the [`Monitor`](crate::Monitor) does.
 pub trait Executor: Send + Sync {
+    /// Queues a kernel.
+    ///
     /// # Safety
     /// The grid must be neither empty nor past the limit. The arguments must fit the kernel's parameters, and the
     /// memory that they name must stay mapped until the kernel has run.
     unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()>;
 
-    /// Stands for a launch of `kernel` on a grid with no programs.
+    /// Called instead of [`launch`](Self::launch) for a grid with no programs.
     fn skip(&self, _kernel: &'static Kernel) {}
 
-    /// Copies after all that is queued, and waits.
+    /// Waits for all that is queued, and then copies out of the device.
     ///
     /// # Safety
     /// The range must be the device's memory.
     unsafe fn read(&self, address: u64, to: &mut [u8]) -> Result<()>;
 
-    /// Copies after all that is queued, and waits.
+    /// Waits for all that is queued, and then copies into the device.
     ///
     /// # Safety
     /// The range must be the device's memory.
     unsafe fn write(&self, address: u64, from: &[u8]) -> Result<()>;
 
+    /// Queues the zeroing of a range.
+    ///
     /// # Safety
     /// The range must be the device's memory until the stream has finished with it.
     #[track_caller]
     unsafe fn zero(&self, address: u64, length: usize) -> Result<()>;
 
-    /// Comes before each [`read`](Self::read) and [`write`](Self::write), for a device that checks for races.
+    /// Tells the race checker of the [`read`](Self::read) or [`write`](Self::write) that comes next.
     fn check_copy(&self, _: Kind, _address: u64, _bytes: usize, _: &'static Location<'static>) -> Result<()> {
         Ok(())
     }
 
+    /// Marks the end of what is queued so far.
     fn record(&self) -> Result<Arc<dyn Mark>>;
 
-    /// As [`record`](Self::record), but it need not be timed, and may be reached late.
+    /// As [`record`](Self::record), but the mark has no time and may be reached late.
     fn checkpoint(self: Arc<Self>) -> Result<Arc<dyn Mark>> {
         self.record()
     }
@@ -61,6 +65,7 @@ pub trait Executor: Send + Sync {
     /// Whether all that was queued is known to have finished.
     fn is_idle(&self) -> bool;
 
+    /// Waits for all that is queued.
     fn synchronize(&self) -> Result<()>;
 
     /// The driver's handle, for the application to use.
@@ -69,10 +74,12 @@ pub trait Executor: Send + Sync {
     }
 }
 
-/// A place in a stream.
+/// A place in a stream: what each kind of device supplies for an event.
 pub trait Mark: Any + Send + Sync {
+    /// Whether the stream has got to the mark. It does not wait.
     fn is_reached(&self) -> Result<bool>;
 
+    /// Waits until the stream gets to the mark.
     fn wait(&self) -> Result<()>;
 
     /// The time between two marks that have been reached.
@@ -83,4 +90,14 @@ pub trait Mark: Any + Send + Sync {
 #[inline]
 pub fn programs(grid: [u32; 3]) -> u64 {
     grid.into_iter().map(u64::from).product()
+}
+
+/// Refuses a cooperative launch that has more than `limit` programs.
+pub(crate) fn check_cooperative(launch: &Launch<'_>, limit: u64) -> Result<()> {
+    let programs = programs(launch.grid);
+    if programs > limit {
+        let kernel = launch.kernel.ir().name.clone();
+        return Err(DeviceError::CooperativeTooLarge { kernel, programs, limit });
+    }
+    Ok(())
 }

@@ -1,11 +1,8 @@
 //! The devices and allocators that users can name.
 
 use std::fmt;
-use std::str::FromStr;
 
 use iris_compiler::{Target, Warp};
-
-use super::DeviceError;
 
 /// What runs a rank's kernels. It parses from, and prints as, a value of `IRIS_DEVICE`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -27,14 +24,6 @@ impl DeviceKind {
     /// Every kind, whether or not this machine has it.
     pub const ALL: &[Self] =
         &[Self::Reference, Self::Cpu, Self::Simt(Warp::W32), Self::Simt(Warp::W64), Self::Cuda, Self::Hip];
-
-    /// The GPU if this machine has one, else [`Cpu`](Self::Cpu): what an unset `IRIS_DEVICE` means.
-    ///
-    /// A GPU counts even if it cannot be used, so that `init` fails with the cause. One that is hidden from this process,
-    /// as by an empty `CUDA_VISIBLE_DEVICES`, does not count.
-    pub fn detect() -> Self {
-        [Self::Cuda, Self::Hip].into_iter().find(|&kind| super::gpu::is_present(kind)).unwrap_or(Self::Cpu)
-    }
 
     /// The kind that runs code for `target`.
     pub fn of(target: Target) -> Self {
@@ -69,16 +58,6 @@ impl fmt::Display for DeviceKind {
     }
 }
 
-impl FromStr for DeviceKind {
-    type Err = DeviceError;
-
-    /// Takes any letter case, and `simt` for `simt32`.
-    fn from_str(text: &str) -> Result<Self, DeviceError> {
-        let kinds = Self::ALL.iter().map(|&kind| (kind.name(), kind));
-        choose("device", text, kinds.chain([("simt", Self::Simt(Warp::W32))]))
-    }
-}
-
 /// How a heap gets its memory. It parses from, and prints as, a value of `IRIS_ALLOCATOR`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -106,26 +85,5 @@ impl Allocator {
 impl fmt::Display for Allocator {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.name())
-    }
-}
-
-impl FromStr for Allocator {
-    type Err = DeviceError;
-
-    fn from_str(text: &str) -> Result<Self, DeviceError> {
-        choose("allocator", text, Self::ALL.iter().map(|&allocator| (allocator.name(), allocator)))
-    }
-}
-
-fn choose<T>(
-    what: &'static str,
-    text: &str,
-    choices: impl Iterator<Item = (&'static str, T)> + Clone,
-) -> Result<T, DeviceError> {
-    match choices.clone().find(|(name, _)| name.eq_ignore_ascii_case(text.trim())) {
-        Some((_, choice)) => Ok(choice),
-        None => {
-            Err(DeviceError::UnknownName { what, given: text.into(), valid: choices.map(|c| c.0).collect() })
-        }
     }
 }

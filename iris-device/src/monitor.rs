@@ -1,199 +1,193 @@
-//! The host's side of what it shares with running kernels: the abort word, the fault and the log ring.
+//! The host's side of the memory that it shares with running kernels: the abort word, the fault and the log ring.
 
-use std::ptr::NonNull;
+use std::error::Error;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::mpsc::RecvTimeoutError;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
-use iris_ir::abi::{Environment, Status};
+use iris_base::{Failure, FirstFailure, Stopwatch, Worker};
+use iris_ir::abi::{Environment, HOST_CLOCK_PERIOD_NS, Status};
 use iris_ir::instrument::RING_BYTES;
 use iris_ir::ir::{Cause, Location};
-
-use super::code::CodeLookup;
-use super::error::{Reason, Result};
-use super::host_clock::HostClock;
-use super::{DeviceError, DeviceKind, DeviceOptions, Fault};
-use crate::log::{self, DeviceClock, Origin, Ring, Source};
 use iris_lang::kernel::{Kernel, ReferenceFault};
+use iris_observe::log::{self, DeviceClock, Origin, Ring, Source};
+use iris_race::{Race, Supervisor};
 
-/// The status has the first page to itself.
+use crate::code::CodeLookup;
+use crate::error::{DeviceError, Fault, Result, system_error};
+use crate::kind::DeviceKind;
+use crate::memory::HostMemory;
+use crate::options::DeviceOptions;
+
+/// The status has the first page of the block to itself, and the ring follows.
 const RING_OFFSET: usize = 4096;
 
-/// Zeroed host memory, aligned to a page, that the device maps. A monitor's has [`Monitor::BYTES`].
-pub trait SharedBlock: Send + Sync {
-    fn host_address(&self) -> NonNull<u8>;
-
-    fn device_address(&self) -> u64;
-}
-
-/// A monitor's status, without the virtual calls that lead to it: every launch reads it.
-pub(super) struct Alarm(NonNull<Status>);
-
-// SAFETY: a status is all atomics.
-unsafe impl Send for Alarm {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Alarm {}
-
-impl Alarm {
-    #[inline]
-    pub(super) fn is_raised(&self) -> bool {
-        // SAFETY: `Monitor::alarm`'s caller promised that the status still lives.
-        let status = unsafe { self.0.as_ref() };
-        status.abort.load(Relaxed) | status.fault.load(Relaxed) != 0
-    }
-}
-
-/// Watches one rank's kernels, and reports their faults into the rank's first failure.
-pub(super) struct Monitor {
-    options: DeviceOptions,
+/// Watches one rank's kernels: it reports their faults as the rank's first failure, and can end their waits.
+pub struct Monitor {
+    /// The kind of device that really runs the kernels.
+    pub(crate) kind: DeviceKind,
+    origin: Origin,
+    pub(crate) timeout: Duration,
     clock_khz: u64,
-    interruption: OnceLock<Reason>,
-    /// The reference device's first fault, which the status does not hold.
-    reported: OnceLock<Arc<Fault>>,
-    pub code: CodeLookup,
-    ring: Ring,
-    /// Only for code that is lowered for a GPU. It comes before the block, which it writes.
-    host_clock: Option<HostClock>,
-    block: Box<dyn SharedBlock>,
+    /// Has the IR that puts a fault into words.
+    code: Arc<CodeLookup>,
+    first_failure: Arc<FirstFailure>,
+    on_failure: OnceLock<Box<dyn Fn() + Send + Sync>>,
+    /// Why waiting programs were told to leave, if nothing had failed by then.
+    interruption: OnceLock<Arc<dyn Error + Send + Sync>>,
+    /// The reference device's first fault, which does not pass through the status.
+    reference_fault: OnceLock<Arc<Fault>>,
+    // The ring and the clock point into the block, so they are dropped before it.
+    pub(crate) ring: Ring,
+    host_clock: Option<Worker>,
+    block: HostMemory,
 }
 
 impl Monitor {
-    pub(super) const BYTES: usize = RING_OFFSET + RING_BYTES;
+    /// The size of the block that a monitor needs.
+    pub(crate) const BYTES: usize = RING_OFFSET + RING_BYTES;
 
     /// `clock_khz` is the rate of the clock that kernels read.
-    pub(super) fn new(options: DeviceOptions, block: Box<dyn SharedBlock>, clock_khz: u64) -> Result<Self> {
-        let clock =
-            if options.kind.is_gpu() { DeviceClock::Ticks { khz: clock_khz } } else { DeviceClock::Host };
-        // SAFETY: that part of the block is zeroed, aligned, large enough and used for nothing else, and is freed
-        // after the ring.
-        let ring = unsafe { Ring::new(block.host_address().add(RING_OFFSET), options.origin, clock) };
+    pub(crate) fn new(
+        options: &DeviceOptions,
+        code: Arc<CodeLookup>,
+        block: HostMemory,
+        clock_khz: u64,
+    ) -> Result<Self> {
+        let DeviceOptions { kind, origin, timeout, .. } = *options;
+        let clock = if kind.is_gpu() { DeviceClock::Ticks { khz: clock_khz } } else { DeviceClock::Host };
         let mut monitor = Self {
-            code: CodeLookup::new(&options)?,
-            options,
+            kind,
+            origin,
+            timeout,
             clock_khz,
+            code,
+            first_failure: options.first_failure.clone(),
+            on_failure: OnceLock::new(),
             interruption: OnceLock::new(),
-            reported: OnceLock::new(),
-            ring,
+            reference_fault: OnceLock::new(),
+            // SAFETY: that part of the block is zeroed, aligned, large enough and used for nothing else, and is freed
+            // after the ring.
+            ring: unsafe { Ring::new(block.start.add(RING_OFFSET), origin, clock) },
             host_clock: None,
             block,
         };
-        let handle = format!("{:p}", monitor.block.host_address());
-        monitor.log_allocation(
-            "status and ring",
-            monitor.block.device_address(),
-            Self::BYTES as u64,
-            &handle,
-        );
-        if !matches!(monitor.kind(), DeviceKind::Reference | DeviceKind::Cpu) {
-            // SAFETY: the status is in the block, which is dropped after the clock.
-            monitor.host_clock = Some(unsafe { HostClock::start(monitor.status()) }?);
+        let HostMemory { start, device_address, .. } = monitor.block;
+        monitor.log_allocation("status and ring", device_address, Self::BYTES as u64, &format!("{start:p}"));
+        if !matches!(kind, DeviceKind::Reference | DeviceKind::Cpu) {
+            // SAFETY: the status is in the block, and the thread is joined before that is freed.
+            monitor.host_clock = Some(start_host_clock(unsafe { start.cast().as_ref() })?);
         }
         Ok(monitor)
     }
 
-    pub(super) fn options(&self) -> &DeviceOptions {
-        &self.options
+    pub(crate) fn rank(&self) -> usize {
+        self.origin.rank().unwrap_or(0)
     }
 
-    pub(super) fn kind(&self) -> DeviceKind {
-        self.options.kind
+    pub(crate) fn world_size(&self) -> usize {
+        self.origin.world_size().unwrap_or(1)
     }
 
-    pub(super) fn rank(&self) -> usize {
-        self.origin().rank().unwrap_or(0)
-    }
-
-    pub(super) fn world_size(&self) -> usize {
-        self.origin().world_size().unwrap_or(1)
-    }
-
-    /// The block that this rank's kernels take, before any peer is mapped.
-    pub(super) fn environment(&self) -> Box<Environment> {
+    /// The hidden argument of this rank's kernels, as it is before any peer's heap is mapped.
+    pub(crate) fn environment(&self) -> Box<Environment> {
         let mut environment = Environment::zeroed();
         environment.rank = self.rank() as u64;
         environment.world_size = self.world_size() as u64;
-        // Kernels add it to a clock, and scale it to ticks. The limit is 36 years, which also stands for none.
-        environment.timeout_ns = self.options().timeout.as_nanos().min(1 << 60) as u64;
+        // Kernels scale it to ticks and add it to a clock, which must not overflow. The limit is 36 years.
+        environment.timeout_ns = self.timeout.as_nanos().min(1 << 60) as u64;
         environment.clock_khz = self.clock_khz;
-        environment.status = self.block.device_address();
-        environment.ring = self.block.device_address() + RING_OFFSET as u64;
+        environment.status = self.block.device_address;
+        environment.ring = self.block.device_address + RING_OFFSET as u64;
         environment
     }
 
-    pub(super) fn ring(&self) -> &Ring {
-        &self.ring
-    }
-
+    #[inline]
     fn status(&self) -> &Status {
         // SAFETY: the block is aligned, large enough and lives as long as `self`; zero is a valid `Status`, and all
         // of its fields are atomic.
-        unsafe { self.block.host_address().cast().as_ref() }
+        unsafe { self.block.start.cast().as_ref() }
     }
 
-    /// # Safety
-    /// It must not be used after this monitor has been dropped.
-    pub(super) unsafe fn alarm(&self) -> Alarm {
-        Alarm(self.status().into())
+    /// Whether a kernel has faulted or been told to stop. It is cheap enough for every launch.
+    #[inline]
+    pub fn is_troubled(&self) -> bool {
+        self.status().abort.load(Relaxed) | self.status().fault.load(Relaxed) != 0
     }
 
-    pub(super) fn take_long_wait(&self) -> bool {
-        let found = self.status().long_wait.swap(0, Relaxed) != 0;
-        if found {
-            self.ring.drain();
-        }
-        found
-    }
-
-    pub(super) fn take_overdue_wait(&self) -> bool {
-        self.status().overdue_wait.swap(0, Relaxed) != 0
-    }
-
-    pub(super) fn abandoned_wait(&self) -> Option<Arc<Fault>> {
-        self.recorded_fault()
-            .or_else(|| self.reported.get().cloned())
-            .filter(|fault| fault.cause.is_timeout())
-    }
-
-    /// The rank's first failure. A fault that a kernel has written to the status is reported first.
-    pub(super) fn check(&self) -> Result<()> {
-        let first = &self.options.first_failure;
-        let failure = first.get().or_else(|| Some(first.report(self.blame(self.recorded_fault()?).into())));
+    /// The rank's first failure so far, which may be a fault that is found now. It does not wait.
+    pub fn check(&self) -> Result<()> {
+        let first = &self.first_failure;
+        let failure = first.get().or_else(|| Some(first.report(self.blame(self.compiled_fault()?).into())));
         failure.map_or(Ok(()), |failure| Err(failure.clone().into()))
     }
 
-    #[inline]
-    fn recorded_fault(&self) -> Option<Arc<Fault>> {
-        self.status().fault.load(Acquire).checked_sub(1).map(|site| self.describe(site as usize))
+    /// Ends a synchronising call that had this `outcome`: prints the kernels' log lines, and gives the rank's first
+    /// failure for the application to see.
+    pub fn conclude(&self, outcome: Result<()>) -> Result<()> {
+        self.conclude_quietly(outcome).inspect_err(|_| {
+            self.first_failure.mark_returned();
+            self.on_failure.get().inspect(|tell| tell());
+        })
     }
 
-    /// The end of every synchronising call. A wait that the driver failed leaves the streams in an unknown state,
-    /// so that is sticky too.
-    pub(super) fn conclude(&self, outcome: Result<()>) -> Result<()> {
+    /// As [`conclude`](Self::conclude), where the application will not see the failure.
+    pub(crate) fn conclude_quietly(&self, outcome: Result<()>) -> Result<()> {
         self.ring.drain();
-        if let Err(error) = outcome {
-            self.fail(error);
-        }
+        // A wait that failed in the driver leaves the streams in an unknown state, so the rank fails with it.
+        outcome.unwrap_or_else(|error| self.fail(error));
         self.check()
     }
 
-    /// Ends this rank's waits. An earlier fault remains the cause.
-    pub(super) fn fail(&self, error: DeviceError) {
+    /// Has `tell` called before the application sees a failure, since it may then end the process.
+    pub fn on_failure(&self, tell: impl Fn() + Send + Sync + 'static) {
+        self.on_failure.get_or_init(|| Box::new(tell));
+    }
+
+    /// What made this rank's work fail, if no call has returned it. A peer's failure counts only if it cut a wait short.
+    pub fn unreturned_failure(&self) -> Option<Failure> {
+        let failure = self.check().err().filter(|_| !self.first_failure.is_returned())?;
+        (!matches!(failure, DeviceError::Aborted(_)) || self.abandoned_wait().is_some())
+            .then(|| failure.into())
+    }
+
+    /// Makes every waiting program leave. The rank fails with `cause`, unless it has failed before.
+    pub fn fail(&self, cause: impl Into<Failure>) {
         if self.check().is_ok() {
-            self.options.first_failure.report(error.into());
+            self.first_failure.report(cause.into());
         }
         self.status().abort.store(1, Release);
     }
 
-    pub(super) fn interrupt(&self, reason: Reason) {
-        // A wait that has already timed out by itself must not be blamed on this.
+    /// Makes every waiting program leave. The rank fails only if a program is waiting, or waits later.
+    pub fn interrupt_waits(&self, reason: Box<dyn Error + Send + Sync>) {
+        // A wait that has already timed out by itself must not be blamed on this reason.
         if self.check().is_ok() {
-            self.interruption.get_or_init(|| reason);
+            self.interruption.get_or_init(|| reason.into());
         }
         self.status().abort.store(1, Release);
     }
 
-    #[cold]
-    fn describe(&self, site: usize) -> Arc<Fault> {
+    pub(crate) fn take_long_wait(&self) -> bool {
+        (self.status().long_wait.swap(0, Relaxed) != 0).then(|| self.ring.drain()).is_some()
+    }
+
+    /// Whether a program has waited long enough for a warning, since the last call.
+    pub fn take_overdue_wait(&self) -> bool {
+        self.status().overdue_wait.swap(0, Relaxed) != 0
+    }
+
+    /// The first wait that timed out or was aborted, unless another fault came before it.
+    pub fn abandoned_wait(&self) -> Option<Arc<Fault>> {
+        let fault = self.compiled_fault().or_else(|| self.reference_fault.get().cloned());
+        fault.filter(|fault| fault.cause.is_timeout())
+    }
+
+    /// The fault that compiled code has written to the status, if any.
+    fn compiled_fault(&self) -> Option<Arc<Fault>> {
         let status = self.status();
+        let site = status.fault.load(Acquire).checked_sub(1)? as usize;
         let kernel = self.code.ir_of(status.kernel.load(Relaxed));
         let (cause, location) = match kernel.and_then(|ir| Some((ir, ir.faults.get(site)?))) {
             Some((ir, site)) => (site.cause.clone(), ir.locations[site.location.index()].clone()),
@@ -202,17 +196,18 @@ impl Monitor {
             }
         };
         let details = status.details.each_ref().map(|detail| detail.load(Relaxed));
-        self.fault(kernel.map_or("?", |ir| &ir.name), ReferenceFault { cause, details, location })
+        Some(self.fault(kernel.map_or("?", |ir| &ir.name), ReferenceFault { cause, details, location }))
     }
 
-    /// The reference device gives its faults directly.
+    /// Fails the rank with a fault of the reference device.
     #[cold]
-    pub(super) fn report(&self, kernel: &Kernel, fault: ReferenceFault) {
-        let fault = self.reported.get_or_init(|| self.fault(&kernel.ir().name, fault));
+    pub(crate) fn report(&self, kernel: &Kernel, fault: ReferenceFault) {
+        let fault = self.reference_fault.get_or_init(|| self.fault(&kernel.ir().name, fault));
         self.fail(self.blame(fault.clone()));
     }
 
     fn fault(&self, kernel: &str, ReferenceFault { cause, details, location }: ReferenceFault) -> Arc<Fault> {
+        // A kernel only knows that it has no heap for a rank. The host can tell why.
         let world_size = self.world_size() as u64;
         let (cause, details) = match (cause, details) {
             (Cause::RankOutOfRange, [rank, _]) if rank < world_size => {
@@ -224,23 +219,34 @@ impl Monitor {
         Arc::new(Fault { rank: self.rank(), kernel: kernel.into(), location, cause, details })
     }
 
+    /// A kernel reports an interrupted wait as a timeout, so this puts the real reason in front.
     fn blame(&self, fault: Arc<Fault>) -> DeviceError {
-        match self.interruption.get() {
-            Some(reason) if fault.cause.is_timeout() => {
-                DeviceError::Interrupted { reason: reason.clone(), fault }
-            }
-            _ => DeviceError::Fault(fault),
+        match self.interruption.get().filter(|_| fault.cause.is_timeout()) {
+            Some(reason) => DeviceError::Interrupted { reason: reason.clone(), fault },
+            None => DeviceError::Fault(fault),
         }
     }
 
-    pub(super) fn log_allocation(&self, name: &str, address: u64, length: u64, handle: &str) {
-        let device = self.kind();
+    pub(crate) fn log_allocation(&self, name: &str, address: u64, length: u64, handle: &str) {
+        let kind = self.kind;
         log::debug!(
             self,
             Device,
-            "{device} allocated {name}: address {address:#x}, length {length}, handle {handle}"
+            "{kind} allocated {name}: address {address:#x}, length {length}, handle {handle}"
         );
     }
+}
+
+/// Starts the thread that advances [`Status::host_clock_ns`]. A GPU's clock runs on while the job is stopped, so its
+/// waits check this clock too before they time out. The world's watcher cannot do it, as a stream can outlive its world.
+fn start_host_clock(status: &'static Status) -> Result<Worker> {
+    let worker = Worker::spawn("iris-clock".into(), move |stopped| {
+        let (clock, period) = (Stopwatch::start(), Duration::from_nanos(HOST_CLOCK_PERIOD_NS));
+        while stopped.recv_timeout(period) == Err(RecvTimeoutError::Timeout) {
+            status.host_clock_ns.store(clock.elapsed().as_nanos() as u64, Relaxed);
+        }
+    });
+    worker.map_err(system_error("start a thread"))
 }
 
 impl Drop for Monitor {
@@ -251,6 +257,16 @@ impl Drop for Monitor {
 
 impl Source for Monitor {
     fn origin(&self) -> Origin {
-        self.options.origin
+        self.origin
+    }
+}
+
+impl Supervisor for Monitor {
+    fn fail(&self, finding: std::io::Result<Race>) {
+        self.fail(finding.map_or_else(system_error("reach the ranks' race checker"), DeviceError::Race));
+    }
+
+    fn has_failed(&self) -> bool {
+        self.check().is_err()
     }
 }

@@ -1,14 +1,9 @@
 //! Copies that may race with other ranks.
 
-use std::ffi::{c_int, c_void};
+use libc::{memmove, memset};
 
-unsafe extern "C" {
-    fn memmove(to: *mut c_void, from: *const c_void, length: usize) -> *mut c_void;
-    fn memset(to: *mut c_void, byte: c_int, length: usize) -> *mut c_void;
-}
-
-/// Calls a function of the C library where the optimiser cannot see it. It then assumes nothing of the memory, so
-/// a race with a peer gives unspecified bytes, as with relaxed atomic bytes, and nothing worse.
+/// Calls a function of the C library from assembly, so that the optimiser assumes nothing about the memory. A race
+/// with a peer then gives unspecified bytes, as relaxed atomic bytes would, and is not undefined behaviour.
 macro_rules! opaque_call {
     ($function:ident($to:expr, $from:expr, $length:expr)) => {
         std::arch::asm!(

@@ -2,8 +2,6 @@
 
 use iris_compiler::Target;
 
-use super::{DeviceError, DeviceKind, gpu, host};
-
 /// One device of this machine.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -16,7 +14,7 @@ pub struct Report {
     pub probes: Vec<Probe>,
 }
 
-/// One capability, and what came of using it. It prints as the line that a rank logs.
+/// One capability, and the outcome of trying it. It prints as the line that a rank logs.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Probe {
@@ -27,7 +25,7 @@ pub struct Probe {
 }
 
 impl Probe {
-    pub(super) fn new<T>(name: impl Into<String>, outcome: Result<T, impl ToString>) -> Self {
+    pub(crate) fn new<T>(name: impl Into<String>, outcome: Result<T, impl ToString>) -> Self {
         Self { name: name.into(), outcome: outcome.map(drop).map_err(|cause| cause.to_string()) }
     }
 }
@@ -38,13 +36,5 @@ impl std::fmt::Display for Probe {
             Ok(()) => write!(f, "{} is supported", self.name),
             Err(cause) => write!(f, "{} is unavailable: {cause}", self.name),
         }
-    }
-}
-
-/// Each device of a kind that this process can see, or why there is none.
-pub fn probe(kind: DeviceKind) -> Result<Vec<Report>, DeviceError> {
-    match kind {
-        DeviceKind::Reference | DeviceKind::Cpu | DeviceKind::Simt(_) => Ok(vec![host::report(kind)]),
-        DeviceKind::Cuda | DeviceKind::Hip => gpu::reports(kind),
     }
 }

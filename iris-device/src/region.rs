@@ -1,14 +1,27 @@
 //! The addresses and memory behind a heap, and how ranks hand them to each other.
 
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::{Arc, Mutex};
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
 
-pub use iris_base::{Handle, Sharing};
-use iris_ir::abi::Peer;
+use bytesize::ByteSize;
+use iris_base::{Handle, Sharing};
+use iris_observe::log;
+use parking_lot::Mutex;
 
-use super::error::Result;
-use super::{Allocator, Backend, Device, DeviceError, lock};
-use crate::log;
+use crate::backend::Backend;
+use crate::error::{DeviceError, Result};
+use crate::kind::Allocator;
+use crate::memory::{Chunk, Mapping};
+use crate::monitor::Monitor;
+
+/// The least that a `vmem` region commits at once, since every chunk costs an exchange among all ranks.
+const MIN_CHUNK: u64 = 2 << 20;
+
+/// Each chunk doubles the committed memory until chunks are this long. A larger allocation gets a larger chunk.
+const MAX_DOUBLING: u64 = 256 << 20;
+
+/// Half of the addresses that x86-64 gives a process. It keeps sums of offsets from overflowing.
+const MAX_CAPACITY: u64 = 1 << 46;
 
 /// One rank's heap as this rank's kernels address it: its own, or a peer's. Dropping it unmaps it, so no kernel
 /// that uses it may still be queued.
@@ -22,94 +35,32 @@ pub struct Region {
     capacity: u64,
     granularity: u64,
     newest: Mutex<Chunk>,
-    backend: Arc<dyn Backend>,
+    monitor: Arc<Monitor>,
 }
-
-/// A device's half of a [`Region`]: a range of addresses, and the chunks mapped into it.
-pub(crate) trait Mapping: Send + Sync {
-    /// The device's address of the first byte. It is known once there is a chunk.
-    fn address(&self) -> u64;
-
-    /// Puts new memory behind `chunk`, and returns the handle's name for the log.
-    fn commit(&self, chunk: Chunk) -> Result<String>;
-
-    /// What a peer needs to map the chunk that was committed last.
-    fn export(&self, sharing: Sharing) -> Result<Key>;
-
-    /// Puts the peer's memory behind `chunk`.
-    fn import(&self, peer: usize, chunk: Chunk, key: Key) -> Result<()>;
-
-    /// Whether this is a peer's memory, behind a link that could lose an atomic update.
-    fn lacks_atomics(&self) -> bool {
-        false
-    }
-
-    /// Makes the first accesses to a committed range as fast as later ones.
-    fn warm(&self, _range: Chunk) {}
-}
-
-/// A range of a region, in bytes.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Chunk {
-    pub offset: u64,
-    pub length: u64,
-}
-
-impl Chunk {
-    pub fn end(self) -> u64 {
-        self.offset + self.length
-    }
-}
-
-/// The device's own part of a [`Handle`].
-#[derive(Debug, Default)]
-pub struct Key {
-    pub bytes: Vec<u8>,
-    pub descriptor: Option<OwnedFd>,
-}
-
-/// The least that a `vmem` region commits at once: each chunk costs a round among all ranks.
-const LEAST_CHUNK: u64 = 2 << 20;
-
-/// Chunks double the committed memory until they are this long.
-const LONGEST_SPARE: u64 = 256 << 20;
-
-/// Half of the addresses that x86-64 gives a process. It keeps sums of offsets from overflowing.
-const MAX_CAPACITY: u64 = 1 << 46;
 
 impl Region {
-    pub(super) fn create(backend: &Arc<dyn Backend>, allocator: Allocator, capacity: u64) -> Result<Self> {
-        let region = Self::reserve(backend, backend.monitor().rank(), allocator, capacity)?;
+    pub(crate) fn create(backend: &dyn Backend, allocator: Allocator, capacity: u64) -> Result<Self> {
+        let region = Self::empty(backend, backend.monitor().rank(), allocator, capacity)?;
         region.grow(if allocator == Allocator::Fixed { region.capacity } else { 1 })?;
         Ok(region)
     }
 
-    pub(super) fn import(backend: &Arc<dyn Backend>, peer: usize, handle: Handle) -> Result<Self> {
-        let (header, key) = Header::split(peer, handle)?;
-        let region = Self::reserve(backend, peer, header.allocator, header.capacity)?;
-        region.map(header, key)?;
-        Ok(region)
+    pub(crate) fn import(backend: &dyn Backend, peer: usize, handle: Handle) -> Result<Self> {
+        let (allocator, capacity, _) = read_header(peer, &handle)?;
+        let region = Self::empty(backend, peer, allocator, capacity)?;
+        region.extend(handle).map(|()| region)
     }
 
-    fn reserve(
-        backend: &Arc<dyn Backend>,
-        owner: usize,
-        allocator: Allocator,
-        capacity: u64,
-    ) -> Result<Self> {
+    fn empty(backend: &dyn Backend, owner: usize, allocator: Allocator, capacity: u64) -> Result<Self> {
+        let monitor = backend.monitor().clone();
         if capacity > MAX_CAPACITY {
-            let cause = format!("a heap is at most {}", bytesize::ByteSize(MAX_CAPACITY));
-            return Err(DeviceError::OutOfMemory {
-                device: backend.monitor().kind(),
-                bytes: capacity,
-                cause,
-            });
+            let cause = format!("a heap is at most {}", ByteSize(MAX_CAPACITY));
+            return Err(DeviceError::OutOfMemory { device: monitor.kind, bytes: capacity, cause });
         }
         let granularity = backend.granularity(allocator)?;
         let capacity = capacity.max(1).next_multiple_of(granularity);
-        let mapping = backend.clone().reserve(allocator, capacity)?;
-        let (newest, backend) = (Mutex::default(), backend.clone());
-        Ok(Self { mapping, allocator, owner, capacity, granularity, newest, backend })
+        let mapping = backend.new_mapping(allocator, capacity)?;
+        Ok(Self { mapping, allocator, owner, capacity, granularity, newest: Mutex::default(), monitor })
     }
 
     /// The device's address of the first byte, aligned to at least 256.
@@ -119,66 +70,65 @@ impl Region {
 
     /// The bytes that have memory behind them.
     pub fn committed(&self) -> u64 {
-        lock(&self.newest).end()
+        self.newest.lock().end()
     }
 
-    /// Commits one more chunk of this rank's own region, so that at least `total` bytes are committed. It does
-    /// nothing if they already are. Ranks that make the same calls get the same chunks.
+    pub(crate) fn lacks_atomics(&self) -> bool {
+        self.mapping.lacks_atomics()
+    }
+
+    /// Commits one more chunk of this rank's own region, unless `total` bytes are committed already. Ranks that make
+    /// the same calls get the same chunks.
     pub fn grow(&self, total: u64) -> Result<()> {
-        let monitor = self.backend.monitor();
         if total > self.capacity {
-            let cause = format!("the heap reserved {}", bytesize::ByteSize(self.capacity));
-            return Err(DeviceError::OutOfMemory { device: monitor.kind(), bytes: total, cause });
+            let cause = format!("the heap reserved {}", ByteSize(self.capacity));
+            return Err(DeviceError::OutOfMemory { device: self.monitor.kind, bytes: total, cause });
         }
-        let mut newest = lock(&self.newest);
+        let mut newest = self.newest.lock();
         let offset = newest.end();
         if total > offset {
-            let length = (total - offset).max(offset.clamp(LEAST_CHUNK, LONGEST_SPARE));
+            let length = (total - offset).max(offset.clamp(MIN_CHUNK, MAX_DOUBLING));
             let length = length.next_multiple_of(self.granularity).min(self.capacity - offset);
-            let chunk = Chunk { offset, length };
-            let handle = self.mapping.commit(chunk)?;
-            monitor.log_allocation("heap", self.address() + offset, length, &handle);
-            *newest = chunk;
+            let handle = self.mapping.commit(Chunk { offset, length })?;
+            self.monitor.log_allocation("heap", self.address() + offset, length, &handle);
+            *newest = Chunk { offset, length };
         }
         Ok(())
     }
 
-    /// What a peer needs to map the newest chunk. The region must live until the peer has done so.
+    /// What a peer needs to map the newest chunk: a header, then the device's own bytes. The region must live until the
+    /// peer has mapped the chunk.
     pub fn export(&self, sharing: Sharing) -> Result<Handle> {
-        let header =
-            Header { allocator: self.allocator, capacity: self.capacity, chunk: *lock(&self.newest) };
-        let key = self.mapping.export(sharing)?;
-        let Chunk { offset, length } = header.chunk;
-        let descriptor =
-            key.descriptor.as_ref().map_or("none".into(), |descriptor| descriptor.as_raw_fd().to_string());
+        let Chunk { offset, length } = *self.newest.lock();
+        let mut handle = self.mapping.export(sharing)?;
+        let header: Header = [self.allocator as u64, self.capacity, offset, length].map(u64::to_le_bytes);
+        handle.bytes = [header.as_flattened(), &handle.bytes].concat();
+        debug_assert!(handle.bytes.len() <= Handle::MAX_BYTES);
+        let fd = handle.descriptor.as_ref().map_or("none".into(), |it| it.as_raw_fd().to_string());
         log::debug!(
-            self.backend.monitor(),
+            self.monitor,
             Device,
-            "exported the heap: offset {offset}, length {length}, descriptor {descriptor}"
+            "exported the heap: offset {offset}, length {length}, descriptor {fd}"
         );
-        Ok(header.join(key))
+        Ok(handle)
     }
 
     /// Maps the chunk by which the peer's region has grown.
-    pub fn extend(&self, handle: Handle) -> Result<()> {
-        let (header, key) = Header::split(self.owner, handle)?;
-        self.map(header, key)
-    }
-
-    fn map(&self, Header { chunk, .. }: Header, key: Key) -> Result<()> {
-        let mut newest = lock(&self.newest);
+    pub fn extend(&self, mut handle: Handle) -> Result<()> {
+        let (peer, mut newest) = (self.owner, self.newest.lock());
+        let (_, _, chunk) = read_header(peer, &handle)?;
         if chunk.offset != newest.end() || chunk.length > self.capacity - chunk.offset {
             let problem =
                 format!("it sent {chunk:?}, but {} of {} bytes are mapped", newest.end(), self.capacity);
-            return Err(DeviceError::Import { peer: self.owner, problem });
+            return Err(DeviceError::Import { peer, problem });
         }
-        self.mapping.import(self.owner, chunk, key)?;
-        let (monitor, peer, address) = (self.backend.monitor(), self.owner, self.address() + chunk.offset);
+        handle.bytes.drain(..size_of::<Header>());
+        self.mapping.import(peer, chunk, handle)?;
+        let (address, length) = (self.address() + chunk.offset, chunk.length);
         log::debug!(
-            monitor,
+            self.monitor,
             Device,
-            "mapped the heap of rank {peer}: address {address:#x}, length {}",
-            chunk.length
+            "mapped the heap of rank {peer}: address {address:#x}, length {length}"
         );
         *newest = chunk;
         Ok(())
@@ -189,75 +139,17 @@ impl Region {
     pub fn warm(&self, offset: u64, length: u64) {
         let length = length.min(self.committed().saturating_sub(offset));
         if length > 0 {
-            self.mapping.warm(Chunk { offset, length });
+            self.mapping.prefault(Chunk { offset, length });
         }
     }
 }
 
-/// The heaps of a host's ranks, as one rank's kernels address them. Dropping it waits for those kernels.
-pub struct Heaps {
-    device: Device,
-    /// Indexed by rank. A rank of another host has none.
-    regions: Vec<Option<Region>>,
-}
+/// The start of every handle's bytes: the allocator, the capacity, and the chunk's offset and length.
+type Header = [[u8; 8]; 4];
 
-impl Heaps {
-    /// Tells kernels where each rank's heap is, and which of them take no atomic updates from this rank.
-    ///
-    /// # Safety
-    /// No kernel may be queued or running, and none that uses a region may be launched once this has been dropped.
-    pub unsafe fn install(device: &Device, regions: Vec<Option<Region>>) -> Result<Self> {
-        let bases: Vec<_> = regions.iter().map(|region| region.as_ref().map(Region::address)).collect();
-        device.monitor().ring().set_heap_bases(&bases);
-        let own = bases[device.monitor().rank()].unwrap_or_default();
-        let peer = |region: &Region| {
-            let peer = Peer::at(region.address().wrapping_sub(own));
-            if region.mapping.lacks_atomics() { peer.without_atomics() } else { peer }
-        };
-        let peers: Vec<_> =
-            regions.iter().map(|region| region.as_ref().map(peer).unwrap_or_default()).collect();
-        // SAFETY: the caller's promise is the same, and no world is larger than the table.
-        unsafe { device.0.backend.set_peers(&peers) }?;
-        Ok(Self { device: device.clone(), regions })
-    }
-
-    /// The heap of `rank`, which must be on this host.
-    pub fn of(&self, rank: usize) -> &Region {
-        self.regions[rank].as_ref().expect("the rank is on this host")
-    }
-}
-
-impl Drop for Heaps {
-    fn drop(&mut self) {
-        // Nobody is left to end a wait, and no kernel may outlive the regions.
-        self.device.interrupt_waits("the rank dropped its heap".into());
-        let _ = self.device.finish();
-    }
-}
-
-/// The part of a [`Handle`] that all devices share.
-#[derive(Clone, Copy)]
-struct Header {
-    allocator: Allocator,
-    capacity: u64,
-    chunk: Chunk,
-}
-
-impl Header {
-    fn join(self, key: Key) -> Handle {
-        let words = [self.allocator as u64, self.capacity, self.chunk.offset, self.chunk.length];
-        let bytes: Vec<u8> = words.into_iter().flat_map(u64::to_le_bytes).chain(key.bytes).collect();
-        debug_assert!(bytes.len() <= Handle::MAX_BYTES);
-        Handle { bytes, descriptor: key.descriptor }
-    }
-
-    fn split(peer: usize, handle: Handle) -> Result<(Self, Key)> {
-        let malformed = || DeviceError::Import { peer, problem: "its handle is malformed".into() };
-        let (head, rest) = handle.bytes.split_first_chunk::<32>().ok_or_else(malformed)?;
-        let [allocator, capacity, offset, length] =
-            std::array::from_fn(|i| u64::from_le_bytes(head.as_chunks().0[i]));
-        let allocator = *Allocator::ALL.get(allocator as usize).ok_or_else(malformed)?;
-        let header = Self { allocator, capacity, chunk: Chunk { offset, length } };
-        Ok((header, Key { bytes: rest.to_vec(), descriptor: handle.descriptor }))
-    }
+fn read_header(peer: usize, handle: &Handle) -> Result<(Allocator, u64, Chunk)> {
+    let malformed = || DeviceError::Import { peer, problem: "its handle is malformed".into() };
+    let header: &Header = handle.bytes.as_chunks().0.first_chunk().ok_or_else(malformed)?;
+    let [allocator, capacity, offset, length] = header.map(u64::from_le_bytes);
+    Ok((*Allocator::ALL.get(allocator as usize).ok_or_else(malformed)?, capacity, Chunk { offset, length }))
 }

@@ -5,12 +5,13 @@ use std::path::Path;
 
 use iris_compiler::{Bundle, Compiled, Compiler, Error, Target, ir};
 
-use crate::DeviceError;
-use crate::log::{self, Origin};
 use iris_lang::kernel::Kernel;
+use iris_observe::log::{self, Origin};
 
-/// The code for `kernel`, and the IR that it was made from. What the bundle lacks is compiled if LLVM is here, and
-/// otherwise a variant that logs less will do.
+use crate::error::DeviceError;
+
+/// The code for `kernel`, and the IR that it was made from. A kernel that the bundle lacks is compiled if this
+/// machine has LLVM. Otherwise the bundle's variant that logs less is used, if it has one.
 pub(crate) fn code_for(
     kernel: &'static Kernel,
     target: Target,
@@ -52,7 +53,7 @@ pub(crate) fn code_for(
     })
 }
 
-/// The likeliest reason why `kernel` is not there.
+/// The likeliest reason why the bundle lacks `kernel`.
 fn hint(bundle: &Bundle, kernel: &ir::Kernel, target: Target) -> String {
     let title = kernel.title();
     let mut targets: Vec<_> =

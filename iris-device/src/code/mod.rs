@@ -7,9 +7,9 @@ mod request;
 mod tables;
 
 use std::borrow::Cow;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{LazyLock, OnceLock};
 
 use iris_compiler::host::Module;
 use iris_compiler::{Bundle, Compiled, Compiler, Target};
@@ -21,16 +21,16 @@ use iris_observe::log::{Origin, Source};
 pub use request::BundleRequest;
 pub(crate) use tables::{KernelTable, OnceMap};
 
-use crate::DeviceOptions;
 use crate::error::Result;
+use tables::TryOnce;
 
-/// A kernel's machine code. It is never freed, as kernels are not.
+/// A kernel's machine code. Like the kernel, it lives as long as the process.
 pub(crate) struct Code {
     pub compiled: Compiled,
     /// The IR that it was compiled from. Code from a bundle may log less than the kernel asks for.
     pub ir: Cow<'static, ir::Kernel>,
     /// The code loaded into this process, if it is for the host.
-    module: OnceLock<Module>,
+    module: TryOnce<Module>,
 }
 
 /// The code that this process has found with one compiler and one bundle. Ranks that are threads share it.
@@ -52,17 +52,18 @@ pub(crate) struct CodeLookup {
 
 impl CodeLookup {
     /// Fails if the bundle cannot be read.
-    pub fn new(options: &DeviceOptions) -> Result<Self> {
-        static STORES: LazyLock<OnceMap<(Compiler, Option<PathBuf>), &'static Store>> =
+    pub fn new(
+        origin: Origin,
+        observe: iris_observe::Options,
+        bundle: Option<PathBuf>,
+        recorder: Option<&'static BundleRequest>,
+    ) -> Result<Self> {
+        static STORES: LazyLock<OnceMap<(Compiler, Option<PathBuf>), &Store>> =
             LazyLock::new(OnceMap::default);
-        let DeviceOptions { origin, observe, bundle, recorder, .. } = options.clone();
-        let store = STORES.get_or_try_make((observe.compiler.clone(), bundle.clone()), || {
+        let compiler = observe.compiler.clone();
+        let store = STORES.get_or_try_make((compiler.clone(), bundle.clone()), || {
             let bundle = bundle.map(|path| Bundle::read(&path).map(|bundle| (path, bundle))).transpose()?;
-            Ok(Box::leak(Box::new(Store {
-                compiler: observe.compiler.clone(),
-                bundle,
-                code: OnceMap::default(),
-            })))
+            Ok(Box::leak(Box::new(Store { compiler, bundle, code: OnceMap::default() })))
         })?;
         Ok(Self { store, origin, observe, recorder, compiling: AtomicUsize::new(0) })
     }
@@ -79,13 +80,20 @@ impl CodeLookup {
     /// Records `kernel` and writes its artifacts, before this rank first launches it. The reference device has no `code`.
     pub fn note_prepared(&self, kernel: &Kernel, grid: Option<[u32; 3]>, code: Option<&Code>) -> Result<()> {
         self.recorder.map_or(Ok(()), |recorder| recorder.record(kernel))?;
-        Ok(artifacts::prepared(
-            &self.observe,
-            self.origin,
-            kernel.ir(),
-            grid,
-            code.map(|code| &code.compiled),
-        )?)
+        let compiled = code.map(|code| &code.compiled);
+        Ok(artifacts::prepared(&self.observe, self.origin, kernel.ir(), grid, compiled)?)
+    }
+
+    /// Loads host code, once in a process. With a folder for artifacts it is loaded from a file there, so that
+    /// profilers can find its symbols.
+    pub fn load_on_host(&self, code: &'static Code) -> Result<&'static Module> {
+        // SAFETY: the code is the compiler's, fresh or from a file whose checksum has been checked.
+        code.module.get_or_try_make(|| unsafe {
+            match &self.observe.kernel_artifacts_dir {
+                Some(folder) => Ok(Module::load_through(&code.compiled, &folder.join("objects"))?),
+                None => Ok(Module::load(&code.compiled)?),
+            }
+        })
     }
 
     /// The IR of the code with this fingerprint, which names the place and the cause of a fault.
@@ -109,32 +117,12 @@ impl CodeLookup {
             Some((path, bundle)) => bundle::code_for(kernel, target, path, bundle, compiler, self.origin)?,
             None => (compiler.compile(kernel.ir(), target)?, Cow::Borrowed(kernel.ir())),
         };
-        Ok(Code { compiled, ir, module: OnceLock::new() })
+        Ok(Code { compiled, ir, module: TryOnce::default() })
     }
 }
 
 impl Source for CodeLookup {
     fn origin(&self) -> Origin {
         self.origin
-    }
-}
-
-impl Code {
-    /// Loads host code, unless it is loaded. With a folder for `artifacts` it is loaded from a file there, so that
-    /// profilers can find its symbols.
-    pub fn load_on_host(&self, artifacts: Option<&Path>) -> Result<&Module> {
-        static LOADING: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
-        let _loading = LOADING.lock();
-        if let Some(module) = self.module.get() {
-            return Ok(module);
-        }
-        // SAFETY: the code is the compiler's, fresh or from a file whose checksum has been checked.
-        let module = unsafe {
-            match artifacts {
-                Some(folder) => Module::load_through(&self.compiled, &folder.join("objects"))?,
-                None => Module::load(&self.compiled)?,
-            }
-        };
-        Ok(self.module.get_or_init(|| module))
     }
 }

@@ -3,21 +3,23 @@
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::path::PathBuf;
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::LazyLock;
 
 use iris_compiler::{Bundle, Compiler, Target};
+use iris_lang::kernel::Kernel;
+use iris_observe::log::Variant;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::log::Variant;
-use crate::{DeviceError, DeviceKind};
-use iris_lang::kernel::Kernel;
+use crate::error::{Result, system_error};
+use crate::kind::DeviceKind;
 
 const VARIABLE: &str = "IRIS_BUNDLE_REQUEST";
 
 /// What `iris bundle` asks of a program.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct BundleRequest {
-    /// Each kernel is left here, as a bundle of one.
+    /// Where the ranks write each kernel, as a bundle of its own.
     pub folder: PathBuf,
     /// What to compile for.
     pub target: Target,
@@ -33,7 +35,7 @@ impl BundleRequest {
         Ok((VARIABLE, serde_json::to_string(self)?))
     }
 
-    /// What the program's ranks have left. It is empty if they could not read this request.
+    /// Merges the kernels that the program's ranks have written. There are none if they could not read this request.
     pub fn collect(&self) -> Result<Bundle, Box<dyn std::error::Error>> {
         let mut bundle = Bundle::default();
         for file in self.folder.read_dir()? {
@@ -53,18 +55,18 @@ impl BundleRequest {
         CURRENT.as_ref()
     }
 
-    /// The device that the program is told it has, so that it picks the tile sizes that it will pick there.
+    /// The device that the program is told it has, so that it picks the same tile sizes as it will on the target.
     pub fn device(&self) -> DeviceKind {
         DeviceKind::of(self.target)
     }
 
     /// Compiles `kernel` for the bundle, unless that has been done.
-    pub fn record(&self, kernel: &Kernel) -> Result<(), DeviceError> {
+    pub fn record(&self, kernel: &Kernel) -> Result<()> {
         static RECORDED: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
-        let mut recorded = RECORDED.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut recorded = RECORDED.lock();
         if !recorded.contains(&kernel.id()) {
             let loudest = if self.all_logs { Variant::LOUDEST } else { Variant::DEFAULT };
-            // A log line that cannot be staged is as much in the way of the run that would show it.
+            // A variant that cannot be staged is skipped: a run that asked for it would fail with or without a bundle.
             for ir in loudest.and_quieter().filter_map(|variant| kernel.staged_as(variant).ok()) {
                 self.compile_once(&ir)?;
             }
@@ -74,10 +76,10 @@ impl BundleRequest {
     }
 
     /// The first rank to want a kernel compiles it, and the others wait for that.
-    fn compile_once(&self, ir: &iris_ir::ir::Kernel) -> Result<(), DeviceError> {
+    fn compile_once(&self, ir: &iris_ir::ir::Kernel) -> Result<()> {
         let path = self.folder.join(Bundle::digest(ir)).with_extension("iris");
-        let turn = File::create(path.with_extension("lock")).and_then(|file| file.lock().map(|()| file));
-        let _turn = turn.map_err(DeviceError::system("record a kernel for the bundle"))?;
+        let lock = File::create(path.with_extension("lock")).and_then(|file| file.lock().map(|()| file));
+        let _lock = lock.map_err(system_error("record a kernel for the bundle"))?;
         if !path.exists() {
             let mut bundle = Bundle::default();
             bundle.add(ir, self.compiler.compile(ir, self.target)?);

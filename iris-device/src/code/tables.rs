@@ -2,17 +2,34 @@
 
 use std::collections::HashMap;
 use std::hash::Hash;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
 
 use crate::error::Result;
-use crate::lock;
 
-/// Values that are made once. A thread that wants one that is being made waits for it, and for no other. A failure
-/// is not kept, since its cause may be put right.
-pub(crate) struct OnceMap<K, V>(Mutex<HashMap<K, Slot<V>>>);
+/// A value that is made once, while other threads that want it wait. A failure is not kept, since its cause may be put
+/// right.
+pub(super) struct TryOnce<V> {
+    making: Mutex<()>,
+    value: OnceLock<V>,
+}
 
-/// The lock is held while the value is made.
-type Slot<V> = Arc<(Mutex<()>, OnceLock<V>)>;
+impl<V> Default for TryOnce<V> {
+    fn default() -> Self {
+        Self { making: Mutex::new(()), value: OnceLock::new() }
+    }
+}
+
+impl<V> TryOnce<V> {
+    pub(super) fn get_or_try_make(&self, make: impl FnOnce() -> Result<V>) -> Result<&V> {
+        let _making = self.making.lock();
+        self.value.get().map_or_else(|| make().map(|made| self.value.get_or_init(|| made)), Ok)
+    }
+}
+
+/// A [`TryOnce`] for each key. Making one value blocks only the threads that want that value.
+pub(crate) struct OnceMap<K, V>(Mutex<HashMap<K, Arc<TryOnce<V>>>>);
 
 impl<K, V> Default for OnceMap<K, V> {
     fn default() -> Self {
@@ -20,19 +37,15 @@ impl<K, V> Default for OnceMap<K, V> {
     }
 }
 
-impl<K: Hash + Eq, V: Clone> OnceMap<K, V> {
+impl<K: Hash + Eq, V: Copy> OnceMap<K, V> {
     pub(crate) fn get_or_try_make(&self, key: K, make: impl FnOnce() -> Result<V>) -> Result<V> {
-        let slot = lock(&self.0).entry(key).or_default().clone();
-        let (_making, value) = (lock(&slot.0), &slot.1);
-        match value.get() {
-            Some(value) => Ok(value.clone()),
-            None => make().map(|made| value.get_or_init(|| made).clone()),
-        }
+        let slot = self.0.lock().entry(key).or_default().clone();
+        slot.get_or_try_make(make).copied()
     }
 
     /// Searches the values that have been made. It waits for none.
     pub(crate) fn find(&self, is_wanted: impl Fn(&V) -> bool) -> Option<V> {
-        lock(&self.0).values().filter_map(|slot| slot.1.get()).find(|value| is_wanted(value)).cloned()
+        self.0.lock().values().filter_map(|slot| slot.value.get().copied()).find(is_wanted)
     }
 }
 

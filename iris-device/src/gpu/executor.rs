@@ -5,216 +5,185 @@ use std::ffi::c_void;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::Gpu;
-use super::driver::{Call, Driver, RawEvent};
+use super::GpuBackend;
+use super::driver::RawEvent;
 use super::module::Purpose;
-use super::scheduler::stream::Tracked;
+use super::scheduler::TrackedStream;
 use super::session::Session;
-use crate::DeviceError;
-use crate::error::Result;
+use crate::error::{DeviceError, Result};
 use crate::executor::{Executor, Mark};
-use crate::monitor::Monitor;
 use iris_lang::kernel::{Kernel, Launch};
 
-/// One of the card's streams, while a rank holds it.
-pub(super) struct OwnedStream {
-    session: Session,
-    pub tracked: Arc<Tracked>,
+/// One of the GPU's streams, while a rank uses it.
+pub(super) struct GpuStream {
+    pub stream: Arc<TrackedStream>,
+    pub backend: Arc<GpuBackend>,
 }
 
-impl OwnedStream {
-    pub(super) fn take(session: Session, monitor: &Monitor) -> Result<Self> {
-        loop {
-            match session.card.gate.take_stream() {
-                Some(tracked) => return Ok(Self { session, tracked }),
-                None => session.add_stream(monitor)?,
-            }
-        }
-    }
-
-    /// Makes a copy and waits for it. It is not queued behind kernels, since a copy of pageable memory waits inside
-    /// the driver, where it can hold up the launch that those kernels wait for.
-    pub(super) fn copy(&self, copy: impl FnOnce(&dyn Driver) -> Call) -> Result<()> {
-        self.session.call(|driver| {
-            self.tracked.synchronize(driver)?;
-            copy(driver)?;
-            self.tracked.synchronize(driver)
+impl GpuStream {
+    fn record_event(&self, timed: bool) -> Result<GpuEvent> {
+        let session = self.backend.session;
+        session.call(|driver| {
+            let is_captured = self.stream.is_capturing()?;
+            let event = GpuEvent { session, raw: driver.create_event(timed)?, is_captured };
+            driver.record(event.raw, self.stream.raw).map(|()| event)
         })
     }
 }
 
-impl Drop for OwnedStream {
+impl Drop for GpuStream {
     fn drop(&mut self) {
-        // Its kernels use the rank's environment, which is freed next. A failure has been reported before.
-        let _ = self.session.attempt(|driver| self.tracked.synchronize(driver));
+        // The stream's kernels use the rank's environment, which may be freed next. A failure has been reported before.
+        let _ = self.backend.session.call_quietly(|_| self.stream.synchronize());
     }
 }
 
-pub(super) struct OnGpu {
-    pub stream: Arc<OwnedStream>,
-    pub gpu: Arc<Gpu>,
-}
-
-impl Executor for OnGpu {
+impl Executor for GpuStream {
     unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()> {
         // SAFETY: the caller's promise is the same.
-        unsafe { self.gpu.launch(&self.stream.tracked, launch) }
+        unsafe { self.backend.launch(&self.stream, launch) }
     }
 
-    /// A peer on the same GPU may have programs to run, and this rank's next launch may wait for them. Loading the
-    /// kernel now is cheaper than giving the peer a spare context then.
+    /// Loads the kernel if ranks share the GPU. A peer may have programs to run, and this rank's next launch may wait
+    /// for them. Loading now is cheaper than giving the peer a spare context then.
     fn skip(&self, kernel: &'static Kernel) {
-        let (session, tracked) = (self.gpu.session, &self.stream.tracked);
-        if self.gpu.world_lock.ranks_on_gpu() > 1
-            && session.card.driver.loads_synchronize()
-            && self.gpu.entries.get(kernel.id()).is_none()
-            && session.attempt(|driver| tracked.is_capturing(driver)) == Ok(false)
+        let Self { stream, backend } = self;
+        if backend.world_lock.ranks_on_gpu() > 1
+            && backend.session.driver.loads_synchronize
+            && backend.kernels.get(kernel.id()).is_none()
+            && backend.session.call_quietly(|_| stream.is_capturing()) == Ok(false)
         {
-            // This launch does nothing, so only one that needs the kernel is to fail.
-            let _ = self.gpu.entry(kernel, Purpose::EmptyLaunch);
+            // This launch does nothing, so it does not fail. A launch that needs the kernel will.
+            let _ = backend.prepared(kernel, Purpose::EmptyLaunch);
         }
     }
 
     unsafe fn read(&self, address: u64, to: &mut [u8]) -> Result<()> {
-        self.gpu.wait_for_hardware_queue(&self.stream.tracked)?;
+        self.backend.wait_for_hardware_queue(&self.stream)?;
         // SAFETY: the caller vouches for the address, and `copy` waits.
-        self.stream.copy(|driver| unsafe { driver.read(self.stream.tracked.raw, address, to) })
+        self.backend.session.call(|driver| self.stream.copy(|raw| unsafe { driver.read(raw, address, to) }))
     }
 
     unsafe fn write(&self, address: u64, from: &[u8]) -> Result<()> {
-        self.gpu.wait_for_hardware_queue(&self.stream.tracked)?;
+        self.backend.wait_for_hardware_queue(&self.stream)?;
         // SAFETY: the caller vouches for the address, and `copy` waits.
-        self.stream.copy(|driver| unsafe { driver.write(self.stream.tracked.raw, address, from) })
+        self.backend
+            .session
+            .call(|driver| self.stream.copy(|raw| unsafe { driver.write(raw, address, from) }))
     }
 
     unsafe fn zero(&self, address: u64, length: usize) -> Result<()> {
-        self.gpu.wait_for_hardware_queue(&self.stream.tracked)?;
-        let _queuing = self.stream.tracked.queuing();
+        self.backend.wait_for_hardware_queue(&self.stream)?;
+        let _queuing = self.stream.queuing.read();
         // SAFETY: the caller vouches for the address.
-        self.gpu.session.call(|driver| unsafe { driver.zero(self.stream.tracked.raw, address, length) })
+        self.backend.session.call(|driver| unsafe { driver.zero(self.stream.raw, address, length) })
     }
 
     fn record(&self) -> Result<Arc<dyn Mark>> {
-        Ok(Arc::new(Recorded::on(&self.stream, true)?))
+        Ok(Arc::new(self.record_event(true)?))
     }
 
     fn checkpoint(self: Arc<Self>) -> Result<Arc<dyn Mark>> {
-        let mark = Deferred { executor: self, recorded: OnceLock::new() };
-        mark.record()?;
-        Ok(Arc::new(mark))
+        let checkpoint = LazyEvent { stream: self, event: OnceLock::new() };
+        checkpoint.try_record()?;
+        Ok(Arc::new(checkpoint))
     }
 
     fn wait(&self, mark: &Arc<dyn Mark>) -> Result<()> {
-        let (session, tracked) = (self.gpu.session, &*self.stream.tracked);
-        let recorded = Recorded::of(&**mark, session)?;
-        let is_foreign = recorded.session.card.ordinal != session.card.ordinal;
-        if recorded.is_captured {
+        let (session, stream) = (self.backend.session, &*self.stream);
+        let event = GpuEvent::downcast(&**mark, session)?;
+        if event.is_captured {
             // The stream joins the event's capture.
-            tracked.expose();
+            stream.expose();
         }
-        let _admission = is_foreign.then(|| session.card.gate.admit_foreign_wait(tracked));
-        session.call(|driver| driver.wait(tracked.raw, recorded.event))
+        let is_foreign = event.session.ordinal != session.ordinal;
+        let _admission = is_foreign.then(|| session.scheduler.admit_foreign_wait(stream));
+        session.call(|driver| driver.wait(stream.raw, event.raw))
     }
 
     fn is_capturing(&self) -> Result<bool> {
-        self.gpu.session.call(|driver| self.stream.tracked.is_capturing(driver))
+        self.backend.session.call(|_| self.stream.is_capturing())
     }
 
     fn is_idle(&self) -> bool {
-        let tracked = &self.stream.tracked;
-        let is_idle = self
-            .gpu
-            .session
-            .attempt(|driver| Ok(!tracked.is_capturing(driver)? && driver.is_idle(tracked.raw)?));
-        is_idle.unwrap_or(false)
+        let Self { stream, backend } = self;
+        backend.session.call_quietly(|driver| Ok(!stream.is_capturing()? && driver.is_idle(stream.raw)?))
+            == Ok(true)
     }
 
     fn synchronize(&self) -> Result<()> {
-        self.gpu.session.call(|driver| self.stream.tracked.synchronize(driver))
+        self.backend.session.call(|_| self.stream.synchronize())
     }
 
     fn raw(&self) -> Option<*mut c_void> {
-        Some(self.stream.tracked.expose().0 as _)
+        Some(self.stream.expose().0 as _)
     }
 }
 
 /// An event that has been recorded once.
-struct Recorded {
+struct GpuEvent {
     session: Session,
-    event: RawEvent,
+    raw: RawEvent,
     is_captured: bool,
 }
 
-impl Recorded {
-    fn on(stream: &OwnedStream, timed: bool) -> Result<Self> {
-        let session = stream.session;
-        let is_captured = session.call(|driver| stream.tracked.is_capturing(driver))?;
-        let recorded =
-            Self { session, event: session.call(|driver| driver.create_event(timed))?, is_captured };
-        session.call(|driver| driver.record(recorded.event, stream.tracked.raw))?;
-        Ok(recorded)
-    }
-
-    /// `mark`, if the driver of `session` made it.
-    fn of(mark: &dyn Mark, session: Session) -> Result<&Self> {
-        let is_kin = |mark: &&Self| mark.session.card.driver.kind() == session.card.driver.kind();
-        (mark as &dyn Any).downcast_ref().filter(is_kin).ok_or(DeviceError::ForeignEvent)
+impl GpuEvent {
+    /// `mark`, if it is an event of the driver of `session`.
+    fn downcast(mark: &dyn Mark, session: Session) -> Result<&Self> {
+        let has_same_driver = |event: &&Self| event.session.driver.kind == session.driver.kind;
+        (mark as &dyn Any).downcast_ref().filter(has_same_driver).ok_or(DeviceError::ForeignEvent)
     }
 }
 
-impl Drop for Recorded {
+impl Drop for GpuEvent {
     fn drop(&mut self) {
-        // SAFETY: nothing else holds the handle. This never blocks: the driver keeps the event until it is reached.
-        let _ = self.session.call(|driver| unsafe { driver.destroy_event(self.event) });
+        // SAFETY: nothing else has the handle.
+        let _ = self.session.call(|driver| unsafe { driver.destroy_event(self.raw) });
     }
 }
 
-impl Mark for Recorded {
+impl Mark for GpuEvent {
     fn is_reached(&self) -> Result<bool> {
-        self.session.call(|driver| driver.is_reached(self.event))
+        self.session.call(|driver| driver.is_reached(self.raw))
     }
 
     fn wait(&self) -> Result<()> {
-        self.session.call(|driver| driver.synchronize_event(self.event))
+        self.session.call(|driver| driver.synchronize_event(self.raw))
     }
 
     fn since(&self, earlier: &dyn Mark) -> Result<Duration> {
-        let earlier = Self::of(earlier, self.session)?;
-        if earlier.session.card.ordinal != self.session.card.ordinal {
+        let earlier = Self::downcast(earlier, self.session)?;
+        if earlier.session.ordinal != self.session.ordinal {
             return Err(DeviceError::ForeignEvent);
         }
-        let milliseconds = self.session.call(|driver| driver.elapsed_ms(earlier.event, self.event))?;
+        let milliseconds = self.session.call(|driver| driver.elapsed_ms(earlier.raw, self.raw))?;
         Ok(Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default())
     }
 }
 
-/// A checkpoint. An event that is recorded during a capture becomes part of the graph and cannot be asked about, so
-/// there it is recorded after the capture has ended.
-struct Deferred {
-    executor: Arc<OnGpu>,
-    recorded: OnceLock<Recorded>,
+/// An event that is not recorded until its stream's capture has ended. One that is recorded during a capture becomes
+/// part of the graph, and cannot be queried.
+struct LazyEvent {
+    stream: Arc<GpuStream>,
+    event: OnceLock<GpuEvent>,
 }
 
-impl Deferred {
-    fn record(&self) -> Result<Option<&Recorded>> {
-        let stream = &self.executor.stream;
-        if self.recorded.get().is_none()
-            && !stream.session.call(|driver| stream.tracked.is_capturing(driver))?
-        {
-            let recorded = Recorded::on(stream, false)?;
-            self.recorded.get_or_init(|| recorded);
+impl LazyEvent {
+    fn try_record(&self) -> Result<Option<&GpuEvent>> {
+        if self.event.get().is_none() && !self.stream.is_capturing()? {
+            let _ = self.event.set(self.stream.record_event(false)?);
         }
-        Ok(self.recorded.get())
+        Ok(self.event.get())
     }
 }
 
-impl Mark for Deferred {
+impl Mark for LazyEvent {
     fn is_reached(&self) -> Result<bool> {
-        self.record()?.map_or(Ok(false), Mark::is_reached)
+        self.try_record()?.map_or(Ok(false), Mark::is_reached)
     }
 
     fn wait(&self) -> Result<()> {
-        self.record()?.ok_or(DeviceError::Capturing)?.wait()
+        self.try_record()?.ok_or(DeviceError::Capturing)?.wait()
     }
 
     fn since(&self, _: &dyn Mark) -> Result<Duration> {

@@ -1,112 +1,167 @@
-//! A kernel's code on one card.
+//! Loads kernels onto a GPU, without blocking behind a kernel that is waiting.
 
 use std::ffi::CString;
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
 
 use iris_compiler::Compiled;
+use iris_ir::ir::Op;
 
-use super::Gpu;
+use super::GpuBackend;
 use super::driver::{Call, Driver, RawFunction};
-use super::retry::Hold;
-use super::scheduler::stream::Tracked;
+use super::retry::{LONG_DELAY, Retry};
+use super::scheduler::TrackedStream;
 use super::session::Session;
-use super::spare::LONG_HOLD;
-use crate::DeviceError;
-use crate::error::Result;
+use crate::error::{DeviceError, Result};
+use iris_lang::kernel::Kernel;
 
 /// Why a kernel is being loaded.
 #[derive(Clone, Copy)]
 pub(super) enum Purpose<'a> {
     Launch {
         grid: [u32; 3],
-        stream: &'a Tracked,
+        stream: &'a TrackedStream,
     },
     Prepare,
-    /// A peer may need it. That is worth a short wait, but no spare context.
+    /// The grid is empty, but a peer may need the kernel. That is worth a short wait, but no spare context.
     EmptyLaunch,
 }
 
-/// It lives as long as the process, and all ranks on the card share it.
+/// What one rank needs to launch a kernel.
+pub(super) struct PreparedKernel {
+    pub module: &'static Module,
+    pub threads: u32,
+    /// The dynamic shared memory of each block.
+    pub shared_bytes: u32,
+    /// The blocks that one multiprocessor holds at once, and that the whole GPU does.
+    pub occupancy: u32,
+    pub resident: u64,
+    /// The most programs along axis 0.
+    pub max_programs: u32,
+    pub can_wait: bool,
+    /// Whether a launch has been made in spite of a conflict. Later launches are then retried only briefly.
+    pub was_forced: AtomicBool,
+}
+
+/// A kernel's code on one GPU. All ranks on the GPU share it, and it lives as long as the process.
 pub(super) struct Module {
-    pub compiled: &'static Compiled,
+    compiled: &'static Compiled,
     entry: CString,
-    /// The blocks that one multiprocessor holds at once. Known from the first load, into whichever context.
+    /// The blocks that one multiprocessor holds at once. The first load sets it, into whichever context.
     occupancy: OnceLock<u32>,
-    /// The kernel in the primary context. Waiting kernels can put that load off.
+    /// The kernel in the primary context. Waiting kernels can delay that load.
     primary: OnceLock<RawFunction>,
 }
 
-impl Module {
-    /// Loads `compiled`, unless a rank of this process has.
-    pub(super) fn get(
-        gpu: &Gpu,
+impl GpuBackend {
+    /// Compiles and loads `kernel`, unless this rank has done so.
+    #[inline]
+    pub(super) fn prepared(&self, kernel: &'static Kernel, purpose: Purpose<'_>) -> Result<&PreparedKernel> {
+        self.kernels.get(kernel.id()).map_or_else(|| self.prepare_new(kernel, purpose), Ok)
+    }
+
+    #[cold]
+    fn prepare_new(&self, kernel: &'static Kernel, purpose: Purpose<'_>) -> Result<&PreparedKernel> {
+        let gpu = self.session.gpu;
+        let announced = gpu.driver.loads_synchronize.then(|| gpu.scheduler.announce_load());
+        let code = self.code.find(kernel, self.target)?;
+        let load = || self.load_module(&kernel.ir().name, &code.compiled, purpose);
+        let module = gpu.modules.get_or_try_make(std::ptr::from_ref(&code.compiled).addr(), load)?;
+        drop(announced);
+
+        let grid = if let Purpose::Launch { grid, .. } = purpose { Some(grid) } else { None };
+        self.code.note_prepared(kernel, grid, Some(code))?;
+        // A kernel that fits nowhere is left for the driver to refuse.
+        let occupancy = module.occupancy.get().map_or(1, |&blocks| blocks.max(1));
+        let mut can_wait = kernel.spins();
+        iris_ir::ir::walk(&kernel.ir().body, &mut |inst| can_wait |= matches!(inst.op, Op::Wait { .. }));
+        let prepared = PreparedKernel {
+            module,
+            threads: code.compiled.threads,
+            shared_bytes: code.compiled.dynamic_shared_bytes() as u32,
+            occupancy,
+            resident: u64::from(occupancy) * u64::from(gpu.properties.multiprocessors),
+            max_programs: gpu.driver.max_programs(code.compiled.threads),
+            can_wait,
+            was_forced: false.into(),
+        };
+        Ok(self.kernels.insert(kernel.id(), prepared))
+    }
+
+    /// Loads `compiled` into the primary context. If that stays blocked, it loads it into a spare context for now.
+    fn load_module(
+        &self,
         name: &str,
         compiled: &'static Compiled,
         purpose: Purpose<'_>,
-    ) -> Result<&'static Self> {
-        let session = gpu.session;
-        session.card.modules.get_or_try_make(std::ptr::from_ref(compiled).addr(), || {
-            let entry = CString::new(&*compiled.entry)
-                .map_err(|error| iris_compiler::Error::Load(error.to_string()))?;
-            let module = Self { compiled, entry, occupancy: OnceLock::new(), primary: OnceLock::new() };
-            let mut hold = Hold::new(&gpu.monitor);
-            while module.load_if_clear(session)?.is_none() {
-                let stream = match purpose {
-                    Purpose::Launch { stream, .. } => Some(stream),
-                    Purpose::Prepare => None,
-                    Purpose::EmptyLaunch if hold.has_lasted(LONG_HOLD) => {
-                        return Err(DeviceError::BehindWait { action: format!("load kernel `{name}`") });
-                    }
-                    Purpose::EmptyLaunch => {
-                        hold.pause()?;
-                        continue;
-                    }
-                };
-                if gpu.load_in_spare_context(&module, &mut hold, stream)? {
-                    let module = &*Box::leak(Box::new(module));
-                    session.card.gate.defer_load(move || {
-                        // A failure is logged here, and returned by the kernel's next launch.
-                        let _ = module.load_in_primary(session);
-                        session.card.spares.trim(session, 1);
-                    });
-                    return Ok(module);
+    ) -> Result<&'static Module> {
+        let entry =
+            CString::new(&*compiled.entry).map_err(|error| iris_compiler::Error::Load(error.to_string()))?;
+        let module = Module { compiled, entry, occupancy: OnceLock::new(), primary: OnceLock::new() };
+        let (session, mut retry) = (self.session, Retry::new(&self.monitor));
+        while module.try_load_primary(&session)?.is_none() {
+            let action = format!("load kernel `{name}`");
+            let stream = match purpose {
+                Purpose::Launch { stream, .. } => Some(stream),
+                Purpose::Prepare => None,
+                Purpose::EmptyLaunch if retry.has_lasted(LONG_DELAY) => {
+                    return Err(DeviceError::BehindWait { action });
                 }
-                hold.wait_to(format_args!("load kernel `{name}`"))?;
-            }
-            Ok(Box::leak(Box::new(module)))
-        })
+                Purpose::EmptyLaunch => {
+                    retry.pause()?;
+                    continue;
+                }
+            };
+            let Some(mut spare) = self.find_spare_context(&module, &mut retry, stream) else {
+                retry.pause_or_give_up(action)?;
+                continue;
+            };
+            session.checked(spare.load(session.driver, &module))?;
+            drop(spare);
+            let module = &*Box::leak(Box::new(module));
+            session.scheduler.defer_load(move || {
+                // A failure is logged here, and returned by the kernel's next launch.
+                let _ = session.call(|driver| module.load_primary(driver));
+                let _ = session.call(|driver| session.spare_contexts.trim(driver, 1));
+            });
+            return Ok(module);
+        }
+        Ok(Box::leak(Box::new(module)))
+    }
+}
+
+impl Module {
+    /// Tells this kernel from all others.
+    pub(super) fn key(&self) -> usize {
+        std::ptr::from_ref(self.compiled).addr()
     }
 
+    /// The kernel in the primary context, if it has been loaded there.
     #[inline]
     pub(super) fn primary(&self) -> Option<RawFunction> {
         self.primary.get().copied()
     }
 
-    /// At least 1: a kernel that fits nowhere is the driver's to refuse.
-    pub(super) fn occupancy(&self) -> u32 {
-        self.occupancy.get().map_or(1, |&blocks| blocks.max(1))
-    }
-
-    /// The kernel in the primary context, unless loading it now could block behind a waiting kernel.
-    pub(super) fn load_if_clear(&self, session: Session) -> Result<Option<RawFunction>> {
-        session.when_safe_to_load(|| self.load_in_primary(session))
-    }
-
-    fn load_in_primary(&self, session: Session) -> Result<RawFunction> {
-        if let Some(function) = self.primary() {
-            return Ok(function);
+    /// As [`primary`](Self::primary), after loading the kernel if that cannot block behind a waiting one.
+    #[inline]
+    pub(super) fn try_load_primary(&self, session: &Session) -> Result<Option<RawFunction>> {
+        match self.primary() {
+            None => session.try_load(|driver| self.load_primary(driver)),
+            loaded => Ok(loaded),
         }
-        let function = session.call(|driver| self.load(driver))?;
+    }
+
+    fn load_primary(&self, driver: &Driver) -> Call<RawFunction> {
+        let function = self.primary().map_or_else(|| self.load(driver), Ok)?;
         Ok(*self.primary.get_or_init(|| function))
     }
 
-    /// Loads it into the context that is bound, which must have no waiting kernel.
-    pub(super) fn load(&self, driver: &dyn Driver) -> Call<RawFunction> {
+    /// Loads the kernel into the bound context, which must have no waiting kernel.
+    pub(super) fn load(&self, driver: &Driver) -> Call<RawFunction> {
         let shared_bytes = self.compiled.dynamic_shared_bytes() as u32;
         let function = driver.load(&self.compiled.code, &self.entry, shared_bytes)?;
         if self.occupancy.get().is_none() {
-            let blocks = driver.occupancy(function, self.compiled.threads, shared_bytes)?;
-            self.occupancy.get_or_init(|| blocks);
+            let _ = self.occupancy.set(driver.occupancy(function, self.compiled.threads, shared_bytes)?);
         }
         Ok(function)
     }

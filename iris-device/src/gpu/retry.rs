@@ -1,38 +1,42 @@
-//! Keeps a call on the host while waiting kernels are in its way. There it holds up no other thread, as it would
-//! inside the driver.
+//! Retries a call on the host while waiting kernels are in its way. Inside the driver it would block other threads.
 
 use std::fmt;
 use std::time::Duration;
 
-use crate::DeviceError;
-use crate::error::Result;
-use crate::log;
+use crate::error::{DeviceError, Result};
 use crate::monitor::Monitor;
-use iris_base::Stopwatch;
+use iris_base::{Pace, Stopwatch};
+use iris_observe::log;
 
-const POLL: Duration = Duration::from_micros(200);
+const PACE: Pace = Pace::sleeping(Duration::from_micros(200));
 
-/// A call that is held for longer than this is probably one that the waiting kernel needs.
+/// How long a launch is retried before it goes to a spare context that has its kernel.
+pub(super) const SHORT_DELAY: Duration = Duration::from_millis(2);
+
+/// How long it is retried before a spare context is created or loads the kernel: about what creating one takes.
+pub(super) const LONG_DELAY: Duration = Duration::from_millis(300);
+
+/// A call that is still blocked after this long has *stalled*: the waiting kernel probably needs it.
 const STALL: Duration = Duration::from_secs(2);
 
-/// The time that one call has been held.
-pub(super) struct Hold<'a> {
+/// The tries of one call.
+pub(super) struct Retry<'a> {
     monitor: &'a Monitor,
     start: Stopwatch,
-    /// The tries that have failed since it stalled.
+    /// The tries that have failed since the call stalled.
     stalled_tries: u32,
     /// Why no spare context can take the call, once that is known.
     pub no_spare: Option<String>,
 }
 
-impl<'a> Hold<'a> {
+impl<'a> Retry<'a> {
     pub(super) fn new(monitor: &'a Monitor) -> Self {
         Self { monitor, start: Stopwatch::start(), stalled_tries: 0, no_spare: None }
     }
 
-    /// Whether `time` has passed. A short timeout shortens it, so that the waiting kernel does not time out first.
+    /// Whether `time` has passed, or a quarter of the timeout, so that the waiting kernel does not time out first.
     pub(super) fn has_lasted(&self, time: Duration) -> bool {
-        self.start.elapsed() >= time.min(self.monitor.options().timeout / 4)
+        self.start.elapsed() >= time.min(self.monitor.timeout / 4)
     }
 
     pub(super) fn has_stalled(&self) -> bool {
@@ -41,18 +45,19 @@ impl<'a> Hold<'a> {
 
     /// Whether the waiting kernel is about to time out.
     pub(super) fn has_expired(&self) -> bool {
-        self.start.elapsed() > self.monitor.options().timeout / 10 * 9
+        self.start.elapsed() > self.monitor.timeout / 10 * 9
     }
 
-    /// Sleeps before the next try, unless the rank has failed.
+    /// Sleeps before the next try. It fails if the rank has failed.
     pub(super) fn pause(&self) -> Result<()> {
         self.monitor.check()?;
-        std::thread::sleep(POLL);
+        PACE.pause(self.start.elapsed());
         Ok(())
     }
 
-    /// As [`pause`](Self::pause), for an `action` that nothing but a clear context makes possible.
-    pub(super) fn wait_to(&mut self, action: impl fmt::Display) -> Result<()> {
+    /// As [`pause`](Self::pause), for an `action` that is impossible until no kernel is waiting. It warns once the call
+    /// has stalled, and fails once it has expired.
+    pub(super) fn pause_or_give_up(&mut self, action: impl fmt::Display) -> Result<()> {
         self.pause()?;
         let blocked = || DeviceError::BehindWait { action: action.to_string() };
         if self.has_expired() {

@@ -1,48 +1,92 @@
-//! One GPU, as all the ranks of this process share it.
+//! A GPU as all the ranks of this process share it, and one rank's handle to it.
 
+use std::ops::Deref;
 use std::sync::atomic::AtomicU64;
-use std::sync::{LazyLock, Mutex};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, LazyLock};
+use std::time::Instant;
 
 use iris_compiler::Target;
+use parking_lot::Mutex;
 
 use super::driver::{self, Call, Driver, Identity, Ordinal, Properties, RawContext};
 use super::module::Module;
-use super::retry::Hold;
-use super::scheduler::{Deferred, Gate};
-use super::spare::Spares;
+use super::retry::Retry;
+use super::scheduler::{DeferredCall, Scheduler, TrackedStream};
+use super::spare::SpareContexts;
 use crate::code::OnceMap;
-use crate::error::Result;
-use crate::log::{self, Origin, Source};
+use crate::error::{DeviceError, DriverError, Result};
+use crate::kind::DeviceKind;
 use crate::monitor::Monitor;
-use crate::{DeviceError, DeviceKind, DriverError, lock};
+use iris_observe::log::{self, Origin, Source};
 
-/// A long wait is reported again and again while it lasts, much more often than this.
-const LONG_WAIT_IS_OVER_AFTER: Duration = Duration::from_millis(500);
-
-/// It lives as long as the process, with its context, streams and modules: a context is slow to make.
-pub(super) struct Card {
-    pub driver: &'static dyn Driver,
+/// One GPU. It lives as long as the process, with its context, streams and kernels, since a context is slow to create.
+pub(super) struct PhysicalGpu {
+    pub driver: &'static Driver,
     pub ordinal: Ordinal,
+    /// The GPU for people: `cuda:0 (its model)`.
+    pub name: String,
     pub identity: Identity,
     pub properties: Properties,
-    /// The primary one.
-    pub context: RawContext,
-    pub gate: Gate,
-    pub spares: Spares,
-    /// How many ranks have it open, of any world.
+    pub primary_context: RawContext,
+    pub scheduler: Scheduler,
+    pub spare_contexts: SpareContexts,
+    /// How many ranks have the GPU open, of any world.
     pub ranks: AtomicU64,
-    /// By the address of the code.
+    /// The kernels that have been loaded, by the address of their code.
     pub modules: OnceMap<usize, &'static Module>,
-    /// When a rank last found that one of its kernels was in a long wait.
-    last_long_wait: Mutex<Option<Instant>>,
+    /// When a rank last found one of its kernels in a long wait.
+    pub last_long_wait: Mutex<Option<Instant>>,
 }
 
-/// A card in the hands of one rank, which its errors are logged for.
+impl PhysicalGpu {
+    fn open(driver: &'static Driver, ordinal: Ordinal) -> Call<&'static Self> {
+        let properties = driver.properties(ordinal)?;
+        Ok(Box::leak(Box::new(Self {
+            driver,
+            ordinal,
+            name: format!("{}:{ordinal} ({})", driver.kind, properties.name),
+            identity: driver.identity(ordinal)?,
+            primary_context: driver.retain_primary_context(ordinal)?,
+            scheduler: Scheduler::new(properties.multiprocessors, driver.queue_variable.queues()),
+            properties,
+            spare_contexts: SpareContexts::default(),
+            ranks: AtomicU64::new(0),
+            modules: OnceMap::default(),
+            last_long_wait: Mutex::default(),
+        })))
+    }
+
+    pub(super) fn target(&self) -> Result<Target> {
+        self.properties.target.clone().map_err(|architecture| {
+            let remedy = match self.driver.kind {
+                DeviceKind::Cuda => "Use a GPU of sm_80 or later, or set IRIS_DEVICE=cpu",
+                _ => "Use gfx90a, gfx942, gfx950, gfx1100 or gfx1201, or set IRIS_DEVICE=cpu",
+            };
+            self.unavailable(
+                format!("{} is {architecture}, which Iris does not compile for", self.name),
+                remedy,
+            )
+        })
+    }
+
+    pub(super) fn unavailable(&self, cause: String, remedy: &'static str) -> DeviceError {
+        DeviceError::Unavailable { device: self.driver.kind, cause, remedy }
+    }
+}
+
+/// One rank's handle to a GPU. A failed driver call is logged as that rank's.
 #[derive(Clone, Copy)]
 pub(super) struct Session {
-    pub card: &'static Card,
-    pub origin: Origin,
+    pub gpu: &'static PhysicalGpu,
+    origin: Origin,
+}
+
+impl Deref for Session {
+    type Target = PhysicalGpu;
+
+    fn deref(&self) -> &PhysicalGpu {
+        self.gpu
+    }
 }
 
 impl Source for Session {
@@ -52,139 +96,106 @@ impl Source for Session {
 }
 
 impl Session {
-    pub(super) fn open(driver: &'static dyn Driver, ordinal: Ordinal, origin: Origin) -> Result<Self> {
-        static CARDS: LazyLock<OnceMap<(DeviceKind, Ordinal), &'static Card>> =
-            LazyLock::new(OnceMap::default);
-        let open = || {
-            let properties = driver.properties(ordinal)?;
-            Ok(Card {
-                driver,
-                ordinal,
-                identity: driver.identity(ordinal)?,
-                context: driver.retain_context(ordinal)?,
-                gate: Gate::new(properties.multiprocessors, driver.queue_variable().queues()),
-                properties,
-                spares: Spares::default(),
-                ranks: AtomicU64::new(0),
-                modules: OnceMap::default(),
-                last_long_wait: Mutex::default(),
-            })
-        };
-        let card = CARDS.get_or_try_make((driver.kind(), ordinal), || {
-            open().map(|card| &*Box::leak(Box::new(card))).map_err(|error| report(origin, error))
-        })?;
-        Ok(Self { card, origin })
+    pub(super) fn open(driver: &'static Driver, ordinal: Ordinal, origin: Origin) -> Result<Self> {
+        static GPUS: LazyLock<OnceMap<(DeviceKind, Ordinal), &PhysicalGpu>> = LazyLock::new(OnceMap::default);
+        let open = || PhysicalGpu::open(driver, ordinal).map_err(|error| report(origin, error));
+        Ok(Self { gpu: GPUS.get_or_try_make((driver.kind, ordinal), open)?, origin })
     }
 
-    /// Makes driver calls in the card's context, which stays bound to the thread.
+    /// Binds the primary context to this thread, where it stays.
     #[inline]
-    pub(super) fn call<T>(&self, calls: impl FnOnce(&dyn Driver) -> Call<T>) -> Result<T> {
-        self.attempt(calls).map_err(|error| report(self.origin, error))
+    pub(super) fn bind(&self) -> Result<()> {
+        self.call(|_| Ok(()))
     }
 
-    /// As [`call`](Self::call), where a failure is an answer and is not logged as an error.
+    /// Makes driver calls in the primary context, and logs a failure.
     #[inline]
-    pub(super) fn attempt<T>(&self, calls: impl FnOnce(&dyn Driver) -> Call<T>) -> Call<T> {
-        self.card.driver.bind(self.card.context)?;
-        calls(self.card.driver)
+    pub(super) fn call<T>(&self, calls: impl FnOnce(&Driver) -> Call<T>) -> Result<T> {
+        self.checked(self.call_quietly(calls))
     }
 
-    /// As [`call`](Self::call), in any context of the card. The primary one is bound again afterwards.
-    pub(super) fn call_in<T>(
-        &self,
-        context: RawContext,
-        calls: impl FnOnce(&dyn Driver) -> Call<T>,
-    ) -> Result<T> {
-        self.attempt_in(context, calls).map_err(|error| report(self.origin, error))
+    /// As [`call`](Self::call), for a failure that is an answer and not an error to log.
+    #[inline]
+    pub(super) fn call_quietly<T>(&self, calls: impl FnOnce(&Driver) -> Call<T>) -> Call<T> {
+        self.driver.bind(self.primary_context)?;
+        calls(self.driver)
     }
 
-    /// As [`call_in`](Self::call_in), where a failure is not logged.
-    pub(super) fn attempt_in<T>(
-        &self,
-        context: RawContext,
-        calls: impl FnOnce(&dyn Driver) -> Call<T>,
-    ) -> Call<T> {
-        self.attempt(|driver| match driver.contexts().filter(|_| context != self.card.context) {
-            None => calls(driver),
-            Some(contexts) => {
-                contexts.push_context(context)?;
-                let outcome = calls(driver);
-                contexts.pop_context().and(outcome)
-            }
-        })
+    /// Logs the failure of a driver call that was made with a context already bound.
+    #[inline]
+    pub(super) fn checked<T>(&self, outcome: Call<T>) -> Result<T> {
+        outcome.map_err(|error| report(self.origin, error))
     }
 
-    /// As [`call`](Self::call), for calls that take `bytes` of memory or of addresses.
-    pub(super) fn allocate<T>(&self, bytes: u64, calls: impl FnOnce(&dyn Driver) -> Call<T>) -> Result<T> {
+    /// As [`call`](Self::call), for calls that take `bytes` of memory or of address space.
+    pub(super) fn allocate<T>(&self, bytes: u64, calls: impl FnOnce(&Driver) -> Call<T>) -> Result<T> {
         self.call(calls).map_err(|error| match error {
             DeviceError::Driver(error) if error.code == driver::OUT_OF_MEMORY => {
-                DeviceError::OutOfMemory { device: self.card.driver.kind(), bytes, cause: error.to_string() }
+                DeviceError::OutOfMemory { device: self.driver.kind, bytes, cause: error.to_string() }
             }
             error => error,
         })
     }
 
-    /// Runs `load`, which loads a kernel or makes a stream, unless the driver could block it behind a waiting kernel.
-    pub(super) fn when_safe_to_load<T>(&self, load: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
-        if !self.card.driver.loads_synchronize() {
-            return load().map(Some);
-        }
-        self.call(|driver| Ok(self.card.gate.if_clear(driver, load)))?.transpose()
+    /// Runs `load`, which loads a kernel or creates a stream. Gives `None` instead if the driver could block it behind
+    /// a waiting kernel.
+    pub(super) fn try_load<T>(&self, load: impl FnOnce(&Driver) -> Call<T>) -> Result<Option<T>> {
+        self.call(|driver| match driver.loads_synchronize {
+            true => self.scheduler.if_none_waiting(|| load(driver)).transpose(),
+            false => load(driver).map(Some),
+        })
     }
 
-    /// Makes calls that free something, now or later. A failure is only logged.
-    pub(super) fn free(self, calls: impl FnOnce(&dyn Driver) -> Call + Send + 'static) {
-        self.free_when(|| true, calls);
-    }
-
-    pub(super) fn free_when(
-        self,
-        is_due: impl Fn() -> bool + Send + 'static,
-        calls: impl FnOnce(&dyn Driver) -> Call + Send + 'static,
-    ) {
-        let free = Deferred { is_due: Box::new(is_due), run: Box::new(move || drop(self.call(calls))) };
-        let _ = self.call(|driver| {
-            self.card.gate.free(driver, free);
-            Ok(())
-        });
-    }
-
-    pub(super) fn add_stream(&self, monitor: &Monitor) -> Result<()> {
-        let mut hold = Hold::new(monitor);
+    /// A stream that no rank is using. It stays taken while the result lives.
+    pub(super) fn take_stream(&self, monitor: &Monitor) -> Result<Arc<TrackedStream>> {
         loop {
-            if let Some(raw) = self.when_safe_to_load(|| self.call(|driver| driver.create_stream()))? {
-                self.card.gate.add_stream(raw);
+            match self.scheduler.take_stream() {
+                Some(stream) => return Ok(stream),
+                None => self.add_stream(monitor)?,
+            }
+        }
+    }
+
+    /// Gives the scheduler one more stream, once that cannot block behind a waiting kernel.
+    pub(super) fn add_stream(&self, monitor: &Monitor) -> Result<()> {
+        let mut retry = Retry::new(monitor);
+        loop {
+            if let Some(raw) = self.try_load(Driver::create_stream)? {
+                self.scheduler.add_stream(self.driver, raw);
                 return Ok(());
             }
-            hold.wait_to("create a stream")?;
+            retry.pause_or_give_up("create a stream")?;
         }
     }
 
-    pub(super) fn target(&self) -> Result<Target> {
-        let device = self.card.driver.kind();
-        self.card.properties.target.clone().map_err(|architecture| DeviceError::Unavailable {
-            device,
-            cause: format!("{} is {architecture}, which Iris does not compile for", self.card.name()),
-            remedy: match device {
-                DeviceKind::Cuda => "Use a GPU of sm_80 or later, or set IRIS_DEVICE=cpu",
-                _ => "Use gfx90a, gfx942, gfx950, gfx1100 or gfx1201, or set IRIS_DEVICE=cpu",
-            },
-        })
+    /// Makes `calls`, which free something, when the result is dropped.
+    pub(super) fn free_on_drop(self, calls: impl FnOnce(&Driver) -> Call + Send + Sync + 'static) -> Release {
+        self.free_on_drop_if(|| true, calls)
+    }
+
+    /// As [`free_on_drop`](Self::free_on_drop), but no sooner than `is_due` gives true.
+    pub(super) fn free_on_drop_if(
+        self,
+        is_due: impl Fn() -> bool + Send + Sync + 'static,
+        calls: impl FnOnce(&Driver) -> Call + Send + Sync + 'static,
+    ) -> Release {
+        let free = DeferredCall { is_due: Box::new(is_due), run: Box::new(move || drop(self.call(calls))) };
+        Release { session: self, free: Some(free) }
     }
 }
 
-impl Card {
-    pub(super) fn name(&self) -> String {
-        format!("{}:{} ({})", self.driver.kind(), self.ordinal, self.properties.name)
-    }
+/// Frees one of the driver's resources when it is dropped, or later if a kernel is waiting then. Frees run in the order
+/// of the drops, and a failure is only logged.
+pub(super) struct Release {
+    session: Session,
+    free: Option<DeferredCall>,
+}
 
-    pub(super) fn note_long_wait(&self) {
-        *lock(&self.last_long_wait) = Some(Instant::now());
-    }
-
-    /// Whether a kernel on this GPU has been at one wait for a long time, and still is.
-    pub(super) fn has_long_wait(&self) -> bool {
-        lock(&self.last_long_wait).is_some_and(|seen| seen.elapsed() < LONG_WAIT_IS_OVER_AFTER)
+impl Drop for Release {
+    fn drop(&mut self) {
+        if let (Some(free), Ok(())) = (self.free.take(), self.session.bind()) {
+            self.session.scheduler.free(free);
+        }
     }
 }
 

@@ -1,219 +1,186 @@
-//! Spare contexts, which run the launches that would get stuck in a GPU's primary context.
+//! Spare contexts, which run the launches that would get stuck in the primary context of an NVIDIA GPU.
 //!
 //! A load waits only for the kernels of its own context, and the GPU gives each context time slices on all its
-//! multiprocessors. So a kernel in a spare context runs whatever the primary one is waiting for. Two events keep it in
-//! its place in its stream. A spare context costs memory and its time slices are slow, so it is the last resort.
+//! multiprocessors. So a kernel in a spare context runs no matter what the primary context is waiting for. Two events
+//! keep the launch in its place in its stream. A context costs memory and time slices are slow, so this is the last
+//! resort.
 
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard, TryLockError};
-use std::time::Duration;
 
-use super::Gpu;
-use super::contexts::Contexts;
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+
+use super::GpuBackend;
+use super::driver::cuda::{self, in_context};
 use super::driver::{Call, Driver, RawContext, RawFunction, RawLaunch, RawStream};
 use super::module::Module;
-use super::retry::Hold;
-use super::scheduler::stream::Tracked;
+use super::retry::{LONG_DELAY, Retry, SHORT_DELAY};
+use super::scheduler::TrackedStream;
 use super::session::Session;
-use crate::error::Result;
-use crate::log;
+use iris_observe::log;
 
-/// The most spare contexts on one card.
+/// The most spare contexts on one GPU.
 const MAX_SPARES: usize = 16;
 
-/// A launch behind its own stream's waiting kernel gets no spare context while this many are busy. It would keep the
-/// context until that wait ends, so a slow peer could otherwise cost one for each new kernel.
+/// While this many are busy, a launch that is behind its own stream's waiting kernel gets no spare context. Such a
+/// launch keeps its context until the wait ends, so a slow peer could otherwise cost one context for each new kernel.
 const MAX_BUSY_SPARES: usize = 4;
 
-/// How long a launch is held before it goes to a spare context that has its kernel.
-pub(super) const SHORT_HOLD: Duration = Duration::from_millis(2);
-
-/// How long it is held before a spare context loads the kernel, or is made: about what making one takes.
-pub(super) const LONG_HOLD: Duration = Duration::from_millis(300);
-
-/// A card's spare contexts. Each has its own lock, since a launch can block in the driver.
+/// A GPU's spare contexts. Each has its own lock, since a launch can block in the driver.
 #[derive(Default)]
-pub(super) struct Spares([Mutex<Option<Spare>>; MAX_SPARES]);
+pub(super) struct SpareContexts([Mutex<Option<SpareContext>>; MAX_SPARES]);
 
-struct Spare {
-    context: RawContext,
-    stream: RawStream,
-    /// The stream of the primary context whose launch it ran last. Until it is idle it serves no other.
+pub(super) struct SpareContext {
+    queue: Queue,
+    /// The stream of the primary context whose launch ran here last. Only it may use the context while that is busy.
     client: Option<RawStream>,
-    /// By the address of the compiled code.
+    /// The kernels that are loaded here, by [`Module::key`].
     functions: HashMap<usize, RawFunction>,
 }
 
-type Slot = MutexGuard<'static, Option<Spare>>;
-
-fn key(module: &Module) -> usize {
-    std::ptr::from_ref(module.compiled).addr()
+/// A stream, and the context that it belongs to.
+#[derive(Clone, Copy)]
+struct Queue {
+    context: RawContext,
+    stream: RawStream,
 }
 
-impl Spare {
-    fn create(session: Session, contexts: &dyn Contexts) -> Call<Self> {
-        let context = contexts.create_context(session.card.ordinal)?;
-        let stream = session.attempt_in(context, |driver| driver.create_stream()).inspect_err(|_| {
-            // SAFETY: nothing else knows of it.
-            session.free(move |driver| unsafe { destroy(driver, context) });
+impl SpareContext {
+    fn create(session: Session) -> Call<Self> {
+        let context = cuda::create_context(session.driver, session.ordinal)?;
+        let stream = in_context(context, || session.driver.create_stream()).inspect_err(|_| {
+            // SAFETY: nothing else knows of the context.
+            drop(session.free_on_drop(move |_| unsafe { cuda::destroy_context(context) }));
         })?;
-        log::info!(session, Device, "made a spare context on {}", session.card.name());
-        Ok(Self { context, stream, client: None, functions: HashMap::new() })
+        log::info!(session, Device, "made a spare context on {}", session.name);
+        Ok(Self { queue: Queue { context, stream }, client: None, functions: HashMap::new() })
     }
 
-    fn is_idle(&self, session: Session) -> bool {
-        session.attempt_in(self.context, |driver| driver.is_idle(self.stream)).unwrap_or(false)
+    fn is_idle(&self, driver: &Driver) -> bool {
+        in_context(self.queue.context, || driver.is_idle(self.queue.stream)).unwrap_or(false)
     }
 
-    /// It must be idle unless it has the kernel.
-    fn function(&mut self, session: Session, module: &Module) -> Result<RawFunction> {
-        if let Some(&function) = self.functions.get(&key(module)) {
+    /// Loads `module`, unless it is loaded. A load needs the context to be idle.
+    pub(super) fn load(&mut self, driver: &Driver, module: &Module) -> Call<RawFunction> {
+        if let Some(&function) = self.functions.get(&module.key()) {
             return Ok(function);
         }
-        let function = session.call_in(self.context, |driver| module.load(driver))?;
-        self.functions.insert(key(module), function);
+        let function = in_context(self.queue.context, || module.load(driver))?;
+        self.functions.insert(module.key(), function);
         Ok(function)
     }
 }
 
-/// # Safety
-/// Nothing may use the context afterwards.
-unsafe fn destroy(driver: &dyn Driver, context: RawContext) -> Call {
-    // SAFETY: the caller's promise is the same.
-    driver.contexts().map_or(Ok(()), |contexts| unsafe { contexts.destroy_context(context) })
-}
-
-impl Spares {
-    /// Destroys all but `keep` of those that are idle. The primary context must be clear, as for any free.
-    pub(super) fn trim(&'static self, session: Session, keep: usize) {
-        for mut slot in self.idle(session).skip(keep) {
-            if let Some(Spare { context, .. }) = slot.take() {
-                // SAFETY: it has left its slot, so nothing else knows of it. A failure is only logged.
-                let _ = session.call(|driver| unsafe { destroy(driver, context) });
-            }
-        }
+impl SpareContexts {
+    /// Destroys all but `keep` of the idle contexts. As for any free, no kernel of the primary context may be waiting.
+    pub(super) fn trim(&self, driver: &Driver, keep: usize) -> Call {
+        let idle = self.unlocked().filter(|slot| slot.as_ref().is_some_and(|spare| spare.is_idle(driver)));
+        // SAFETY: the context has left its slot, so nothing else knows of it.
+        let destroy = |spare: SpareContext| unsafe { cuda::destroy_context(spare.queue.context) };
+        idle.skip(keep).filter_map(|mut slot| slot.take()).map(destroy).fold(Ok(()), Result::and)
     }
 
-    fn idle(&'static self, session: Session) -> impl Iterator<Item = Slot> {
-        self.unlocked().filter(move |slot| slot.as_ref().is_some_and(|spare| spare.is_idle(session)))
+    fn count_busy(&self, driver: &Driver) -> usize {
+        let available =
+            self.unlocked().filter(|slot| slot.as_ref().is_none_or(|spare| spare.is_idle(driver)));
+        MAX_SPARES - available.count()
     }
 
-    fn count_busy(&'static self, session: Session) -> usize {
-        let is_available = |slot: &Slot| slot.as_ref().is_none_or(|spare| spare.is_idle(session));
-        MAX_SPARES - self.unlocked().filter(is_available).count()
+    fn find(
+        &self,
+        is_suitable: impl Fn(&SpareContext) -> bool,
+    ) -> Option<MappedMutexGuard<'_, SpareContext>> {
+        let mut spares = self.unlocked().filter_map(|slot| MutexGuard::try_map(slot, Option::as_mut).ok());
+        spares.find(|spare| is_suitable(spare))
     }
 
-    fn unlocked(&'static self) -> impl Iterator<Item = Slot> {
-        self.0.iter().filter_map(|slot| match slot.try_lock() {
-            Ok(slot) => Some(slot),
-            Err(TryLockError::Poisoned(slot)) => Some(slot.into_inner()),
-            Err(TryLockError::WouldBlock) => None,
-        })
+    /// The slots that no other thread is using.
+    fn unlocked(&self) -> impl Iterator<Item = MutexGuard<'_, Option<SpareContext>>> {
+        self.0.iter().filter_map(Mutex::try_lock)
     }
 }
 
-impl Gpu {
-    /// A spare context that can take `module` for `stream`, if the call has been held long enough to need one.
-    fn find_spare(&self, module: &Module, hold: &mut Hold<'_>, stream: Option<&Tracked>) -> Option<Slot> {
-        let (session, card) = (self.session, self.session.card);
-        if hold.no_spare.is_some() {
-            return None;
+impl GpuBackend {
+    /// A spare context that can take `module` for `stream`, if the call has been retried long enough to need one. The
+    /// primary context must be bound.
+    pub(super) fn find_spare_context(
+        &self,
+        module: &Module,
+        retry: &mut Retry<'_>,
+        stream: Option<&TrackedStream>,
+    ) -> Option<MappedMutexGuard<'_, SpareContext>> {
+        let (session, driver, spares) = (&self.session, self.session.driver, &self.session.spare_contexts);
+        if !self.can_use_spare_contexts {
+            retry.no_spare.get_or_insert_with(|| "this GPU cannot share a heap between contexts".into());
         }
-        let Some(contexts) = card.driver.contexts().filter(|_| self.environment.is_vmm()) else {
-            hold.no_spare = Some("this GPU cannot share a heap between contexts".into());
-            return None;
-        };
-        if !hold.has_lasted(SHORT_HOLD) {
+        if retry.no_spare.is_some() || !retry.has_lasted(SHORT_DELAY) {
             return None;
         }
         let client = stream.map(|stream| stream.raw);
-        let is_ready = |spare: &Spare| {
-            spare.functions.contains_key(&key(module)) && (spare.client == client || spare.is_idle(session))
+        let is_ready = |spare: &SpareContext| {
+            spare.functions.contains_key(&module.key()) && (spare.client == client || spare.is_idle(driver))
         };
-        if let Some(slot) = card.spares.unlocked().find(|slot| slot.as_ref().is_some_and(is_ready)) {
-            return Some(slot);
+        if let Some(spare) = spares.find(is_ready) {
+            return Some(spare);
         }
-        // A launch behind its own stream's waiting kernel could not have started yet, so holding it loses little.
-        let is_only_behind_its_stream = |stream| {
-            card.ranks.load(Relaxed) == 1
-                && session.attempt(|driver| Ok(!card.gate.waits_beside(driver, stream))).unwrap_or(false)
-        };
-        if !hold.has_lasted(LONG_HOLD) || !hold.has_stalled() && stream.is_some_and(is_only_behind_its_stream)
-        {
+        // A launch that is only behind its own stream's waiting kernel could not have started yet, so it can wait longer.
+        let can_wait =
+            |stream| session.ranks.load(Relaxed) == 1 && !session.scheduler.is_another_waiting(stream);
+        if !retry.has_lasted(LONG_DELAY) || !retry.has_stalled() && stream.is_some_and(can_wait) {
             return None;
         }
-        if let Some(slot) = card.spares.idle(session).next() {
-            return Some(slot);
-        }
-        let mut slot = card.spares.unlocked().find(|slot| slot.is_none())?;
-        *slot = Spare::create(session, contexts)
-            .inspect_err(|error| hold.no_spare = Some(error.to_string()))
-            .ok();
-        slot.is_some().then_some(slot)
+        spares.find(|spare| spare.is_idle(driver)).or_else(|| {
+            let slot = spares.unlocked().find(|slot| slot.is_none())?;
+            let spare =
+                SpareContext::create(*session).map_err(|error| retry.no_spare = Some(error.to_string()));
+            spare.ok().map(|spare| MutexGuard::map(slot, |slot| slot.insert(spare)))
+        })
     }
 
-    /// Loads `module` into a spare context. Gives false if there is none yet.
-    pub(super) fn load_in_spare_context(
-        &self,
-        module: &Module,
-        hold: &mut Hold<'_>,
-        stream: Option<&Tracked>,
-    ) -> Result<bool> {
-        let mut slot = self.find_spare(module, hold, stream);
-        let Some(spare) = slot.as_deref_mut().and_then(Option::as_mut) else { return Ok(false) };
-        spare.function(self.session, module).map(|_| true)
-    }
-
-    /// Makes `launch` in a spare context, in its place in `stream`. Gives false if there is none yet.
+    /// Makes `launch` in a spare context, in its place in `stream`. Gives false if there is no context for it yet.
     ///
     /// # Safety
-    /// As for [`Queues::launch`](super::driver::Queues::launch). `arguments` are the values of its parameters.
+    /// As for [`Driver::launch`]. `arguments` are the values of the launch's parameters.
     pub(super) unsafe fn launch_in_spare_context(
         &self,
         module: &Module,
-        hold: &mut Hold<'_>,
-        stream: &Tracked,
-        launch: &mut RawLaunch<'_>,
+        retry: &mut Retry<'_>,
+        stream: &TrackedStream,
+        launch: &RawLaunch<'_>,
         arguments: &[u64],
-    ) -> Result<bool> {
-        let session = self.session;
-        if session.card.spares.count_busy(session) >= MAX_BUSY_SPARES
-            && session.call(|driver| Ok(stream.may_be_waiting(driver)))?
-        {
+    ) -> Call<bool> {
+        let (session, driver) = (self.session, self.session.driver);
+        if session.spare_contexts.count_busy(driver) >= MAX_BUSY_SPARES && stream.may_be_waiting() {
             return Ok(false);
         }
-        let mut slot = self.find_spare(module, hold, Some(stream));
-        let Some(spare) = slot.as_deref_mut().and_then(Option::as_mut) else { return Ok(false) };
+        let Some(mut spare) = self.find_spare_context(module, retry, Some(stream)) else { return Ok(false) };
+        let (own, other) = (Queue { context: session.primary_context, stream: stream.raw }, spare.queue);
         // Heaps belong to the GPU, but memory that the application allocated may belong to the primary context.
-        let reaches = |context, address| {
-            session.call_in(context, |driver| driver.contexts().map_or(Ok(false), |it| it.reaches(address)))
-        };
         for &word in arguments {
-            if reaches(session.card.context, word)? && !reaches(spare.context, word)? {
-                hold.no_spare = Some("an argument is memory of the primary context".into());
+            if cuda::is_accessible(word)? && !in_context(other.context, || cuda::is_accessible(word))? {
+                retry.no_spare = Some("an argument is memory of the primary context".into());
                 return Ok(false);
             }
         }
-        let function = spare.function(session, module)?;
+        let function = spare.load(driver, module)?;
         spare.client = Some(stream.raw);
 
-        let _admission = session.card.gate.admit_foreign_wait(stream);
-        let _alone = stream.queuing_alone();
-        let (own, other) = ((session.card.context, stream.raw), (spare.context, spare.stream));
-        order(session, own, other)?;
+        let _admission = session.scheduler.admit_foreign_wait(stream);
+        let _alone = stream.queuing.write();
+        order(driver, own, other)?;
         // SAFETY: the caller's promise is the same.
-        session.call_in(spare.context, |driver| unsafe { driver.launch(function, spare.stream, launch) })?;
-        order(session, other, own).map(|()| true)
+        in_context(other.context, || unsafe { driver.launch(function, other.stream, launch) })?;
+        order(driver, other, own).map(|()| true)
     }
 }
 
-/// Makes later work on the stream `then` wait for what is queued on `first`. Each comes with its context.
-fn order(session: Session, first: (RawContext, RawStream), then: (RawContext, RawStream)) -> Result<()> {
-    let event = session.call_in(first.0, |driver| driver.create_event(false))?;
-    let outcome = session
-        .call_in(first.0, |driver| driver.record(event, first.1))
-        .and_then(|()| session.call_in(then.0, |driver| driver.wait(then.1, event)));
-    // SAFETY: nothing else holds the handle. The driver keeps the event until it is reached.
-    outcome.and(session.call_in(first.0, |driver| unsafe { driver.destroy_event(event) }))
+/// Makes later work on `then` wait for what is queued on `first`.
+fn order(driver: &Driver, first: Queue, then: Queue) -> Call {
+    in_context(first.context, || {
+        let event = driver.create_event(false)?;
+        let recorded = driver.record(event, first.stream);
+        let ordered = recorded.and_then(|()| in_context(then.context, || driver.wait(then.stream, event)));
+        // SAFETY: nothing else has the handle.
+        ordered.and(unsafe { driver.destroy_event(event) })
+    })
 }

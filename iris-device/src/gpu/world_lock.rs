@@ -1,42 +1,44 @@
 //! Makes the worlds of one process use its GPUs one at a time.
 //!
-//! Ranks size their grids as if their world had the GPU to itself, and each takes a hardware queue. Worlds that a test
-//! harness starts side by side would crowd each other out. But an application may keep two worlds on purpose, so a
-//! world that waits for the lock never waits for ever.
+//! Ranks size their grids as if their world had the GPU to itself, and each takes a hardware queue. So worlds that a
+//! test harness starts side by side would leave each other no room. But an application may keep two worlds on purpose,
+//! so a world never waits for the lock for ever.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
-use super::driver::Ordinal;
-use crate::log;
-use crate::{DeviceOptions, lock};
+use parking_lot::{Condvar, Mutex};
 
-/// When no world has ended for this long, another joins the running ones if they have [`FEW_RANKS`] together.
+use super::driver::Ordinal;
+use crate::options::DeviceOptions;
+use iris_observe::log;
+
+/// Once no world has ended for this long, a new one joins the running ones if they have [`FEW_RANKS`] together.
 const SHARE_AFTER: Duration = Duration::from_secs(5);
 
-/// As many as can have four hardware queues each.
+/// As many ranks as can have four hardware queues each.
 const FEW_RANKS: usize = 8;
 
-/// After this long it joins them whatever their size.
+/// After this long the new world joins them whatever their size.
 const CROWD_AFTER: Duration = Duration::from_secs(60);
 
-static HOLDERS: Mutex<Holders> = Mutex::new(Holders { worlds: Vec::new(), last_release: None });
+static RUNNING: Mutex<Running> = Mutex::new(Running { worlds: BTreeMap::new(), last_end: None });
 static CHANGED: Condvar = Condvar::new();
 
-struct Holders {
-    worlds: Vec<Holder>,
-    last_release: Option<Instant>,
+struct Running {
+    worlds: BTreeMap<u64, RunningWorld>,
+    last_end: Option<Instant>,
 }
 
-struct Holder {
-    world: u64,
-    /// Its ranks in this process, and how many of them have the lock.
+#[derive(Default)]
+struct RunningWorld {
+    /// The world's ranks in this process, and how many of them have a [`WorldLock`].
     ranks: usize,
-    guards: usize,
-    /// The thread that started it, and those of its ranks.
+    locks: usize,
+    /// The thread that started the world, and those of its ranks.
     threads: Vec<ThreadId>,
     ranks_on_gpu: HashMap<Ordinal, Arc<AtomicU64>>,
 }
@@ -48,43 +50,40 @@ pub(super) struct WorldLock {
 }
 
 impl WorldLock {
-    /// Waits for other worlds to end, unless the thread that starts this one belongs to one of them.
+    /// Waits for other worlds to end, unless the thread that starts this world belongs to one of them.
     pub(super) fn acquire(options: &DeviceOptions, gpu: Ordinal) -> Self {
         let (world, ranks, start) = (options.origin.world, options.process_ranks, Instant::now());
-        let mut holders = lock(&HOLDERS);
-        let is_kin = |holder: &Holder| holder.world == world || holder.threads.contains(&options.starter);
-        while !holders.worlds.is_empty() && !holders.worlds.iter().any(is_kin) {
-            let total = ranks + holders.worlds.iter().map(|holder| holder.ranks).sum::<usize>();
-            let left = match options.origin.world_size() == Some(ranks) {
-                true => {
-                    let since = holders.last_release.map_or(start, |release| release.max(start));
-                    if total <= FEW_RANKS { SHARE_AFTER } else { CROWD_AFTER }.saturating_sub(since.elapsed())
-                }
+        let mut running = RUNNING.lock();
+        let is_related =
+            |(&id, other): (&u64, &RunningWorld)| id == world || other.threads.contains(&options.starter);
+        while !running.worlds.is_empty() && !running.worlds.iter().any(is_related) {
+            let total = ranks + running.worlds.values().map(|other| other.ranks).sum::<usize>();
+            let deadline = if options.origin.world_size() == Some(ranks) {
+                let since = running.last_end.map_or(start, |end| end.max(start));
+                since + if total <= FEW_RANKS { SHARE_AFTER } else { CROWD_AFTER }
+            } else {
                 // The ranks in other processes are waiting for this one, and would time out.
-                false => SHARE_AFTER.min(options.timeout / 2).saturating_sub(start.elapsed()),
+                start + SHARE_AFTER.min(options.timeout / 2)
             };
-            if left.is_zero() {
+            if Instant::now() >= deadline {
                 log::info!(options.origin, Device, "sharing the GPUs with another world of this process");
                 break;
             }
-            holders = CHANGED.wait_timeout(holders, left).unwrap_or_else(PoisonError::into_inner).0;
+            CHANGED.wait_until(&mut running, deadline);
         }
 
-        let index = holders.worlds.iter().position(|holder| holder.world == world).unwrap_or_else(|| {
-            let threads = vec![options.starter];
-            holders.worlds.push(Holder { world, ranks, guards: 0, threads, ranks_on_gpu: HashMap::new() });
+        let own = running.worlds.entry(world).or_insert_with(|| {
             CHANGED.notify_all();
-            holders.worlds.len() - 1
+            RunningWorld { ranks, threads: vec![options.starter], ..RunningWorld::default() }
         });
-        let holder = &mut holders.worlds[index];
-        holder.guards += 1;
-        holder.threads.push(thread::current().id());
-        let ranks_on_gpu = holder.ranks_on_gpu.entry(gpu).or_default().clone();
+        own.locks += 1;
+        own.threads.push(thread::current().id());
+        let ranks_on_gpu = own.ranks_on_gpu.entry(gpu).or_default().clone();
         ranks_on_gpu.fetch_add(1, Relaxed);
         Self { world, ranks_on_gpu }
     }
 
-    /// How many of the world's ranks in this process have this rank's GPU. It is final once they have all started.
+    /// How many of the world's ranks in this process use this rank's GPU. It is final once they have all started.
     #[inline]
     pub(super) fn ranks_on_gpu(&self) -> u64 {
         self.ranks_on_gpu.load(Relaxed)
@@ -93,12 +92,12 @@ impl WorldLock {
 
 impl Drop for WorldLock {
     fn drop(&mut self) {
-        let mut holders = lock(&HOLDERS);
-        let Some(index) = holders.worlds.iter().position(|holder| holder.world == self.world) else { return };
-        holders.worlds[index].guards -= 1;
-        if holders.worlds[index].guards == 0 {
-            holders.worlds.swap_remove(index);
-            holders.last_release = Some(Instant::now());
+        let mut running = RUNNING.lock();
+        let Some(own) = running.worlds.get_mut(&self.world) else { return };
+        own.locks -= 1;
+        if own.locks == 0 {
+            running.worlds.remove(&self.world);
+            running.last_end = Some(Instant::now());
             CHANGED.notify_all();
         }
     }

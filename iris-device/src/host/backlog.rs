@@ -1,17 +1,16 @@
 //! Counts a stream's unfinished tasks, and holds back a caller that is too far ahead of the stream.
 //!
 //! A fixed limit could deadlock: the running kernel may be waiting for something that the caller does after its next
-//! launches. So the limit rises while the stream stands still. It rises ever more slowly, because the usual cause is a
-//! late peer, and then more tasks only cost memory. At the ceiling the caller waits for the stream as `synchronize`
-//! does, and the deadline of the kernel's wait ends both.
+//! launches. So the limit rises while the stream makes no progress. It rises ever more slowly, because the usual cause
+//! is a late peer, and then more tasks only cost memory. At the ceiling the caller blocks as it would in `synchronize`,
+//! until the stream moves or the kernel's wait times out.
 
-use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::lock;
+use iris_base::Pace;
+use parking_lot::Mutex;
 
 /// The limit of a stream that is making progress. A task takes about 200 bytes.
 const MAX_TASKS: u64 = 16_384;
@@ -22,7 +21,7 @@ const EXTRA_AFTER_A_SECOND: f64 = 65_536.0;
 /// The limit rises no further. It gets here after a minute.
 const CEILING: u64 = 524_288;
 
-/// A full queue keeps the stream busy for longer than this.
+/// The longest sleep of a caller that waits for room. A full queue keeps the stream busy for longer.
 const POLL: Duration = Duration::from_millis(1);
 
 #[derive(Default)]
@@ -46,17 +45,15 @@ impl Backlog {
         self.finished.load(Acquire) == self.queued.load(Relaxed)
     }
 
-    /// Returns when there is room for one more task, or when `has_failed`.
+    /// Returns when there is room for one more task, or when `has_failed` gives true.
     pub(super) fn wait_for_room(&self, has_failed: impl Fn() -> bool) {
-        while !self.has_room(Instant::now) && !has_failed() {
-            thread::sleep(POLL);
-        }
+        Pace::sleeping(POLL).wait_at_most(Duration::MAX, || self.has_room(Instant::now) || has_failed());
     }
 
     fn has_room(&self, now: impl Fn() -> Instant) -> bool {
         let finished = self.finished.load(Acquire);
         let Some(excess) = (self.queued.load(Relaxed) - finished).checked_sub(MAX_TASKS) else { return true };
-        let mut last_progress = lock(&self.last_progress);
+        let mut last_progress = self.last_progress.lock();
         last_progress.take_if(|(seen, _)| *seen != finished);
         let (_, since) = *last_progress.get_or_insert_with(|| (finished, now()));
         let extra = EXTRA_AFTER_A_SECOND * (now() - since).as_secs_f64().sqrt();

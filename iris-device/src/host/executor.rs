@@ -1,157 +1,205 @@
-//! Streams on the host: the default one runs on the caller, and each other one owns a thread.
+//! Streams on the host. The default stream runs each task on the caller, and every other stream owns a thread.
+//!
+//! On the reference device a stream also tells the race checker what it does. The default stream is checked as if it
+//! ran later, as it would on a GPU: the host is ordered after a launch only by a call that waits for it.
 
 use std::any::Any;
+use std::panic::Location;
 use std::ptr::with_exposed_provenance_mut as pointer;
-use std::sync::{Arc, OnceLock, mpsc};
-use std::thread::{self, JoinHandle};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use super::Host;
-use super::backlog::Backlog;
-use crate::error::Result;
-use crate::executor::{Executor, Mark};
-use crate::{DeviceError, opaque};
+use iris_base::Worker;
 use iris_lang::kernel::Launch;
+use iris_race::{self as race, Holder, Id, Kind, Observer};
 
-/// Does each thing before it returns.
-pub(super) struct OnCaller(pub Arc<Host>);
+use super::HostBackend;
+use super::backlog::Backlog;
+use super::launch::{MAX_COOPERATIVE, PreparedKernel};
+use crate::error::{DeviceError, Result, system_error};
+use crate::executor::{Executor, Mark, check_cooperative};
+use crate::opaque;
 
-impl Executor for OnCaller {
+pub(super) struct HostStream {
+    runner: Runner,
+    thread: Option<Worker<Task>>,
+    backlog: Arc<Backlog>,
+}
+
+/// What a task is given when its turn comes.
+#[derive(Clone)]
+struct Runner {
+    backend: Arc<HostBackend>,
+    /// The race checker and its name for this stream, on the reference device.
+    checker: Option<(Arc<Observer>, Id)>,
+}
+
+type Task = Box<dyn FnOnce(&Runner) -> Result<()> + Send>;
+
+impl HostStream {
+    pub(super) fn on_caller(backend: Arc<HostBackend>) -> Self {
+        let checker = backend.observer.as_ref().map(|observer| (observer.clone(), observer.new_id()));
+        Self { runner: Runner { backend, checker }, thread: None, backlog: Arc::default() }
+    }
+
+    pub(super) fn on_thread(backend: Arc<HostBackend>) -> Result<Self> {
+        let stream = Self::on_caller(backend);
+        let (runner, backlog) = (stream.runner.clone(), stream.backlog.clone());
+        let thread = Worker::<Task>::spawn("iris-stream".into(), move |tasks| {
+            for task in tasks {
+                task(&runner).unwrap_or_else(|error| runner.backend.monitor.fail(error));
+                backlog.count_finished();
+            }
+        });
+        Ok(Self { thread: Some(thread.map_err(system_error("start a stream's thread"))?), ..stream })
+    }
+
+    /// Queues `task`, ordered after all that the host has seen by now. It first waits while the queue is full, unless
+    /// the rank has failed.
+    fn queue(&self, task: impl FnOnce(&Runner) -> Result<()> + Send + 'static) -> Result<()> {
+        self.backlog.wait_for_room(|| self.runner.backend.monitor.check().is_err());
+        let Some((observer, id)) = &self.runner.checker else { return self.queue_unchecked(task) };
+        let stream = Holder::Stream(*id);
+        if self.thread.is_none() {
+            observer.order(observer.host(), stream);
+            return task(&self.runner);
+        }
+        let seen = observer.mark();
+        observer.order(observer.host(), seen.holder());
+        self.queue_unchecked(move |runner| {
+            seen.observer.order(seen.holder(), stream);
+            task(runner)
+        })
+    }
+
+    /// As [`queue`](Self::queue), but it never waits for room, and the race checker learns of no order.
+    fn queue_unchecked(&self, task: impl FnOnce(&Runner) -> Result<()> + Send + 'static) -> Result<()> {
+        let Some(thread) = &self.thread else { return task(&self.runner) };
+        self.backlog.count_queued();
+        let gone = || system_error("reach a stream's thread")(std::io::ErrorKind::BrokenPipe);
+        thread.send(Box::new(task)).then_some(()).ok_or_else(gone)
+    }
+
+    /// An event after all that is queued. The race checker takes it to order nothing.
+    fn record_unchecked(&self, seen: Option<Arc<race::Mark>>) -> Result<Arc<dyn Mark>> {
+        let event = Arc::new(HostEvent { time: OnceLock::new(), seen });
+        let reached = event.clone();
+        self.queue_unchecked(move |_| Ok(_ = reached.time.set(Instant::now())))?;
+        Ok(event)
+    }
+
+    fn synchronize_unchecked(&self) -> Result<()> {
+        if self.is_idle() { Ok(()) } else { self.record_unchecked(None)?.wait() }
+    }
+
+    /// # Safety
+    /// As for [`Executor::launch`].
+    #[inline(never)]
+    unsafe fn launch_any(&self, launch: &Launch<'_>) -> Result<()> {
+        // A grid that does not fit, or a kernel that does not compile, is an error of this call on every stream.
+        if launch.cooperative {
+            check_cooperative(launch, MAX_COOPERATIVE)?;
+        }
+        let kernel = self.runner.backend.prepared(launch.kernel, Some(launch.grid))?;
+        if self.thread.is_none() && kernel.module.is_some() {
+            // SAFETY: the caller's promise is the same.
+            return unsafe { self.runner.backend.run_compiled(kernel, launch) };
+        }
+        let (launch, args) = (Launch { args: &[], ..*launch }, launch.args.to_vec());
+        self.queue(move |Runner { backend, checker }| {
+            // A kernel does not run after a fault: its signals would let the peers go on with wrong data.
+            backend.monitor.check()?;
+            let launch = Launch { args: &args, ..launch };
+            let Some((observer, id)) = checker else {
+                // SAFETY: the caller vouches for the arguments until the stream has finished with them.
+                return unsafe { backend.run_compiled(backend.prepared(launch.kernel, None)?, &launch) };
+            };
+            let running = observer.launch(*id, launch.kernel.ir(), launch.args, launch.grid, launch.caller);
+            // SAFETY: as above.
+            unsafe { backend.run_reference(&launch, &running) }
+        })
+    }
+}
+
+impl Executor for HostStream {
+    /// The shortest path is for one program of a prepared kernel on the default stream.
     unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()> {
-        let entry = self.0.admit(launch)?;
-        // SAFETY: the caller vouches for the arguments.
-        unsafe { self.0.run(entry, launch) }
+        let backend = &*self.runner.backend;
+        if let (None, [1, 1, 1]) = (&self.thread, launch.grid)
+            && let Some(PreparedKernel { module: Some(module), .. }) = backend.kernels.get(launch.kernel.id())
+        {
+            // SAFETY: the caller's promise is the same.
+            unsafe { backend.run_programs(module, launch, 0..1) };
+            return Ok(());
+        }
+        // SAFETY: as above.
+        unsafe { self.launch_any(launch) }
     }
 
     unsafe fn read(&self, address: u64, to: &mut [u8]) -> Result<()> {
+        self.synchronize_unchecked()?;
         // SAFETY: the caller vouches for the address.
         unsafe { opaque::copy(to.as_mut_ptr(), pointer(address as usize), to.len()) };
         Ok(())
     }
 
     unsafe fn write(&self, address: u64, from: &[u8]) -> Result<()> {
+        self.synchronize_unchecked()?;
         // SAFETY: the caller vouches for the address.
         unsafe { opaque::copy(pointer(address as usize), from.as_ptr(), from.len()) };
         Ok(())
     }
 
     unsafe fn zero(&self, address: u64, length: usize) -> Result<()> {
-        // SAFETY: the caller vouches for the address.
-        unsafe { opaque::zero(pointer(address as usize), length) };
-        Ok(())
-    }
-
-    fn record(&self) -> Result<Arc<dyn Mark>> {
-        Ok(Arc::new(Moment(Instant::now().into())))
-    }
-
-    fn wait(&self, mark: &Arc<dyn Mark>) -> Result<()> {
-        mark.wait()
-    }
-
-    fn is_idle(&self) -> bool {
-        true
-    }
-
-    fn synchronize(&self) -> Result<()> {
-        Ok(())
-    }
-}
-
-type Task = Box<dyn FnOnce(&OnCaller) -> Result<()> + Send>;
-
-/// Hands each thing to its thread.
-pub(super) struct OnThread {
-    direct: OnCaller,
-    backlog: Arc<Backlog>,
-    /// Taken when it is dropped.
-    thread: Option<(mpsc::Sender<Task>, JoinHandle<()>)>,
-}
-
-impl OnThread {
-    pub(super) fn start(host: Arc<Host>) -> Result<Self> {
-        let (sender, tasks) = mpsc::channel::<Task>();
-        let backlog = Arc::new(Backlog::default());
-        let (direct, progress) = (OnCaller(host.clone()), backlog.clone());
-        let serve = move || {
-            for task in tasks {
-                if let Err(error) = task(&direct) {
-                    direct.0.monitor.fail(error);
-                }
-                progress.count_finished();
-            }
-        };
-        let thread = thread::Builder::new().name("iris-stream".into()).spawn(serve);
-        let thread = thread.map_err(DeviceError::system("start a stream's thread"))?;
-        Ok(Self { direct: OnCaller(host), backlog, thread: Some((sender, thread)) })
-    }
-
-    /// Waits while the queue is full, unless the rank has failed.
-    pub(super) fn queue(&self, task: impl FnOnce(&OnCaller) -> Result<()> + Send + 'static) -> Result<()> {
-        self.backlog.wait_for_room(|| self.direct.0.monitor.check().is_err());
-        self.queue_now(task)
-    }
-
-    fn queue_now(&self, task: impl FnOnce(&OnCaller) -> Result<()> + Send + 'static) -> Result<()> {
-        self.backlog.count_queued();
-        let sent = self.thread.as_ref().and_then(|(sender, _)| sender.send(Box::new(task)).ok());
-        sent.ok_or_else(|| DeviceError::system("reach a stream's thread")(std::io::ErrorKind::BrokenPipe))
-    }
-}
-
-impl Drop for OnThread {
-    fn drop(&mut self) {
-        if let Some((sender, thread)) = self.thread.take() {
-            drop(sender);
-            let _ = thread.join();
-        }
-    }
-}
-
-impl Executor for OnThread {
-    unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()> {
-        // A kernel that does not compile, or a grid that does not fit, is this call's error.
-        self.direct.0.admit(launch)?;
-        let (launch, args) = (Launch { args: &[], ..*launch }, launch.args.to_vec());
-        self.queue(move |direct| {
-            // After a fault it does not run: its signals would let the peers go on with wrong data.
-            direct.0.monitor.check()?;
-            // SAFETY: the caller vouches for the arguments until the stream has finished with them.
-            unsafe { direct.launch(&Launch { args: &args, ..launch }) }
+        let caller = Location::caller();
+        self.queue(move |runner| {
+            runner.check_copy(Kind::Write, address, length, caller);
+            // SAFETY: the caller vouches for the address until the stream has finished with it.
+            unsafe { opaque::zero(pointer(address as usize), length) };
+            Ok(())
         })
     }
 
-    unsafe fn read(&self, address: u64, to: &mut [u8]) -> Result<()> {
-        self.synchronize()?;
-        // SAFETY: the caller's promise is the same.
-        unsafe { self.direct.read(address, to) }
-    }
-
-    unsafe fn write(&self, address: u64, from: &[u8]) -> Result<()> {
-        self.synchronize()?;
-        // SAFETY: the caller's promise is the same.
-        unsafe { self.direct.write(address, from) }
-    }
-
-    unsafe fn zero(&self, address: u64, length: usize) -> Result<()> {
-        // SAFETY: the caller vouches for the address until the stream has finished with it.
-        self.queue(move |direct| unsafe { direct.zero(address, length) })
+    fn check_copy(
+        &self,
+        kind: Kind,
+        address: u64,
+        bytes: usize,
+        caller: &'static Location<'_>,
+    ) -> Result<()> {
+        if self.runner.checker.is_none() {
+            return Ok(());
+        }
+        self.queue(move |runner| Ok(runner.check_copy(kind, address, bytes, caller)))?;
+        self.synchronize()
     }
 
     fn record(&self) -> Result<Arc<dyn Mark>> {
-        let moment = Arc::new(Moment(OnceLock::new()));
-        let reached = moment.clone();
-        // A checkpoint must never wait.
-        self.queue_now(move |_| {
-            reached.0.get_or_init(Instant::now);
-            Ok(())
-        })?;
-        Ok(moment)
+        let Some((observer, id)) = &self.runner.checker else { return self.record_unchecked(None) };
+        let (seen, stream) = (Arc::new(observer.mark()), Holder::Stream(*id));
+        let reached = seen.clone();
+        self.queue(move |_| Ok(reached.observer.order(stream, reached.holder())))?;
+        self.record_unchecked(Some(seen))
+    }
+
+    /// Whether a checkpoint has been reached is a matter of timing, so it must not hide a race.
+    fn checkpoint(self: Arc<Self>) -> Result<Arc<dyn Mark>> {
+        self.record_unchecked(None)
     }
 
     fn wait(&self, mark: &Arc<dyn Mark>) -> Result<()> {
         let mark = mark.clone();
-        self.queue(move |_| mark.wait())
+        self.queue(move |runner| match (&runner.checker, (&*mark as &dyn Any).downcast_ref()) {
+            // This orders the stream after the event, where `Mark::wait` would order the host.
+            (Some((observer, id)), Some(HostEvent { time, seen: Some(seen) })) => {
+                time.wait();
+                if observer.shares_with(&seen.observer) {
+                    observer.order(seen.holder(), Holder::Stream(*id));
+                }
+                Ok(())
+            }
+            _ => mark.wait(),
+        })
     }
 
     fn is_idle(&self) -> bool {
@@ -159,25 +207,46 @@ impl Executor for OnThread {
     }
 
     fn synchronize(&self) -> Result<()> {
-        if self.is_idle() { Ok(()) } else { self.record()?.wait() }
+        self.synchronize_unchecked()?;
+        if let Some((observer, id)) = &self.runner.checker {
+            observer.order(Holder::Stream(*id), observer.host());
+        }
+        Ok(())
     }
 }
 
-/// When a stream got to a mark.
-struct Moment(OnceLock<Instant>);
+impl Runner {
+    fn check_copy(&self, kind: Kind, address: u64, bytes: usize, caller: &'static Location<'_>) {
+        if let Some((observer, id)) = &self.checker {
+            observer.copy(*id, kind, address, bytes, caller);
+        }
+    }
+}
 
-impl Mark for Moment {
+struct HostEvent {
+    /// When the stream got to the event.
+    time: OnceLock<Instant>,
+    /// What the stream had seen by then, for the race checker.
+    seen: Option<Arc<race::Mark>>,
+}
+
+impl Mark for HostEvent {
     fn is_reached(&self) -> Result<bool> {
-        Ok(self.0.get().is_some())
+        if self.time.get().is_some() { self.wait().map(|()| true) } else { Ok(false) }
     }
 
     fn wait(&self) -> Result<()> {
-        self.0.wait();
+        self.time.wait();
+        if let Some(seen) = &self.seen {
+            seen.observer.order(seen.holder(), seen.observer.host());
+        }
         Ok(())
     }
 
     fn since(&self, earlier: &dyn Mark) -> Result<Duration> {
-        let earlier: &Self = (earlier as &dyn Any).downcast_ref().ok_or(DeviceError::ForeignEvent)?;
-        Ok(self.0.wait().saturating_duration_since(*earlier.0.wait()))
+        let is_comparable = |earlier: &&Self| earlier.seen.is_some() == self.seen.is_some();
+        let earlier =
+            (earlier as &dyn Any).downcast_ref().filter(is_comparable).ok_or(DeviceError::ForeignEvent)?;
+        Ok(self.time.wait().saturating_duration_since(*earlier.time.wait()))
     }
 }

@@ -1,17 +1,20 @@
 //! The threads that share the programs of one launch.
 //!
 //! The grid is cut into one share for each thread, so that a repeated launch finds its data in the same core's
-//! cache. A thread claims its own share piece by piece, then helps with the others. The launching thread goes
-//! through the shares in order, so the lowest unfinished program is always running: programs that wait for the
-//! same program of another rank cannot deadlock.
+//! cache. A thread claims its own share piece by piece, and then helps with the others. The launching thread goes
+//! through the shares in order, so the lowest unfinished program is always running. Programs that wait for the same
+//! program of another rank therefore cannot deadlock.
 
 use std::cell::UnsafeCell;
+use std::convert::Infallible;
 use std::ops::Range;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex, OnceLock};
-use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, JoinHandle, Thread};
+use std::time::Duration;
+
+use iris_base::Pace;
 
 /// Runs a range of programs.
 pub(super) type Work<'a> = dyn Fn(Range<u64>) + Sync + 'a;
@@ -22,52 +25,57 @@ const SPIN: Duration = Duration::from_micros(100);
 /// A share is claimed in this many pieces, so that uneven programs still balance.
 const PIECES: u64 = 8;
 
-// The gate: workers inside in the low bits, then whether more may enter, then the launch's number.
-const INSIDE: u64 = (1 << 20) - 1;
-const OPEN: u64 = 1 << 20;
-const LAUNCH: u64 = 1 << 21;
+const MAX_THREADS: usize = 4096;
 
-/// The most threads in a pool.
-pub(super) const MAX_THREADS: usize = 4096;
+// The fields of the pool's state word: the number of workers that have joined the job and not left it, whether more
+// may join, and the job's number.
+const JOINED: u64 = (1 << 20) - 1;
+const OPEN: u64 = 1 << 20;
+const JOB_NUMBER: u64 = 1 << 21;
 
 pub(super) struct Pool {
     shared: Arc<Shared>,
     /// Started by the first launch that needs them.
     workers: OnceLock<Vec<JoinHandle<()>>>,
-    turn: Mutex<()>,
+    /// Held by the thread whose launch is using the pool.
+    in_use: parking_lot::Mutex<()>,
 }
 
+#[derive(Default)]
 struct Shared {
-    gate: Padded,
+    state: CacheLine,
     job: UnsafeCell<Option<Job>>,
     /// The next unclaimed program of each share.
-    cursors: Box<[Padded]>,
+    cursors: Box<[CacheLine]>,
     stop: AtomicBool,
 }
 
-// SAFETY: `job` is written only by the holder of `turn` while the gate is shut and empty, and read only inside it.
+// SAFETY: the holder of `in_use` writes `job` only while no worker has joined or can join. Workers read it only after
+// joining.
 unsafe impl Sync for Shared {}
 
 #[derive(Default)]
 #[repr(align(128))]
-struct Padded(AtomicU64);
+struct CacheLine(AtomicU64);
 
-#[derive(Clone, Copy)]
 struct Job {
-    /// Not truly static: it lives until the last worker has left the gate.
+    /// Not truly static: it lives until the last worker has left the job.
     work: &'static Work<'static>,
     programs: u64,
+    /// The number of programs in each share.
     share: u64,
-    launcher: &'static thread::Thread,
+    launcher: Thread,
 }
 
 impl Pool {
     /// A pool of `threads`, counting the one that launches.
     pub(super) fn new(threads: usize) -> Self {
-        let cursors = (0..threads.clamp(1, MAX_THREADS)).map(|_| Padded::default()).collect();
-        let shared =
-            Shared { gate: Padded::default(), job: UnsafeCell::new(None), cursors, stop: false.into() };
-        Self { shared: Arc::new(shared), workers: OnceLock::new(), turn: Mutex::new(()) }
+        let cursors = (0..threads.clamp(1, MAX_THREADS)).map(|_| CacheLine::default()).collect();
+        Self {
+            shared: Arc::new(Shared { cursors, ..Shared::default() }),
+            workers: OnceLock::new(),
+            in_use: ().into(),
+        }
     }
 
     pub(super) fn threads(&self) -> usize {
@@ -76,42 +84,32 @@ impl Pool {
 
     /// Runs every program once, and returns when all have finished. `work` must not unwind.
     pub(super) fn run(&self, programs: u64, work: &Work<'_>) {
-        // Another stream's kernel may hold the pool while it waits for this one.
-        let Ok(_turn) = self.turn.try_lock() else { return work(0..programs) };
-        let workers = self.workers.get_or_init(|| self.start());
-        let shared = &*self.shared;
-        let launcher = thread::current();
+        // Do not wait for the pool: the kernel that has it, on another stream, may be waiting for this one.
+        let Some(_in_use) = self.in_use.try_lock() else { return work(0..programs) };
+        let (shared, workers) = (&*self.shared, self.workers.get_or_init(|| self.start()));
         let share = programs.div_ceil(self.threads() as u64);
-        // SAFETY: this function returns only when every worker has left the gate, and none can enter again.
-        let (work, launcher) = unsafe {
-            std::mem::transmute::<
-                (&Work<'_>, &thread::Thread),
-                (&'static Work<'static>, &'static thread::Thread),
-            >((work, &launcher))
-        };
-        let job = Job { work, programs, share, launcher };
-        // SAFETY: this thread holds the turn, and the gate is shut and empty.
-        unsafe { *shared.job.get() = Some(job) };
+        // SAFETY: this function returns only when every worker has left the job, and none can join it again.
+        let work = unsafe { std::mem::transmute::<&Work<'_>, &'static Work<'static>>(work) };
+        let job = Job { work, programs, share, launcher: thread::current() };
+        // SAFETY: this thread holds `in_use`, and the last job has ended.
+        let job = &*unsafe { &mut *shared.job.get() }.insert(job);
         for (index, cursor) in shared.cursors.iter().enumerate() {
             cursor.0.store(index as u64 * share, Relaxed);
         }
-        shared.gate.0.fetch_add(LAUNCH | OPEN, Release);
+        shared.state.0.fetch_add(JOB_NUMBER | OPEN, Release);
         workers.iter().take(programs as usize).for_each(|worker| worker.thread().unpark());
 
-        shared.take_part(job, 0);
+        shared.claim_and_run(job, 0);
         // Every program is claimed, so a worker that has not woken yet is not waited for.
-        shared.gate.0.fetch_and(!OPEN, AcqRel);
-        spin_then_park(|| shared.gate.0.load(Acquire) & INSIDE == 0);
+        shared.state.0.fetch_and(!OPEN, AcqRel);
+        spin_then_park(|| shared.state.0.load(Acquire) & JOINED == 0);
     }
 
     /// A thread that cannot be started only costs speed: the others take its share.
     fn start(&self) -> Vec<JoinHandle<()>> {
         let spawn = |index| {
-            let shared = self.shared.clone();
-            thread::Builder::new()
-                .name(format!("iris-worker-{index}"))
-                .spawn(move || shared.serve(index))
-                .ok()
+            let (shared, name) = (self.shared.clone(), format!("iris-worker-{index}"));
+            thread::Builder::new().name(name).spawn(move || shared.serve(index)).ok()
         };
         (1..self.threads()).map_while(spawn).collect()
     }
@@ -128,31 +126,30 @@ impl Drop for Pool {
 }
 
 impl Shared {
+    /// The loop of the worker that owns the share at `index`.
     fn serve(&self, index: usize) {
-        let mut served = 0;
+        let (state, mut last_job) = (&self.state.0, 0);
         loop {
-            let is_new = |gate: u64| gate & OPEN != 0 && gate / LAUNCH != served;
-            spin_then_park(|| is_new(self.gate.0.load(Relaxed)) || self.stop.load(Acquire));
+            let has_new_job = |state: u64| state & OPEN != 0 && state / JOB_NUMBER != last_job;
+            spin_then_park(|| has_new_job(state.load(Relaxed)) || self.stop.load(Acquire));
             if self.stop.load(Acquire) {
                 return;
             }
-            let Ok(gate) =
-                self.gate.0.fetch_update(Acquire, Relaxed, |gate| is_new(gate).then_some(gate + 1))
-            else {
-                continue;
-            };
-            served = gate / LAUNCH;
-            // SAFETY: this thread is inside the gate.
-            let job = unsafe { *self.job.get() }.expect("an open gate has a job");
-            self.take_part(job, index);
+            let join = |state| has_new_job(state).then_some(state + 1);
+            let Ok(joined) = state.fetch_update(Acquire, Relaxed, join) else { continue };
+            last_job = joined / JOB_NUMBER;
+            // SAFETY: this thread has joined the job, and does not use the reference after leaving it.
+            let job = unsafe { &*self.job.get() }.as_ref().expect("an open pool has a job");
+            self.claim_and_run(job, index);
             let launcher = job.launcher.clone();
-            if self.gate.0.fetch_sub(1, Release) & (OPEN | INSIDE) == 1 {
+            if state.fetch_sub(1, Release) & (OPEN | JOINED) == 1 {
                 launcher.unpark();
             }
         }
     }
 
-    fn take_part(&self, job: Job, own: usize) {
+    /// Runs pieces until none is left, starting with the share at `own`.
+    fn claim_and_run(&self, job: &Job, own: usize) {
         let piece = job.share.div_ceil(PIECES);
         for index in (own..self.cursors.len()).chain(0..own) {
             let cursor = &self.cursors[index].0;
@@ -167,23 +164,18 @@ impl Shared {
     }
 }
 
-/// Whoever makes `ready` true must then unpark this thread.
-fn spin_then_park(ready: impl Fn() -> bool) {
-    let start = Instant::now();
-    while !ready() {
-        if start.elapsed() < SPIN {
-            std::hint::spin_loop();
-        } else {
-            thread::park();
-        }
-    }
+/// Whoever makes `is_ready` true must then unpark this thread.
+fn spin_then_park(is_ready: impl Fn() -> bool) {
+    let pace = Pace { spin_for: SPIN, ..Pace::sleeping(Duration::ZERO) };
+    let Ok(()) =
+        pace.wait_with_sleep(|| is_ready().then_some(()), |_| Ok::<_, Infallible>(()), |_| thread::park());
 }
 
 #[cfg(test)]
 mod tests {
     use std::collections::HashSet;
-    use std::sync::Barrier;
     use std::sync::atomic::AtomicU32;
+    use std::sync::{Barrier, Mutex};
 
     use super::*;
 

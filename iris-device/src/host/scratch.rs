@@ -9,7 +9,7 @@ struct Owner(UnsafeCell<Scratch>);
 
 thread_local! {
     static OWNER: Owner = const { Owner(UnsafeCell::new(Scratch::new())) };
-    /// Into `OWNER` while that lives. Having no destructor, it is reached with one load.
+    /// Points into `OWNER` while that lives. It has no destructor, so reading it takes one load.
     static CURRENT: Cell<*mut Scratch> = const { Cell::new(ptr::null_mut()) };
 }
 
@@ -19,6 +19,8 @@ impl Drop for Owner {
     }
 }
 
+/// Runs `work` with this thread's scratch memory.
+///
 /// # Safety
 /// `work` must not call this function.
 #[inline(always)]

@@ -6,10 +6,11 @@ use std::path::Path;
 use rustix::fs::{Access, access};
 use rustix::io::Errno;
 
-use crate::DeviceKind;
 use crate::gpu::driver::kfd;
+use crate::kind::DeviceKind;
 
-/// How the names of the graphics in AMD's processors start. Many desktops and laptops have one, and nobody expects a job to run there.
+/// The architectures of the GPUs that are built into AMD's processors, as prefixes. Many desktops and laptops have
+/// one, and nobody expects a job to run there.
 const INTEGRATED: [&str; 10] = [
     "gfx902", "gfx909", "gfx90c", "gfx1013", "gfx1033", "gfx1035", "gfx1036", "gfx1037", "gfx1103", "gfx115",
 ];
@@ -41,21 +42,21 @@ pub(super) fn find(kind: DeviceKind, root: &Path) -> Option<String> {
         let mut files = fs::read_dir(root.join("dev")).into_iter().flatten().flatten();
         let file =
             files.find(|file| file.file_name().to_str().is_some_and(is_card) && is_granted(&file.path()));
-        // Classes: VGA and 3D controllers.
+        // The PCI classes are those of VGA and 3D controllers.
         file.map(|file| format!("an NVIDIA GPU (/dev/{})", file.file_name().display()))
             .or_else(|| without_driver(root, "NVIDIA", "0x10de", &["0x0300", "0x0302"]))
     } else {
         let is_integrated = |name: &str| INTEGRATED.iter().any(|it| name.starts_with(it));
         let card =
             kfd::gpus(root).find(|(architecture, file)| !is_integrated(architecture) && is_granted(file));
-        // Classes: those of Instinct cards. With no driver, a Radeon card looks like integrated graphics.
+        // The PCI classes are those of Instinct cards. With no driver, a Radeon card cannot be told from a built-in GPU.
         card.map(|(architecture, _)| format!("an AMD GPU ({architecture})"))
             .or_else(|| without_driver(root, "AMD", "0x1002", &["0x0380", "0x1200"]))
     }
 }
 
-/// A container hides a GPU by leaving its file out, and a scheduler by a cgroup, which answers `EPERM`. A file that this
-/// user merely lacks the right to open (`EACCES`) is a mistake to report.
+/// Whether a GPU's device file is meant for this process. A container hides a GPU by leaving out the file, and a job
+/// scheduler by a cgroup, which gives `EPERM`. Wrong permissions (`EACCES`) do not hide it: they are a mistake to report.
 fn is_granted(file: &Path) -> bool {
     !matches!(access(file, Access::READ_OK | Access::WRITE_OK), Err(Errno::NOENT | Errno::PERM))
 }

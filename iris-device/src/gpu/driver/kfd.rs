@@ -31,7 +31,7 @@ fn nodes(root: &Path) -> impl Iterator<Item = (PathBuf, Properties)> {
 }
 
 /// The architecture and the device file of each GPU.
-pub(in crate::gpu) fn gpus(root: &Path) -> impl Iterator<Item = (String, PathBuf)> {
+pub fn gpus(root: &Path) -> impl Iterator<Item = (String, PathBuf)> {
     nodes(root).map(|(_, node)| {
         let version = node.get("gfx_target_version");
         let architecture = format!("gfx{}{:x}{:x}", version / 10_000, version / 100 % 100, version % 100);
@@ -42,7 +42,7 @@ pub(in crate::gpu) fn gpus(root: &Path) -> impl Iterator<Item = (String, PathBuf
 /// Whether the link between the GPUs at two PCI addresses carries atomics, by the rule of ROCm's runtime. `None` if the
 /// kernel lists no such link.
 #[cfg(any(test, feature = "hip"))]
-pub(in crate::gpu) fn has_atomics(root: &Path, from: &str, to: &str) -> Option<bool> {
+pub fn has_atomics(root: &Path, from: &str, to: &str) -> Option<bool> {
     const PCIE: u64 = 2;
     const XGMI: u64 = 11;
     const FLAGS_ARE_VALID: u64 = 1;

@@ -17,7 +17,7 @@ impl Blocks {
         self.count * u64::from(occupancy.div_ceil(self.occupancy))
     }
 
-    /// Whether they fit, when other kernels have `displaced` so many blocks of their size.
+    /// Whether the blocks fit, when other kernels take the room of `displaced` blocks of this size.
     pub fn fit(self, multiprocessors: u64, displaced: u64) -> bool {
         self.count + displaced <= multiprocessors * u64::from(self.occupancy)
     }
@@ -47,17 +47,17 @@ impl Residents {
         self.0.iter().copied()
     }
 
-    /// As [`Blocks::displaced`], for the worst of them.
+    /// As [`Blocks::displaced`], for the kernel that displaces most.
     pub fn displaced(&self, occupancy: u32) -> u64 {
         self.iter().map(|blocks| blocks.displaced(occupancy)).max().unwrap_or(0)
     }
 
-    /// How many multiprocessors they take if every block gets its own.
+    /// How many multiprocessors the largest grid takes if every block gets its own.
     pub fn multiprocessors(&self) -> u64 {
         self.iter().map(|blocks| blocks.count).max().unwrap_or(0)
     }
 
-    /// Whether one of them takes the whole GPU, wherever its blocks go.
+    /// Whether one of the kernels takes the whole GPU, wherever its blocks go.
     pub fn fill(&self, multiprocessors: u64) -> bool {
         self.iter().any(|blocks| !blocks.fit(multiprocessors, 1))
     }

@@ -1,17 +1,19 @@
-//! What the [gate](super::scheduler) knows of one stream without asking the driver.
+//! What the scheduler knows of one stream without asking the driver.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
-use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+use parking_lot::RwLock;
 
 use crate::gpu::driver::{Call, Driver, RawStream};
 
 /// The occupancy that is assumed for the driver's own kernels, such as the one that zeroes memory.
 const DRIVER_OCCUPANCY: u32 = 8;
 
-/// Counts a launch as submitted when it is dropped. Hold it across the driver's call.
+/// The scheduler's permission for one launch. Keep it across the driver's call: dropping it counts the launch as
+/// submitted.
 #[must_use]
-pub struct Admission<'a>(&'a Tracked);
+pub struct Admission<'a>(&'a TrackedStream);
 
 impl Drop for Admission<'_> {
     fn drop(&mut self) {
@@ -19,62 +21,55 @@ impl Drop for Admission<'_> {
     }
 }
 
-/// A stream, and the launches that the gate has admitted to it.
-pub struct Tracked {
+/// A stream, and the launches that the scheduler has admitted to it.
+pub struct TrackedStream {
+    driver: &'static Driver,
     pub raw: RawStream,
-    /// Its place among the card's streams, in the order of their creation.
+    /// The stream's place among those of its GPU, in the order of their creation.
     pub index: usize,
-    /// The application has the handle, so the stream may be capturing, or replaying a graph of waiting kernels.
-    exposed: AtomicBool,
-    /// The lowest occupancy of the kernels that its holder has launched without waits.
+    /// Locked for reading across a driver call that queues work. Locked for writing across several calls that no
+    /// other thread's work may come between.
+    pub queuing: RwLock<()>,
+    /// Whether the application has the handle. The stream may then be capturing, or replaying waiting kernels.
+    is_exposed: AtomicBool,
+    /// The lowest occupancy among the kernels without waits that the stream's user has launched.
     occupancy: AtomicU32,
-    queuing: RwLock<()>,
+    /// The admitted launches, those of them that the driver has been given, and those known to have finished.
     admitted: AtomicU64,
     submitted: AtomicU64,
     finished: AtomicU64,
 }
 
-impl Tracked {
-    pub fn new(raw: RawStream, index: usize) -> Self {
+impl TrackedStream {
+    pub(super) fn new(driver: &'static Driver, raw: RawStream, index: usize) -> Self {
         let [admitted, submitted, finished] = [0; 3].map(AtomicU64::new);
-        let (exposed, occupancy) = (false.into(), DRIVER_OCCUPANCY.into());
-        Self { raw, index, exposed, occupancy, queuing: RwLock::default(), admitted, submitted, finished }
+        let (queuing, is_exposed, occupancy) = (RwLock::new(()), false.into(), DRIVER_OCCUPANCY.into());
+        Self { driver, raw, index, queuing, is_exposed, occupancy, admitted, submitted, finished }
     }
 
-    /// Makes it ready for another rank.
-    pub fn forget_holder(&self) {
-        self.exposed.store(false, Release);
+    pub(super) fn reset_for_new_user(&self) {
+        self.is_exposed.store(false, Release);
         self.occupancy.store(DRIVER_OCCUPANCY, Relaxed);
     }
 
-    /// Only the gate calls this, under its lock.
-    pub fn count_admission(&self) -> Admission<'_> {
+    /// The scheduler's lock must be held.
+    pub(super) fn count_admission(&self) -> Admission<'_> {
         self.admitted.fetch_add(1, Relaxed);
         Admission(self)
     }
 
+    /// The handle, for the application to use.
     pub fn expose(&self) -> RawStream {
-        self.exposed.store(true, Release);
+        self.is_exposed.store(true, Release);
         self.raw
     }
 
-    /// Held across a driver call that queues work.
-    #[inline]
-    pub fn queuing(&self) -> RwLockReadGuard<'_, ()> {
-        self.queuing.read().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Held across several calls, so that no other thread queues work between them.
-    pub fn queuing_alone(&self) -> RwLockWriteGuard<'_, ()> {
-        self.queuing.write().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Whether a thread is queuing work, which a query may not see yet.
-    pub fn is_being_queued_on(&self) -> bool {
-        self.queuing.try_write().is_err()
+    pub(super) fn is_being_queued_on(&self) -> bool {
+        self.queuing.try_write().is_none()
     }
 
-    pub fn occupancy(&self) -> u32 {
+    pub(super) fn occupancy(&self) -> u32 {
         self.occupancy.load(Relaxed)
     }
 
@@ -86,37 +81,47 @@ impl Tracked {
         }
     }
 
-    pub fn is_capturing(&self, driver: &dyn Driver) -> Call<bool> {
-        Ok(self.exposed.load(Acquire) && driver.is_capturing(self.raw)?)
+    pub fn is_capturing(&self) -> Call<bool> {
+        Ok(self.is_exposed.load(Acquire) && self.driver.is_capturing(self.raw)?)
     }
 
-    pub fn synchronize(&self, driver: &dyn Driver) -> Call {
+    pub fn synchronize(&self) -> Call {
         let submitted = self.submitted.load(Acquire);
-        driver.synchronize(self.raw)?;
+        self.driver.synchronize(self.raw)?;
         self.finished.fetch_max(submitted, Release);
         Ok(())
     }
 
+    /// Makes a copy on this stream and waits for it, even if it fails halfway.
+    ///
+    /// The stream is drained first. A copy of pageable memory that is queued behind kernels waits inside the driver,
+    /// where it can block the launch that those kernels wait for.
+    pub fn copy(&self, copy: impl FnOnce(RawStream) -> Call) -> Call {
+        self.synchronize()?;
+        copy(self.raw).and(self.synchronize())
+    }
+
     /// Whether every admitted launch is known to have finished.
-    pub fn has_finished(&self) -> bool {
+    pub(super) fn has_finished(&self) -> bool {
         self.finished.load(Acquire) == self.admitted.load(Relaxed)
     }
 
-    pub fn may_be_waiting(&self, driver: &dyn Driver) -> bool {
-        (!self.has_finished() || self.exposed.load(Acquire)) && self.is_busy(driver)
+    /// Whether a waiting kernel may be queued or running.
+    pub fn may_be_waiting(&self) -> bool {
+        (!self.has_finished() || self.is_exposed.load(Acquire)) && self.is_busy()
     }
 
-    /// Whether it has work of any kind. A stream that answers with an error runs nothing any more.
-    pub fn is_busy(&self, driver: &dyn Driver) -> bool {
+    /// Whether the stream has work of any kind. One whose query fails runs nothing any more, and counts as idle.
+    pub(super) fn is_busy(&self) -> bool {
         let admitted = self.admitted.load(Relaxed);
         if self.submitted.load(Acquire) != admitted {
             return true;
         }
         // A query would end the capture.
-        if self.is_capturing(driver).unwrap_or(false) {
+        if self.is_capturing().unwrap_or(false) {
             return false;
         }
-        let is_idle = driver.is_idle(self.raw).unwrap_or(true);
+        let is_idle = self.driver.is_idle(self.raw).unwrap_or(true);
         if is_idle {
             self.finished.fetch_max(admitted, Release);
         }
