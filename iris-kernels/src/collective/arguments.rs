@@ -5,7 +5,7 @@ use std::fmt::Arguments;
 use iris::{Error, KernelError, Result};
 
 use super::call::MAX_COUNT;
-use super::data::Data;
+use super::span::Data;
 
 #[cold]
 pub(super) fn refusal(operation: &'static str, cause: Arguments<'_>) -> Error {

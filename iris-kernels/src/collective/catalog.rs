@@ -7,14 +7,14 @@ use iris::network::IS_AVAILABLE;
 use iris::{Result, bundle};
 
 use super::Reducible;
-use super::across::{flag_outliers, fold, widen};
 use super::barrier::{agree, group_barrier};
-use super::exchange_kernel::{Pattern, copy_words, exchange, exchange_short, set_routes};
+use super::exchange_kernels::{Pattern, copy_words, exchange, exchange_short, set_routes};
 use super::local::Local;
+use super::local_exchange::with_word;
+use super::loops::Recipe;
+use super::multi_host::{flag_outliers, fold, widen};
 use super::reduce_kernels::{Delivery, all_reduce_two_shot, reduce_direct, reduce_one_shot};
 use super::ring_kernels::{all_reduce_atomic, all_reduce_ring};
-use super::routes::with_word;
-use super::steps::Recipe;
 use super::total::Method;
 use super::transfer_kernel::transfer;
 use crate::catalog::{Entry, Variant};

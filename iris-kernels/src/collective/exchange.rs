@@ -10,8 +10,8 @@ use super::Group;
 use super::arguments::{count_of, is_in_place, refusal, require_count};
 use super::call::{Call, IS_IN_PLACE, Kind};
 use super::catalog::Mover;
-use super::data::Data;
-use super::routes::Half;
+use super::local_exchange::Half;
+use super::span::Data;
 
 impl Group {
     /// Sets block `i` of every member's `dst` to member `i`'s `src`. In place, `src` is this member's block of `dst`.

@@ -10,10 +10,10 @@ use iris::log::{Origin, Source, entry};
 use iris::prelude::*;
 
 use super::Members;
-use super::across::{Across, Spread};
 use super::arguments::refusal;
 use super::lists::check_lists;
 use super::local::Local;
+use super::multi_host::{Across, Spread};
 use super::tuning::Tuning;
 
 /// Makes [`Group`]s. Each call allocates in the symmetric heap, so every rank of the world makes it.

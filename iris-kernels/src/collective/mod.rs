@@ -18,7 +18,6 @@
 //!
 //! Within a host each is one kernel, in which the members meet in rounds. A kernel of your own takes `&group` for its [`Members`].
 
-mod across;
 mod arguments;
 mod average;
 mod barrier;
@@ -26,19 +25,20 @@ mod call;
 pub(crate) mod catalog;
 mod channel;
 mod combine;
-mod data;
 mod exchange;
-mod exchange_kernel;
+mod exchange_kernels;
 mod group;
 mod lists;
 mod local;
+mod local_exchange;
+mod local_reduce;
+mod loops;
 mod members;
+mod multi_host;
 mod reduce;
 mod reduce_kernels;
-mod reducer;
 mod ring_kernels;
-mod routes;
-mod steps;
+mod span;
 mod total;
 mod transfer_kernel;
 mod tuning;

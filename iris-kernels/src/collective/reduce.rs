@@ -8,8 +8,8 @@ use iris::{AsSpan, Result};
 
 use super::arguments::{count_of, is_in_place, refusal, require_count};
 use super::call::Kind;
-use super::data::Data;
-use super::reducer::{All, Reducer, Reduction, Usual};
+use super::local_reduce::{All, Reducer, Reduction, Usual};
+use super::span::Data;
 use super::{Group, ReduceOp, Reducible};
 
 /// A way to all-reduce. But for `Atomic`, each gives every member the same bits on every run.

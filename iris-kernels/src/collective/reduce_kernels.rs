@@ -6,7 +6,7 @@ use iris::prelude::*;
 
 use super::call::IS_DIRECT;
 use super::channel::{Channel, part};
-use super::steps::{Inboxes, Outboxes, Posted, Recipe, Views, copy_all, reduce_all, window};
+use super::loops::{Inboxes, Outboxes, Posted, Recipe, Views, copy_all, reduce_all, window};
 use super::{Members, Reducible};
 
 /// For a [`Shares::root`]: every member gets a result.

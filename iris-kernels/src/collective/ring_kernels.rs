@@ -3,7 +3,7 @@
 use iris::prelude::*;
 
 use super::channel::{Channel, part};
-use super::steps::{BLOCK, copy_all, window};
+use super::loops::{BLOCK, copy_all, window};
 use super::total::{Method, Totals, finish, merge, total_of, totals_in};
 use super::{Members, ReduceOp, Reducible};
 

@@ -3,7 +3,7 @@
 use iris::compiler::ir::Scalar;
 use iris::prelude::*;
 
-use super::steps::{BLOCK, window};
+use super::loops::{BLOCK, window};
 use super::{Accumulator, ReduceOp, Reducible};
 
 /// What a reduction keeps of the values so far.

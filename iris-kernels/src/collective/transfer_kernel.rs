@@ -5,8 +5,8 @@ use iris::prelude::*;
 use super::Members;
 use super::call::IS_RECEIVING;
 use super::channel::Channel;
-use super::exchange_kernel::{NOBODY, Route, accept, offer, takes_part};
-use super::steps::copy_all;
+use super::exchange_kernels::{NOBODY, Route, accept, offer, takes_part};
+use super::loops::copy_all;
 
 /// Moves data along up to two routes, each at the pace of its own member: either may start only once the other has
 /// ended. A route is long if it may take more than one round.

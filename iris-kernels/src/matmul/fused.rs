@@ -10,9 +10,9 @@ use iris::prelude::*;
 
 use super::bias::told_of;
 use super::operands::{Operand, Operands, bias_or_empty, size};
+use super::order::Turn;
 use super::shallow::{self, Part, Posting};
 use super::tiling::{Tiling, with_tile};
-use super::turns::Turn;
 use super::{MatmulWorkspace, Style, bundle, gather, multiply, ring, tiles};
 use crate::collective::Group;
 

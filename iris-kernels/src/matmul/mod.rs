@@ -6,11 +6,11 @@ pub(crate) mod catalog;
 mod fused;
 mod gather;
 mod operands;
+mod order;
 mod ring;
 mod shallow;
 mod tiles;
 mod tiling;
-mod turns;
 mod workspace;
 
 use iris::Result;

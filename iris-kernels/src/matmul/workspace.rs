@@ -6,9 +6,9 @@ use iris::kernel::{Argument, Binding, Queue};
 use iris::prelude::*;
 use iris::{Result, SignalBuffer};
 
+use super::order::Turns;
 use super::ring::{Ring, SIGNALS, SLOTS};
 use super::tiling::Tiling;
-use super::turns::Turns;
 use crate::collective::Tuning;
 
 /// Room for the factors of a shallow product. A GPU has none: it does not cache a peer's memory, so it would fetch

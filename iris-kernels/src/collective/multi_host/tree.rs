@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use iris::Result;
 
 use super::{Lane, Session, WINDOW, chunks};
-use crate::collective::data::Data;
+use crate::collective::span::Data;
 
 impl Session<'_> {
     #[track_caller]

@@ -10,14 +10,14 @@ use iris::network::IS_AVAILABLE;
 use iris::prelude::*;
 use iris::{Result, bundle};
 
-use super::across::{flag_outliers, fold, widen};
 use super::call::{Call, IS_DIRECT, Kind};
 use super::catalog::Mover;
-use super::data::Data;
 use super::local::{Local, way};
+use super::loops::Recipe;
+use super::multi_host::{flag_outliers, fold, widen};
 use super::reduce_kernels::{Delivery, Shares, all_reduce_two_shot, reduce_direct, reduce_one_shot};
 use super::ring_kernels::{all_reduce_atomic, all_reduce_ring};
-use super::steps::Recipe;
+use super::span::Data;
 use super::total::Method;
 use super::{Accumulator, Algorithm, Protocol, ReduceOp, Reducible};
 

@@ -4,8 +4,8 @@
 //! members starts with [`Across::agree`], so that later messages have the lengths that both ends expect.
 
 mod doubling;
-mod headroom;
 mod kernels;
+mod overflow;
 mod pairs;
 mod pipeline;
 mod tree;
@@ -19,11 +19,11 @@ pub(super) use kernels::{flag_outliers, fold, widen};
 use super::Algorithm;
 use super::barrier::MAX_NUMBERS;
 use super::call::Call;
-use super::data::Data;
 use super::local::Local;
-use super::reducer::Reduction;
+use super::local_reduce::Reduction;
+use super::span::Data;
 use super::tuning::Tuning;
-use headroom::FLAG_BYTES;
+use overflow::FLAG_BYTES;
 
 /// The most members of a host that carry data at once.
 const MAX_RAILS: usize = 8;

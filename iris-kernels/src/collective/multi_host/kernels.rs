@@ -4,7 +4,7 @@ use iris::prelude::*;
 
 use crate::collective::Reducible;
 use crate::collective::channel::part;
-use crate::collective::steps::{BLOCK, window};
+use crate::collective::loops::{BLOCK, window};
 use crate::collective::total::{Method, finish, merge, total_of, totals_in};
 
 /// Turns values into running totals.

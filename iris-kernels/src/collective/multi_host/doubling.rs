@@ -3,8 +3,8 @@
 use iris::Result;
 
 use super::{Lane, Session, chunks};
-use crate::collective::data::Data;
-use crate::collective::reducer::Reduction;
+use crate::collective::local_reduce::Reduction;
+use crate::collective::span::Data;
 
 impl Session<'_> {
     #[track_caller]

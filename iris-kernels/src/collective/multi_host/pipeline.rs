@@ -16,8 +16,8 @@ use iris::network::Transfer;
 use iris::prelude::Rank;
 
 use super::{Lane, MAX_RAILS, Session, Slot};
-use crate::collective::data::Data;
-use crate::collective::reducer::Reduction;
+use crate::collective::local_reduce::Reduction;
+use crate::collective::span::Data;
 
 /// How the whole array is cut into pieces.
 #[derive(Clone, Copy, PartialEq)]

@@ -7,8 +7,8 @@ use iris::prelude::*;
 
 use super::Session;
 use crate::collective::ReduceOp;
-use crate::collective::data::Data;
-use crate::collective::reducer::{Reduction, Usual};
+use crate::collective::local_reduce::{Reduction, Usual};
+use crate::collective::span::Data;
 
 /// The bytes at the end of the staging buffer in which members say that they have large values.
 pub(super) const FLAG_BYTES: usize = 256;

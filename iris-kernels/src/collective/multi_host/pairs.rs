@@ -11,9 +11,9 @@ use iris::prelude::Rank;
 
 use super::{Across, Header, Lane, Session, WINDOW};
 use crate::collective::call::{Call, IS_RECEIVING, Kind};
-use crate::collective::data::Data;
 use crate::collective::local::Local;
-use crate::collective::routes::{Half, varied_call};
+use crate::collective::local_exchange::{Half, varied_call};
+use crate::collective::span::Data;
 
 /// What goes to one member of another host, and what comes from it.
 #[derive(Clone, Copy)]

@@ -8,11 +8,11 @@ use iris::prelude::*;
 
 use super::call::{Call, IS_DIRECT, IS_IN_PLACE, IS_RECEIVING, Kind, MAX_COUNT};
 use super::catalog::Mover;
-use super::data::Data;
-use super::exchange_kernel::{
+use super::exchange_kernels::{
     NOBODY, Pattern, Route, SHORT_BYTES, copy_words, exchange, exchange_short, set_routes,
 };
 use super::local::Local;
+use super::span::Data;
 use super::transfer_kernel::transfer;
 
 /// Data moves as words of up to four bytes, so that all types share three of each kernel. `W` is the word for `$element`.

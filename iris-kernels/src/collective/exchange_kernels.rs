@@ -10,8 +10,8 @@ use iris::prelude::*;
 use super::Members;
 use super::call::{IS_DIRECT, IS_RECEIVING};
 use super::channel::{Channel, part};
+use super::loops::{copy_all, copy_both, window};
 use super::members::TABLE_WORDS;
-use super::steps::{copy_all, copy_both, window};
 
 /// For a [`Route::member`]: no member, or under [`Pattern::Regular`] all of them.
 pub(super) const NOBODY: usize = usize::MAX;
