@@ -1,59 +1,124 @@
-//! Every kernel of the library by name, for `iris dump` and for the tests of their instructions.
+//! Every kernel of the library by name, to read its IR or its instructions with no device. `iris dump` uses it.
+//!
+//! An operation's own name goes to the kernel that it runs on large buffers in the heap, split by rows. The other
+//! names are the library's internal kernels, and may change between releases.
 
 use iris::compiler::Target;
 use iris::kernel::Kernel;
 use iris::prelude::*;
 use iris::{DeviceKind, Result};
 
-use crate::transfer::{self, with_block};
-use crate::{ReduceOp, Reducible, collective, matmul};
+use crate::collective::barrier::{agree, group_barrier};
+use crate::collective::exchange_kernels::{Pattern, set_routes};
+use crate::collective::local_exchange::CopyKernel;
+use crate::collective::loops::ReduceConfig;
+use crate::collective::multi_host::kernels::{flag_outliers, fold, widen};
+use crate::collective::reduce_kernels::{Delivery, all_reduce_two_shot, reduce_direct, reduce_one_shot};
+use crate::collective::ring_kernels::{all_reduce_atomic, all_reduce_ring};
+use crate::collective::total::Accumulation;
+use crate::collective::{ReduceOp, Reducible};
+use crate::matmul::tiling::{Tiling, with_tile};
+use crate::matmul::{Split, Style, gather, matmul, ring, shallow};
+use crate::transfer::{copy, get, put, with_block};
 
-/// A kernel's name, and how to get it.
-pub type Entry = (&'static str, fn(Variant) -> Result<&'static Kernel>);
+/// A kernel's name, and the function that instantiates it.
+pub type NamedKernel = (&'static str, fn(Variant) -> Result<&'static Kernel>);
 
-/// What a launch chooses, apart from the element types. Each kernel heeds only some of it.
+pub use NamedKernel as Entry;
+
+/// Selects one instantiation of a kernel, whose element types are fixed. A kernel ignores the fields that do not apply
+/// to it. Start from [`Variant::usual`].
 #[derive(Clone, Copy, Debug)]
 pub struct Variant {
+    /// The target, which decides the tile sizes.
     pub target: Target,
+    /// The cache modifier of a transfer's loads.
     pub load: LoadCache,
+    /// The cache modifier with which the result is stored.
     pub store: StoreCache,
+    /// What a reduction computes.
     pub op: ReduceOp,
-    /// The group has two members.
+    /// Whether a reduction's group has exactly two members.
     pub is_pair: bool,
-    /// The product is too small for the device's usual tile.
+    /// Whether a product is too small for the device's usual tile.
     pub is_small: bool,
+    /// Whether a product adds a bias.
     pub has_bias: bool,
 }
 
 impl Variant {
-    /// A large sum or product on `target`, with no option.
+    /// A large sum or product on `target`, with no cache modifier and no bias.
     pub fn usual(target: Target) -> Self {
         let (load, store) = Default::default();
         Self { target, load, store, op: ReduceOp::Sum, is_pair: false, is_small: false, has_bias: false }
     }
 
-    pub(crate) fn device(self) -> DeviceKind {
+    fn device(self) -> DeviceKind {
         DeviceKind::of(self.target)
     }
+
+    fn config(self) -> ReduceConfig {
+        ReduceConfig { op: self.op, is_pair: self.is_pair, store: self.store }
+    }
+
+    fn tiling(self) -> Tiling {
+        if self.is_small { Tiling::Small } else { Tiling::largest(self.device()) }
+    }
+
+    fn style(self) -> Style {
+        Style { store: self.store, ..Style::new(self.device(), 0, self.has_bias) }
+    }
 }
 
-/// The kernels that take any number type.
-pub fn for_numbers<T: Reducible>() -> Vec<Entry> {
+/// The transfers and the collectives, for elements of type `T`.
+pub fn for_numbers<T: Reducible>() -> Vec<NamedKernel> {
+    vec![
+        ("put", |v| with_block!(v.device(), put::kernel::<T, BLOCK>(v.load, v.store))),
+        ("get", |v| with_block!(v.device(), get::kernel::<T, BLOCK>(v.load, v.store))),
+        ("copy", |v| with_block!(v.device(), copy::kernel::<T, BLOCK>(v.load, v.store))),
+        ("all_reduce", |v| reduce_direct::kernel::<T>(Delivery::ToAll, v.config())),
+        ("all_reduce_one_shot", |v| reduce_one_shot::kernel::<T>(v.config())),
+        ("all_reduce_two_shot", |v| all_reduce_two_shot::kernel::<T>(v.config())),
+        ("all_reduce_ring", |v| all_reduce_ring::kernel::<T>(v.op)),
+        ("all_reduce_atomic", |v| all_reduce_atomic::kernel::<T>(v.op)),
+        ("reduce_scatter", |v| reduce_direct::kernel::<T>(Delivery::Scattered, v.config())),
+        ("reduce", |v| reduce_direct::kernel::<T>(Delivery::ToRoot, v.config())),
+        ("all_gather", |v| CopyKernel::Exchange(Pattern::Regular).instantiate(T::SCALAR, v.store)),
+        ("all_to_all", |v| CopyKernel::Exchange(Pattern::Regular).instantiate(T::SCALAR, v.store)),
+        ("broadcast", |v| CopyKernel::Exchange(Pattern::Regular).instantiate(T::SCALAR, v.store)),
+        ("exchange_short", |v| CopyKernel::ShortExchange.instantiate(T::SCALAR, v.store)),
+        ("all_to_all_v", |v| CopyKernel::Exchange(Pattern::Table).instantiate(T::SCALAR, v.store)),
+        ("set_routes", |_| set_routes::kernel()),
+        ("send_receive", |v| CopyKernel::Transfer.instantiate(T::SCALAR, v.store)),
+        ("copy_words", |v| CopyKernel::WithinRank.instantiate(T::SCALAR, v.store)),
+        ("widen", |v| widen::kernel::<T>(Accumulation::new(v.op, T::SCALAR))),
+        ("fold", |v| fold::kernel::<T>(Accumulation::new(v.op, T::SCALAR))),
+        ("flag_outliers", |_| flag_outliers::kernel::<T>()),
+        ("barrier", |_| group_barrier::kernel()),
+        ("agree", |_| agree::kernel()),
+    ]
+}
+
+/// The products, for factors of type `T` and a result of type `U`.
+pub fn for_factors<T: Factor, U: Factor>() -> Vec<NamedKernel> {
     macro_rules! tiled {
-        ($kernel:ident) => {
-            (stringify!($kernel), |variant| {
-                with_block!(
-                    variant.device(),
-                    transfer::$kernel::kernel::<T, BLOCK>(variant.load, variant.store)
-                )
-            })
+        ($($kernel:ident)::+ $(, $split:expr)?) => {
+            |v| with_tile!(v.tiling(), $($kernel)::+::kernel($($split,)? v.style()))
         };
     }
-    let transfers: [Entry; _] = [tiled!(put), tiled!(get), tiled!(copy)];
-    [&transfers[..], &collective::catalog::entries::<T>()].concat()
-}
-
-/// The kernels that multiply matrices of `T` into one of `U`.
-pub fn for_factors<T: Factor, U: Factor>() -> Vec<Entry> {
-    matmul::catalog::entries::<T, U>()
+    vec![
+        ("matmul", tiled!(matmul)),
+        ("matmul_all_reduce", tiled!(ring::matmul_all_reduce)),
+        ("matmul_reduce_scatter", tiled!(ring::matmul_reduce_scatter, Split::Rows)),
+        ("matmul_reduce_scatter_columns", tiled!(ring::matmul_reduce_scatter, Split::Columns)),
+        ("all_gather_matmul", tiled!(gather::all_gather_rows_matmul)),
+        ("all_gather_columns_matmul", tiled!(gather::all_gather_columns_matmul)),
+        ("matmul_all_gather", tiled!(gather::matmul_all_gather)),
+        ("matmul_post_depth", |_| shallow::post_depth::kernel()),
+        ("matmul_post_factor", |_| shallow::post_factor::kernel::<T>()),
+        (
+            "matmul_sum_of_posted",
+            |v| with_tile!(on_host v.tiling(), shallow::sum_of_posted::kernel(v.style())),
+        ),
+    ]
 }

@@ -1,4 +1,4 @@
-//! Iris's library kernels, written in its public language only.
+//! Iris's library kernels: transfers, collectives and matrix products. They use only Iris's public API.
 
 // The macros' paths start with `::iris`.
 extern crate iris_runtime as iris;
@@ -6,6 +6,7 @@ extern crate iris_runtime as iris;
 #[doc(hidden)]
 pub mod catalog;
 pub mod collective;
+mod error;
 pub mod matmul;
 pub mod transfer;
 

@@ -1,27 +1,27 @@
-//! The checks of a collective's buffers, on one rank.
+//! The checks of a collective's buffers that each rank makes by itself.
 
-use std::fmt::Arguments;
-
-use iris::{Error, KernelError, Result};
+use iris::Result;
 
 use super::call::MAX_COUNT;
-use super::span::Data;
+use super::span::DynSpan;
+use crate::error::{bail, ensure};
 
-#[cold]
-pub(super) fn refusal(operation: &'static str, cause: Arguments<'_>) -> Error {
-    KernelError::Arguments { operation, cause: cause.to_string() }.into()
-}
-
-/// The count of a call whose `src` has `blocks[0]` blocks of it, and whose `dst` has `blocks[1]`.
+/// Checks that `src` consists of `blocks[0]` blocks and `dst` of `blocks[1]`, all of one length. Returns that length.
 #[inline]
-pub(super) fn count_of(operation: &'static str, src: Data, dst: Data, blocks: [usize; 2]) -> Result<usize> {
+pub(super) fn block_len(
+    operation: &'static str,
+    src: DynSpan,
+    dst: DynSpan,
+    blocks: [usize; 2],
+) -> Result<usize> {
+    // Only the last arm needs a division instruction.
     let count = match blocks {
         [1, _] => src.len(),
         [_, 1] => dst.len(),
         [2, _] => src.len() / 2,
         [size, _] => src.len() / size,
     };
-    require_count(operation, count)?;
+    check_count(operation, count)?;
     if [src.len(), dst.len()] == blocks.map(|blocks| blocks * count) {
         return Ok(count);
     }
@@ -31,37 +31,36 @@ pub(super) fn count_of(operation: &'static str, src: Data, dst: Data, blocks: [u
         [size, 1] => format!("the source must have {size} times as many, one block for each member"),
         [size, _] => format!("they must have the same multiple of {size}, one block for each member"),
     };
-    Err(refusal(
-        operation,
-        format_args!("the source has {} elements and the destination {}; {rule}", src.len(), dst.len()),
-    ))
+    bail!(operation, "the source has {} elements and the destination {}; {rule}", src.len(), dst.len())
 }
 
 #[inline]
-pub(super) fn require_count(operation: &'static str, count: usize) -> Result<()> {
-    if count > MAX_COUNT {
-        return Err(refusal(
-            operation,
-            format_args!("{count} elements are more than the {MAX_COUNT} of one call"),
-        ));
-    }
+pub(super) fn check_count(operation: &'static str, count: usize) -> Result<()> {
+    ensure!(count <= MAX_COUNT, operation, "{count} elements are more than the {MAX_COUNT} of one call");
     Ok(())
 }
 
-/// Whether `inner` is the part of `outer` that starts `skipped` elements in. Any other overlap is refused.
+/// Whether the call is in place: `inner` is the part of `outer` that starts at element `start`. Any other overlap is an
+/// error.
 #[inline]
-pub(super) fn is_in_place(operation: &'static str, inner: Data, outer: Data, skipped: usize) -> Result<bool> {
-    let (part, whole) = (inner.bytes.addresses(), outer.bytes.addresses());
-    if !inner.overlaps(outer) {
-        return Ok(false);
-    }
-    if part.start == whole.start + outer.bytes_of(skipped) as u64 {
-        return Ok(true);
-    }
-    Err(refusal(
+pub(super) fn is_in_place(
+    operation: &'static str,
+    inner: DynSpan,
+    outer: DynSpan,
+    start: usize,
+) -> Result<bool> {
+    let overlaps = inner.overlaps(outer);
+    ensure!(
+        !overlaps || inner.address() == outer.address() + outer.bytes_of(start) as u64,
         operation,
-        format_args!(
-            "{inner:?} and {outer:?} overlap; in place, the first must start at element {skipped} of the second"
-        ),
-    ))
+        "{inner:?} and {outer:?} overlap; in place, the first must start at element {start} of the second"
+    );
+    Ok(overlaps)
+}
+
+/// Checks that `src` and `dst` have one length, and are either the same or disjoint.
+#[inline]
+pub(super) fn check_same_len(operation: &'static str, src: DynSpan, dst: DynSpan) -> Result<()> {
+    block_len(operation, src, dst, [1, 1])?;
+    is_in_place(operation, src, dst, 0).map(drop)
 }

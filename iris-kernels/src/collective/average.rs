@@ -1,6 +1,6 @@
 //! The average of values whose sum overflows.
 //!
-//! Beside the sum, such a reduction keeps a second one: of the values divided by 2 to the power of [`SCALE_BITS`], which
+//! Beside the plain sum, such a reduction keeps a *scaled sum*: the sum of the values divided by `1 << SCALE_BITS`, which
 //! cannot overflow. Both are ordinary sums, so every algorithm can add them up in its own order.
 
 use iris::prelude::*;
@@ -14,7 +14,7 @@ pub(super) fn scale_float<A: Float, const R: usize, const C: usize>(values: Tile
     values * comptime!(SCALE.recip().cast::<A>())
 }
 
-/// Scaling loses the low bits of the tiniest values, so the scaled sum counts only where the plain one is not finite.
+/// Scaling loses the low bits of the tiniest values, so the scaled sum is used only where the plain sum is not finite.
 #[iris_fn]
 pub(super) fn average_of_floats<A: Float, const R: usize, const C: usize>(
     sum: Tile<A, R, C>,
@@ -33,8 +33,8 @@ pub(super) fn scale_integer<A: Integer, const R: usize, const C: usize>(
     values >> SCALE_BITS
 }
 
-/// A long division in two steps. The scaled sum gives the high bits of the average. What is then left of the true sum is
-/// small, so the wrapped `sum` gives it exactly.
+/// A long division in two steps. The scaled sum gives the high bits of the average. The remainder of the true sum is
+/// then small, so the wrapped `sum` gives it exactly.
 #[iris_fn]
 pub(super) fn average_of_integers<A: Integer, const R: usize, const C: usize>(
     sum: Tile<A, R, C>,
@@ -50,8 +50,6 @@ pub(super) fn average_of_integers<A: Integer, const R: usize, const C: usize>(
 
 #[cfg(test)]
 mod tests {
-    use iris::lang::Operand;
-
     use super::*;
 
     #[test]
@@ -62,7 +60,11 @@ mod tests {
             let sum = Tile::splat(others).wrapping_mul(count).wrapping_add(first);
             let average = average_of_integers(sum, scale(others) * count + scale(first), members.cast());
             let expected = (first.cast::<i128>() + others.cast::<i128>() * (members - 1)) / members;
-            assert_eq!(average.lane(0), Some(expected.cast()), "{first} and {others} on {members}");
+            assert_eq!(
+                average.reduce(Reduction::Max),
+                expected.cast::<A>(),
+                "{first} and {others} on {members}"
+            );
         }
         let values = [i32::MIN, i32::MIN + 1, -98_305, -32_769, -32_768, -1, 0, 1, 32_767, 32_768, i32::MAX];
         for members in [1, 2, 3, 7, 16_383, 16_384] {

@@ -1,23 +1,23 @@
-//! The calls that move no data: they only wait, and compare.
+//! The calls that move no data: `barrier` only waits for the members, and `agree` also compares their arguments.
 
 use iris::Result;
-use iris::compiler::ir::Scalar;
+use iris::compiler::ir::Scalar as DType;
 use iris::deadlock::Peers;
 use iris::kernel::{Argument, Binding, Queue, record};
 use iris::log::entry;
 use iris::prelude::*;
 
-use super::arguments::refusal;
-use super::call::Call;
+use super::call::CallWord;
 use super::channel::Channel;
-use super::local::Local;
+use super::local::LocalGroup;
 use super::{Group, Members};
+use crate::error::ensure;
 
 pub(super) const MAX_NUMBERS: usize = 8;
 
-/// The numbers of a named call, each as a [`Call::number`] or zero.
+/// The numbers of a named call, each a [`CallWord::number`] or zero. A kernel cannot take an array.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Numbers {
+pub(crate) struct Numbers {
     a: u64,
     b: u64,
     c: u64,
@@ -30,7 +30,7 @@ pub(super) struct Numbers {
 
 record!([] Numbers { a, b, c, d, e, f, g, h });
 
-// SAFETY: it holds no view.
+// SAFETY: the value is only numbers, so it holds no view that could outlive its launch.
 unsafe impl Argument<Numbers> for [u64; MAX_NUMBERS] {
     fn bind(&self, _: &impl Queue, _: Binding) -> Result<Numbers> {
         let [a, b, c, d, e, f, g, h] = *self;
@@ -40,68 +40,60 @@ unsafe impl Argument<Numbers> for [u64; MAX_NUMBERS] {
 
 impl Group {
     /// Later work on the stream starts once every member's stream has come here, and sees what they wrote before.
-    #[entry(module = Collective, name = "group.barrier", source = self.stream(), fields(replica_groups = self.replica_groups()))]
+    #[entry(module = Collective, name = "group.barrier", fields(replica_groups = self.replica_groups()))]
     pub fn barrier(&self) -> Result<()> {
-        match &self.across {
-            None => self.local.barrier(),
-            Some(across) => across.start(&self.local, Call::BARRIER).map(drop),
+        if let Some(multi_host) = &self.multi_host {
+            return multi_host.start(&self.local, CallWord::BARRIER).map(drop);
         }
+        self.local.calls.count(Peers::All, CallWord::BARRIER.0);
+        group_barrier::launch(self.stream(), 1, &self.local)
     }
 
-    /// A [`barrier`](Self::barrier) with which to start an operation of your own. Members that differ in `name`, in `T`
-    /// or in up to eight labelled `numbers` get an error with both sides, as in the collectives.
+    /// A [`barrier`](Self::barrier) with which to start an operation of your own. If members differ in `name`, in `T`
+    /// or in one of up to eight labelled `numbers`, they get the same error as in a collective.
     #[track_caller]
     pub fn agree<T: Element>(&self, name: &'static str, numbers: &[(&'static str, usize)]) -> Result<()> {
-        self.agree_and_tell(name, T::SCALAR, numbers, [0; 2])
+        self.agree_with_payload(name, T::SCALAR, numbers, [0; 2])
     }
 
-    /// [`agree`](Self::agree), in which each member also tells the others two words that may differ. Within one host, the
-    /// next kernels find them in [`Members::told_by`].
+    /// As [`agree`](Self::agree), and each member also sends the others a `payload`, which may differ between members.
+    /// Within one host, later kernels read it with [`Members::payload`].
     #[track_caller]
-    pub(crate) fn agree_and_tell(
+    pub(crate) fn agree_with_payload(
         &self,
         name: &'static str,
-        element: Scalar,
+        dtype: DType,
         numbers: &[(&'static str, usize)],
-        told: [u64; 2],
+        payload: [u64; 2],
     ) -> Result<()> {
-        if numbers.len() > MAX_NUMBERS {
-            return Err(refusal(
-                name,
-                format_args!("members can agree on {MAX_NUMBERS} numbers, not {}", numbers.len()),
-            ));
-        }
-        let word =
-            |index| numbers.get(index).map_or(0, |&(label, value)| Call::number(name, index, label, value).0);
-        let (call, numbers) = (Call::named(name, element), std::array::from_fn(word));
-        match &self.across {
-            None => self.local.agree(call, numbers, told),
-            Some(across) => across.agree(&self.local, call, numbers).map(drop),
+        let given = numbers.len();
+        ensure!(given <= MAX_NUMBERS, name, "members can agree on {MAX_NUMBERS} numbers, not {given}");
+        let word = |index| {
+            numbers.get(index).map_or(0, |&(label, value)| CallWord::number(name, index, label, value).0)
+        };
+        let (call, numbers) = (CallWord::named(name, dtype), std::array::from_fn(word));
+        match &self.multi_host {
+            None => self.local.agree(call, numbers, payload),
+            Some(multi_host) => multi_host.agree(&self.local, call, numbers).map(drop),
         }
     }
 }
 
-impl Local {
+impl LocalGroup {
     #[track_caller]
-    pub(super) fn barrier(&self) -> Result<()> {
-        self.calls.count(Peers::All, Call::BARRIER.0);
-        group_barrier::launch(&self.stream, 1, self)
-    }
-
-    #[track_caller]
-    pub(super) fn agree(&self, call: Call, numbers: [u64; MAX_NUMBERS], told: [u64; 2]) -> Result<()> {
+    pub(super) fn agree(&self, call: CallWord, numbers: [u64; MAX_NUMBERS], payload: [u64; 2]) -> Result<()> {
         self.calls.count(Peers::All, call.0);
-        agree::launch(&self.stream, 1, self, call.0, numbers, told[0], told[1])
+        agree::launch(&self.stream, 1, self, call.0, numbers, payload[0], payload[1])
     }
 }
 
 #[iris_kernel(level = "trace", skip(members))]
-pub(super) fn group_barrier(members: Members) {
-    Channel::open(members).meet(Call::BARRIER.0);
+pub(crate) fn group_barrier(members: Members) {
+    Channel::open(members).barrier(CallWord::BARRIER.0);
 }
 
 #[iris_kernel(level = "trace", skip(members))]
-pub(super) fn agree(members: Members, call: u64, numbers: Numbers, first_told: u64, second_told: u64) {
+pub(crate) fn agree(members: Members, call: u64, numbers: Numbers, payload_0: u64, payload_1: u64) {
     let channel = Channel::open(members);
     let own = channel.scratch::<u64>(members.index, MAX_NUMBERS);
     own[0] = numbers.a;
@@ -112,22 +104,22 @@ pub(super) fn agree(members: Members, call: u64, numbers: Numbers, first_told: u
     own[5] = numbers.f;
     own[6] = numbers.g;
     own[7] = numbers.h;
-    channel.told(members.index)[0] = first_told;
-    channel.told(members.index)[1] = second_told;
+    channel.payload(members.index)[0] = payload_0;
+    channel.payload(members.index)[1] = payload_1;
     for step in 1..members.size {
         let member = members.after(step);
         let outbox = channel.outbox::<u64>(member, MAX_NUMBERS + 2);
         copy(own.tile::<MAX_NUMBERS>(0), outbox.tile::<MAX_NUMBERS>(0));
-        outbox[MAX_NUMBERS] = first_told;
-        outbox[MAX_NUMBERS + 1] = second_told;
+        outbox[MAX_NUMBERS] = payload_0;
+        outbox[MAX_NUMBERS + 1] = payload_1;
         channel.post(member, call);
     }
     for step in 1..members.size {
         let member = members.after(step);
         channel.expect(member, call);
         let theirs = channel.inbox::<u64>(member, MAX_NUMBERS + 2);
-        channel.told(member)[0] = theirs[MAX_NUMBERS];
-        channel.told(member)[1] = theirs[MAX_NUMBERS + 1];
+        channel.payload(member)[0] = theirs[MAX_NUMBERS];
+        channel.payload(member)[1] = theirs[MAX_NUMBERS + 1];
         for index in 0..MAX_NUMBERS {
             channel.require(own[index] == theirs[index], own[index], member, theirs[index]);
         }

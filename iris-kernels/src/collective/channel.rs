@@ -1,9 +1,11 @@
-//! How members meet inside a kernel: in rounds, through slots in each other's workspaces.
+//! How the members' kernels synchronize and exchange data: in rounds, through slots in each other's workspaces.
 //!
-//! Program `p` of each member has channel `p`, and waits for no other program of its own grid. In a channel each
-//! pair of members counts its own rounds. In a round both write a slot of the other's workspace, with their call and
-//! any data, and then wait for the other's. Rounds use two slots in turn: whoever has seen the peer's post for one
-//! round knows that the peer has finished with the round before, whose slot is therefore free.
+//! Program `p` of each member uses *channel* `p`, and never waits for another program of its own grid. A channel has one
+//! *link* for each member, and each link counts its own rounds. In a *round* the two ends each *post*: they write their
+//! call word, any data and the round's number to a slot in the other's workspace. Then each waits for the other's post.
+//!
+//! Rounds alternate between two slots. A member that has seen its peer's post for one round knows that the peer has
+//! finished with the round before, so that round's slot is free.
 //!
 //! Every call starts with a round on channel 0, whatever its algorithm and grid, so members that disagree find out.
 
@@ -13,30 +15,44 @@ use iris::lang::fault_if;
 use iris::prelude::*;
 
 use super::Members;
-use super::call::{Call, DISAGREEMENT, IS_DIRECT, side};
+use super::call::{CallWord, DISAGREEMENT, IS_DIRECT, fault_detail};
 use super::members::TABLE_WORDS;
+use super::tuning::Tuning;
 
-/// What two ranks write is kept this far apart: processors fetch cache lines in pairs.
+/// Words that different ranks write are kept this many bytes apart, because processors fetch cache lines in pairs.
 const LINE: usize = 128;
 
-/// Data of up to this many bytes comes first in a slot, and so arrives in one cache line with the round's number.
-/// Were it last, a masked vector access would reach into a second line.
+/// Data of up to this many bytes is stored at the start of a slot, so it arrives in the same cache line as the round's
+/// number. If it came after the number, a masked vector access to it would touch a second line.
 const INLINE: usize = 48;
 
-/// The words of a slot that hold the number of its round, and the call.
+/// The words of a slot that hold the round's number and the call word.
 const ROUND: usize = INLINE / 8;
 const CALL: usize = ROUND + 1;
 
-/// The words of a link before its slots: the count of rounds, a note, a bell, and what the member told in the latest
-/// agreement. Peers write only the bell, and only that of a member's link with itself.
-const OWN_WORDS: usize = LINE / 8;
+/// A link is a header and two slots. The header's first word counts the rounds that have started.
+const LINK_HEADER_WORDS: usize = LINE / 8;
+const PROGRESS: usize = 1;
+/// The only word of a header that peers write. It is used only in a member's link with itself.
+const DOORBELL: usize = 2;
+const PAYLOAD: usize = 3;
 
-/// The bytes of a workspace: the table, and then for each channel a link with each member.
-pub(super) const fn workspace_bytes(size: usize, channels: usize, capacity: usize) -> usize {
-    (size * TABLE_WORDS * 8).next_multiple_of(LINE) + channels * size * (LINE + 2 * (LINE + capacity))
+#[iris_fn]
+fn slot_words(capacity: usize) -> usize {
+    (LINE + capacity) / 8
 }
 
-/// The kernel barrier in which program 0 of `member` waits for a round that this rank has not started.
+/// The word at which link `number` starts. A workspace has the members' table, and then each channel's `size` links.
+#[iris_fn]
+fn link_start(size: usize, capacity: usize, number: usize) -> usize {
+    (size * TABLE_WORDS).next_multiple_of(LINE / 8) + number * (LINK_HEADER_WORDS + 2 * slot_words(capacity))
+}
+
+pub(super) fn workspace_bytes(size: usize, Tuning { channels, capacity, .. }: Tuning) -> usize {
+    8 * link_start(size, capacity, channels * size)
+}
+
+/// If program 0 of `member` waits for this rank in [`Members::barrier`], returns that barrier's call word.
 ///
 /// # Safety
 /// `workspace` is this rank's, for a group of this `size` and `capacity`, in memory that the host can read.
@@ -46,20 +62,21 @@ pub(super) unsafe fn awaited_barrier(
     capacity: usize,
     member: usize,
 ) -> Option<u64> {
-    let slot_words = (LINE + capacity) / 8;
-    let link = (size * TABLE_WORDS).next_multiple_of(LINE / 8) + member * (OWN_WORDS + 2 * slot_words);
+    let link = link_start(size, capacity, member);
     // SAFETY: each index is within the first channel. Kernels write whole words.
     let word = |index| unsafe { AtomicU64::from_ptr(workspace.add(index)) }.load(Ordering::Acquire);
     let round = word(link) + 1;
-    let slot = link + OWN_WORDS + (round & 1) as usize * slot_words;
-    (word(slot + ROUND) == round).then(|| word(slot + CALL)).filter(|&call| Call(call).is_kernel_barrier())
+    let slot = link + LINK_HEADER_WORDS + (round & 1) as usize * slot_words(capacity);
+    (word(slot + ROUND) == round)
+        .then(|| word(slot + CALL))
+        .filter(|&call| CallWord(call).is_kernel_barrier())
 }
 
-/// One program's way to the same program of the other members.
+/// One program's links with the same program of the other members.
 #[derive(Clone, Copy)]
 pub(super) struct Channel {
     pub members: Members,
-    /// Where its links start, in words.
+    /// The word of the workspace at which the links start.
     start: usize,
     slot_words: usize,
 }
@@ -71,18 +88,10 @@ impl Channel {
         Self::of_program(members, program_id())
     }
 
-    /// Program 0's, for any program to read.
     #[track_caller]
-    pub fn first(members: Members) -> Self {
-        Self::of_program(members, 0)
-    }
-
-    #[track_caller]
-    fn of_program(members: Members, program: usize) -> Self {
-        let slot_words = (LINE + members.capacity) / 8;
-        let table_words = (members.size * TABLE_WORDS).next_multiple_of(LINE / 8);
-        let start = table_words + program * members.size * (OWN_WORDS + 2 * slot_words);
-        Self { members, start, slot_words }
+    pub fn of_program(members: Members, program: usize) -> Self {
+        let start = link_start(members.size, members.capacity, program * members.size);
+        Self { members, start, slot_words: slot_words(members.capacity) }
     }
 
     /// How many elements one round carries to one peer.
@@ -90,7 +99,8 @@ impl Channel {
         self.members.capacity / size_of::<T>()
     }
 
-    /// The start and the length of this program's part of `len` elements. They do not depend on the grid.
+    /// The start and the length of this program's part of `len` elements. Programs past
+    /// [`programs_for`](Self::programs_for) get an empty part.
     pub fn share<T: Element>(self, len: usize) -> (usize, usize) {
         if program_count() == 1 {
             (0, len)
@@ -99,32 +109,26 @@ impl Channel {
         }
     }
 
-    /// How many programs share `len` elements. The host computes the same for the grid.
+    /// How many programs share `len` elements. It must match `Tuning::programs`, which sizes the grid.
     pub fn programs_for<T: Element>(self, len: usize) -> usize {
         ((len * size_of::<T>()) >> self.members.grain).clamp(1, self.members.max_programs)
     }
 
-    /// One round with every other member.
+    /// Runs one round, with no data, with every other member.
     #[track_caller]
-    pub fn meet(self, call: u64) {
+    pub fn barrier(self, call: u64) {
         for step in 1..self.members.size {
             self.post(self.members.after(step), call);
         }
-        self.expect_all(call);
-    }
-
-    /// Ends a round with every other member.
-    #[track_caller]
-    pub fn expect_all(self, call: u64) {
         for step in 1..self.members.size {
             self.expect(self.members.after(self.members.size - step), call);
         }
     }
 
-    /// [`expect_all`](Self::expect_all), where members may differ in [`IS_DIRECT`]. Gives whether none does, and so
-    /// the same on all of them.
+    /// Ends a round with every other member. It faults unless they are all in `call`, but lets them differ in
+    /// [`IS_DIRECT`]. Returns whether that flag is the same on all, so every member gets the same answer.
     #[track_caller]
-    pub fn all_go_alike(self, call: u64) -> bool {
+    pub fn agree_on_protocol(self, call: u64) -> bool {
         let mut differences = 0_u64;
         for step in 1..self.members.size {
             let member = self.members.after(self.members.size - step);
@@ -135,26 +139,26 @@ impl Channel {
         differences == 0
     }
 
-    /// Follows a [`post`](Self::post) for which `member` may wait in [`first_to_post`](Self::first_to_post).
+    /// Wakes `member`, which may be waiting in [`first_to_post`](Self::first_to_post) for the post just made.
     #[track_caller]
-    pub fn ring(self, member: usize) {
-        let bell = self.members.table().on(self.members.rank(member)).at(self.link(member) + 2);
-        atomic(bell).ordering(Release).fetch_add(1);
+    pub fn ring_doorbell(self, member: usize) {
+        let doorbell = self.members.table().on(self.members.rank(member)).at(self.link(member) + DOORBELL);
+        atomic(doorbell).ordering(Release).fetch_add(1);
     }
 
-    /// Waits until one of two members has posted in its present round, and gives that member.
+    /// Waits until one of two members has posted in its current round, and returns that member.
     #[track_caller]
     pub fn first_to_post(self, preferred: usize, other: usize) -> usize {
-        let bell = self.members.table().at(self.link(self.members.index) + 2);
+        let doorbell = self.members.table().at(self.link(self.members.index) + DOORBELL);
         loop {
-            let rung = atomic(bell).load();
+            let rung = atomic(doorbell).load();
             if self.has_posted(preferred) {
                 break preferred;
             }
             if self.has_posted(other) {
                 break other;
             }
-            watch(bell, Comparison::Ge, rung + 1);
+            watch(doorbell, Comparison::Ge, rung + 1);
         }
     }
 
@@ -171,7 +175,7 @@ impl Channel {
         self.data::<T>(slot, len).on(self.members.rank(member))
     }
 
-    /// Starts a round with `member`, who then sees all that this program has written.
+    /// Starts a round with `member`. Once it has received the post, it sees all that this program wrote before.
     #[track_caller]
     pub fn post(self, member: usize, call: u64) {
         let (words, round) = (self.members.table(), self.rounds(member) + 1);
@@ -188,7 +192,7 @@ impl Channel {
         self.require(theirs == call, call, member, theirs);
     }
 
-    /// Ends the round with `member`, and gives its call.
+    /// Ends the round with `member`: waits for its post, and returns its call word.
     #[track_caller]
     pub fn receive(self, member: usize) -> u64 {
         let (words, round) = (self.members.table(), self.rounds(member));
@@ -197,16 +201,12 @@ impl Channel {
         words[slot + CALL]
     }
 
-    /// Faults with both sides unless they agree.
+    /// Unless `agree` holds, faults with this member's call and that of `member`.
     #[track_caller]
     pub fn require(self, agree: bool, own: u64, member: usize, theirs: u64) {
         if !agree {
-            fault_if(
-                true,
-                side(own, theirs, rank()),
-                side(theirs, own, self.members.rank(member)),
-                DISAGREEMENT,
-            );
+            let own_detail = fault_detail(own, theirs, rank());
+            fault_if(true, own_detail, fault_detail(theirs, own, self.members.rank(member)), DISAGREEMENT);
         }
     }
 
@@ -216,39 +216,40 @@ impl Channel {
         self.data::<T>(self.slot(member, self.rounds(member)), len).local()
     }
 
-    /// Room for `len` elements in the slot that `owner` has for itself, which no round uses.
+    /// Room for `len` elements in a slot of `owner`'s link with itself, which no round uses.
     #[track_caller]
     pub fn scratch<T: Element>(self, owner: usize, len: usize) -> View<T> {
         self.data::<T>(self.slot(owner, 0), len).on(self.members.rank(owner))
     }
 
-    /// One word that this program can keep about `member`.
+    /// One word in which this program keeps how far its transfer with `member` has come, or must go.
     #[track_caller]
-    pub fn note(self, member: usize) -> View<u64> {
-        let at = self.link(member) + 1;
+    pub fn progress(self, member: usize) -> View<u64> {
+        let at = self.link(member) + PROGRESS;
         self.members.table().local().slice(at..at + 1)
     }
 
-    /// The two words that `member` told in the latest agreement.
+    /// The two words that `member` sent with the latest `agree`.
     #[track_caller]
-    pub fn told(self, member: usize) -> View<u64> {
-        let at = self.link(member) + 3;
+    pub fn payload(self, member: usize) -> View<u64> {
+        let at = self.link(member) + PAYLOAD;
         self.members.table().local().slice(at..at + 2)
     }
 
     fn link(self, member: usize) -> usize {
-        self.start + member * (OWN_WORDS + 2 * self.slot_words)
+        self.start + member * (LINK_HEADER_WORDS + 2 * self.slot_words)
     }
 
-    /// How many rounds with `member` have started. It lives on the device, so that a captured graph replays.
+    /// How many rounds with `member` have started. The count is kept on the device, so that a captured graph can
+    /// replay.
     #[track_caller]
     fn rounds(self, member: usize) -> u64 {
         self.members.table()[self.link(member)]
     }
 
-    /// Where `sender` posts in any workspace, in words.
+    /// The word at which the slot for `sender`'s post starts. It is the same in every workspace.
     fn slot(self, sender: usize, round: u64) -> usize {
-        self.link(sender) + OWN_WORDS + (round & 1) as usize * self.slot_words
+        self.link(sender) + LINK_HEADER_WORDS + (round & 1) as usize * self.slot_words
     }
 
     #[track_caller]
@@ -259,8 +260,8 @@ impl Channel {
     }
 }
 
-/// The start and the length of one of `parts` parts of `len` elements. Parts start at multiples of a cache line, so
-/// the last may be short or empty.
+/// The start and the length of part `index`, when `len` elements are cut into `parts`. Parts start at multiples of a
+/// cache line, so the last ones may be short or empty.
 #[iris_fn]
 pub(super) fn part<T: Element>(len: usize, parts: usize, index: usize) -> (usize, usize) {
     let even = if parts == 2 { len.div_ceil(2) } else { len.div_ceil(parts) };

@@ -1,6 +1,6 @@
 //! How a reduction combines values, and in which type.
 
-use iris::compiler::ir::Scalar;
+use iris::compiler::ir::Scalar as DType;
 use iris::lang::{maximum, minimum};
 use iris::prelude::*;
 
@@ -47,7 +47,7 @@ pub trait Accumulator: Number {
         #[comptime] op: ReduceOp,
     ) -> Tile<Self, R, C>;
 
-    /// Combines `tile` into the elements of `totals` from `at` on, while others do the same. It orders nothing else.
+    /// Combines `tile` into the elements of `totals` from `at` on, with relaxed atomic operations.
     #[doc(hidden)]
     fn combine_atomically<const N: usize>(
         totals: View<Self>,
@@ -69,12 +69,13 @@ pub trait Accumulator: Number {
     ) -> Tile<Self, R, C>;
 }
 
-/// Whether an atomic addition can do `op`'s work. NVIDIA's flushes `f32` subnormals, whose average must not be lost.
-fn can_add_atomically(op: ReduceOp, accumulator: Scalar) -> bool {
-    op == ReduceOp::Sum || op == ReduceOp::Average && accumulator != Scalar::F32
+/// Whether an atomic addition can compute `op`. NVIDIA's flushes `f32` subnormals to zero, which an average must keep.
+fn can_add_atomically(op: ReduceOp, accumulator: DType) -> bool {
+    op == ReduceOp::Sum || op == ReduceOp::Average && accumulator != DType::F32
 }
 
-/// As [`Accumulator::combine_atomically`], for operations that the hardware lacks. `Bits` has the size of `A`.
+/// [`Accumulator::combine_atomically`] by compare-and-swap, where no atomic instruction will do. `Bits` has the size of
+/// `A`.
 #[iris_fn]
 fn combine_by_exchange<A: Accumulator, Bits: AtomicInteger, const N: usize>(
     totals: View<A>,

@@ -1,7 +1,7 @@
-//! The kernels behind the collectives that only move data.
+//! The kernels of the collectives that only move data.
 //!
-//! Each sender chooses how its data goes. Directly, it posts an offset in its heap, the receiver copies from there,
-//! and a second round frees the buffer. Otherwise each round carries a chunk through the workspace.
+//! Each sender chooses its protocol. With the direct one, it posts an offset in its heap, the receiver copies from there,
+//! and a second round tells the sender that its buffer is free. Otherwise each round carries a chunk through the workspace.
 
 use iris::Result;
 use iris::kernel::{Argument, Binding, Queue, record};
@@ -13,20 +13,21 @@ use super::channel::{Channel, part};
 use super::loops::{copy_all, copy_both, window};
 use super::members::TABLE_WORDS;
 
-/// For a [`Route::member`]: no member, or under [`Pattern::Regular`] all of them.
+/// As a [`Route::member`]: the route is unused, or under [`Pattern::Regular`] it is for all members.
 pub(super) const NOBODY: usize = usize::MAX;
 
-/// What goes to one member and what comes from it.
+/// What goes to one member and what comes from it. Starts and lengths count words.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Route {
+pub(crate) struct Route {
     pub member: usize,
     pub send_start: usize,
     pub send_len: usize,
     pub receive_start: usize,
     pub receive_len: usize,
-    /// The call to post.
+    /// The call word to post.
     pub posted: u64,
-    /// This side of the call that the member is to post.
+    /// This rank's own description of what it expects. The member must post the same, or in a transfer and an
+    /// `all_to_all_v` the same with [`IS_RECEIVING`] flipped.
     pub awaited: u64,
 }
 
@@ -44,7 +45,7 @@ impl Route {
     };
 }
 
-// SAFETY: it holds no view.
+// SAFETY: the value is only numbers, so it holds no view that could outlive its launch.
 unsafe impl Argument<Route> for Route {
     #[inline]
     fn bind(&self, _: &impl Queue, _: Binding) -> Result<Route> {
@@ -54,18 +55,18 @@ unsafe impl Argument<Route> for Route {
 
 /// Where a launch finds its routes.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Pattern {
-    /// One route serves all members, with its starts times their index. If it names a member, data comes only from that
-    /// one.
+pub(crate) enum Pattern {
+    /// One route serves all members: its starts are multiplied by the member's index. If the route names a member, data
+    /// is received only from that one.
     Regular,
-    /// In the workspace, where [`set_routes`] has put them.
+    /// Each member has a route in the workspace's table, where [`set_routes`] has put it.
     Table,
 }
 
-/// The most bytes of a block in [`exchange_short`]. They fit one round, and are not worth a second program.
+/// The most bytes of a block in [`exchange_short`]. Such a block fits one round, and needs only one program.
 pub(super) const SHORT_BYTES: usize = 2 << 10;
 
-/// [`exchange`] by [`Pattern::Regular`] through the workspace, with only the steps that a short block needs.
+/// A faster [`exchange`] for short blocks, by [`Pattern::Regular`] and through the workspace.
 #[iris_kernel(level = "trace", skip(members))]
 pub(super) fn exchange_short<W: Element>(
     members: Members,
@@ -102,7 +103,8 @@ fn copy_short<W: Element>(src: View<W>, dst: View<W>) {
     }
 }
 
-/// Moves data along each route. `src_offset` is where `src` is in the heap, if the routes say [`IS_DIRECT`].
+/// Moves data along each route. `src_offset` is where `src` is in the heap, for routes that post [`IS_DIRECT`]. If
+/// `copies_own`, it also copies the block that this member sends to itself.
 #[iris_kernel(level = "trace", skip(members, heap))]
 #[allow(clippy::too_many_arguments)]
 pub(super) fn exchange<W: Element>(
@@ -120,9 +122,9 @@ pub(super) fn exchange<W: Element>(
     let capacity = channel.capacity::<W>();
     let own = route_to(members, members.index, regular, pattern);
     let (own_start, own_len) = channel.share::<W>(own.send_len);
-    // How much of this member's own share has been copied.
+    // How much of the block that this member sends to itself has been copied.
     let mut own_done = if copies_own { 0 } else { own_len };
-    // Each round starts `done` elements into every share. A member's note says up to where rounds are needed.
+    // Each round starts `done` elements into every share. A member's progress word says where its rounds end.
     let mut done = 0;
     loop {
         for step in 1..members.size {
@@ -139,7 +141,8 @@ pub(super) fn exchange<W: Element>(
             if is_in_round::<W>(channel, route, done) {
                 let side = comptime!(if pattern == Pattern::Regular { 0 } else { IS_RECEIVING });
                 let (from, to, end) = accept(channel, heap, dst, route, route.awaited ^ side, done);
-                // Two streams go faster side by side, and a chunk that was just sent is still in the cache.
+                // Copy some of the own share in the same loop: two memory streams run faster together, and the
+                // chunk that was just sent is still in the cache.
                 if !from.is_empty() && from.len() <= own_len - own_done {
                     let own = own_part(src, dst, own, own_start + own_done, from.len());
                     copy_both((from, to), own, cache);
@@ -147,10 +150,10 @@ pub(super) fn exchange<W: Element>(
                 } else {
                     copy_all(from, to, cache);
                 }
-                channel.note(member)[0] = end as u64;
+                channel.progress(member)[0] = end as u64;
                 needed = needed.max(end);
             } else if done == 0 {
-                channel.note(member)[0] = 0;
+                channel.progress(member)[0] = 0;
             }
         }
         done += capacity;
@@ -183,8 +186,8 @@ pub(super) fn offer<W: Element>(
     channel.post(route.member, route.posted);
 }
 
-/// Ends that round, in which the member must post `expected`. Gives both ends of what is to be copied now, and up to
-/// where the route needs rounds.
+/// Ends the round that [`offer`] started, in which the member must post `expected`. Returns the source and the
+/// destination of what is to be copied now, and the value of `done` at which the route's rounds end.
 #[iris_fn]
 pub(super) fn accept<W: Element>(
     channel: Channel,
@@ -220,7 +223,7 @@ pub(super) fn copy_words<W: Element>(src: View<W>, dst: View<W>, #[comptime] cac
     copy_all(window(src, share), window(dst, share), cache);
 }
 
-/// Both ends of `len` elements of the route from this member to itself.
+/// The source and the destination of `len` elements of the route from this member to itself.
 #[iris_fn]
 fn own_part<W: Element>(
     src: View<W>,
@@ -232,19 +235,23 @@ fn own_part<W: Element>(
     (window(src, (own.send_start + start, len)), window(dst, (own.receive_start + start, len)))
 }
 
-/// Whether this program and its like on the route's member meet in the round that starts at `done`.
+/// Whether this program has a round with the route's member that starts at `done`.
 #[iris_fn]
 fn is_in_round<W: Element>(channel: Channel, route: Route, done: usize) -> bool {
-    if done == 0 { takes_part::<W>(channel, route) } else { (done as u64) < channel.note(route.member)[0] }
+    if done == 0 {
+        takes_part::<W>(channel, route)
+    } else {
+        (done as u64) < channel.progress(route.member)[0]
+    }
 }
 
-/// Whether this program has a share of `route`. Both ends compute the same.
+/// Whether this program has a share of `route`. Both ends get the same answer.
 #[iris_fn]
 pub(super) fn takes_part<W: Element>(channel: Channel, route: Route) -> bool {
     route.member != NOBODY && program_id() < channel.programs_for::<W>(route.send_len.max(route.receive_len))
 }
 
-/// One direction needs the rounds that start before this.
+/// The value of `done` at which the rounds of one direction end. The direct protocol takes two rounds.
 #[iris_fn]
 fn rounds_end(call: u64, len: usize, capacity: usize) -> usize {
     if call & IS_DIRECT != 0 && len > 0 { 2 * capacity } else { len }
@@ -289,9 +296,9 @@ fn row_of(members: Members, member: usize) -> View<u64> {
     window(members.table().local(), (member * TABLE_WORDS, TABLE_WORDS))
 }
 
-/// Puts routes in the table. They travel as arguments, so that the host need not wait for the stream.
+/// Writes up to four routes to the table. They are arguments, because a copy from the host would wait for the stream.
 #[iris_kernel(level = "trace", skip(members))]
-pub(super) fn set_routes(members: Members, first: Route, second: Route, third: Route, fourth: Route) {
+pub(crate) fn set_routes(members: Members, first: Route, second: Route, third: Route, fourth: Route) {
     set_route(members, first);
     set_route(members, second);
     set_route(members, third);

@@ -6,17 +6,18 @@ use std::marker::PhantomData;
 
 use iris::Result;
 use iris::kernel::{Argument, Binding, Queue};
-use iris::log::{Origin, Source, entry};
+use iris::log::{History, Origin, Source, entry, line};
 use iris::prelude::*;
 
 use super::Members;
-use super::arguments::refusal;
+use super::channel::workspace_bytes;
 use super::lists::check_lists;
-use super::local::Local;
-use super::multi_host::{Across, Spread};
+use super::local::LocalGroup;
+use super::multi_host::{MultiHost, Topology};
 use super::tuning::Tuning;
+use crate::error::{bad_arguments, bail, ensure};
 
-/// Makes [`Group`]s. Each call allocates in the symmetric heap, so every rank of the world makes it.
+/// Makes [`Group`]s. Each method allocates in the symmetric heap, so every rank of the world must call it.
 pub trait Groups: Queue {
     /// A group of all ranks, in their order.
     fn world_group(&self) -> Result<Group>;
@@ -33,8 +34,8 @@ pub trait Groups: Queue {
 /// Ranks that make collective calls together: NCCL's communicator. [`Groups`] makes one.
 ///
 /// All members make the same calls in the same order. A call is queued on the group's [`stream`](Self::stream), like
-/// a launch. It allocates nothing, has no host barrier, and may follow another at once. If members
-/// disagree, the next call that waits returns an error with both sides.
+/// a launch. It allocates nothing, has no host barrier, and may follow another at once. If two members
+/// disagree, the next call that waits returns an error that shows what each of them called.
 ///
 /// If the members are on several hosts, a call instead returns once this rank's messages have been sent and received.
 ///
@@ -43,10 +44,10 @@ pub trait Groups: Queue {
 pub struct Group {
     ranks: Vec<Rank>,
     index: usize,
-    pub(super) local: Local,
-    /// If some members are on other hosts.
-    pub(super) across: Option<Box<Across>>,
-    one_thread: PhantomData<Cell<()>>,
+    pub(crate) local: LocalGroup,
+    /// Present if some members are on other hosts.
+    pub(super) multi_host: Option<Box<MultiHost>>,
+    not_sync: PhantomData<Cell<()>>,
 }
 
 /// How data gets from one member of a host to another. [`Group::set_protocol`] forces one.
@@ -73,36 +74,30 @@ impl Groups for Context {
     #[entry(module = Collective)]
     fn group(&self, ranks: &[Rank]) -> Result<Option<Group>> {
         check_lists(self, ranks)?;
-        let programs =
-            self.all_gather_named("group", Tuning::programs_at_once(self)?)?.into_iter().min().unwrap_or(1);
+        let programs = self.all_gather_named("group", Tuning::programs_at_once(self)?)?;
         let index = ranks.iter().position(|rank| *rank == self.rank());
-        let own = [self.rank()];
-        let spread = Spread::of(self, if index.is_some() { ranks } else { &own })?;
-        let neighbours = spread.neighbours();
-        let tuning = Tuning::new(self.device(), neighbours.len(), programs);
+        // A rank that is no member still takes part in the allocations, as a group of one.
+        let alone = [self.rank()];
+        let topology = Topology::of(self, if index.is_some() { ranks } else { &alone })?;
+        let local_ranks = topology.local_ranks();
+        let tuning = Tuning::new(self.device(), local_ranks.len(), programs.into_iter().min().unwrap_or(1));
 
-        // Every rank allocates what the neediest does.
-        let needs =
-            self.all_gather_named("group", [Local::bytes(neighbours.len(), tuning), spread.staging_bytes()])?;
+        // Allocations are symmetric, so every rank allocates the most that any rank needs.
+        let needs = [workspace_bytes(local_ranks.len(), tuning), topology.staging_bytes()];
+        let needs = self.all_gather_named("group", needs)?;
         let [bytes, staging] = [0, 1].map(|which| needs.iter().map(|need| need[which]).max().unwrap_or(0));
         let workspace = self.zeros::<u128>(bytes / size_of::<u128>())?.into_scratch();
         let staging = (staging > 0).then(|| self.empty::<u128>(staging / size_of::<u128>())).transpose()?;
-        let staging = staging.map(Buffer::into_scratch);
         let network = self.network();
         let Some(index) = index else { return Ok(None) };
 
-        iris::log::line!(
-            DEBUG,
-            self,
-            Collective,
-            "group of {ranks:?}: {bytes} bytes of workspace, {tuning:?}"
-        );
-        let local = Local::new(self, &neighbours, workspace, tuning)?;
-        let across = match network.zip(staging).filter(|_| spread.spans_hosts()) {
-            Some((network, staging)) => Some(Box::new(Across::new(self, spread, network, staging)?)),
-            None => None,
-        };
-        Ok(Some(Group { ranks: ranks.to_vec(), index, local, across, one_thread: PhantomData }))
+        line!(DEBUG, self, Collective, "group of {ranks:?}: {bytes} bytes of workspace, {tuning:?}");
+        let (local, mut multi_host) = (LocalGroup::new(self, &local_ranks, workspace, tuning)?, None);
+        if let Some((network, staging)) = network.zip(staging).filter(|_| topology.hosts.len() > 1) {
+            let (staging, second_stream) = (staging.into_scratch(), self.new_stream()?);
+            multi_host = Some(Box::new(MultiHost { topology, network, staging, second_stream }));
+        }
+        Ok(Some(Group { ranks: ranks.to_vec(), index, local, multi_host, not_sync: PhantomData }))
     }
 }
 
@@ -113,7 +108,7 @@ impl Group {
         self.ranks.len()
     }
 
-    /// This rank's place among the members, which is also that of its block in a gather or a scatter.
+    /// This rank's index among the members, which is also the index of its block in a gather or a scatter.
     #[inline]
     pub fn index(&self) -> usize {
         self.index
@@ -135,20 +130,18 @@ impl Group {
         &self.local.stream
     }
 
-    /// Queues later calls on `stream`, which first waits for what is on the present one.
+    /// Queues later calls on `stream`, which first waits for the work on the current stream.
     pub fn set_stream(&mut self, stream: &Stream) -> Result<()> {
-        if stream.origin() != self.local.stream.origin() {
-            return Err(refusal("set_stream", format_args!("the stream belongs to another context")));
-        }
+        ensure!(stream.origin() == self.origin(), "set_stream", "the stream belongs to another context");
         stream.wait(&self.local.stream.record()?)?;
         self.local.stream = stream.clone();
         self.local.calls.set_stream(stream);
         Ok(())
     }
 
-    /// Makes later calls use `protocol` wherever they can, or with `None` choose one by size. All members must set the
-    /// same. Foreign buffers, an `all_to_all` in place and every [`Algorithm`](super::Algorithm) but `TwoShot` are
-    /// always staged.
+    /// Makes later calls use `protocol` wherever they can. With `None` they choose by size. All members must set the
+    /// same protocol. Foreign buffers, an `all_to_all` in place and every [`Algorithm`](super::Algorithm) but `TwoShot`
+    /// are always staged.
     pub fn set_protocol(&mut self, protocol: Option<Protocol>) {
         self.local.protocol = protocol;
     }
@@ -159,53 +152,39 @@ impl Group {
         fmt::from_fn(move |f| write!(f, "{{{{{}}}}}", ranks.join(",")))
     }
 
-    /// Tells it from this rank's other groups. It is the same on every member.
-    pub(crate) fn id(&self) -> u64 {
-        self.local.workspace.heap_offset()
-    }
-
-    /// The whole heap, through which a kernel reaches the buffers whose offsets the members have told it.
-    pub(crate) fn heap(&self) -> &Buffer<u128> {
-        &self.local.heap
-    }
-
     /// Refuses `operation` if the members are on several hosts.
     #[inline]
     pub(crate) fn require_one_host(&self, operation: &'static str) -> Result<()> {
-        let Some(across) = &self.across else { return Ok(()) };
-        Err(refusal(
+        let Some(hosts) = self.multi_host.as_ref().map(|it| it.topology.hosts.len()) else { return Ok(()) };
+        bail!(
             operation,
-            format_args!(
-                "the group spans {} hosts, and a kernel reaches only the ranks of its own; use `ctx.host_group()`",
-                across.hosts()
-            ),
-        ))
+            "the group spans {hosts} hosts, and a kernel reaches only the ranks of its own; use `ctx.host_group()`"
+        )
     }
 
-    /// The place of `rank`, which the caller knows as its `role`.
+    /// The index of the member `rank`. If it is no member, the error calls it by its `role`.
     #[inline]
-    pub(super) fn place_of(&self, operation: &'static str, role: &str, rank: Rank) -> Result<usize> {
-        let place = self.ranks.iter().position(|member| *member == rank);
-        place.ok_or_else(|| refusal(operation, format_args!("the {role}, rank {rank}, is not in {self:?}")))
+    pub(super) fn index_of(&self, operation: &'static str, role: &str, rank: Rank) -> Result<usize> {
+        let index = self.ranks.iter().position(|member| *member == rank);
+        index.ok_or_else(|| {
+            bad_arguments(operation, format_args!("the {role}, rank {rank}, is not in {self:?}"))
+        })
     }
 }
 
-// SAFETY: it binds for this queue, and keeps nothing.
+// SAFETY: every view is bound for the given queue, and neither a view nor the binding is kept.
 unsafe impl Argument<Members> for &Group {
     #[inline]
     fn bind(&self, queue: &impl Queue, binding: Binding) -> Result<Members> {
         self.require_one_host("pass a group to a kernel")?;
         let members = (&self.local).bind(queue, binding)?;
-        // Two kernels that ran at once would take each other's rounds.
-        if queue.as_stream() != self.stream() {
-            return Err(refusal(
-                "pass a group to a kernel",
-                format_args!(
-                    "the launch is on another stream than {self:?}'s; launch on `group.stream()`, move the group with \
-                     `set_stream`, or make a group for each stream"
-                ),
-            ));
-        }
+        // Two kernels that ran at once would receive each other's posts.
+        ensure!(
+            queue.as_stream() == self.stream(),
+            "pass a group to a kernel",
+            "the launch is on another stream than {self:?}'s; launch on `group.stream()`, move the group with \
+             `set_stream`, or make a group for each stream"
+        );
         Ok(Members { max_programs: self.max_programs(), ..members })
     }
 }
@@ -217,7 +196,7 @@ impl Source for Group {
     }
 
     #[inline]
-    fn history(&self) -> Option<&iris::log::__private::History> {
+    fn history(&self) -> Option<&History> {
         self.local.stream.history()
     }
 }

@@ -1,18 +1,18 @@
-//! Checks that the lists of ranks which the whole world has given make groups.
+//! Checks the lists of members that the world's ranks give to [`Groups::group`](super::Groups::group).
 
 use std::collections::HashSet;
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use iris::prelude::*;
 use iris::{Result, WorldError};
 
-/// Collective. Every rank gets the same error. Only hashes of the lists are gathered, since a world may be large.
+/// Checks that `ranks` exist and differ, and that all members of a group give the same list. Every rank of the world
+/// calls it, and all get the same error. A world may be large, so only the lists' hashes are gathered.
 #[track_caller]
 pub(super) fn check_lists(ctx: &Context, ranks: &[Rank]) -> Result<()> {
+    // A list that is longer than the world has a mistake within this prefix.
     let own: Vec<usize> = ranks.iter().take(ctx.world_size() + 1).map(|rank| rank.index()).collect();
-    let mut hasher = DefaultHasher::new();
-    own.hash(&mut hasher);
-    let hashes = ctx.all_gather(hasher.finish())?;
+    let hashes = ctx.all_gather(BuildHasherDefault::<DefaultHasher>::new().hash_one(&own))?;
 
     let (rank, mut seen) = (ctx.rank().index(), HashSet::new());
     let problem = own.iter().find_map(|&member| match hashes.get(member) {

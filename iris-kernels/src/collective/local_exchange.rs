@@ -1,173 +1,197 @@
-//! Moves among the members of one host: lay out the routes and launch.
+//! Launches the collectives that only move data, among the members of one host.
 
 use std::ops::Range;
 
-use iris::Result;
+use iris::compiler::ir::Scalar as DType;
 use iris::deadlock::Peers;
+use iris::kernel::{Kernel, Queue};
 use iris::prelude::*;
+use iris::{Result, network};
 
-use super::call::{Call, IS_DIRECT, IS_IN_PLACE, IS_RECEIVING, Kind, MAX_COUNT};
-use super::catalog::Mover;
+use super::barrier::agree;
+use super::call::{CallWord, IS_DIRECT, IS_IN_PLACE, IS_RECEIVING, Kind, MAX_COUNT};
 use super::exchange_kernels::{
-    NOBODY, Pattern, Route, SHORT_BYTES, copy_words, exchange, exchange_short, set_routes,
+    Pattern, Route, SHORT_BYTES, copy_words, exchange, exchange_short, set_routes,
 };
-use super::local::Local;
-use super::span::Data;
+use super::local::LocalGroup;
+use super::span::DynSpan;
 use super::transfer_kernel::transfer;
 
-/// Data moves as words of up to four bytes, so that all types share three of each kernel. `W` is the word for `$element`.
+/// Calls a kernel's `launch` or `kernel` with the type of the words in which elements of `dtype` are moved. Words have at
+/// most four bytes, so that three instantiations serve all element types.
 macro_rules! with_word {
-    ($element:expr, $launch:expr) => {
-        match $element.bytes() {
-            1 => {
-                type W = u8;
-                $launch
-            }
-            2 => {
-                type W = u16;
-                $launch
-            }
-            _ => {
-                type W = u32;
-                $launch
-            }
+    ($dtype:expr, $kernel:ident::$function:ident $arguments:tt) => {
+        match $dtype.bytes() {
+            1 => $kernel::$function::<u8> $arguments,
+            2 => $kernel::$function::<u16> $arguments,
+            _ => $kernel::$function::<u32> $arguments,
         }
     };
 }
 
-pub(super) use with_word;
-
-/// How many words `count` elements of `data` are.
+/// How many words `count` elements of `span` take.
 #[inline]
-fn words(data: Data, count: usize) -> usize {
-    count.max(data.bytes_of(count) / 4)
+fn words(span: DynSpan, count: usize) -> usize {
+    count.max(span.bytes_of(count) / 4)
 }
 
-/// One launch of [`exchange`]. Its route counts words.
-struct Job {
-    pattern: Pattern,
-    route: Route,
-    /// Whether this member's own block is still to be copied from `src` to `dst`.
-    copies_own: bool,
-    /// The bytes of the longest block.
-    longest: usize,
+/// The kernels that only move data.
+#[derive(Clone, Copy)]
+pub(crate) enum CopyKernel {
+    Exchange(Pattern),
+    ShortExchange,
+    Transfer,
+    WithinRank,
 }
 
-/// A buffer, and the place of the member that it goes to or comes from.
-pub(super) type Half<'a> = Option<(Data<'a>, usize)>;
+impl CopyKernel {
+    pub fn instantiate(self, dtype: DType, store: StoreCache) -> Result<&'static Kernel> {
+        match self {
+            Self::Exchange(pattern) => with_word!(dtype, exchange::kernel(pattern, store)),
+            Self::ShortExchange => with_word!(dtype, exchange_short::kernel()),
+            Self::Transfer => with_word!(dtype, transfer::kernel(store)),
+            Self::WithinRank => with_word!(dtype, copy_words::kernel(store)),
+        }
+    }
+}
 
-impl Local {
-    /// Copies within this rank, unless the two are the same.
+/// What this rank sends to one other member and receives from it, in a point-to-point call.
+#[derive(Clone, Copy)]
+pub(super) struct PeerTransfer<'a> {
+    pub member: usize,
+    /// If the call only receives, `src` is ignored, and if it only sends, `dst` is.
+    pub src: DynSpan<'a>,
+    pub dst: DynSpan<'a>,
+    pub sends: bool,
+    pub receives: bool,
+}
+
+impl PeerTransfer<'_> {
+    /// The call words for [`Route::posted`] and [`Route::awaited`].
+    pub fn calls(self) -> [CallWord; 2] {
+        let kind = if self.sends && self.receives { Kind::Swap } else { Kind::SendOrReceive };
+        [!self.sends, self.receives].map(|is_receiving| {
+            let span = if is_receiving { self.dst } else { self.src };
+            CallWord::new(kind, span.dtype, span.len()).with_flag(IS_RECEIVING, is_receiving)
+        })
+    }
+
+    /// How many elements are sent, and how many received.
+    pub fn counts(self) -> [usize; 2] {
+        [usize::from(self.sends) * self.src.len(), usize::from(self.receives) * self.dst.len()]
+    }
+}
+
+/// The call word of the sender of one block of an `all_to_all_v`.
+pub(super) fn block_call(dtype: DType, count: usize, in_place: bool) -> CallWord {
+    CallWord::new(Kind::AllToAllV, dtype, count).with_flag(IS_IN_PLACE, in_place && count > 0)
+}
+
+impl LocalGroup {
+    /// Copies `src` to `dst` on this rank, unless they are the same.
     #[track_caller]
-    pub(super) fn copy(&self, src: Data, dst: Data) -> Result<()> {
+    pub(super) fn copy(&self, src: DynSpan, dst: DynSpan) -> Result<()> {
         let bytes = if src.overlaps(dst) { 0 } else { src.bytes.len() };
-        let (grid, cache) =
-            (if bytes == 0 { 0 } else { self.tuning.programs(bytes) }, self.tuning.store(bytes));
-        with_word!(
-            src.element,
-            copy_words::launch(&self.stream, grid, src.typed::<W>(), dst.typed::<W>(), cache)
-        )
+        // An empty grid runs nothing, but a bundle still gets the kernel.
+        let grid = if bytes == 0 { 0 } else { self.tuning.programs(bytes) };
+        let cache = self.tuning.store(bytes);
+        with_word!(src.dtype, copy_words::launch(&self.stream, grid, src.typed(), dst.typed(), cache))
     }
 
+    /// An `all_gather` or an `all_to_all`, whose blocks have `count` elements. The block for member `i` starts at element
+    /// `i * src_stride` of `src`.
     #[inline]
     #[track_caller]
-    pub(super) fn all_gather(&self, src: Data, dst: Data, in_place: bool) -> Result<()> {
-        let (call, len) = (Call::new(Kind::AllGather, src.element, src.len()), words(src, src.len()));
-        let route = Route { send_len: len, receive_start: len, receive_len: len, ..Route::UNUSED };
-        let is_direct = self.goes_directly("all_gather", src, src.len(), self.size - 1);
-        self.launch_regular([src, dst], src.len(), call.flagged(IS_DIRECT, is_direct), route, !in_place)
-    }
-
-    #[inline]
-    #[track_caller]
-    pub(super) fn all_to_all(&self, src: Data, dst: Data, count: usize, in_place: bool) -> Result<()> {
-        let call = Call::new(Kind::AllToAll, src.element, count).flagged(IS_IN_PLACE, in_place);
-        let len = words(src, count);
+    pub(super) fn exchange_blocks(
+        &self,
+        [src, dst]: [DynSpan; 2],
+        count: usize,
+        src_stride: usize,
+        call: CallWord,
+        in_place: bool,
+    ) -> Result<()> {
+        let (send_start, len) = (words(src, src_stride), words(src, count));
         let route =
-            Route { send_start: len, send_len: len, receive_start: len, receive_len: len, ..Route::UNUSED };
-        let is_direct = !in_place && self.goes_directly("all_to_all", src, count, self.size - 1);
-        self.launch_regular([src, dst], count, call.flagged(IS_DIRECT, is_direct), route, !in_place)
+            Route { send_start, send_len: len, receive_start: len, receive_len: len, ..Route::UNUSED };
+        self.launch_regular([src, dst], count, call, route, !in_place)
     }
 
     /// `blocks` has, for each member, the elements that go to it and those that come from it.
     #[track_caller]
     pub(super) fn all_to_all_v(
         &self,
-        src: Data,
-        dst: Data,
+        [src, dst]: [DynSpan; 2],
         blocks: impl Iterator<Item = [Range<usize>; 2]> + Clone,
         in_place: bool,
     ) -> Result<()> {
         let sends = blocks.clone().map(|[send, _]| send.len());
         let (sent, to_self) = (sends.clone().sum::<usize>(), sends.clone().nth(self.index).unwrap_or(0));
         let longest = src.bytes_of(blocks.clone().flatten().map(|block| block.len()).max().unwrap_or(0));
-        let is_direct = !in_place && self.goes_directly("all_to_all_v", src, sent - to_self, 1);
-        let call = |count| varied_call(src, count, in_place);
+        let is_direct = !in_place && self.sends_directly("all_to_all_v", src, sent - to_self, 1);
+        let call = |count| block_call(src.dtype, count, in_place);
         let mut routes = blocks.enumerate().map(|(member, [send, receive])| Route {
             member,
             send_start: words(src, send.start),
             send_len: words(src, send.len()),
             receive_start: words(src, receive.start),
             receive_len: words(src, receive.len()),
-            posted: call(send.len()).flagged(IS_DIRECT, is_direct).0,
-            awaited: call(receive.len()).with(IS_RECEIVING).0,
+            posted: call(send.len()).direct_if(is_direct).0,
+            awaited: call(receive.len()).0 | IS_RECEIVING,
         });
         for _ in (0..self.size).step_by(4) {
             let [first, second, third, fourth] = [(); 4].map(|()| routes.next().unwrap_or(Route::UNUSED));
             set_routes::launch(&self.stream, 1, self, first, second, third, fourth)?;
         }
-        self.include(src.element, &[Mover::Exchange(Pattern::Table)])?;
+        self.bundle_copies(src.dtype, &[CopyKernel::Exchange(Pattern::Table)])?;
         self.calls.count(Peers::All, call(sent.min(MAX_COUNT)).0);
-        let job = Job { pattern: Pattern::Table, route: Route::UNUSED, copies_own: !in_place, longest };
-        self.launch_exchange(src, dst, job)
+        self.launch_exchange([src, dst], longest, Pattern::Table, Route::UNUSED, !in_place)
     }
 
-    /// From the member at the place `root`. `rank` names it in errors.
+    /// Broadcasts from the member at index `root`, whose rank is `root_rank`.
     #[track_caller]
-    pub(super) fn broadcast(&self, src: Data, dst: Data, root: usize, rank: Rank) -> Result<()> {
-        let (count, route) = (dst.len(), Route { member: root, ..Route::UNUSED });
-        let (call, len) = (Call::new(Kind::Broadcast, dst.element, count).rooted(rank), words(dst, count));
-        if root != self.index {
-            return self.launch_regular([src, dst], count, call, Route { receive_len: len, ..route }, false);
-        }
-        let call = call.flagged(IS_DIRECT, self.goes_directly("broadcast", src, count, self.size - 1));
-        self.launch_regular([src, dst], count, call, Route { send_len: len, ..route }, !src.overlaps(dst))
+    pub(super) fn broadcast(&self, src: DynSpan, dst: DynSpan, root: usize, root_rank: Rank) -> Result<()> {
+        let (count, is_root) = (dst.len(), root == self.index);
+        let is_direct = is_root && self.sends_directly("broadcast", src, count, self.size - 1);
+        let call = CallWord::new(Kind::Broadcast, dst.dtype, count).with_root(root_rank);
+        let (send_len, receive_len) = if is_root { (words(dst, count), 0) } else { (0, words(dst, count)) };
+        let route = Route { member: root, send_len, receive_len, ..Route::UNUSED };
+        let copies_own = is_root && !src.overlaps(dst);
+        self.launch_regular([src, dst], count, call.direct_if(is_direct), route, copies_own)
     }
 
-    /// Sends, receives, or both. Neither member is this one.
+    /// Launches the transfers with one or two other members on `stream`. If there are two, the first one sends and the
+    /// second receives.
     #[track_caller]
-    pub(super) fn transfer(&self, stream: &Stream, operation: &str, out: Half, back: Half) -> Result<()> {
-        let (Some((src, _)), Some((dst, _))) = (out.or(back), back.or(out)) else { return Ok(()) };
-        self.include(src.element, &[Mover::Transfer])?;
-        let is_swap = out.map(|half| half.1) == back.map(|half| half.1);
-        let call = |data: Data| {
-            Call::new(if is_swap { Kind::Swap } else { Kind::Transfer }, data.element, data.len())
+    pub(super) fn transfer(
+        &self,
+        stream: &Stream,
+        operation: &str,
+        first: PeerTransfer,
+        second: Option<PeerTransfer>,
+    ) -> Result<()> {
+        let (src, dst) = (first.src, second.unwrap_or(first).dst);
+        self.bundle_copies(src.dtype, &[CopyKernel::Transfer])?;
+        let tuning = self.tuning.for_transfers();
+        let plan = |peer: PeerTransfer| {
+            let ([posted, awaited], [sent, received]) = (peer.calls(), peer.counts());
+            let is_direct = peer.sends && self.sends_directly(operation, src, sent, 1);
+            let (member, posted, awaited) = (peer.member, posted.direct_if(is_direct).0, awaited.0);
+            self.calls.count(Peers::One(member), posted);
+            let (send_len, receive_len) = (words(src, sent), words(dst, received));
+            let bytes = src.bytes_of(sent + received);
+            let is_long =
+                peer.sends != peer.receives && (!self.is_small(bytes, 1) || bytes > tuning.capacity);
+            (Route { member, send_len, receive_len, posted, awaited, ..Route::UNUSED }, is_long)
         };
-        let out = out.map_or(Route::UNUSED, |(_, member)| {
-            let posted = call(src).flagged(IS_DIRECT, self.goes_directly(operation, src, src.len(), 1)).0;
-            Route { member, send_len: words(src, src.len()), posted, awaited: call(src).0, ..Route::UNUSED }
-        });
-        let back = back.map_or(Route::UNUSED, |(_, member)| {
-            let (call, receive_len) = (call(dst).with(IS_RECEIVING).0, words(dst, dst.len()));
-            Route { member, receive_len, posted: call, awaited: call, ..Route::UNUSED }
-        });
-        let both = Route { receive_len: back.receive_len, awaited: back.awaited, ..out };
-        let [first, second] = if is_swap { [both, Route::UNUSED] } else { [out, back] };
-        for route in [first, second].iter().filter(|route| route.member != NOBODY) {
-            self.calls.count(Peers::One(route.member), route.posted);
-        }
-
-        let (tuning, [sent, received]) =
-            (self.tuning.for_transfers(), [src, dst].map(|data| data.bytes.len()));
-        let is_long = |bytes| !self.is_small(bytes, 1) || bytes > tuning.capacity;
-        let [is_first_long, is_second_long] = [sent, received].map(|bytes| !is_swap && is_long(bytes));
-        let programs = tuning.programs(sent.max(received));
-        // A program that waits for one half must not keep a later one from serving the other.
-        let is_cooperative = programs > 1 && first.member != NOBODY && second.member != NOBODY;
+        let programs = tuning.programs(src.bytes.len().max(dst.bytes.len()));
+        // With two peers, a program that waits for one must not keep a later program from serving the other.
+        let is_cooperative = programs > 1 && second.is_some();
         let grid = if is_cooperative { Grid::cooperative(programs) } else { Grid::from(programs) };
-        let (offset, cache) = (words(src, src.offset().unwrap_or(0)), tuning.store(received));
-        with_word!(src.element, {
-            let (src, dst) = (src.typed::<W>(), dst.typed::<W>());
+        let (first, is_first_long) = plan(first);
+        let (second, is_second_long) = second.map_or((Route::UNUSED, false), plan);
+        let (offset, cache) = (words(src, src.offset().unwrap_or(0)), tuning.store(dst.bytes.len()));
+        with_word!(
+            src.dtype,
             transfer::launch(
                 stream,
                 grid,
@@ -175,80 +199,97 @@ impl Local {
                 tuning.grain,
                 &self.heap,
                 offset,
-                src,
-                dst,
+                src.typed(),
+                dst.typed(),
                 first,
                 is_first_long,
                 second,
                 is_second_long,
                 cache,
             )
-        })
+        )
     }
 
-    /// Whether peers are to read `src` where it is, if each of them takes `count` elements.
+    /// Whether each of `peers` is to read its `count` elements directly from `src`.
     #[inline]
-    fn goes_directly(&self, operation: &str, src: Data, count: usize, peers: usize) -> bool {
-        let is_direct = src.offset().is_some() && self.may_go_directly(src.bytes_of(count), peers);
-        self.log_choice(operation, src.bytes_of(count), is_direct);
-        is_direct
+    pub(super) fn sends_directly(&self, operation: &str, src: DynSpan, count: usize, peers: usize) -> bool {
+        self.chooses_direct(operation, src.offset().is_some(), src.bytes_of(count), peers)
     }
 
+    /// Launches an exchange by [`Pattern::Regular`], of blocks of `count` elements.
     #[inline]
     #[track_caller]
     fn launch_regular(
         &self,
-        [src, dst]: [Data; 2],
+        [src, dst]: [DynSpan; 2],
         count: usize,
-        posted: Call,
+        call: CallWord,
         route: Route,
         copies_own: bool,
     ) -> Result<()> {
-        let (route, longest) =
-            (Route { posted: posted.0, awaited: posted.0 & !IS_DIRECT, ..route }, src.bytes_of(count));
+        let route = Route { posted: call.0, awaited: call.0 & !IS_DIRECT, ..route };
         self.calls.count(Peers::All, route.awaited);
-        self.include(src.element, &[Mover::Short, Mover::Exchange(Pattern::Regular)])?;
-        if longest <= SHORT_BYTES && self.is_small(longest, self.size - 1) {
-            return with_word!(src.element, {
-                exchange_short::launch(
-                    &self.stream,
-                    1,
-                    self,
-                    src.typed::<W>(),
-                    dst.typed::<W>(),
-                    route,
-                    copies_own,
-                )
-            });
+        self.bundle_copies(src.dtype, &[CopyKernel::ShortExchange, CopyKernel::Exchange(Pattern::Regular)])?;
+        let (stream, bytes) = (&self.stream, src.bytes_of(count));
+        if bytes > SHORT_BYTES || !self.is_small(bytes, self.size - 1) {
+            return self.launch_exchange([src, dst], bytes, Pattern::Regular, route, copies_own);
         }
-        self.launch_exchange(src, dst, Job { pattern: Pattern::Regular, route, copies_own, longest })
+        with_word!(
+            src.dtype,
+            exchange_short::launch(stream, 1, self, src.typed(), dst.typed(), route, copies_own)
+        )
     }
 
+    /// `longest` is the size in bytes of the longest block.
     #[track_caller]
-    fn launch_exchange(&self, src: Data, dst: Data, job: Job) -> Result<()> {
-        let Job { pattern, route, copies_own, longest } = job;
+    fn launch_exchange(
+        &self,
+        [src, dst]: [DynSpan; 2],
+        longest: usize,
+        pattern: Pattern,
+        route: Route,
+        copies_own: bool,
+    ) -> Result<()> {
         let (grid, cache) = (self.tuning.programs(longest), self.tuning.store(dst.bytes.len()));
         let offset = words(src, src.offset().unwrap_or(0));
-        with_word!(src.element, {
-            let (src, dst) = (src.typed::<W>(), dst.typed::<W>());
+        with_word!(
+            src.dtype,
             exchange::launch(
                 &self.stream,
                 grid,
                 self,
                 &self.heap,
                 offset,
-                src,
-                dst,
+                src.typed(),
+                dst.typed(),
                 route,
                 copies_own,
                 pattern,
                 cache,
             )
+        )
+    }
+
+    /// Includes in a bundle `kernels` for every size of data, and the kernels that the same call would launch on a group
+    /// that spans hosts.
+    #[inline]
+    pub(super) fn bundle_copies(&self, dtype: DType, kernels: &[CopyKernel]) -> Result<()> {
+        use CopyKernel::{Exchange, ShortExchange, WithinRank};
+        self.stream.include_kernels(|bundle| {
+            let mut kernels = kernels.to_vec();
+            if network::IS_AVAILABLE {
+                bundle.extend([agree::kernel()?, set_routes::kernel()?]);
+                kernels.extend([
+                    ShortExchange,
+                    Exchange(Pattern::Regular),
+                    Exchange(Pattern::Table),
+                    WithinRank,
+                ]);
+            }
+            for (kernel, store) in itertools::iproduct!(kernels, self.tuning.stores()) {
+                bundle.push(kernel.instantiate(dtype, store)?);
+            }
+            Ok(())
         })
     }
-}
-
-/// The sender's side of one block of an `all_to_all_v`.
-pub(super) fn varied_call(data: Data, count: usize, in_place: bool) -> Call {
-    Call::new(Kind::AllToAllV, data.element, count).flagged(IS_IN_PLACE, in_place && count > 0)
 }

@@ -1,376 +1,216 @@
-//! Reductions among the members of one host: choose a kernel and launch it.
+//! Chooses and launches the kernel of a reduction among the members of one host.
 
 use std::marker::PhantomData;
 
-use iris::compiler::ir::Scalar;
 use iris::deadlock::Peers;
-use iris::kernel::Kernel;
+use iris::kernel::{Kernel, Queue};
 use iris::log::line;
-use iris::network::IS_AVAILABLE;
 use iris::prelude::*;
-use iris::{Result, bundle};
+use iris::{AsSpan, Result, network};
 
-use super::call::{Call, IS_DIRECT, Kind};
-use super::catalog::Mover;
-use super::local::{Local, way};
-use super::loops::Recipe;
-use super::multi_host::{flag_outliers, fold, widen};
+use super::Algorithm::{self, Atomic, OneShot, Ring, TwoShot};
+use super::call::{CallWord, Kind};
+use super::local::{LocalGroup, protocol_name};
+use super::local_exchange::CopyKernel;
+use super::loops::ReduceConfig;
+use super::multi_host::kernels::TotalKernels;
 use super::reduce_kernels::{Delivery, Shares, all_reduce_two_shot, reduce_direct, reduce_one_shot};
 use super::ring_kernels::{all_reduce_atomic, all_reduce_ring};
-use super::span::Data;
-use super::total::Method;
-use super::{Accumulator, Algorithm, Protocol, ReduceOp, Reducible};
+use super::span::DynSpan;
+use super::total::Accumulation;
+use super::{Protocol, ReduceOp, Reducible};
+use KernelChoice::{Direct, Staged};
 
-/// One reduction, with its buffers checked.
+/// The arguments of one reduction, with their element type erased.
 #[derive(Clone, Copy)]
 pub(super) struct Reduction<'a> {
-    pub src: Data<'a>,
-    pub dst: Data<'a>,
-    /// Kernels within a host take only its operation, and are right for any values.
-    pub method: Method,
-    pub kernels: &'static dyn Reducer,
-}
-
-/// The kernels for one type. They are all of a reduction that rustc compiles again for each.
-pub(super) trait Reducer: Sync {
-    #[track_caller]
-    fn launch(&self, local: &Local, launch: &Launch<'_>) -> Result<()>;
-
-    fn kernel(&self, choice: Choice, recipe: Recipe) -> Result<&'static Kernel>;
-
-    /// Those for groups that span hosts, which only a build that has them compiles.
-    fn across(&self) -> Option<&'static dyn Folder>;
-}
-
-/// The kernels for one type that work on running totals.
-pub(super) trait Folder: Sync {
-    fn element(&self) -> Scalar;
-
-    /// The same for the type of its running totals.
-    fn accumulator(&self) -> &'static dyn Reducer;
-
-    #[track_caller]
-    fn widen(&self, local: &Local, src: Data, totals: Data, method: Method) -> Result<()>;
-
-    /// Sets some of `flags` if the sum of `members` values like those of `src` could overflow, and clears the rest.
-    #[track_caller]
-    fn flag_large_values(&self, local: &Local, src: Data, flags: Data, members: usize) -> Result<()>;
-
-    /// The second of `parts` has one or more blocks of the first one's length.
-    #[track_caller]
-    fn fold(
-        &self,
-        local: &Local,
-        parts: [Data; 2],
-        results: Data,
-        members: usize,
-        method: Method,
-    ) -> Result<()>;
-
-    fn include(&self, method: Method) -> Result<()>;
-}
-
-/// The kernels that any call may choose.
-pub(super) struct Usual<T>(pub PhantomData<fn() -> T>);
-
-/// Those too that only run if they are asked for.
-pub(super) struct All<T>(pub PhantomData<fn() -> T>);
-
-pub(super) struct Launch<'a> {
-    kernel: Choice,
-    grid: usize,
-    call: u64,
-    src: Data<'a>,
-    dst: Data<'a>,
-    shares: Shares,
-    recipe: Recipe,
-}
-
-#[derive(Clone, Copy)]
-pub(super) enum Choice {
-    Direct(Delivery),
-    Staged(Algorithm),
-}
-
-impl<T: Reducible> Reducer for Usual<T> {
-    fn across(&self) -> Option<&'static dyn Folder> {
-        if const { IS_AVAILABLE } { Some(&Self(PhantomData)) } else { None }
-    }
-
-    fn kernel(&self, choice: Choice, recipe: Recipe) -> Result<&'static Kernel> {
-        match choice {
-            Choice::Direct(delivery) => reduce_direct::kernel::<T>(delivery, recipe),
-            Choice::Staged(Algorithm::TwoShot) => all_reduce_two_shot::kernel::<T>(recipe),
-            Choice::Staged(_) => reduce_one_shot::kernel::<T>(recipe),
-        }
-    }
-
-    fn launch(&self, local: &Local, launch: &Launch<'_>) -> Result<()> {
-        let Launch { grid, call, shares, recipe, .. } = *launch;
-        let (stream, src, dst) = (&local.stream, launch.src.typed::<T>(), launch.dst.typed::<T>());
-        match launch.kernel {
-            Choice::Direct(delivery) => reduce_direct::launch::<T>(
-                stream,
-                grid,
-                local,
-                call,
-                &local.heap,
-                launch.src.offset().unwrap_or(0),
-                launch.dst.offset().unwrap_or(0),
-                src,
-                dst,
-                shares,
-                delivery,
-                recipe,
-            ),
-            Choice::Staged(Algorithm::TwoShot) => {
-                all_reduce_two_shot::launch::<T>(stream, grid, local, call, src, dst, recipe)
-            }
-            Choice::Staged(_) => {
-                reduce_one_shot::launch::<T>(stream, grid, local, call, src, dst, shares, recipe)
-            }
-        }
-    }
-}
-
-impl<T: Reducible> Reducer for All<T> {
-    fn across(&self) -> Option<&'static dyn Folder> {
-        Usual::<T>(PhantomData).across()
-    }
-
-    fn kernel(&self, choice: Choice, recipe: Recipe) -> Result<&'static Kernel> {
-        match choice {
-            Choice::Staged(Algorithm::Ring) => all_reduce_ring::kernel::<T>(recipe.op),
-            Choice::Staged(Algorithm::Atomic) => all_reduce_atomic::kernel::<T>(recipe.op),
-            _ => Usual::<T>(PhantomData).kernel(choice, recipe),
-        }
-    }
-
-    fn launch(&self, local: &Local, launch: &Launch<'_>) -> Result<()> {
-        let Launch { grid, call, recipe: Recipe { op, .. }, .. } = *launch;
-        let (stream, src, dst) = (&local.stream, launch.src.typed::<T>(), launch.dst.typed::<T>());
-        match launch.kernel {
-            Choice::Staged(Algorithm::Ring) => {
-                all_reduce_ring::launch::<T>(stream, grid, local, call, src, dst, op)
-            }
-            Choice::Staged(Algorithm::Atomic) => {
-                all_reduce_atomic::launch::<T>(stream, grid, local, call, src, dst, op)
-            }
-            _ => Usual::<T>(PhantomData).launch(local, launch),
-        }
-    }
-}
-
-impl<T: Reducible> Folder for Usual<T> {
-    fn element(&self) -> Scalar {
-        T::SCALAR
-    }
-
-    fn accumulator(&self) -> &'static dyn Reducer {
-        &Usual::<T::Accumulator>(PhantomData)
-    }
-
-    fn widen(&self, local: &Local, src: Data, totals: Data, method: Method) -> Result<()> {
-        let grid = local.tuning.programs(totals.bytes.len());
-        widen::launch::<T>(&local.stream, grid, src.typed::<T>(), totals.typed::<T::Accumulator>(), method)
-    }
-
-    fn flag_large_values(&self, local: &Local, src: Data, flags: Data, members: usize) -> Result<()> {
-        // Half of the range, which leaves room for rounding.
-        let limit = <T::Accumulator>::GREATEST_FINITE.cast::<f64>() / (2 * members) as f64;
-        let [least, greatest] = [-limit, limit].map(f64::cast::<T::Accumulator>);
-        let grid = local.tuning.programs(src.bytes.len()).min(flags.len());
-        flag_outliers::launch::<T>(
-            &local.stream,
-            grid,
-            src.typed::<T>(),
-            least,
-            greatest,
-            flags.typed::<u32>(),
-        )
-    }
-
-    fn fold(
-        &self,
-        local: &Local,
-        parts: [Data; 2],
-        results: Data,
-        members: usize,
-        method: Method,
-    ) -> Result<()> {
-        let (grid, [first, others]) =
-            (local.tuning.programs(parts[1].bytes.len()), parts.map(Data::typed::<T::Accumulator>));
-        fold::launch::<T>(&local.stream, grid, first, others, results.typed::<T>(), members, method)
-    }
-
-    fn include(&self, method: Method) -> Result<()> {
-        let mut kernels = vec![fold::kernel::<T::Accumulator>(method.running())];
-        for method in [method, method.unscaled()] {
-            kernels.extend([widen::kernel::<T>(method), fold::kernel::<T>(method)]);
-        }
-        kernels.extend(method.has_scaled_sum.then(flag_outliers::kernel::<T>));
-        kernels.into_iter().try_for_each(|kernel| bundle::include(kernel?))
-    }
+    pub src: DynSpan<'a>,
+    pub dst: DynSpan<'a>,
+    /// The kernels within a host use only `method.op`, because they always keep the scaled sum if the type needs one.
+    pub method: Accumulation,
+    pub kernels: &'static dyn ReduceKernels,
 }
 
 impl<'a> Reduction<'a> {
     #[inline]
-    pub fn new(src: Data<'a>, dst: Data<'a>, op: ReduceOp, kernels: &'static dyn Reducer) -> Self {
-        Self { src, dst, method: Method::new(op, src.element), kernels }
-    }
-
-    /// For a group that spans hosts.
-    pub fn folder(&self) -> &'static dyn Folder {
-        self.kernels.across().expect("only a build with a network has such groups")
-    }
-
-    /// The same reduction of running totals, which it does not finish.
-    pub fn of_totals(&self) -> Self {
-        Self { method: self.method.running(), kernels: self.folder().accumulator(), ..*self }
+    pub fn new(
+        src: DynSpan<'a>,
+        dst: DynSpan<'a>,
+        op: ReduceOp,
+        kernels: &'static dyn ReduceKernels,
+    ) -> Self {
+        Self { src, dst, method: Accumulation::new(op, src.dtype), kernels }
     }
 
     #[inline]
-    pub fn call(&self, kind: Kind, count: usize) -> Call {
-        Call::new(kind, self.element(), count).reducing(self.method.op)
+    pub fn of<T: Reducible>(src: &'a impl AsSpan<T>, dst: &'a impl AsSpan<T>, op: ReduceOp) -> Result<Self> {
+        Ok(Self::new(DynSpan::of(src)?, DynSpan::of(dst)?, op, KernelsFor::<T>::ERASED))
     }
 
     #[inline]
-    pub fn element(&self) -> Scalar {
-        self.src.element
+    pub fn call(&self, kind: Kind, count: usize) -> CallWord {
+        CallWord::new(kind, self.src.dtype, count).with_op(self.method.op)
     }
 }
 
-impl Local {
-    /// It does not depend on where the buffers are, so all members choose alike.
-    #[inline]
-    pub(super) fn algorithm_for(&self, bytes: usize) -> Algorithm {
-        if self.is_small(bytes, self.size - 1) { Algorithm::OneShot } else { Algorithm::TwoShot }
-    }
+/// Which kernel a reduction runs, for each [`Protocol`].
+#[derive(Clone, Copy)]
+pub(super) enum KernelChoice {
+    Direct(Delivery),
+    Staged(Algorithm),
+}
 
-    #[inline]
+/// What a launch needs besides its [`Reduction`].
+pub(super) struct ReduceLaunch {
+    kernel: KernelChoice,
+    grid: usize,
+    call: u64,
+    shares: Shares,
+    config: ReduceConfig,
+}
+
+/// The reduction kernels for one element type. Only this part of a reduction is compiled again for each type.
+pub(super) trait ReduceKernels: Sync {
+    fn instantiate(&self, kernel: KernelChoice, config: ReduceConfig) -> Result<&'static Kernel>;
+
     #[track_caller]
-    pub(super) fn all_reduce(&self, job: &Reduction<'_>, algorithm: Algorithm) -> Result<()> {
-        let (count, bytes) = (job.src.len(), job.src.bytes.len());
-        let is_direct = algorithm == Algorithm::TwoShot
-            && self.protocol != Some(Protocol::Staged)
-            && job.src.offset().and(job.dst.offset()).is_some();
-        line!(DEBUG, self, Collective, "all_reduce of {bytes} bytes: {algorithm:?}, {}", way(is_direct));
-        if bundle::is_recording() {
-            self.include_for_every_size(job, Delivery::ToAll, algorithm)?;
+    fn launch(&self, local: &LocalGroup, job: &Reduction, launch: &ReduceLaunch) -> Result<()>;
+
+    /// The further kernels of a group that spans hosts. A build with no network does not compile them.
+    fn for_totals(&self) -> Option<&'static dyn TotalKernels>;
+}
+
+/// The kernels for `T`. The ring and atomic algorithms are never chosen automatically, so rustc compiles them only if
+/// `ALL_ALGORITHMS` is set.
+pub(super) struct KernelsFor<T, const ALL_ALGORITHMS: bool = false>(PhantomData<fn() -> T>);
+
+impl<T: Reducible, const ALL_ALGORITHMS: bool> KernelsFor<T, ALL_ALGORITHMS> {
+    pub const ERASED: &dyn ReduceKernels = &Self(PhantomData);
+}
+
+impl<T: Reducible, const ALL_ALGORITHMS: bool> ReduceKernels for KernelsFor<T, ALL_ALGORITHMS> {
+    fn instantiate(&self, kernel: KernelChoice, config: ReduceConfig) -> Result<&'static Kernel> {
+        match kernel {
+            Direct(delivery) => reduce_direct::kernel::<T>(delivery, config),
+            Staged(Ring) if const { ALL_ALGORITHMS } => all_reduce_ring::kernel::<T>(config.op),
+            Staged(Atomic) if const { ALL_ALGORITHMS } => all_reduce_atomic::kernel::<T>(config.op),
+            Staged(TwoShot) => all_reduce_two_shot::kernel::<T>(config),
+            Staged(_) => reduce_one_shot::kernel::<T>(config),
         }
-        let kernel = match algorithm {
-            _ if is_direct => Choice::Direct(Delivery::ToAll),
-            // Between two members, two shots through the workspace would move as much as one does.
-            Algorithm::TwoShot if self.size == 2 => Choice::Staged(Algorithm::OneShot),
-            _ => Choice::Staged(algorithm),
-        };
-        self.launch_reduction(
-            job,
-            job.call(Kind::AllReduce, count).by(algorithm),
-            kernel,
-            Shares::whole(count),
-        )
+    }
+
+    fn launch(&self, local: &LocalGroup, job: &Reduction, launch: &ReduceLaunch) -> Result<()> {
+        let ReduceLaunch { kernel, grid, call, shares, config } = *launch;
+        let (stream, heap, src, dst) =
+            (&local.stream, &local.heap, job.src.typed::<T>(), job.dst.typed::<T>());
+        match kernel {
+            Direct(delivery) => {
+                let [src_offset, dst_offset] = [job.src, job.dst].map(|span| span.offset().unwrap_or(0));
+                reduce_direct::launch::<T>(
+                    stream, grid, local, call, heap, src_offset, dst_offset, src, dst, shares, delivery,
+                    config,
+                )
+            }
+            Staged(Ring) if const { ALL_ALGORITHMS } => {
+                all_reduce_ring::launch::<T>(stream, grid, local, call, src, dst, config.op)
+            }
+            Staged(Atomic) if const { ALL_ALGORITHMS } => {
+                all_reduce_atomic::launch::<T>(stream, grid, local, call, src, dst, config.op)
+            }
+            Staged(TwoShot) => all_reduce_two_shot::launch::<T>(stream, grid, local, call, src, dst, config),
+            Staged(_) => reduce_one_shot::launch::<T>(stream, grid, local, call, src, dst, shares, config),
+        }
+    }
+
+    fn for_totals(&self) -> Option<&'static dyn TotalKernels> {
+        if const { network::IS_AVAILABLE } { Some(&KernelsFor::<T>(PhantomData)) } else { None }
+    }
+}
+
+impl LocalGroup {
+    #[inline]
+    #[track_caller]
+    pub(super) fn all_reduce(&self, job: &Reduction, call: CallWord, algorithm: Algorithm) -> Result<()> {
+        let is_symmetric = job.src.offset().and(job.dst.offset()).is_some();
+        let is_direct = algorithm == TwoShot && self.protocol != Some(Protocol::Staged) && is_symmetric;
+        let (bytes, protocol) = (job.src.bytes.len(), protocol_name(is_direct));
+        line!(DEBUG, self.stream, Collective, "all_reduce of {bytes} bytes: {algorithm:?}, {protocol}");
+        self.launch_reduction(job, call, Shares::whole(job.src.len()), Delivery::ToAll, algorithm, is_direct)
     }
 
     #[inline]
     #[track_caller]
-    pub(super) fn reduce_scatter(&self, job: &Reduction<'_>) -> Result<()> {
-        let (count, is_symmetric) = (job.dst.len(), job.src.offset().is_some());
-        let kernel = self.choose("reduce_scatter", job, count, is_symmetric, Delivery::Scattered)?;
+    pub(super) fn reduce_scatter(&self, job: &Reduction, call: CallWord) -> Result<()> {
+        let count = job.dst.len();
+        let is_direct = self.sends_directly("reduce_scatter", job.src, count, self.size - 1);
         let shares = Shares { stride: count, ..Shares::whole(count) };
-        self.launch_reduction(job, job.call(Kind::ReduceScatter, count), kernel, shares)
+        self.launch_reduction(job, call, shares, Delivery::Scattered, OneShot, is_direct)
     }
 
-    /// Only the `dst` of the member at the place `root` is used. `rank` names it in errors.
+    /// Reduces into the `dst` of the member at index `root`, whose rank is `root_rank`.
     #[track_caller]
-    pub(super) fn reduce(&self, job: &Reduction<'_>, root: usize, rank: Rank) -> Result<()> {
+    pub(super) fn reduce(&self, job: &Reduction, root: usize, root_rank: Rank) -> Result<()> {
         let is_symmetric = job.src.offset().is_some() && (root != self.index || job.dst.offset().is_some());
-        let count = job.src.len();
-        let kernel = self.choose("reduce", job, count, is_symmetric, Delivery::ToRoot)?;
-        let shares = Shares { root, ..Shares::whole(count) };
-        self.launch_reduction(job, job.call(Kind::Reduce, count).rooted(rank), kernel, shares)
+        let is_direct = self.chooses_direct("reduce", is_symmetric, job.src.bytes.len(), self.size - 1);
+        let call = job.call(Kind::Reduce, job.src.len()).with_root(root_rank);
+        let shares = Shares { root, ..Shares::whole(job.src.len()) };
+        self.launch_reduction(job, call, shares, Delivery::ToRoot, OneShot, is_direct)
     }
 
-    #[inline]
-    fn choose(
-        &self,
-        name: &str,
-        job: &Reduction<'_>,
-        count: usize,
-        is_symmetric: bool,
-        delivery: Delivery,
-    ) -> Result<Choice> {
-        let bytes = job.src.bytes_of(count);
-        let is_direct = is_symmetric && self.may_go_directly(bytes, self.size - 1);
-        self.log_choice(name, bytes, is_direct);
-        if bundle::is_recording() {
-            self.include_for_every_size(job, delivery, Algorithm::OneShot)?;
-        }
-        Ok(if is_direct { Choice::Direct(delivery) } else { Choice::Staged(Algorithm::OneShot) })
-    }
-
-    /// Adds to the bundle what this call could launch with other counts, buffers and members.
-    #[cold]
-    pub(super) fn include_for_every_size(
-        &self,
-        job: &Reduction<'_>,
-        delivery: Delivery,
-        algorithm: Algorithm,
-    ) -> Result<()> {
-        self.include_reductions(job, delivery, algorithm)?;
-        if job.kernels.across().is_some() {
-            job.folder().include(job.method)?;
-            self.include_reductions(&job.of_totals(), Delivery::ToRoot, Algorithm::OneShot)?;
-            if job.method.has_scaled_sum {
-                self.include_for_every_size(
-                    &Reduction::of_flags(job.src),
-                    Delivery::ToRoot,
-                    Algorithm::OneShot,
-                )?;
-            }
-        }
-        self.include(job.element(), &[Mover::Copy])
-    }
-
-    fn include_reductions(
-        &self,
-        job: &Reduction<'_>,
-        delivery: Delivery,
-        algorithm: Algorithm,
-    ) -> Result<()> {
-        for (store, is_pair) in
-            self.tuning.stores().into_iter().flat_map(|store| [(store, false), (store, true)])
-        {
-            let two_shot =
-                if delivery == Delivery::ToAll && !is_pair { Algorithm::TwoShot } else { algorithm };
-            let staged = [Algorithm::OneShot, two_shot, algorithm].map(Choice::Staged);
-            for choice in staged.into_iter().chain([Choice::Direct(delivery)]) {
-                bundle::include(job.kernels.kernel(choice, Recipe { op: job.method.op, is_pair, store })?)?;
-            }
-        }
-        Ok(())
-    }
-
+    /// Launches the direct kernel for `delivery`, or else the staged kernel of `algorithm`.
     #[inline]
     #[track_caller]
     fn launch_reduction(
         &self,
-        job: &Reduction<'_>,
-        call: Call,
-        kernel: Choice,
+        job: &Reduction,
+        call: CallWord,
         shares: Shares,
+        delivery: Delivery,
+        algorithm: Algorithm,
+        is_direct: bool,
     ) -> Result<()> {
-        let Reduction { src, dst, method: Method { op, .. }, kernels } = *job;
-        if self.size == 1 {
-            return self.copy(src, dst);
-        }
+        self.stream.include_kernels(|bundle| self.bundle_reduction(bundle, job, delivery, algorithm))?;
+        let kernel = match algorithm {
+            _ if self.size == 1 => return self.copy(job.src, job.dst),
+            _ if is_direct => Direct(delivery),
+            // Between two members, two shots through the workspace move as much data as one shot.
+            TwoShot if self.size == 2 => Staged(OneShot),
+            _ => Staged(algorithm),
+        };
         self.calls.count(Peers::All, call.0);
-        let (bytes, call) =
-            (src.bytes_of(shares.count), call.flagged(IS_DIRECT, matches!(kernel, Choice::Direct(_))).0);
-        let recipe = Recipe { op, is_pair: self.size == 2, store: self.tuning.store(bytes) };
-        kernels.launch(
-            self,
-            &Launch { kernel, grid: self.tuning.programs(bytes), call, src, dst, shares, recipe },
-        )
+        let (bytes, call) = (job.src.bytes_of(shares.count), call.direct_if(is_direct).0);
+        let config =
+            ReduceConfig { op: job.method.op, is_pair: self.size == 2, store: self.tuning.store(bytes) };
+        let grid = self.tuning.programs(bytes);
+        job.kernels.launch(self, job, &ReduceLaunch { kernel, grid, call, shares, config })
+    }
+
+    /// Adds every kernel that this call could launch with other counts, buffers, members or hosts.
+    #[cold]
+    fn bundle_reduction(
+        &self,
+        bundle: &mut Vec<&'static Kernel>,
+        job: &Reduction,
+        delivery: Delivery,
+        algorithm: Algorithm,
+    ) -> Result<()> {
+        let mut reductions = vec![(*job, delivery, algorithm)];
+        if let Some(kernels) = job.kernels.for_totals() {
+            bundle.extend(kernels.variants(job.method)?);
+            reductions.push((job.of_totals(), Delivery::ToRoot, OneShot));
+            if job.method.has_scaled_sum {
+                self.bundle_reduction(bundle, &Reduction::of_flags(job.src), Delivery::ToRoot, OneShot)?;
+            }
+        }
+        for ((job, delivery, algorithm), store, is_pair) in
+            itertools::iproduct!(reductions, self.tuning.stores(), [false, true])
+        {
+            let config = ReduceConfig { op: job.method.op, is_pair, store };
+            let for_large_data = if delivery == Delivery::ToAll && !is_pair { TwoShot } else { algorithm };
+            for kernel in [Staged(OneShot), Staged(for_large_data), Staged(algorithm), Direct(delivery)] {
+                bundle.push(job.kernels.instantiate(kernel, config)?);
+            }
+        }
+        self.bundle_copies(job.src.dtype, &[CopyKernel::WithinRank])
     }
 }

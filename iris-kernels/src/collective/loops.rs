@@ -3,23 +3,29 @@
 use iris::prelude::*;
 
 use super::channel::Channel;
-use super::total::{Method, finish, merge, total_of};
+use super::total::{Accumulation, finish, merge, total_of};
 use super::{ReduceOp, Reducible};
 
-/// The lanes of a tile. A running total fits a processor's first cache, and a few dozen programs on a GPU keep enough
-/// bytes in flight to fill its links.
+/// The lanes of a tile. With this many, a running total fits a processor's L1 cache, and a few dozen programs on a GPU
+/// keep enough bytes in flight to fill its links.
 pub(super) const BLOCK: usize = 4096;
 
 /// What a reduction's kernel is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Recipe {
+pub(crate) struct ReduceConfig {
     pub op: ReduceOp,
-    /// There are two members, so that one pass makes the result.
+    /// The group has two members, so the kernel needs no loop over the members.
     pub is_pair: bool,
     pub store: StoreCache,
 }
 
-/// `len` elements of `view`.
+impl ReduceConfig {
+    pub fn with_default_store(self) -> Self {
+        Self { store: StoreCache::Default, ..self }
+    }
+}
+
+/// The `len` elements of `view` from `start` on.
 #[iris_fn]
 #[track_caller]
 pub(super) fn window<T: Element>(view: View<T>, (start, len): (usize, usize)) -> View<T> {
@@ -55,7 +61,7 @@ pub(super) trait Views<T: Element>: Copy {
     fn of(self, member: usize) -> View<T>;
 }
 
-/// The same view for all.
+/// A single view serves as every member's.
 #[iris_fn]
 impl<T: Element> Views<T> for View<T> {
     fn of(self, _member: usize) -> View<T> {
@@ -63,45 +69,33 @@ impl<T: Element> Views<T> for View<T> {
     }
 }
 
-/// What each peer has delivered, and `own` for this member.
+/// Gives `own` for this member, and for each peer its [inbox](Channel::inbox) or its [outbox](Channel::outbox).
 #[derive(Clone, Copy)]
-pub(super) struct Inboxes<T> {
+pub(super) struct Mailboxes<T, const IS_OUTGOING: bool> {
     pub channel: Channel,
     pub own: View<T>,
 }
 
+pub(super) type Inboxes<T> = Mailboxes<T, false>;
+pub(super) type Outboxes<T> = Mailboxes<T, true>;
+
 #[iris_fn]
-impl<T: Element> Views<T> for Inboxes<T> {
+impl<T: Element, const IS_OUTGOING: bool> Views<T> for Mailboxes<T, IS_OUTGOING> {
     fn of(self, member: usize) -> View<T> {
         if member == self.channel.members.index {
             self.own
+        } else if comptime!(IS_OUTGOING) {
+            self.channel.outbox::<T>(member, self.own.len())
         } else {
             self.channel.inbox::<T>(member, self.own.len())
         }
     }
 }
 
-/// What the next round delivers to each peer, and `own` for this member.
+/// The same range of each member's `src` or `dst`, where it lies in that member's heap. Each peer has just delivered
+/// the offsets of both buffers, and `which` selects one.
 #[derive(Clone, Copy)]
-pub(super) struct Outboxes<T> {
-    pub channel: Channel,
-    pub own: View<T>,
-}
-
-#[iris_fn]
-impl<T: Element> Views<T> for Outboxes<T> {
-    fn of(self, member: usize) -> View<T> {
-        if member == self.channel.members.index {
-            self.own
-        } else {
-            self.channel.outbox::<T>(member, self.own.len())
-        }
-    }
-}
-
-/// One range of each member's own buffer. Each peer has delivered two offsets in its heap, of which this takes one.
-#[derive(Clone, Copy)]
-pub(super) struct Posted<T> {
+pub(super) struct PeerBuffers<T> {
     pub channel: Channel,
     pub heap: Symmetric<T>,
     pub which: usize,
@@ -111,7 +105,7 @@ pub(super) struct Posted<T> {
 }
 
 #[iris_fn]
-impl<T: Element> Views<T> for Posted<T> {
+impl<T: Element> Views<T> for PeerBuffers<T> {
     fn of(self, member: usize) -> View<T> {
         let members = self.channel.members;
         let offset = if member == members.index {
@@ -123,35 +117,35 @@ impl<T: Element> Views<T> for Posted<T> {
     }
 }
 
-/// Reduces the `parts` of two or more members, in their order. The result goes to all of `results`, or if not
-/// `is_for_all` to this member's.
+/// Reduces the `parts` of two or more members, in the members' order. Writes the result to this member's view of
+/// `results`, or if `is_for_all` to every member's.
 #[iris_fn]
 pub(super) fn reduce_all<T: Reducible>(
     channel: Channel,
     parts: impl Views<T>,
     results: impl Views<T>,
     #[comptime] is_for_all: bool,
-    #[comptime] recipe: Recipe,
+    #[comptime] config: ReduceConfig,
 ) {
     let (members, first, second) = (channel.members, parts.of(0), parts.of(1));
     let (own, next) = (results.of(members.index), results.of(members.after(1)));
-    let method = comptime!(Method::new(recipe.op, T::SCALAR));
+    let method = comptime!(Accumulation::new(config.op, T::SCALAR));
     for at in (0..first.len()).step_by(BLOCK) {
         let (a, b) = (load(first.tile::<BLOCK>(at)), load(second.tile::<BLOCK>(at)));
         let mut total = merge(total_of(a, method), total_of(b, method), method);
-        if !recipe.is_pair {
+        if !config.is_pair {
             for member in 2..members.size {
                 let part = load(parts.of(member).tile::<BLOCK>(at));
                 total = merge(total, total_of(part, method), method);
             }
         }
-        let result = finish(total, if recipe.is_pair { 2 } else { members.size }, method).cast::<T>();
-        store(own.tile::<BLOCK>(at).cache(recipe.store), result);
+        let result = finish(total, if config.is_pair { 2 } else { members.size }, method).cast::<T>();
+        store(own.tile::<BLOCK>(at).cache(config.store), result);
         if is_for_all {
-            store(next.tile::<BLOCK>(at).cache(recipe.store), result);
-            if !recipe.is_pair {
+            store(next.tile::<BLOCK>(at).cache(config.store), result);
+            if !config.is_pair {
                 for step in 2..members.size {
-                    store(results.of(members.after(step)).tile::<BLOCK>(at).cache(recipe.store), result);
+                    store(results.of(members.after(step)).tile::<BLOCK>(at).cache(config.store), result);
                 }
             }
         }

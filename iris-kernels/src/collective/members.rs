@@ -5,12 +5,13 @@ use iris::lang::Place;
 use iris::lang::markers::Heap;
 use iris::prelude::*;
 
-use super::call::Call;
+use super::call::CallWord;
 use super::channel::Channel;
-use super::total::{Method, finish, merge, total_of};
+use super::total::{Accumulation, finish, merge, total_of};
 use super::{ReduceOp, Reducible};
 
-/// The words that a workspace starts with, for each member: its rank, and then its route in an `all_to_all_v`.
+/// A workspace starts with a table that has a row of this many words for each member: the member's rank, and then its
+/// route in the current `all_to_all_v`.
 pub(super) const TABLE_WORDS: usize = 8;
 
 /// The ranks of a [`Group`](super::Group), inside a kernel. The host passes `&group`. A launch on another stream than
@@ -23,7 +24,7 @@ pub struct Members {
     pub(super) max_programs: usize,
     /// The bytes of data that one round carries to one peer.
     pub(super) capacity: usize,
-    /// The logarithm of the bytes that are worth a program of their own.
+    /// A grid has one program for every `1 << grain` bytes.
     pub(super) grain: u32,
 }
 
@@ -31,25 +32,25 @@ record!([] Members { workspace, size, index, max_programs, capacity, grain });
 
 #[iris_fn]
 impl Members {
-    /// How many there are.
+    /// The number of members.
     pub fn size(self) -> usize {
         self.size
     }
 
-    /// This rank's place among them.
+    /// This rank's index among the members.
     pub fn index(self) -> usize {
         self.index
     }
 
-    /// The rank of the member at this place. A place out of range faults.
+    /// The rank of the member at `index`. An index out of range faults.
     #[track_caller]
     pub fn rank(self, index: usize) -> Rank {
         assert!(index < self.size, "the group has no member at this index");
         Rank::new(self.table()[index * TABLE_WORDS] as usize)
     }
 
-    /// Waits until the program with this one's `program_id()` has come here on every member. Each then sees what those
-    /// programs, and all earlier launches on their streams, have written.
+    /// Waits until the program with the same `program_id()` has come here on every member. Each of those programs then
+    /// sees what the others, and all earlier launches on their streams, have written.
     ///
     /// All members need the same grid, of one axis and at most [`Group::max_programs`](super::Group::max_programs).
     #[track_caller]
@@ -59,7 +60,7 @@ impl Members {
             programs <= self.max_programs && y == 1 && z == 1,
             "`members.barrier()` needs a grid of one axis and at most `group.max_programs()`"
         );
-        Channel::open(self).meet(comptime!(Call::KERNEL_BARRIER.0) | programs as u64);
+        Channel::open(self).barrier(comptime!(CallWord::KERNEL_BARRIER.0) | programs as u64);
     }
 
     /// Reads `place` on every member and combines the tiles, in the order of the members, so that all get the same
@@ -70,7 +71,7 @@ impl Members {
         place: Place<Tile<T, R, C>, Heap>,
         #[comptime] op: ReduceOp,
     ) -> Tile<T::Accumulator, R, C> {
-        let method = comptime!(Method::new(op, T::SCALAR));
+        let method = comptime!(Accumulation::new(op, T::SCALAR));
         let mut total = total_of(load(place.on(self.rank(0))), method);
         for member in 1..self.size {
             total = merge(total, total_of(load(place.on(self.rank(member))), method), method);
@@ -90,16 +91,16 @@ impl Members {
         }
     }
 
-    /// What the member at this place told the others in the group's latest [`agree_and_tell`](super::Group::agree_and_tell).
+    /// The payload that `member` sent in the group's latest [`agree_with_payload`](super::Group::agree_with_payload).
     #[track_caller]
-    pub(crate) fn told_by(self, member: usize) -> View<u64> {
-        Channel::first(self).told(member)
+    pub(crate) fn payload(self, member: usize) -> View<u64> {
+        Channel::of_program(self, 0).payload(member)
     }
 
-    /// The place of the member `step` after this one, in a ring. `step` is at most the size.
+    /// The index of the member that comes `step` after this one, in a ring. `step` is at most the size.
     pub(super) fn after(self, step: usize) -> usize {
-        let place = self.index + step;
-        if place >= self.size { place - self.size } else { place }
+        let index = self.index + step;
+        if index >= self.size { index - self.size } else { index }
     }
 
     pub(super) fn table(self) -> Symmetric<u64> {

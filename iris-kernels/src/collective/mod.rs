@@ -16,35 +16,36 @@
 //! # Ok::<(), iris::Error>(())
 //! ```
 //!
-//! Within a host each is one kernel, in which the members meet in rounds. A kernel of your own takes `&group` for its [`Members`].
+//! Within a host, a collective is one kernel, whose programs synchronize with the other members' in rounds. A kernel of
+//! your own can do the same: it takes [`Members`], for which the host passes `&group`.
 
+// A call is checked in `exchange`, `reduce` or `barrier`. Then `local_*` launches its kernel or, if the group spans hosts,
+// `multi_host` combines such kernels with messages. The kernels communicate through `channel`.
 mod arguments;
 mod average;
-mod barrier;
+pub(crate) mod barrier;
 mod call;
-pub(crate) mod catalog;
 mod channel;
 mod combine;
 mod exchange;
-mod exchange_kernels;
+pub(crate) mod exchange_kernels;
 mod group;
 mod lists;
 mod local;
-mod local_exchange;
+pub(crate) mod local_exchange;
 mod local_reduce;
-mod loops;
+pub(crate) mod loops;
 mod members;
-mod multi_host;
+pub(crate) mod multi_host;
 mod reduce;
-mod reduce_kernels;
-mod ring_kernels;
+pub(crate) mod reduce_kernels;
+pub(crate) mod ring_kernels;
 mod span;
-mod total;
+pub(crate) mod total;
 mod transfer_kernel;
-mod tuning;
+pub(crate) mod tuning;
 
 pub use combine::{Accumulator, ReduceOp, Reducible};
 pub use group::{Group, Groups, Protocol};
 pub use members::Members;
 pub use reduce::Algorithm;
-pub(crate) use tuning::Tuning;

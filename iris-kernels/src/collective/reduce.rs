@@ -1,18 +1,18 @@
 //! `all_reduce`, `reduce_scatter` and `reduce`, and the checks of their arguments.
 
-use std::marker::PhantomData;
-
 use iris::log::entry;
 use iris::prelude::*;
 use iris::{AsSpan, Result};
 
-use super::arguments::{count_of, is_in_place, refusal, require_count};
+use super::arguments::{block_len, check_count, check_same_len, is_in_place};
 use super::call::Kind;
-use super::local_reduce::{All, Reducer, Reduction, Usual};
-use super::span::Data;
+use super::local_reduce::{KernelsFor, Reduction};
+use super::multi_host::Collective;
+use super::span::DynSpan;
 use super::{Group, ReduceOp, Reducible};
+use crate::error::ensure;
 
-/// A way to all-reduce. But for `Atomic`, each gives every member the same bits on every run.
+/// An all-reduce algorithm. Each gives all members the same bits, and except for `Atomic` the same on every run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Algorithm {
@@ -32,7 +32,7 @@ impl Algorithm {
 }
 
 impl Group {
-    /// Sets every member's `dst` to the reduction of all members' `src`, element by element. In place, they are the same.
+    /// Sets every member's `dst` to the reduction of all members' `src`, element by element. In place, `src` is `dst`.
     #[inline]
     #[track_caller]
     pub fn all_reduce<T: Reducible>(
@@ -41,7 +41,7 @@ impl Group {
         dst: &impl AsSpan<T>,
         op: ReduceOp,
     ) -> Result<()> {
-        self.all_reduce_data(Data::of(src)?, Data::of(dst)?, op, None, &Usual::<T>(PhantomData))
+        self.all_reduce_dyn(&Reduction::of(src, dst, op)?, None)
     }
 
     /// [`all_reduce`](Self::all_reduce) by this algorithm, which all members must give.
@@ -53,7 +53,8 @@ impl Group {
         op: ReduceOp,
         algorithm: Algorithm,
     ) -> Result<()> {
-        self.all_reduce_data(Data::of(src)?, Data::of(dst)?, op, Some(algorithm), &All::<T>(PhantomData))
+        let job = Reduction::new(DynSpan::of(src)?, DynSpan::of(dst)?, op, KernelsFor::<T, true>::ERASED);
+        self.all_reduce_dyn(&job, Some(algorithm))
     }
 
     /// Reduces as [`all_reduce`](Self::all_reduce) does, and gives each member one block of the result. `src` has a block
@@ -66,11 +67,11 @@ impl Group {
         dst: &impl AsSpan<T>,
         op: ReduceOp,
     ) -> Result<()> {
-        self.reduce_scatter_data(Data::of(src)?, Data::of(dst)?, op, &Usual::<T>(PhantomData))
+        self.reduce_scatter_dyn(&Reduction::of(src, dst, op)?)
     }
 
-    /// Reduces as [`all_reduce`](Self::all_reduce) does, but only into `root`'s `dst`. The other members' is left alone,
-    /// and may have any length.
+    /// Reduces as [`all_reduce`](Self::all_reduce) does, but only into `root`'s `dst`. The other members' `dst` is not
+    /// written, and may have any length.
     #[track_caller]
     pub fn reduce<T: Reducible>(
         &self,
@@ -79,82 +80,59 @@ impl Group {
         op: ReduceOp,
         root: Rank,
     ) -> Result<()> {
-        self.reduce_data(Data::of(src)?, Data::of(dst)?, op, root, &Usual::<T>(PhantomData))
+        self.reduce_dyn(&Reduction::of(src, dst, op)?, root)
     }
 
-    #[entry(module = Collective, name = "all_reduce", source = self.stream(), skip(forced, kernels), fields(replica_groups = self.replica_groups(), in_place = src.overlaps(dst), algorithm = self.algorithm_for(src, forced)))]
-    fn all_reduce_data(
-        &self,
-        src: Data,
-        dst: Data,
-        op: ReduceOp,
-        forced: Option<Algorithm>,
-        kernels: &'static dyn Reducer,
-    ) -> Result<()> {
-        count_of("all_reduce", src, dst, [1, 1])?;
-        is_in_place("all_reduce", src, dst, 0)?;
-        let (job, algorithm) = (Reduction::new(src, dst, op, kernels), self.algorithm_for(src, forced));
-        if algorithm == Algorithm::Atomic && src.element.bytes() > 8 {
-            return Err(refusal("all_reduce", format_args!("128-bit integers have no atomic operations")));
-        }
-        let Some(across) = &self.across else { return self.local.all_reduce(&job, algorithm) };
-        if matches!(algorithm, Algorithm::Ring | Algorithm::Atomic) {
-            return Err(refusal(
-                "all_reduce",
-                format_args!(
-                    "{algorithm:?} works within one host, and the group spans {}; use OneShot or TwoShot",
-                    across.hosts()
-                ),
-            ));
-        }
-        let session = across.start(&self.local, job.call(Kind::AllReduce, src.len()).by(algorithm))?;
-        if algorithm == Algorithm::OneShot {
-            session.all_reduce_by_doubling(&job)
-        } else {
-            session.all_reduce(&job)
+    #[entry(module = Collective, name = "all_reduce", skip(job, forced), fields(src = job.src, dst = job.dst, op = job.method.op, replica_groups = self.replica_groups(), in_place = job.src.overlaps(job.dst), algorithm = self.algorithm_for(job.src, forced)))]
+    fn all_reduce_dyn(&self, job: &Reduction, forced: Option<Algorithm>) -> Result<()> {
+        const NAME: &str = "all_reduce";
+        check_same_len(NAME, job.src, job.dst)?;
+        let (local, count, algorithm) = (&self.local, job.src.len(), self.algorithm_for(job.src, forced));
+        let is_atomic = algorithm == Algorithm::Atomic;
+        ensure!(!is_atomic || job.src.dtype.bytes() <= 8, NAME, "128-bit integers have no atomic operations");
+        let call = job.call(Kind::AllReduce, count).with_algorithm(algorithm);
+        let Some(multi_host) = &self.multi_host else { return local.all_reduce(job, call, algorithm) };
+        ensure!(
+            matches!(algorithm, Algorithm::OneShot | Algorithm::TwoShot),
+            NAME,
+            "{algorithm:?} works within one host, and the group spans {}; use OneShot or TwoShot",
+            multi_host.topology.hosts.len()
+        );
+        let session = multi_host.start(local, call)?;
+        match algorithm {
+            Algorithm::OneShot => session.all_reduce_by_doubling(job),
+            _ => session.pipeline(Collective::AllReduce, Some(job), job.dst, count),
         }
     }
 
-    #[entry(module = Collective, name = "reduce_scatter", source = self.stream(), skip(kernels), fields(replica_groups = self.replica_groups(), in_place = src.overlaps(dst)))]
-    fn reduce_scatter_data(
-        &self,
-        src: Data,
-        dst: Data,
-        op: ReduceOp,
-        kernels: &'static dyn Reducer,
-    ) -> Result<()> {
-        let count = count_of("reduce_scatter", src, dst, [self.size(), 1])?;
-        is_in_place("reduce_scatter", dst, src, self.index() * count)?;
-        let job = Reduction::new(src, dst, op, kernels);
-        let Some(across) = &self.across else { return self.local.reduce_scatter(&job) };
-        across.start(&self.local, job.call(Kind::ReduceScatter, count))?.reduce_scatter(&job)
+    #[entry(module = Collective, name = "reduce_scatter", skip(job), fields(src = job.src, dst = job.dst, op = job.method.op, replica_groups = self.replica_groups(), in_place = job.src.overlaps(job.dst)))]
+    fn reduce_scatter_dyn(&self, job: &Reduction) -> Result<()> {
+        let count = block_len("reduce_scatter", job.src, job.dst, [self.size(), 1])?;
+        is_in_place("reduce_scatter", job.dst, job.src, self.index() * count)?;
+        let call = job.call(Kind::ReduceScatter, count);
+        let Some(multi_host) = &self.multi_host else { return self.local.reduce_scatter(job, call) };
+        multi_host.start(&self.local, call)?.pipeline(Collective::ReduceScatter, Some(job), job.dst, count)
     }
 
-    #[entry(module = Collective, name = "reduce", source = self.stream(), skip(kernels), fields(replica_groups = self.replica_groups(), in_place = src.overlaps(dst)))]
-    fn reduce_data(
-        &self,
-        src: Data,
-        dst: Data,
-        op: ReduceOp,
-        root: Rank,
-        kernels: &'static dyn Reducer,
-    ) -> Result<()> {
-        let place = self.place_of("reduce", "root", root)?;
-        require_count("reduce", src.len())?;
-        if place == self.index() {
-            count_of("reduce", src, dst, [1, 1])?;
-            is_in_place("reduce", src, dst, 0)?;
+    #[entry(module = Collective, name = "reduce", skip(job, root), fields(src = job.src, dst = job.dst, op = job.method.op, root = root, replica_groups = self.replica_groups(), in_place = job.src.overlaps(job.dst)))]
+    fn reduce_dyn(&self, job: &Reduction, root: Rank) -> Result<()> {
+        let (index, count) = (self.index_of("reduce", "root", root)?, job.src.len());
+        check_count("reduce", count)?;
+        if index == self.index() {
+            check_same_len("reduce", job.src, job.dst)?;
         }
-        let job = Reduction::new(src, dst, op, kernels);
-        let Some(across) = &self.across else { return self.local.reduce(&job, place, root) };
-        across.start(&self.local, job.call(Kind::Reduce, src.len()).rooted(root))?.reduce(&job, place)
+        let Some(multi_host) = &self.multi_host else { return self.local.reduce(job, index, root) };
+        let call = job.call(Kind::Reduce, count).with_root(root);
+        multi_host.start(&self.local, call)?.pipeline(Collective::Reduce(index), Some(job), job.dst, count)
     }
 
+    /// The choice does not depend on where the buffers are, so all members make the same one.
     #[inline]
-    fn algorithm_for(&self, src: Data, forced: Option<Algorithm>) -> Algorithm {
-        forced.unwrap_or_else(|| match &self.across {
-            None => self.local.algorithm_for(src.bytes.len()),
-            Some(across) => across.algorithm_for(src.bytes.len()),
-        })
+    fn algorithm_for(&self, src: DynSpan, forced: Option<Algorithm>) -> Algorithm {
+        let is_small = match &self.multi_host {
+            None => self.local.is_small(src.bytes.len(), self.local.size - 1),
+            Some(multi_host) => src.bytes.len() <= multi_host.topology.max_doubling_bytes(),
+        };
+        forced.unwrap_or(if is_small { Algorithm::OneShot } else { Algorithm::TwoShot })
     }
 }

@@ -6,18 +6,18 @@ use iris::prelude::*;
 
 use super::call::IS_DIRECT;
 use super::channel::{Channel, part};
-use super::loops::{Inboxes, Outboxes, Posted, Recipe, Views, copy_all, reduce_all, window};
+use super::loops::{Inboxes, Outboxes, PeerBuffers, ReduceConfig, Views, copy_all, reduce_all, window};
 use super::{Members, Reducible};
 
-/// For a [`Shares::root`]: every member gets a result.
+/// As a [`Shares::root`]: every member gets a result.
 const EVERYONE: usize = usize::MAX;
 
-/// Who gets what of a reduction.
+/// Which members get a result, and which elements they get.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Shares {
-    /// The elements of a result.
+pub(crate) struct Shares {
+    /// The length of a result.
     pub count: usize,
-    /// A member's result is that of the block which starts at this times its index.
+    /// Member `i` gets the reduction of the elements from `i * stride` on.
     pub stride: usize,
     pub root: usize,
 }
@@ -31,7 +31,7 @@ impl Shares {
     }
 }
 
-// SAFETY: it holds no view.
+// SAFETY: the value is only numbers, so it holds no view that could outlive its launch.
 unsafe impl Argument<Shares> for Shares {
     #[inline]
     fn bind(&self, _: &impl Queue, _: Binding) -> Result<Shares> {
@@ -39,22 +39,23 @@ unsafe impl Argument<Shares> for Shares {
     }
 }
 
-/// Where [`reduce_direct`] leaves what a member has reduced.
+/// How [`reduce_direct`] divides the work, and where it writes the results.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Delivery {
-    /// Each takes a shard of the count, and writes it to all: the two-shot all-reduce.
+pub(crate) enum Delivery {
+    /// Each member reduces one shard, and writes it to all members: the two-shot all-reduce.
     ToAll,
-    /// Each takes a shard of the count, and writes it to the root.
+    /// Each member reduces one shard, and writes it to the root.
     ToRoot,
-    /// Each takes its own block of `count`, and keeps it.
+    /// Each member reduces its own block, and keeps it.
     Scattered,
 }
 
-/// Reduces buffers where they are in the heaps. One round tells the peers the offsets, and a second that this member
-/// has finished with their buffers. If some member has no offsets to give, all go through the workspace after all.
+/// Reduces the buffers where they lie in the members' heaps. A first round sends the peers the offsets, and a second
+/// tells them that this member has finished with their buffers. If any member has a foreign buffer, and so runs a
+/// staged kernel, this kernel falls back to the same algorithm.
 #[iris_kernel(level = "trace", skip(members, call, heap))]
 #[allow(clippy::too_many_arguments)]
-pub(super) fn reduce_direct<T: Reducible>(
+pub(crate) fn reduce_direct<T: Reducible>(
     members: Members,
     call: u64,
     heap: Symmetric<u128>,
@@ -64,7 +65,7 @@ pub(super) fn reduce_direct<T: Reducible>(
     dst: View<T>,
     shares: Shares,
     #[comptime] delivery: Delivery,
-    #[comptime] recipe: Recipe,
+    #[comptime] config: ReduceConfig,
 ) {
     let channel = Channel::open(members);
     for step in 1..members.size {
@@ -78,48 +79,48 @@ pub(super) fn reduce_direct<T: Reducible>(
         Delivery::Scattered => (members.index * shares.stride, share),
         _ => part::<T>(share, members.size, members.index),
     };
-    if !channel.all_go_alike(call) {
-        if comptime!(delivery == Delivery::ToAll && !recipe.is_pair) {
-            in_two_shots(channel, call & !IS_DIRECT, src, dst, recipe);
+    if !channel.agree_on_protocol(call) {
+        if comptime!(delivery == Delivery::ToAll && !config.is_pair) {
+            in_two_shots(channel, call & !IS_DIRECT, src, dst, config);
         } else {
-            in_one_shot(channel, call & !IS_DIRECT, src, dst, shares, recipe);
+            in_one_shot(channel, call & !IS_DIRECT, src, dst, shares, config);
         }
         return;
     }
 
-    let parts = Posted { channel, heap, which: 0, own_offset: src_offset, start: first + skipped, len };
-    let results = Posted { which: 1, own_offset: dst_offset, ..parts };
+    let parts = PeerBuffers { channel, heap, which: 0, own_offset: src_offset, start: first + skipped, len };
+    let results = PeerBuffers { which: 1, own_offset: dst_offset, ..parts };
     match delivery {
-        Delivery::ToAll => reduce_all(channel, parts, results, true, recipe),
-        Delivery::ToRoot => reduce_all(channel, parts, results.of(shares.root), false, recipe),
-        Delivery::Scattered => reduce_all(channel, parts, window(dst, (first, len)), false, recipe),
+        Delivery::ToAll => reduce_all(channel, parts, results, true, config),
+        Delivery::ToRoot => reduce_all(channel, parts, results.of(shares.root), false, config),
+        Delivery::Scattered => reduce_all(channel, parts, window(dst, (first, len)), false, config),
     }
-    channel.meet(call);
+    channel.barrier(call);
 }
 
-/// Each member sends a block to each that needs a result, which reduces them all.
+/// Through the workspace, each member sends its data to every member that needs a result, and those reduce it.
 #[iris_kernel(level = "trace", skip(members, call))]
-pub(super) fn reduce_one_shot<T: Reducible>(
+pub(crate) fn reduce_one_shot<T: Reducible>(
     members: Members,
     call: u64,
     src: View<T>,
     dst: View<T>,
     shares: Shares,
-    #[comptime] recipe: Recipe,
+    #[comptime] config: ReduceConfig,
 ) {
-    in_one_shot(Channel::open(members), call, src, dst, shares, recipe);
+    in_one_shot(Channel::open(members), call, src, dst, shares, config);
 }
 
-/// The two-shot all-reduce by way of the workspace: each member collects and reduces one shard, then sends it to all.
+/// The two-shot all-reduce through the workspace: each member collects and reduces one shard, and sends it to all.
 #[iris_kernel(level = "trace", skip(members, call))]
-pub(super) fn all_reduce_two_shot<T: Reducible>(
+pub(crate) fn all_reduce_two_shot<T: Reducible>(
     members: Members,
     call: u64,
     src: View<T>,
     dst: View<T>,
-    #[comptime] recipe: Recipe,
+    #[comptime] config: ReduceConfig,
 ) {
-    in_two_shots(Channel::open(members), call, src, dst, recipe);
+    in_two_shots(Channel::open(members), call, src, dst, config);
 }
 
 #[iris_fn]
@@ -129,7 +130,7 @@ fn in_one_shot<T: Reducible>(
     src: View<T>,
     dst: View<T>,
     shares: Shares,
-    #[comptime] recipe: Recipe,
+    #[comptime] config: ReduceConfig,
 ) {
     let (members, Shares { count, stride, root }) = (channel.members, shares);
     let (mut start, mut left) = channel.share::<T>(count);
@@ -140,13 +141,13 @@ fn in_one_shot<T: Reducible>(
             let sent = if root == EVERYONE || root == member { len } else { 0 };
             deliver(channel, member, window(src, (member * stride + start, sent)), call);
         }
-        // A member that had hoped to go directly has sent no data, so the round is made again.
-        if !channel.all_go_alike(call) {
+        // A member that started with the direct protocol has sent no data, so all repeat the round.
+        if !channel.agree_on_protocol(call) {
             continue;
         }
         if root == EVERYONE || root == members.index {
             let own = window(src, (members.index * stride + start, len));
-            reduce_all(channel, Inboxes { channel, own }, window(dst, (start, len)), false, recipe);
+            reduce_all(channel, Inboxes { channel, own }, window(dst, (start, len)), false, config);
         }
         (start, left) = (start + len, left - len);
         if left == 0 {
@@ -161,7 +162,7 @@ fn in_two_shots<T: Reducible>(
     call: u64,
     src: View<T>,
     dst: View<T>,
-    #[comptime] recipe: Recipe,
+    #[comptime] config: ReduceConfig,
 ) {
     let members = channel.members;
     let (mut start, mut left) = channel.share::<T>(src.len());
@@ -172,19 +173,20 @@ fn in_two_shots<T: Reducible>(
             let member = members.after(step);
             deliver(channel, member, window(from, part::<T>(len, members.size, member)), call);
         }
-        if !channel.all_go_alike(call) {
+        if !channel.agree_on_protocol(call) {
             continue;
         }
 
         let own = part::<T>(len, members.size, members.index);
-        let (parts, results) =
-            (Inboxes { channel, own: window(from, own) }, Outboxes { channel, own: window(to, own) });
-        reduce_all(channel, parts, results, true, comptime!(Recipe { store: StoreCache::Default, ..recipe }));
-        channel.meet(call);
+        let parts = Inboxes { channel, own: window(from, own) };
+        let results = Outboxes { channel, own: window(to, own) };
+        // Peers read the outboxes at once, so these stores must stay in the cache.
+        reduce_all(channel, parts, results, true, comptime!(config.with_default_store()));
+        channel.barrier(call);
         for step in 1..members.size {
             let member = members.after(step);
             let shard = window(to, part::<T>(len, members.size, member));
-            copy_all(channel.inbox::<T>(member, shard.len()), shard, recipe.store);
+            copy_all(channel.inbox::<T>(member, shard.len()), shard, config.store);
         }
         (start, left) = (start + len, left - len);
         if left == 0 {

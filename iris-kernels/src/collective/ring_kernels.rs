@@ -1,15 +1,15 @@
-//! The all-reduces that run only if they are asked for: by a ring, and by atomics.
+//! The ring and atomic all-reduces, which are never chosen automatically.
 
 use iris::prelude::*;
 
 use super::channel::{Channel, part};
 use super::loops::{BLOCK, copy_all, window};
-use super::total::{Method, Totals, finish, merge, total_of, totals_in};
+use super::total::{Accumulation, Totals, finish, merge, total_of, totals_in};
 use super::{Members, ReduceOp, Reducible};
 
 /// Each shard goes round the ring twice: once as a running total, and once as the result.
 #[iris_kernel(level = "trace", skip(members, call))]
-pub(super) fn all_reduce_ring<T: Reducible>(
+pub(crate) fn all_reduce_ring<T: Reducible>(
     members: Members,
     call: u64,
     src: View<T>,
@@ -17,12 +17,12 @@ pub(super) fn all_reduce_ring<T: Reducible>(
     #[comptime] op: ReduceOp,
 ) {
     let (channel, size) = (Channel::open(members), members.size);
-    let method = comptime!(Method::new(op, T::SCALAR));
+    let method = comptime!(Accumulation::new(op, T::SCALAR));
     let width = comptime!(method.width());
     let (next, previous) = (members.after(1), members.after(size - 1));
     let (first, share) = channel.share::<T>(src.len());
-    // Neighbours alone would let a member finish with no word from one that disagrees.
-    channel.meet(call);
+    // Compare the call with every member: the ring alone would miss a disagreement with one that is no neighbour.
+    channel.barrier(call);
     let chunk = size * (channel.capacity::<T::Accumulator>() / width);
     for start in (first..first + share).step_by(chunk) {
         let len = chunk.min(first + share - start);
@@ -44,13 +44,13 @@ pub(super) fn all_reduce_ring<T: Reducible>(
                 }
             }
             if hop + 1 < size {
-                meet_neighbours(channel, call);
+                sync_with_neighbours(channel, call);
             }
         }
         for hop in 1..size {
             let passed = window(to, part::<T>(len, size, members.after((size + 2 - hop) % size)));
             copy_all(passed, channel.outbox::<T>(next, passed.len()), StoreCache::Default);
-            meet_neighbours(channel, call);
+            sync_with_neighbours(channel, call);
             let taken = window(to, part::<T>(len, size, members.after(size + 1 - hop)));
             copy_all(channel.inbox::<T>(previous, taken.len()), taken, StoreCache::Default);
         }
@@ -58,7 +58,7 @@ pub(super) fn all_reduce_ring<T: Reducible>(
 }
 
 #[iris_fn]
-fn meet_neighbours(channel: Channel, call: u64) {
+fn sync_with_neighbours(channel: Channel, call: u64) {
     let members = channel.members;
     let (next, previous) = (members.after(1), members.after(members.size - 1));
     channel.post(next, call);
@@ -71,7 +71,7 @@ fn meet_neighbours(channel: Channel, call: u64) {
 
 /// Each member keeps the running total of one shard, into which the others combine their values in any order.
 #[iris_kernel(level = "trace", skip(members, call))]
-pub(super) fn all_reduce_atomic<T: Reducible>(
+pub(crate) fn all_reduce_atomic<T: Reducible>(
     members: Members,
     call: u64,
     src: View<T>,
@@ -79,7 +79,7 @@ pub(super) fn all_reduce_atomic<T: Reducible>(
     #[comptime] op: ReduceOp,
 ) {
     let (channel, size) = (Channel::open(members), members.size);
-    let method = comptime!(Method::new(op, T::SCALAR));
+    let method = comptime!(Accumulation::new(op, T::SCALAR));
     let width = comptime!(method.width());
     let (mut start, mut left) = channel.share::<T>(src.len());
     loop {
@@ -90,7 +90,7 @@ pub(super) fn all_reduce_atomic<T: Reducible>(
         for at in (0..own.len()).step_by(BLOCK) {
             totals.write(at, total_of(load(own.tile::<BLOCK>(at)), method), method);
         }
-        channel.meet(call);
+        channel.barrier(call);
         for step in 1..size {
             let shard = window(from, part::<T>(len, size, members.after(step)));
             let totals = totals_kept_by::<T>(channel, members.after(step), shard.len(), method);
@@ -98,7 +98,7 @@ pub(super) fn all_reduce_atomic<T: Reducible>(
                 totals.merge_atomically(at, total_of(load(shard.tile::<BLOCK>(at)), method), method);
             }
         }
-        channel.meet(call);
+        channel.barrier(call);
         for step in 0..size {
             let shard = window(to, part::<T>(len, size, members.after(step)));
             let totals = totals_kept_by::<T>(channel, members.after(step), shard.len(), method);
@@ -106,8 +106,8 @@ pub(super) fn all_reduce_atomic<T: Reducible>(
                 store(shard.tile::<BLOCK>(at), finish(totals.read(at, method), size, method).cast::<T>());
             }
         }
-        // Nobody starts on new totals while a peer still reads these.
-        channel.meet(call);
+        // No member may overwrite its totals while a peer still reads them.
+        channel.barrier(call);
         (start, left) = (start + len, left - len);
         if left == 0 {
             break;
@@ -121,7 +121,7 @@ fn totals_kept_by<T: Reducible>(
     channel: Channel,
     owner: usize,
     len: usize,
-    #[comptime] method: Method,
+    #[comptime] method: Accumulation,
 ) -> Totals<T::Accumulator> {
     totals_in(channel.scratch::<T::Accumulator>(owner, comptime!(method.width()) * len), method)
 }

@@ -1,26 +1,26 @@
-//! A collective's buffers, with their type as a value, so that the host's code is compiled once for all types.
+//! A collective's buffers, with their element type as a value, so that rustc compiles the host's code only once.
 
 use std::fmt;
 use std::ops::Range;
 
-use iris::compiler::ir::Scalar;
+use iris::compiler::ir::Scalar as DType;
 use iris::lang::Element;
 use iris::{AsSpan, Result, Span};
 
-/// Consecutive elements on the device.
+/// A [`Span`] whose element type is known only at run time.
 #[derive(Clone, Copy)]
-pub(super) struct Data<'a> {
+pub(super) struct DynSpan<'a> {
     pub bytes: Span<'a, u8>,
-    pub element: Scalar,
-    /// The logarithm of an element's bytes.
+    pub dtype: DType,
+    /// The base-2 logarithm of an element's size in bytes.
     shift: u32,
 }
 
-impl<'a> Data<'a> {
+impl<'a> DynSpan<'a> {
     #[inline]
     pub fn of<T: Element>(buffer: &'a impl AsSpan<T>) -> Result<Self> {
         let bytes = buffer.span()?.reinterpret().expect("anything can be seen as bytes");
-        Ok(Self { bytes, element: T::SCALAR, shift: size_of::<T>().ilog2() })
+        Ok(Self { bytes, dtype: T::SCALAR, shift: size_of::<T>().ilog2() })
     }
 
     #[inline]
@@ -28,19 +28,24 @@ impl<'a> Data<'a> {
         self.bytes.len() >> self.shift
     }
 
-    /// The size of `count` of its elements.
+    /// The size in bytes of `count` elements.
     #[inline]
     pub fn bytes_of(self, count: usize) -> usize {
         count << self.shift
     }
 
-    /// Where it is in the heap, in elements, if it is there.
+    #[inline]
+    pub fn address(self) -> u64 {
+        self.bytes.addresses().start
+    }
+
+    /// The offset from the start of the heap, in elements. A foreign buffer has none.
     #[inline]
     pub fn offset(self) -> Option<usize> {
         self.bytes.heap_offset().map(|bytes| bytes as usize >> self.shift)
     }
 
-    /// `U` must be no wider than its elements.
+    /// The span to pass to a kernel. `U` must be no wider than the elements.
     #[inline]
     pub fn typed<U: Element>(self) -> Span<'a, U> {
         self.bytes.reinterpret().expect("an element is a whole number of aligned words")
@@ -51,12 +56,12 @@ impl<'a> Data<'a> {
         Self { bytes: bytes.expect("the lengths have been checked"), ..self }
     }
 
-    /// The same bytes, which must be aligned for `element`.
-    pub fn retyped(self, element: Scalar) -> Self {
-        Self { element, shift: element.bytes().ilog2(), ..self }
+    /// The same bytes as elements of `dtype`, for which they must be aligned.
+    pub fn retyped(self, dtype: DType) -> Self {
+        Self { dtype, shift: dtype.bytes().ilog2(), ..self }
     }
 
-    /// The same bytes, of which `width` consecutive elements count as one. `width` is a power of two.
+    /// The same bytes, with every `width` elements counted as one. `width` is a power of two.
     pub fn grouped(self, width: usize) -> Self {
         Self { shift: self.shift + width.ilog2(), ..self }
     }
@@ -68,13 +73,13 @@ impl<'a> Data<'a> {
     }
 }
 
-/// As a [`Span`] of its type.
-impl fmt::Debug for Data<'_> {
+/// Prints what a [`Span`] of the element type prints.
+impl fmt::Debug for DynSpan<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Span<{}>[{}] at ", self.element, self.len())?;
+        write!(f, "Span<{}>[{}] at ", self.dtype, self.len())?;
         match self.bytes.heap_offset() {
             Some(offset) => write!(f, "heap+{offset:#x}"),
-            None => write!(f, "{:#x}", self.bytes.addresses().start),
+            None => write!(f, "{:#x}", self.address()),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The kernel behind `send`, `receive` and `send_receive`.
+//! The kernel of `send`, `receive` and `send_receive`.
 
 use iris::prelude::*;
 
@@ -8,8 +8,8 @@ use super::channel::Channel;
 use super::exchange_kernels::{NOBODY, Route, accept, offer, takes_part};
 use super::loops::copy_all;
 
-/// Moves data along up to two routes, each at the pace of its own member: either may start only once the other has
-/// ended. A route is long if it may take more than one round.
+/// Moves data along one or two routes. Neither route waits for the other, because one peer may make its call only after
+/// the other's has ended. A route is *long* if it may take more than one round.
 #[iris_kernel(level = "trace", skip(members, heap))]
 #[allow(clippy::too_many_arguments)]
 pub(super) fn transfer<W: Element>(
@@ -32,7 +32,7 @@ pub(super) fn transfer<W: Element>(
         let (route, is_long) = if turn == 0 { (first, is_first_long) } else { (second, is_second_long) };
         if takes_part::<W>(channel, route) {
             start_round(channel, src, src_offset, route, 0, is_long);
-            // The member of a short route needs nothing more from this one, so it can wait to the last.
+            // A short route's member needs nothing more from this rank, so that route is served last.
             if is_long || next == NOBODY {
                 (next, other) = (route.member, next);
             } else {
@@ -46,7 +46,7 @@ pub(super) fn transfer<W: Element>(
         }
         let (route, is_long) =
             if next == first.member { (first, is_first_long) } else { (second, is_second_long) };
-        let done = channel.note(next)[0] as usize;
+        let done = channel.progress(next)[0] as usize;
         let (from, to, end) = accept(channel, heap, dst, route, route.awaited ^ IS_RECEIVING, done);
         copy_all(from, to, cache);
         if done + channel.capacity::<W>() < end {
@@ -66,9 +66,9 @@ fn start_round<W: Element>(
     done: usize,
     is_long: bool,
 ) {
-    channel.note(route.member)[0] = done as u64;
+    channel.progress(route.member)[0] = done as u64;
     offer(channel, src, src_offset, route, done);
     if is_long {
-        channel.ring(route.member);
+        channel.ring_doorbell(route.member);
     }
 }

@@ -1,4 +1,4 @@
-//! The sizes at which collectives change their ways, for each device.
+//! The sizes by which collectives choose their grids, protocols and cache modifiers, for each device.
 
 use iris::kernel::Queue;
 use iris::lang::StoreCache;
@@ -6,61 +6,58 @@ use iris::{Context, DeviceKind, Result};
 
 use super::barrier::group_barrier;
 
-/// The most channels of a group.
 const MAX_CHANNELS: usize = 64;
 
-/// A multiprocessor holds about this many programs of one thread, and at least one of any kernel.
-const SMALL_PROGRAMS: usize = 32;
+/// About how many one-thread programs fit on a multiprocessor.
+const SMALL_PROGRAMS_PER_MULTIPROCESSOR: usize = 32;
 
-/// A round carries at least this many bytes to a peer, so a large group gets fewer channels.
-const LEAST_CAPACITY: usize = 4 << 10;
+/// The least [`Tuning::capacity`]. To keep it within the workspace, a large group gets fewer channels.
+const MIN_CAPACITY: usize = 4 << 10;
 
-/// What a group goes by. All sizes are bytes, and the same on every member.
+/// A group's sizes. They are the same on every member.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Tuning {
-    /// How many programs of one grid can meet their peers.
+    /// How many programs of one grid can synchronize with their peers.
     pub channels: usize,
-    /// The most programs of the library's collectives. On a GPU each takes a whole multiprocessor, so they leave half
-    /// of the rank's multiprocessors to its other streams.
+    /// The largest grid of the library's collectives. On a GPU each program takes a whole multiprocessor, so this leaves
+    /// half of them to the rank's other streams.
     pub collective_programs: usize,
-    /// What one round carries to one peer.
+    /// The bytes that one round carries to one peer.
     pub capacity: usize,
-    /// The logarithm of the bytes that are worth a program of their own.
+    /// A grid has one program for every `1 << grain` bytes.
     pub grain: u32,
+    /// The grain of `send` and `receive`. It is coarser on `cpu`, where their cooperative launches start threads.
     transfer_grain: u32,
-    /// Up to this much for all peers together, copying through the workspace costs less than a second round.
+    /// Up to this many bytes for all peers together, a copy through the workspace costs less than the direct protocol's
+    /// second round.
     small: usize,
-    /// From the first size on, a result is past a core's own caches. From the second, it would only push itself out of
-    /// the shared one.
-    far: [usize; 2],
+    /// From the first size in bytes on, a result overflows a core's own caches, and from the second the shared one.
+    cache_limits: [usize; 2],
 }
 
 impl Tuning {
     /// For a group of `size` members, each of which can run `programs` at once.
     pub fn new(device: DeviceKind, size: usize, programs: usize) -> Self {
-        let (workspace, capacity, grain, small, far) = match device {
+        let (workspace, capacity, grain, small, cache_limits) = match device {
             DeviceKind::Cpu => (4 << 20, 128 << 10, 17, 2 << 10, [256 << 10, 8 << 20]),
             _ if device.is_gpu() => (16 << 20, 128 << 10, 14, 512 << 10, [usize::MAX; 2]),
-            // Small, so that tests on these slow devices reach every path with little data.
-            _ => (1 << 20, LEAST_CAPACITY, 13, 1 << 10, [usize::MAX; 2]),
+            // Small sizes let the tests on these slow devices reach every path with little data.
+            _ => (1 << 20, MIN_CAPACITY, 13, 1 << 10, [usize::MAX; 2]),
         };
-        let channels = programs.min(workspace / (2 * size * LEAST_CAPACITY)).clamp(1, MAX_CHANNELS);
-        let fitting = (workspace / (2 * size * channels)).max(LEAST_CAPACITY);
+        let channels = programs.min(workspace / (2 * size * MIN_CAPACITY)).clamp(1, MAX_CHANNELS);
+        let capacity = capacity.min(1 << (workspace / (2 * size * channels)).max(MIN_CAPACITY).ilog2());
         let transfer_grain = if device == DeviceKind::Cpu { 20 } else { grain };
         let collective_programs = if device.is_gpu() { (programs / 2).clamp(1, channels) } else { channels };
-        Self {
-            channels,
-            collective_programs,
-            capacity: capacity.min(1 << fitting.ilog2()),
-            grain,
-            transfer_grain,
-            small,
-            far,
-        }
+        Self { channels, collective_programs, capacity, grain, transfer_grain, small, cache_limits }
     }
 
-    /// Between hosts: the most bytes of a message, and of the room in which a group stages them.
-    pub fn messages(device: DeviceKind) -> (usize, usize) {
+    /// The sizes for `send` and `receive`.
+    pub fn for_transfers(self) -> Self {
+        Self { grain: self.transfer_grain, ..self }
+    }
+
+    /// For a group that spans hosts: the most bytes of one message, and of the staging buffer.
+    pub fn message_limits(device: DeviceKind) -> (usize, usize) {
         match device {
             DeviceKind::Cpu => (2 << 20, 16 << 20),
             _ if device.is_gpu() => (2 << 20, 64 << 20),
@@ -68,46 +65,42 @@ impl Tuning {
         }
     }
 
-    /// How many programs this rank can run at once, while its peers run as many.
+    /// How many programs this rank can run at once, while each peer runs as many.
     pub fn programs_at_once(ctx: &Context) -> Result<usize> {
         Ok(match ctx.device() {
             DeviceKind::Cpu => ctx.threads(),
-            // One for each multiprocessor. More could crowd out the peer that they wait for, if it shares the GPU.
+            // One for each multiprocessor. With more, a peer that shares the GPU might find no room to run.
             device if device.is_gpu() => {
-                ctx.default_stream().cooperative_limit(group_barrier::kernel()?)? / SMALL_PROGRAMS
+                let small_programs = ctx.default_stream().cooperative_limit(group_barrier::kernel()?)?;
+                small_programs / SMALL_PROGRAMS_PER_MULTIPROCESSOR
             }
             _ => 3,
         })
     }
 
-    /// The grid for `bytes`, as `Channel::programs_for` has it.
+    /// The grid for `bytes`. It must match `Channel::programs_for`, which kernels use.
     #[inline]
     pub fn programs(&self, bytes: usize) -> usize {
         (bytes >> self.grain).max(1).min(self.collective_programs)
     }
 
-    /// Whether `bytes` for each of `peers` had better go through the workspace, wherever they are.
+    /// Whether `bytes` for each of `peers` are faster through the workspace, even from a symmetric buffer.
     #[inline]
     pub fn is_small(&self, bytes: usize, peers: usize) -> bool {
         bytes * peers <= self.small
     }
 
-    /// The same for a `send` or a `receive`. `send_receive` may launch those cooperatively, for which `cpu` starts threads.
-    pub fn for_transfers(self) -> Self {
-        Self { grain: self.transfer_grain, ..self }
-    }
-
-    /// Every answer of [`store`](Self::store).
+    /// Every modifier that [`store`](Self::store) can return.
     pub fn stores(&self) -> [StoreCache; 3] {
-        [0, self.far[0], self.far[1]].map(|bytes| self.store(bytes.min(usize::MAX - 1)))
+        [0, self.cache_limits[0], self.cache_limits[1]].map(|bytes| self.store(bytes.min(usize::MAX - 1)))
     }
 
-    /// How to write a result of `bytes`.
+    /// The cache modifier for a result of `bytes`.
     #[inline]
     pub fn store(&self, bytes: usize) -> StoreCache {
-        match self.far {
-            [_, streaming] if bytes >= streaming => StoreCache::Streaming,
-            [prefetching, _] if bytes >= prefetching => StoreCache::WriteBack,
+        match self.cache_limits {
+            [_, shared] if bytes >= shared => StoreCache::Streaming,
+            [own, _] if bytes >= own => StoreCache::WriteBack,
             _ => StoreCache::Default,
         }
     }

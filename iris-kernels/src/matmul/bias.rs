@@ -1,7 +1,7 @@
 //! The bias of a product that members make together, which only some of them may have.
 //!
-//! In the agreement that starts the call, each member tells the others where its bias is, and its length and type. Kernels
-//! read it there.
+//! In the agreement that starts the call, each member's payload gives the offset, length and type of its bias. Kernels then
+//! read the bias remotely.
 
 use iris::lang::{Description, fault_if};
 use iris::prelude::*;
@@ -10,7 +10,7 @@ use super::Style;
 use super::tiles::bias_at;
 use crate::collective::Members;
 
-/// What a member with no bias tells the others.
+/// The offset that a member with no bias sends.
 const NO_BIAS: u64 = u64::MAX;
 
 const DIFFERENT_BIASES: Description = Description {
@@ -23,7 +23,7 @@ const DIFFERENT_BIASES: Description = Description {
     },
 };
 
-const NO_ONE_BIAS: Description = Description {
+const AMBIGUOUS_BIAS: Description = Description {
     name: "biases differ",
     describe: |[rank, column]| {
         format!(
@@ -33,7 +33,7 @@ const NO_ONE_BIAS: Description = Description {
     },
 };
 
-const UNFIT_BIAS: Description = Description {
+const MISMATCHED_BIAS: Description = Description {
     name: "bias does not fit",
     describe: |[rank, columns]| {
         format!(
@@ -43,15 +43,14 @@ const UNFIT_BIAS: Description = Description {
     },
 };
 
-/// What this member tells the others: the offset of `bias` in the heap, in elements, and its [`form`]. An empty one is none.
-pub(super) fn told_of<U: Factor>(bias: &Buffer<U>) -> [u64; 2] {
+/// This member's payload: the offset of `bias` in the heap, in elements, and its length and type. Empty means no bias.
+pub(super) fn bias_payload<U: Factor>(bias: &Buffer<U>) -> [u64; 2] {
     let offset = if bias.is_empty() { NO_BIAS } else { bias.heap_offset() / size_of::<U>() as u64 };
-    [offset, form::<U>(bias.len())]
+    [offset, len_and_type::<U>(bias.len())]
 }
 
-/// A length and a type as one word.
 #[iris_fn]
-fn form<U: Factor>(len: usize) -> u64 {
+fn len_and_type<U: Factor>(len: usize) -> u64 {
     (len as u64) << 8 | comptime!(U::SCALAR as u64)
 }
 
@@ -70,25 +69,25 @@ pub(super) fn biases<U: Factor>(members: Members, heap: Symmetric<u128>, len: us
 
 #[iris_fn]
 impl<U: Factor> Biases<U> {
-    /// That of one member. It is empty if the member has none.
+    /// The bias of `member`. It is empty if the member has none.
     fn of(self, member: usize) -> View<U> {
-        let offset = self.members.told_by(member)[0];
+        let offset = self.members.payload(member)[0];
         let (start, len) = if offset == NO_BIAS { (0, 0) } else { (offset as usize, self.len) };
         self.heap.on(self.members.rank(member)).slice(start..start + len)
     }
 
-    /// Whether any member has one.
-    pub fn exist(self) -> bool {
-        let mut exist = false;
+    /// Whether any member has a bias.
+    pub fn any(self) -> bool {
+        let mut found = false;
         for member in 0..self.members.size() {
-            exist |= self.members.told_by(member)[0] != NO_BIAS;
+            found |= self.members.payload(member)[0] != NO_BIAS;
         }
-        exist
+        found
     }
 
-    /// What a sum adds to its tile at column `col`: in each column, the value that is not zero. It faults if members have
-    /// two such values.
-    pub fn of_sum<const N: usize>(self, col: usize) -> Tile<f32, N> {
+    /// The bias that a sum adds to its tile at column `col`: in each column, the members' one value that is not zero.
+    /// It faults if they have two different such values.
+    pub fn for_sum<const N: usize>(self, col: usize) -> Tile<f32, N> {
         let mut found = Tile::<f32, N>::splat(0.0);
         for member in 0..self.members.size() {
             let bias = self.of(member);
@@ -104,21 +103,26 @@ impl<U: Factor> Biases<U> {
         found
     }
 
-    /// What a gather adds to its tile at column `col`: this member's `own` bias, or else the one that the others have. It
-    /// faults if they have several there, or one that does not fit.
-    pub fn of_gather<const N: usize>(self, own: View<U>, col: usize, #[comptime] style: Style) -> View<U> {
+    /// The bias that a gather adds to its tile at column `col`: this member's `own`, or else the other members'. It
+    /// faults if theirs differ within the tile, or have another length or type.
+    pub fn for_gather<const N: usize>(self, own: View<U>, col: usize, #[comptime] style: Style) -> View<U> {
         let mut found = own;
         if !style.has_bias {
             for member in 0..self.members.size() {
-                let told = self.members.told_by(member);
-                let fits = told[1] == form::<U>(self.len);
-                fault_if(told[0] != NO_BIAS && !fits, self.rank(member), self.len as u64, UNFIT_BIAS);
-                if told[0] != NO_BIAS && fits {
+                let payload = self.members.payload(member);
+                let fits = payload[1] == len_and_type::<U>(self.len);
+                fault_if(payload[0] != NO_BIAS && !fits, self.rank(member), self.len as u64, MISMATCHED_BIAS);
+                if payload[0] != NO_BIAS && fits {
                     let bias = self.of(member);
                     if !found.is_empty() {
                         let (given, earlier) = (bias_at::<U, N>(bias, col), bias_at::<U, N>(found, col));
                         let lane = first_lane(given.ne(earlier) & !(given.ne(given) & earlier.ne(earlier)));
-                        fault_if(lane != u32::MAX, self.rank(member), col as u64 + lane as u64, NO_ONE_BIAS);
+                        fault_if(
+                            lane != u32::MAX,
+                            self.rank(member),
+                            col as u64 + lane as u64,
+                            AMBIGUOUS_BIAS,
+                        );
                     }
                     found = bias;
                 }

@@ -1,62 +1,49 @@
-//! What a call adds to an ahead-of-time bundle: its kernels for every size, and any number of ranks and threads.
+//! The kernels that a product adds to a bundle: those for every size, and for any number of ranks and threads.
 
-use iris::bundle::{include, is_recording};
+use iris::Result;
 use iris::kernel::{Kernel, Queue};
 use iris::prelude::*;
-use iris::{DeviceKind, Result};
 
 use super::tiling::{Tiling, with_tile};
-use super::{Style, shallow, tiles};
-use crate::collective::Group;
+use super::{Style, matmul, shallow};
+use crate::collective::barrier::group_barrier;
 
 type Instantiate<'a> = &'a dyn Fn(Tiling, Style) -> Result<&'static Kernel>;
 
-/// Includes `kernel` with each tiling and style that a call on `device` may choose.
-pub(super) fn include_product(device: DeviceKind, has_bias: bool, kernel: Instantiate<'_>) -> Result<()> {
-    if !is_recording() {
-        return Ok(());
-    }
-    for tiling in [Tiling::Small, Tiling::largest(device)] {
-        for bytes in [0, usize::MAX] {
-            // A member whose share has no columns has no bias either.
-            for has_bias in [false, has_bias] {
-                include(kernel(tiling, Style::new(device, bytes, has_bias))?)?;
-            }
+/// Includes `kernel` with each tiling and style that a call on `stream` may choose.
+pub(super) fn include_product(stream: &Stream, has_bias: bool, kernel: Instantiate<'_>) -> Result<()> {
+    stream.include_kernels(|bundle| {
+        let (device, sizes) = (stream.device(), [0, usize::MAX]);
+        // A member whose share has no columns launches the kernel with no bias.
+        let (tilings, biases) = ([Tiling::Small, Tiling::largest(device)], [false, has_bias]);
+        for (tiling, bytes, has_bias) in itertools::iproduct!(tilings, sizes, biases) {
+            bundle.push(kernel(tiling, Style::new(device, bytes, has_bias))?);
         }
-    }
-    Ok(())
-}
-
-/// Includes the plain product.
-pub(super) fn include_matmul<T: Factor, U: Factor>(device: DeviceKind, has_bias: bool) -> Result<()> {
-    include_product(device, has_bias, &|tiling, style| {
-        with_tile!(tiling, tiles::matmul::kernel::<T, U, M, N, K>(style))
+        Ok(())
     })
 }
 
-/// Includes the `ring`'s kernel, and all that may run in its place or beside it.
-#[track_caller]
+/// Includes the product on one rank.
+pub(super) fn include_matmul<T: Factor, U: Factor>(stream: &Stream, has_bias: bool) -> Result<()> {
+    include_product(stream, has_bias, &|tiling, style| with_tile!(tiling, matmul::kernel(style)))
+}
+
+/// Includes the kernel `ring` of a sum over a group, and all kernels that may run in its place or beside it.
 pub(super) fn include_sum<T: Factor, U: Factor>(
-    group: &Group,
+    stream: &Stream,
     has_bias: bool,
     ring: Instantiate<'_>,
 ) -> Result<()> {
-    if !is_recording() {
-        return Ok(());
-    }
-    let device = group.stream().device();
-    include_matmul::<T, U>(device, has_bias)?;
-    include_product(device, false, ring)?;
-    if !device.is_gpu() {
-        include(shallow::post_depth::kernel()?)?;
-        include(shallow::post_factor::kernel::<T>()?)?;
-        include_product(device, false, &|tiling, style| ring(tiling, Style { has_posted: true, ..style }))?;
-        include_product(
-            device,
-            false,
-            &|tiling, style| with_tile!(on_host tiling, shallow::sum_of_posted::kernel::<T, U, M, N, K>(style)),
-        )?;
-    }
-    // Only some sizes end with one.
-    group.barrier()
+    stream.include_kernels(|bundle| {
+        include_matmul::<T, U>(stream, has_bias)?;
+        include_product(stream, false, ring)?;
+        bundle.push(group_barrier::kernel()?);
+        if stream.device().is_gpu() {
+            return Ok(());
+        }
+        bundle.extend([shallow::post_depth::kernel()?, shallow::post_factor::kernel::<T>()?]);
+        include_product(stream, false, &|tiling, style| ring(tiling, Style { has_posted: true, ..style }))?;
+        let sum_of_posted = |tiling, style| with_tile!(on_host tiling, shallow::sum_of_posted::kernel(style));
+        include_product(stream, false, &sum_of_posted)
+    })
 }

@@ -3,20 +3,21 @@
 use std::ops::Range;
 
 use iris::Result;
-use iris::compiler::ir::Scalar;
+use iris::compiler::ir::Scalar as DType;
 use iris::kernel::Queue;
 use iris::log::entry;
 use iris::prelude::*;
 
-use super::bias::told_of;
-use super::operands::{Operand, Operands, bias_or_empty, size};
-use super::order::Turn;
-use super::shallow::{self, Part, Posting};
+use super::bias::bias_payload;
+use super::gather::{all_gather_columns_matmul, all_gather_rows_matmul, matmul_all_gather};
+use super::operands::{Operands, bias_or_empty, size};
+use super::ring::{matmul_all_reduce, matmul_reduce_scatter};
+use super::shallow::{self, Posting, sum_of_posted};
 use super::tiling::{Tiling, with_tile};
-use super::{MatmulWorkspace, Style, bundle, gather, multiply, ring, tiles};
+use super::{MatmulWorkspace, Style, bundle, multiply, tiles};
 use crate::collective::Group;
 
-/// The way in which a matrix is cut into one share for each member. [`Group::share`] tells where.
+/// Which way a matrix is cut into one share for each member. [`Group::share`] gives the range of this member's share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Split {
     /// Each member has some of the rows.
@@ -26,7 +27,7 @@ pub enum Split {
 }
 
 impl Split {
-    /// The place in a size of the length that is cut.
+    /// The index in `[rows, columns]` of the length that is cut.
     fn axis(self) -> usize {
         self as usize
     }
@@ -45,8 +46,8 @@ impl Split {
 /// Each adds `bias`, if there is one, once to every row. Sums are kept in `f32`, between members too, and rounded
 /// once. Any matrix may be a block of a larger one, but `out` must not overlap the others.
 ///
-/// A matrix that holds a share has the size of the first member's on every member. Where the members do not divide
-/// the whole, the last ones' spare rows or columns are neither read nor written.
+/// On every member, a matrix that holds a share has the size of the first member's share. If the whole does not divide
+/// evenly, the last members have spare rows or columns, which are neither read nor written.
 impl Group {
     /// This member's part of `0..len`. Each member has `len.div_ceil(size)`, until none is left.
     pub fn share(&self, len: usize) -> Range<usize> {
@@ -57,7 +58,7 @@ impl Group {
     ///
     /// Members may differ in the columns of `a`. They must give the same `out` and `workspace`. They give the same `bias`,
     /// or one gives it and the others give `None` or zeros.
-    #[entry(module = Collective, source = self.stream(), fields(replica_groups = self.replica_groups()))]
+    #[entry(module = Collective, fields(replica_groups = self.replica_groups()))]
     pub fn matmul_all_reduce<T: Factor, U: Factor>(
         &self,
         a: &Buffer<T>,
@@ -68,51 +69,15 @@ impl Group {
     ) -> Result<()> {
         let operands = Operands::new("matmul_all_reduce", a, b, bias, out);
         self.require_one_host(operands.operation)?;
-        let whole @ [rows, cols] = operands.product()?;
-        operands.require(Operand::Out, whole, &"the size of the product")?;
-        operands.check_rest()?;
-        bundle::include_sum::<T, U>(self, bias.is_some(), &|tiling, style| {
-            with_tile!(tiling, ring::matmul_all_reduce::kernel::<T, U, M, N, K>(style))
-        })?;
-        let bias = &bias_or_empty(bias, out)?;
-        let numbers = [
-            ("rows", rows),
-            ("columns", cols),
-            ("heap offset of out", out.heap_offset() as usize),
-            ("row stride of out", out.row_stride()),
-        ];
-        let (_turn, posting) = self.start_sum(operands.operation, &numbers, workspace, [a, b], bias)?;
-        if self.size() == 1 {
-            return multiply(self.stream(), a, b, bias, out);
-        }
-        let ((tiling, style), has_posted) =
-            (self.plan(workspace.programs(), whole, 1, false, out), posting == Posting::Posted);
-        if has_posted {
-            let (start, out) = ([self.share(rows).start, 0], &out.slice_rows(self.share(rows))?);
-            Part { whole, start, out, is_for_all: true }.sum::<T>(self, workspace, tiling, style)?;
-        }
-        with_tile!(tiling, {
-            let grid = (rows.div_ceil(M) * cols.div_ceil(N)).div_ceil(self.size()).min(workspace.programs());
-            ring::matmul_all_reduce::launch::<T, U, M, N, K>(
-                self.stream(),
-                grid,
-                self,
-                workspace,
-                a,
-                b,
-                self.heap(),
-                out,
-                Style { has_posted, ..style },
-            )
-        })?;
-        self.barrier()
+        operands.require(operands.out, operands.product()?, &"the size of the product")?;
+        self.sum_products::<T, U, false>(&operands, [a, b], bias, out, Split::Rows, workspace)
     }
 
     /// Sets each member's `out` to its share of the sum of all members' `a × b`.
     ///
     /// Members may differ in the columns of `a`, and must give the same `workspace`. `bias` has an element for each
     /// column of `b`, and is given as in [`matmul_all_reduce`](Self::matmul_all_reduce).
-    #[entry(module = Collective, source = self.stream(), fields(replica_groups = self.replica_groups()))]
+    #[entry(module = Collective, fields(replica_groups = self.replica_groups()))]
     pub fn matmul_reduce_scatter<T: Factor, U: Factor>(
         &self,
         a: &Buffer<T>,
@@ -125,44 +90,9 @@ impl Group {
         let operands = Operands::new("matmul_reduce_scatter", a, b, bias, out);
         self.require_one_host(operands.operation)?;
         let whole = operands.product()?;
-        let part @ [rows, cols] = self.size_of_share(whole, split);
-        operands.require(Operand::Out, part, &self.explain_share(whole, split))?;
-        operands.check_rest()?;
-        bundle::include_sum::<T, U>(self, bias.is_some(), &|tiling, style| {
-            with_tile!(tiling, ring::matmul_reduce_scatter::kernel::<T, U, M, N, K>(split, style))
-        })?;
-        let bias = &bias_or_empty(bias, out)?;
-        let numbers = [("rows", whole[0]), ("columns", whole[1]), ("split axis", split.axis())];
-        let (_turn, posting) = self.start_sum(operands.operation, &numbers, workspace, [a, b], bias)?;
-        if self.size() == 1 {
-            return multiply(self.stream(), a, b, bias, out);
-        }
-        let ((tiling, style), has_posted) =
-            (self.plan(workspace.programs(), part, self.size(), false, out), posting == Posting::Posted);
-        if has_posted {
-            let (own, mut start) = (self.share(whole[split.axis()]), [0; 2]);
-            start[split.axis()] = own.start;
-            let out = &split.cut(out, 0..own.len())?;
-            Part { whole, start, out, is_for_all: false }.sum::<T>(self, workspace, tiling, style)?;
-        }
-        with_tile!(tiling, {
-            let (stream, grid) =
-                (self.stream(), (rows.div_ceil(M) * cols.div_ceil(N)).min(workspace.programs()));
-            ring::matmul_reduce_scatter::launch::<T, U, M, N, K>(
-                stream,
-                grid,
-                self,
-                workspace,
-                a,
-                b,
-                self.heap(),
-                out,
-                split,
-                Style { has_posted, ..style },
-            )
-        })?;
-        // Peers may still be reading what this member has posted.
-        if posting == Posting::Nobody { Ok(()) } else { self.barrier() }
+        let part = self.size_of_share(whole, split);
+        operands.require(operands.out, part, &self.explain_share(whole, split))?;
+        self.sum_products::<T, U, true>(&operands, [a, b], bias, out, split, workspace)
     }
 
     /// Sets each member's `out` to the product of the matrix whose shares are the members' `a`, and its own `b`.
@@ -170,7 +100,7 @@ impl Group {
     /// Members must give the same `a`, whose shares are read where they are. They may differ in the columns of `b`.
     ///
     /// A member that gives `None` for `bias` takes the others'. It is an error if theirs differ, or do not fit its columns.
-    #[entry(module = Collective, source = self.stream(), fields(replica_groups = self.replica_groups()))]
+    #[entry(module = Collective, fields(replica_groups = self.replica_groups()))]
     pub fn all_gather_matmul<T: Factor, U: Factor>(
         &self,
         a: &Buffer<T>,
@@ -183,57 +113,38 @@ impl Group {
         self.require_one_host(operands.operation)?;
         let ([rows, _], [depth, cols]) = (size(out), size(b));
         let part = self.size_of_share([rows, depth], split);
-        operands.require(Operand::Out, [rows, cols], &"with the columns of `b`")?;
-        operands.require(Operand::A, part, &self.explain_share([rows, depth], split))?;
-        operands.check_rest()?;
-        bundle::include_product(self.stream().device(), bias.is_some(), &|tiling, style| match split {
-            Split::Rows => with_tile!(tiling, gather::all_gather_rows_matmul::kernel::<T, U, M, N, K>(style)),
-            Split::Columns => {
-                with_tile!(tiling, gather::all_gather_columns_matmul::kernel::<T, U, M, N, K>(style))
-            }
+        operands.require(operands.out, [rows, cols], &"with the columns of `b`")?;
+        operands.require(operands.a, part, &self.explain_share([rows, depth], split))?;
+        operands.check_bias_and_overlap()?;
+        let (stream, heap) = (self.stream(), &self.local.heap);
+        bundle::include_product(stream, bias.is_some(), &|tiling, style| match split {
+            Split::Rows => with_tile!(tiling, all_gather_rows_matmul::kernel(style)),
+            Split::Columns => with_tile!(tiling, all_gather_columns_matmul::kernel(style)),
         })?;
         let bias = &bias_or_empty(bias, out)?;
-        self.agree_and_tell(
-            operands.operation,
-            T::SCALAR,
-            &[
-                ("rows", rows),
-                ("rows of b", depth),
-                ("split axis", split.axis()),
-                ("heap offset of a", a.heap_offset() as usize),
-                ("row stride of a", a.row_stride()),
-            ],
-            told_of(bias),
-        )?;
-        let (stream, shares) = (self.stream(), if split == Split::Rows { self.size() } else { 1 });
-        let (tiling, style) = self.plan(stream.threads(), [part[0], cols], shares, !bias.is_empty(), out);
-        with_tile!(tiling, {
-            let grid = [part[0].div_ceil(M) * cols.div_ceil(N), shares];
-            match split {
-                Split::Rows => gather::all_gather_rows_matmul::launch::<T, U, M, N, K>(
-                    stream,
-                    grid,
-                    self,
-                    a,
-                    b,
-                    bias,
-                    self.heap(),
-                    out,
-                    style,
-                ),
-                Split::Columns => gather::all_gather_columns_matmul::launch::<T, U, M, N, K>(
-                    stream,
-                    grid,
-                    self,
-                    a,
-                    b,
-                    bias,
-                    self.heap(),
-                    out,
-                    style,
-                ),
-            }
-        })?;
+        let numbers = [
+            ("rows", rows),
+            ("rows of b", depth),
+            ("split axis", split.axis()),
+            ("heap offset of a", a.heap_offset() as usize),
+            ("row stride of a", a.row_stride()),
+        ];
+        self.agree_with_payload(operands.operation, T::SCALAR, &numbers, bias_payload(bias))?;
+        let shares = if split == Split::Rows { self.size() } else { 1 };
+        let tiling = Tiling::choose(stream.device(), stream.threads(), [part[0], cols], shares);
+        let grid = [tiling.tiles([part[0], cols]), shares];
+        let style = Style::for_result(stream, out, !bias.is_empty());
+        if split == Split::Rows {
+            with_tile!(
+                tiling,
+                all_gather_rows_matmul::launch(stream, grid, self, a, b, bias, heap, out, style)
+            )?;
+        } else {
+            with_tile!(
+                tiling,
+                all_gather_columns_matmul::launch(stream, grid, self, a, b, bias, heap, out, style)
+            )?;
+        }
         // Peers may still be reading `a` and `bias`.
         self.barrier()
     }
@@ -242,7 +153,7 @@ impl Group {
     ///
     /// Members must give the same `out`. `bias` has an element for each column of this member's `b`, and goes to this
     /// member's share. `None` is as in [`all_gather_matmul`](Self::all_gather_matmul).
-    #[entry(module = Collective, source = self.stream(), fields(replica_groups = self.replica_groups()))]
+    #[entry(module = Collective, fields(replica_groups = self.replica_groups()))]
     pub fn matmul_all_gather<T: Factor, U: Factor>(
         &self,
         a: &Buffer<T>,
@@ -257,76 +168,104 @@ impl Group {
         let part @ [rows, cols] = self.size_of_share(whole, split);
         operands.product()?;
         let reason = format_args!("so that the product is {}", self.explain_share(whole, split));
-        operands.require(Operand::A, [rows, depth], &reason)?;
-        operands.require(Operand::B, [depth, cols], &reason)?;
-        operands.check_rest()?;
-        bundle::include_product(self.stream().device(), bias.is_some(), &|tiling, style| {
-            with_tile!(tiling, gather::matmul_all_gather::kernel::<T, U, M, N, K>(style))
-        })?;
+        operands.require(operands.a, [rows, depth], &reason)?;
+        operands.require(operands.b, [depth, cols], &reason)?;
+        operands.check_bias_and_overlap()?;
+        let (stream, heap) = (self.stream(), &self.local.heap);
+        let kernel = |tiling, style| with_tile!(tiling, matmul_all_gather::kernel(style));
+        bundle::include_product(stream, bias.is_some(), &kernel)?;
         let own = &split.cut(out, self.share(whole[split.axis()]))?;
-        let [rows, cols] = size(own);
-        let bias = bias_or_empty(bias, out)?;
+        let ([rows, cols], bias) = (size(own), bias_or_empty(bias, out)?);
         let bias = &bias.slice(..bias.len().min(cols))?;
-        self.agree_and_tell(
-            operands.operation,
-            U::SCALAR,
-            &[
-                ("rows", whole[0]),
-                ("columns", whole[1]),
-                ("split axis", split.axis()),
-                ("heap offset of out", out.heap_offset() as usize),
-                ("row stride of out", out.row_stride()),
-            ],
-            told_of(bias),
-        )?;
-        let (tiling, style) = self.plan(self.stream().threads(), part, 1, !bias.is_empty(), out);
+        let numbers = [
+            ("rows", whole[0]),
+            ("columns", whole[1]),
+            ("split axis", split.axis()),
+            ("heap offset of out", out.heap_offset() as usize),
+            ("row stride of out", out.row_stride()),
+        ];
+        self.agree_with_payload(operands.operation, U::SCALAR, &numbers, bias_payload(bias))?;
+        let tiling = Tiling::choose(stream.device(), stream.threads(), part, 1);
+        let (grid, style) = (tiling.tiles([rows, cols]), Style::for_result(stream, out, !bias.is_empty()));
         let (a, b) = (&a.slice_rows(..rows)?, &b.block(.., ..cols)?);
-        with_tile!(tiling, {
-            let grid = rows.div_ceil(M) * cols.div_ceil(N);
-            gather::matmul_all_gather::launch::<T, U, M, N, K>(
-                self.stream(),
-                grid,
-                self,
-                a,
-                b,
-                bias,
-                self.heap(),
-                own,
-                style,
-            )
-        })?;
+        with_tile!(tiling, matmul_all_gather::launch(stream, grid, self, a, b, bias, heap, own, style))?;
+        // Peers may still be writing to this member's `out`.
         self.barrier()
     }
 
-    /// Takes the workspace over for a sum of products, and agrees on the call and its `numbers`. The caller keeps the
-    /// turn until it has queued all of the call.
+    /// Runs `matmul_reduce_scatter` if `SCATTERS`, and else `matmul_all_reduce`, once the sizes have been checked.
+    /// `SCATTERS` is a constant so that rustc compiles only the kernel that is used.
     #[track_caller]
-    fn start_sum<'w, T: Factor, U: Factor>(
+    fn sum_products<T: Factor, U: Factor, const SCATTERS: bool>(
         &self,
-        operation: &'static str,
-        numbers: &[(&'static str, usize)],
-        workspace: &'w MatmulWorkspace,
+        operands: &Operands,
         [a, b]: [&Buffer<T>; 2],
-        bias: &Buffer<U>,
-    ) -> Result<(Turn<'w>, Posting)> {
-        let turn = workspace.turns.take(self);
-        let of_any_sum = [
+        bias: Option<&Buffer<U>>,
+        out: &Buffer<U>,
+        split: Split,
+        workspace: &MatmulWorkspace,
+    ) -> Result<()> {
+        operands.check_bias_and_overlap()?;
+        let (stream, heap, whole @ [rows, cols]) = (self.stream(), &self.local.heap, operands.product()?);
+        bundle::include_sum::<T, U>(stream, bias.is_some(), &|tiling, style| match const { SCATTERS } {
+            true => with_tile!(tiling, matmul_reduce_scatter::kernel(split, style)),
+            false => with_tile!(tiling, matmul_all_reduce::kernel(style)),
+        })?;
+        let bias = &bias_or_empty(bias, out)?;
+
+        // The ticket is held until all of this call has been queued.
+        let mut ticket = workspace.order.lock().take_ticket(self);
+        let of_out =
+            [("heap offset of out", out.heap_offset() as usize), ("row stride of out", out.row_stride())];
+        let of_both = [
             ("bits in a factor", 8 * size_of::<T>()),
-            ("exponent bits in a factor", exponent_bits(T::SCALAR)),
+            // This tells `f16` from `bf16`, by a number that makes sense in an error.
+            ("exponent bits in a factor", if T::SCALAR == DType::F16 { 5 } else { 8 }),
             ("heap offset of workspace", workspace.heap_offset()),
-            ("other groups' earlier calls on the workspace", turn.calls_of_others),
+            ("other groups' earlier calls on the workspace", ticket.calls_of_others),
         ];
-        let numbers = [numbers, &of_any_sum].concat();
-        let agree = || self.agree_and_tell(operation, U::SCALAR, &numbers, told_of(bias));
-        // If a peer has put the other group's call last, that call never ends. So compare before waiting for it.
-        if turn.follows_another_group {
+        let of_kind: &[_] = if SCATTERS { &[("split axis", split.axis())] } else { &of_out };
+        let numbers = [&[("rows", rows), ("columns", cols)], of_kind, &of_both].concat();
+        let agree = || self.agree_with_payload(operands.operation, U::SCALAR, &numbers, bias_payload(bias));
+        // If a peer has ordered the other group's call after this one, that call never ends. So compare before waiting.
+        if ticket.follows_another_group {
             agree()?;
         }
-        turn.begin(self.stream())?;
-        let posting =
-            if self.size() == 1 { Posting::Nobody } else { shallow::post(self.stream(), workspace, a, b)? };
+        ticket.begin(stream)?;
+        if self.size() == 1 {
+            agree()?;
+            return multiply(stream, a, b, bias, out);
+        }
+        let posting = shallow::post(stream, workspace, a, b)?;
         agree()?;
-        Ok((turn, posting))
+
+        // All members of a ring must choose the same tiling, so use the workspace's programs, which are the same on all.
+        let (programs, shares) = (workspace.programs(), if SCATTERS { self.size() } else { 1 });
+        let tiling = Tiling::choose(stream.device(), programs, size(out), shares);
+        let style = Style::for_result(stream, out, false);
+        if posting == Posting::Posted {
+            let own = self.share(whole[split.axis()]);
+            let (top, left) = if split == Split::Rows { (own.start, 0) } else { (0, own.start) };
+            let out = &split.cut(out, if SCATTERS { 0..own.len() } else { own })?;
+            with_tile!(on_host tiling, sum_of_posted::launch(
+                stream, tiling.tiles(size(out)), self, workspace, rows, cols, top, left, heap, out, !SCATTERS, style,
+            ))?;
+        }
+        let grid = (tiling.tiles(size(out)) * shares).div_ceil(self.size()).min(programs);
+        let style = Style { has_posted: posting == Posting::Posted, ..style };
+        if const { SCATTERS } {
+            with_tile!(
+                tiling,
+                matmul_reduce_scatter::launch(stream, grid, self, workspace, a, b, heap, out, split, style)
+            )?;
+        } else {
+            with_tile!(
+                tiling,
+                matmul_all_reduce::launch(stream, grid, self, workspace, a, b, heap, out, style)
+            )?;
+        }
+        // Peers may still be writing to this member's `out`, or reading what it has posted.
+        if SCATTERS && posting == Posting::Nobody { Ok(()) } else { self.barrier() }
     }
 
     fn size_of_share(&self, mut whole: [usize; 2], split: Split) -> [usize; 2] {
@@ -338,26 +277,4 @@ impl Group {
         let (members, lines) = (self.size(), ["rows", "columns"][split.axis()]);
         std::fmt::from_fn(move |f| write!(f, "one of {members} shares of the {lines} of {whole:?}"))
     }
-
-    /// How to compute `count` matrices of this `size`, of which `out` keeps some or all. The members of a ring must
-    /// choose alike, so there `threads` is the workspace's, which is the least of any rank.
-    fn plan<U: Factor>(
-        &self,
-        threads: usize,
-        size: [usize; 2],
-        count: usize,
-        has_bias: bool,
-        out: &Buffer<U>,
-    ) -> (Tiling, Style) {
-        let device = self.stream().device();
-        (
-            Tiling::choose(device, threads, size, count),
-            Style::new(device, out.len() * size_of::<U>(), has_bias),
-        )
-    }
-}
-
-/// What tells `f16` from `bf16`, as a number that means something in an error.
-fn exponent_bits(factor: Scalar) -> usize {
-    if factor == Scalar::F16 { 5 } else { 8 }
 }

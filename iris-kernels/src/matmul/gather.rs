@@ -1,15 +1,15 @@
-//! The products that gather a factor or the result. No program of theirs waits for another.
+//! The products that gather a factor or the result. None of their programs waits for another.
 
 use iris::prelude::*;
 
 use super::Style;
 use super::bias::biases;
-use super::tiles::{add_product, bias_at, corner, product, share, store_everywhere};
+use super::tiles::{add_product, corner, product, share, store_everywhere, with_bias};
 use crate::collective::Members;
 
 /// Each program computes one tile of `out`, which is this member's share, and writes it to every member.
 #[iris_kernel]
-pub(super) fn matmul_all_gather<T: Factor, U: Factor, const M: usize, const N: usize, const K: usize>(
+pub(crate) fn matmul_all_gather<T: Factor, U: Factor, const M: usize, const N: usize, const K: usize>(
     members: Members,
     a: Matrix<T>,
     b: Matrix<T>,
@@ -20,7 +20,7 @@ pub(super) fn matmul_all_gather<T: Factor, U: Factor, const M: usize, const N: u
 ) {
     let (row, col) = corner::<M, N>(program_id(), out.rows(), out.cols(), style);
     let sum = product::<T, M, N, K>(a, b, row, col);
-    let bias = biases::<U>(members, heap, b.cols()).of_gather::<N>(bias, col, style);
+    let bias = biases::<U>(members, heap, b.cols()).for_gather::<N>(bias, col, style);
     if style.has_bias || !bias.is_empty() {
         store_everywhere(members, out, row, col, with_bias(sum, bias, col), style);
     } else {
@@ -28,10 +28,10 @@ pub(super) fn matmul_all_gather<T: Factor, U: Factor, const M: usize, const N: u
     }
 }
 
-/// Each program computes one tile of the rows that one member's `a` gives, reading them where they are. The grid's
-/// second axis goes over the members, from this one on, so that all read from different peers.
+/// Each program computes one tile of the rows of `out` that come from one member's `a`, which it reads remotely. The
+/// grid's second axis goes over the members, starting with this one, so that members read from different peers.
 #[iris_kernel]
-pub(super) fn all_gather_rows_matmul<T: Factor, U: Factor, const M: usize, const N: usize, const K: usize>(
+pub(crate) fn all_gather_rows_matmul<T: Factor, U: Factor, const M: usize, const N: usize, const K: usize>(
     members: Members,
     a: SymmetricMatrix<T>,
     b: Matrix<T>,
@@ -45,15 +45,15 @@ pub(super) fn all_gather_rows_matmul<T: Factor, U: Factor, const M: usize, const
     if program_id() < out.rows().div_ceil(M) * out.cols().div_ceil(N) {
         let a = a.on(members.rank(member)).block(0..out.rows(), 0..a.cols());
         let (row, col) = corner::<M, N>(program_id(), out.rows(), out.cols(), style);
-        let bias = biases::<U>(members, heap, b.cols()).of_gather::<N>(bias, col, style);
+        let bias = biases::<U>(members, heap, b.cols()).for_gather::<N>(bias, col, style);
         store_sum(out, row, col, product::<T, M, N, K>(a, b, row, col), bias, style);
     }
 }
 
-/// Each program computes one tile of `out`, reading each member's columns of `a` where they are. All take the
-/// members in one order, so that equal `b`s give equal bits.
+/// Each program computes one tile of `out`, and reads each member's columns of `a` remotely. All members add in the
+/// same order, so that equal `b`s give equal bits.
 #[iris_kernel]
-pub(super) fn all_gather_columns_matmul<
+pub(crate) fn all_gather_columns_matmul<
     T: Factor,
     U: Factor,
     const M: usize,
@@ -69,7 +69,7 @@ pub(super) fn all_gather_columns_matmul<
     #[comptime] style: Style,
 ) {
     let (row, col) = corner::<M, N>(program_id(), out.rows(), out.cols(), style);
-    let bias = biases::<U>(members, heap, b.cols()).of_gather::<N>(bias, col, style);
+    let bias = biases::<U>(members, heap, b.cols()).for_gather::<N>(bias, col, style);
     let mut sum = Tile::<f32, M, N>::splat(0.0);
     for member in 0..members.size() {
         let b = b.block(share(b.rows(), members.size(), member), 0..b.cols());
@@ -79,7 +79,7 @@ pub(super) fn all_gather_columns_matmul<
     store_sum(out, row, col, sum, bias, style);
 }
 
-/// Each branch has its own store, so that a sum is finished and stored in one pass.
+/// Adds the bias, rounds and stores. Each branch has its own store, so that the compiler fuses all three into one loop.
 #[iris_fn]
 fn store_sum<U: Factor, const M: usize, const N: usize>(
     out: Matrix<U>,
@@ -94,13 +94,4 @@ fn store_sum<U: Factor, const M: usize, const N: usize>(
     } else {
         store(out.tile::<M, N>(row, col).cache(style.store), sum.cast::<U>());
     }
-}
-
-#[iris_fn]
-fn with_bias<U: Factor, const M: usize, const N: usize>(
-    sum: Tile<f32, M, N>,
-    bias: View<U>,
-    col: usize,
-) -> Tile<U, M, N> {
-    (sum + bias_at::<U, N>(bias, col).broadcast_rows::<M>()).cast()
 }

@@ -2,15 +2,14 @@
 
 mod bias;
 mod bundle;
-pub(crate) mod catalog;
 mod fused;
-mod gather;
+pub(crate) mod gather;
 mod operands;
 mod order;
-mod ring;
-mod shallow;
+pub(crate) mod ring;
+pub(crate) mod shallow;
 mod tiles;
-mod tiling;
+pub(crate) mod tiling;
 mod workspace;
 
 use iris::Result;
@@ -19,7 +18,7 @@ use iris::log::entry;
 use iris::prelude::*;
 
 pub use fused::Split;
-use operands::{Operand, Operands, bias_or_empty, size};
+use operands::{Operands, bias_or_empty, size};
 pub use tiles::{matmul, product};
 pub use tiling::Style;
 use tiling::{Tiling, with_tile};
@@ -40,27 +39,25 @@ pub trait Matmul: Queue + Sized {
         out: &Buffer<U>,
     ) -> Result<()> {
         let operands = Operands::new("matmul", a, b, bias, out);
-        operands.require(Operand::Out, operands.product()?, &"the size of the product")?;
-        operands.check_rest()?;
-        bundle::include_matmul::<T, U>(self.device(), bias.is_some())?;
-        multiply(self, a, b, &bias_or_empty(bias, out)?, out)
+        operands.require(operands.out, operands.product()?, &"the size of the product")?;
+        operands.check_bias_and_overlap()?;
+        bundle::include_matmul::<T, U>(self.as_stream(), bias.is_some())?;
+        multiply(self.as_stream(), a, b, &bias_or_empty(bias, out)?, out)
     }
 }
 
 impl<Q: Queue> Matmul for Q {}
 
-/// [`Matmul::matmul`], once the sizes are known to fit. An empty `bias` is none.
+/// Launches [`Matmul::matmul`] on matrices that have been checked. An empty `bias` means none.
 #[track_caller]
 fn multiply<T: Factor, U: Factor>(
-    queue: &impl Queue,
+    stream: &Stream,
     a: &Buffer<T>,
     b: &Buffer<T>,
     bias: &Buffer<U>,
     out: &Buffer<U>,
 ) -> Result<()> {
-    let ([rows, cols], device) = (size(out), queue.device());
-    let style = Style::new(device, out.len() * size_of::<U>(), !bias.is_empty());
-    with_tile!(Tiling::choose(device, queue.threads(), [rows, cols], 1), {
-        matmul::launch::<T, U, M, N, K>(queue, rows.div_ceil(M) * cols.div_ceil(N), a, b, bias, out, style)
-    })
+    let tiling = Tiling::choose(stream.device(), stream.threads(), size(out), 1);
+    let style = Style::for_result(stream, out, !bias.is_empty());
+    with_tile!(tiling, matmul::launch(stream, tiling.tiles(size(out)), a, b, bias, out, style))
 }

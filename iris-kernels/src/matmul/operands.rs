@@ -1,25 +1,19 @@
-//! Checks that the matrices of a product go together.
+//! Checks that the matrices of a product fit together.
 
 use std::fmt::Display;
 
 use iris::prelude::*;
-use iris::{KernelError, Result, Shape};
+use iris::{Result, Shape};
 
-/// The arguments that every product has, without their types.
+use crate::error::bail;
+
+/// The arguments that every product has, without their element types.
 pub(super) struct Operands {
     pub operation: &'static str,
-    a: Layout,
-    b: Layout,
-    bias: Option<Layout>,
-    out: Layout,
-}
-
-/// One of the three matrices.
-#[derive(Clone, Copy)]
-pub(super) enum Operand {
-    A,
-    B,
-    Out,
+    pub a: Operand,
+    pub b: Operand,
+    bias: Option<Operand>,
+    pub out: Operand,
 }
 
 /// The rows and columns of `buffer`.
@@ -40,43 +34,31 @@ impl Operands {
         bias: Option<&Buffer<U>>,
         out: &Buffer<U>,
     ) -> Self {
-        Self {
-            operation,
-            a: Layout::of(a),
-            b: Layout::of(b),
-            bias: bias.map(Layout::of),
-            out: Layout::of(out),
-        }
+        let (a, b, out) = (Operand::of("a", a), Operand::of("b", b), Operand::of("out", out));
+        Self { operation, a, b, bias: bias.map(|bias| Operand::of("bias", bias)), out }
     }
 
-    /// Fails, showing every shape, unless `operand` has the size `wanted`, which `reason` explains.
+    /// Fails unless `operand` has the size `wanted`. The error shows every shape, and gives `reason` for that size.
     pub fn require(&self, operand: Operand, wanted: [usize; 2], reason: &dyn Display) -> Result<()> {
-        let (name, matrix) = match operand {
-            Operand::A => ("a", self.a),
-            Operand::B => ("b", self.b),
-            Operand::Out => ("out", self.out),
-        };
-        if matrix.size() == wanted {
+        if operand.size() == wanted {
             return Ok(());
         }
         let has_vector = [self.a, self.b, self.out].iter().any(|it| matches!(it.shape, Shape::Vector(_)));
         let hint = if has_vector { "; a vector counts as one row" } else { "" };
-        self.refuse(format!("`{name}` must be {wanted:?}, {reason}{hint}"))
+        self.refuse(format!("`{}` must be {wanted:?}, {reason}{hint}", operand.name))
     }
 
     /// The size of `a × b`, if there is such a product.
     pub fn product(&self) -> Result<[usize; 2]> {
         let ([rows, depth], [_, cols]) = (self.a.size(), self.b.size());
-        self.require(Operand::B, [depth, cols], &"with a row for each column of `a`")?;
+        self.require(self.b, [depth, cols], &"with a row for each column of `a`")?;
         Ok([rows, cols])
     }
 
-    /// Checks what is left once the three matrices fit: the bias, and that `out` stands apart.
-    pub fn check_rest(&self) -> Result<()> {
-        for (name, input) in [("a", Some(self.a)), ("b", Some(self.b)), ("bias", self.bias)] {
-            if input.is_some_and(|input| input.overlaps(self.out)) {
-                return self.refuse(format!("`out` overlaps `{name}`; give it memory of its own"));
-            }
+    /// Checks that `out` overlaps no input, and that the bias has the right length.
+    pub fn check_bias_and_overlap(&self) -> Result<()> {
+        if let Some(input) = [self.a, self.b].into_iter().chain(self.bias).find(|it| it.overlaps(self.out)) {
+            return self.refuse(format!("`out` overlaps `{}`; give it memory of its own", input.name));
         }
         let cols = self.b.shape.cols();
         if self.bias.is_some_and(|bias| bias.size() != [1, cols]) {
@@ -88,29 +70,25 @@ impl Operands {
     fn refuse(&self, problem: String) -> Result<()> {
         let [a, b, out] = [self.a.shape, self.b.shape, self.out.shape];
         let bias = self.bias.map(|bias| format!(", `bias` is {:?}", bias.shape)).unwrap_or_default();
-        let cause = format!("`a` is {a:?}, `b` is {b:?}{bias} and `out` is {out:?}, but {problem}");
-        Err(KernelError::Arguments { operation: self.operation, cause }.into())
+        bail!(self.operation, "`a` is {a:?}, `b` is {b:?}{bias} and `out` is {out:?}, but {problem}")
     }
 }
 
-/// Where a matrix lies in the heap. All but the shape is in bytes.
+/// A matrix's name in errors, and where it lies in the heap. `start`, `width` and `pitch` are in bytes.
 #[derive(Clone, Copy)]
-struct Layout {
+pub(super) struct Operand {
+    name: &'static str,
     shape: Shape,
     start: usize,
     width: usize,
     pitch: usize,
 }
 
-impl Layout {
-    fn of<T: Element>(buffer: &Buffer<T>) -> Self {
+impl Operand {
+    fn of<T: Element>(name: &'static str, buffer: &Buffer<T>) -> Self {
         let (shape, start) = (buffer.shape(), buffer.heap_offset() as usize);
-        Self {
-            shape,
-            start,
-            width: shape.cols() * size_of::<T>(),
-            pitch: buffer.row_stride() * size_of::<T>(),
-        }
+        let (width, pitch) = (shape.cols() * size_of::<T>(), buffer.row_stride() * size_of::<T>());
+        Self { name, shape, start, width, pitch }
     }
 
     fn size(self) -> [usize; 2] {

@@ -1,104 +1,88 @@
-//! The order in which calls use a workspace, whichever groups, streams and threads they come from.
+//! The order in which calls use a workspace, whichever groups, streams and threads they come from: a queue lock.
 //!
-//! Every member must use its workspace for the same calls in the same order, or each would wait for a call that its peer
-//! has put last. Threads can break that, so members compare [`Turn::calls_of_others`].
+//! All members must use their workspaces for the same calls in the same order. Otherwise each would wait for a call that
+//! its peer has queued later. Racing threads can break that rule, so members compare [`Ticket::calls_of_others`].
 
 use std::collections::BTreeSet;
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, OnceLock};
 
 use iris::Result;
 use iris::prelude::*;
 
 use crate::collective::Group;
 
-#[derive(Default)]
-pub(super) struct Turns {
-    state: Mutex<State>,
-    has_moved_on: Condvar,
-}
+/// Set when a call has queued all its work. It gives the stream that was the last to use the workspace, if any has.
+type Release = Arc<OnceLock<Option<Stream>>>;
 
-#[derive(Default)]
-struct State {
-    /// How many turns have been taken, and how many of them have ended.
-    taken: u64,
-    ended: u64,
-    /// The stream of the latest call.
-    stream: Option<Stream>,
-    users: Vec<User>,
+pub(super) struct CallOrder {
+    latest: Release,
+    groups: Vec<GroupUsage>,
 }
 
 /// A group that has used the workspace.
-struct User {
+struct GroupUsage {
+    /// The heap offset of the group's own workspace, which tells it from other groups of the same ranks.
     id: u64,
     ranks: Vec<Rank>,
     members: BTreeSet<usize>,
     calls: usize,
-    /// The [`Turn::calls_of_others`] of its latest call.
+    /// The [`Ticket::calls_of_others`] of its latest call.
     calls_of_others: usize,
 }
 
 /// One call's place in the order. The next call can queue its work once this is dropped.
-pub(super) struct Turn<'a> {
-    turns: &'a Turns,
-    number: u64,
-    /// The earlier calls of other groups in which all members of this group took part, so that all count alike.
+pub(super) struct Ticket {
+    previous: Release,
+    own: Release,
+    /// This call's stream, once it has begun.
+    stream: Option<Stream>,
+    /// How many calls other groups have made on the workspace. Only groups that contain all of this group's members
+    /// count, so that every member gets the same number.
     pub calls_of_others: usize,
-    /// Whether one of them has come since this group's last call.
+    /// Whether that number has grown since this group's last call.
     pub follows_another_group: bool,
 }
 
-impl Turns {
-    /// Takes the next place. It does not wait.
-    pub fn take(&self, group: &Group) -> Turn<'_> {
-        let mut state = self.lock();
-        let State { taken, users, .. } = &mut *state;
-        let (id, ranks) = (group.id(), group.ranks());
-        let index = users.iter().position(|user| user.id == id && user.ranks == ranks).unwrap_or_else(|| {
-            let members = ranks.iter().map(|rank| rank.index()).collect();
-            users.push(User { id, ranks: ranks.into(), members, calls: 0, calls_of_others: 0 });
-            users.len() - 1
-        });
-        let others = users[..index].iter().chain(&users[index + 1..]);
-        let shared = others.filter(|other| other.members.is_superset(&users[index].members));
-        let (calls_of_others, user) = (shared.map(|other| other.calls).sum(), &mut users[index]);
-        let follows_another_group = calls_of_others != user.calls_of_others;
-        (user.calls, user.calls_of_others) = (user.calls + 1, calls_of_others);
-        *taken += 1;
-        Turn { turns: self, number: *taken - 1, calls_of_others, follows_another_group }
+impl CallOrder {
+    pub fn new() -> Self {
+        Self { latest: Arc::new(None.into()), groups: Vec::new() }
     }
 
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Takes the next ticket, without waiting.
+    pub fn take_ticket(&mut self, group: &Group) -> Ticket {
+        let Self { latest, groups } = self;
+        let (id, ranks) = (group.local.workspace.heap_offset(), group.ranks());
+        let index =
+            groups.iter().position(|known| known.id == id && known.ranks == ranks).unwrap_or_else(|| {
+                let members = ranks.iter().map(|rank| rank.index()).collect();
+                groups.push(GroupUsage { id, ranks: ranks.into(), members, calls: 0, calls_of_others: 0 });
+                groups.len() - 1
+            });
+        let others = groups[..index].iter().chain(&groups[index + 1..]);
+        let supersets = others.filter(|other| other.members.is_superset(&groups[index].members));
+        let (calls_of_others, usage) = (supersets.map(|other| other.calls).sum(), &mut groups[index]);
+        let follows_another_group = calls_of_others != usage.calls_of_others;
+        (usage.calls, usage.calls_of_others) = (usage.calls + 1, calls_of_others);
+        let previous = std::mem::take(latest);
+        Ticket { previous, own: latest.clone(), stream: None, calls_of_others, follows_another_group }
     }
 }
 
-impl Turn<'_> {
-    /// Holds later work on `stream` back until the earlier calls have finished.
-    pub fn begin(&self, stream: &Stream) -> Result<()> {
-        let earlier = self.wait_for_earlier_turns().stream.clone();
-        if earlier.as_ref() != Some(stream) {
-            if let Some(earlier) = earlier {
-                stream.wait(&earlier.record()?)?;
-            }
-            self.turns.lock().stream = Some(stream.clone());
+impl Ticket {
+    /// Makes later work on `stream` wait until the earlier calls have finished. It first blocks until other threads
+    /// have queued all the work of those calls.
+    pub fn begin(&mut self, stream: &Stream) -> Result<()> {
+        if let Some(earlier) = self.previous.wait().as_ref().filter(|earlier| *earlier != stream) {
+            stream.wait(&earlier.record()?)?;
         }
+        self.stream = Some(stream.clone());
         Ok(())
     }
-
-    /// Waits until other threads have queued all the work of the earlier calls.
-    fn wait_for_earlier_turns(&self) -> MutexGuard<'_, State> {
-        let state = self.turns.has_moved_on.wait_while(self.turns.lock(), |state| state.ended < self.number);
-        state.unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
-impl Drop for Turn<'_> {
+impl Drop for Ticket {
     fn drop(&mut self) {
-        let mut state = self.wait_for_earlier_turns();
-        state.ended += 1;
-        // Waking costs a system call, even if nobody waits.
-        if state.ended < state.taken {
-            self.turns.has_moved_on.notify_all();
-        }
+        // A call that failed before it began passes on the stream of the call before it.
+        self.own.get_or_init(|| self.stream.take().or_else(|| self.previous.wait().clone()));
     }
 }

@@ -1,19 +1,19 @@
 //! The products that are summed over a group.
 //!
-//! Each tile of the result has an owner. Its sum starts at the member after the owner and goes once round the ring
-//! of members, each of which adds its own product. All members are at work on different tiles at once, and a member
-//! computes its product before it waits for the sum so far, which was sent a whole batch of tiles earlier. So a
-//! member that is slow for a moment holds no other up.
+//! Each tile of the result has an owner. Its partial sum starts at the member after the owner and goes once round the ring
+//! of members, each of which adds its own product. The members all work on different tiles at once. Each computes its
+//! product before it waits for the partial sum, which was sent a whole batch of tiles earlier, so a member that is slow
+//! for a moment does not delay the others.
 //!
-//! A program talks only to the program of the same number on its two neighbours. Its sums go through its slots in
-//! turn, so the workspace does not grow with the matrices or with the group.
+//! A program communicates only with the program of the same number on its two neighbours. It reuses a fixed set of slots,
+//! so the workspace does not grow with the matrices or with the group.
 
 use iris::kernel::record;
 use iris::prelude::*;
 
 use super::bias::biases;
 use super::shallow::have_all_posted;
-use super::tiles::{corner, deliver, product, share};
+use super::tiles::{corner, product, share, write_result};
 use super::{Split, Style};
 use crate::collective::Members;
 
@@ -23,19 +23,19 @@ pub(super) const SLOTS: usize = 2;
 /// The signals of each program: [`FILLED`] and [`EMPTIED`].
 pub(super) const SIGNALS: usize = 2;
 
-/// Counts the sums that the member before has left here.
+/// Counts the partial sums that the previous member has written to this member's slots.
 const FILLED: usize = 0;
-/// Counts the sums that the member after has finished with.
+/// Counts the slots that the next member has finished reading.
 const EMPTIED: usize = 1;
 
 /// A [`MatmulWorkspace`](super::MatmulWorkspace) in a kernel. Between launches, all its signals are zero.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Ring {
+pub(crate) struct Ring {
     pub slots: Symmetric<f32>,
     pub signals: Signals,
-    /// How many tiles a program takes through one step before it starts the next.
+    /// How many tiles a program takes through one step of the ring before it starts the next step.
     pub batch: usize,
-    /// The copies of `a` and `b` that a shallow product posts, and the columns of that `a`.
+    /// For a shallow product: the posted copies of `a` and `b`, and the number of columns of that `a`.
     pub factors: Symmetric<f32>,
     pub depth: Symmetric<usize>,
 }
@@ -44,7 +44,7 @@ record!([] Ring { slots, signals, batch, factors, depth });
 
 /// Leaves the sum in every member's `out`.
 #[iris_kernel]
-pub(super) fn matmul_all_reduce<T: Factor, U: Factor, const M: usize, const N: usize, const K: usize>(
+pub(crate) fn matmul_all_reduce<T: Factor, U: Factor, const M: usize, const N: usize, const K: usize>(
     members: Members,
     ring: Ring,
     a: Matrix<T>,
@@ -53,13 +53,13 @@ pub(super) fn matmul_all_reduce<T: Factor, U: Factor, const M: usize, const N: u
     out: SymmetricMatrix<U>,
     #[comptime] style: Style,
 ) {
-    go_round::<T, U, M, N, K>(members, ring, a, b, heap, out, None, style);
+    ring_sum::<T, U, M, N, K>(members, ring, a, b, heap, out, None, style);
 }
 
 /// Leaves each member's share of the sum in its `out`.
 #[iris_kernel]
 #[allow(clippy::too_many_arguments)]
-pub(super) fn matmul_reduce_scatter<T: Factor, U: Factor, const M: usize, const N: usize, const K: usize>(
+pub(crate) fn matmul_reduce_scatter<T: Factor, U: Factor, const M: usize, const N: usize, const K: usize>(
     members: Members,
     ring: Ring,
     a: Matrix<T>,
@@ -69,14 +69,14 @@ pub(super) fn matmul_reduce_scatter<T: Factor, U: Factor, const M: usize, const 
     #[comptime] split: Split,
     #[comptime] style: Style,
 ) {
-    go_round::<T, U, M, N, K>(members, ring, a, b, heap, out, comptime!(Some(split)), style);
+    ring_sum::<T, U, M, N, K>(members, ring, a, b, heap, out, comptime!(Some(split)), style);
 }
 
-/// With a `split`, a member owns the tiles of its share and keeps their sums. With none it owns a run of the whole
-/// result's tiles, which keeps them whole however few the rows, and sends their sums to all.
+/// With a `split`, each member owns the tiles of its share, and keeps their sums. With none, each owns a run of the
+/// whole result's tiles, and writes their sums to all members. Tiles then stay whole, however few rows there are.
 #[iris_fn]
 #[allow(clippy::too_many_arguments)]
-fn go_round<T: Factor, U: Factor, const M: usize, const N: usize, const K: usize>(
+fn ring_sum<T: Factor, U: Factor, const M: usize, const N: usize, const K: usize>(
     members: Members,
     ring: Ring,
     a: Matrix<T>,
@@ -91,7 +91,7 @@ fn go_round<T: Factor, U: Factor, const M: usize, const N: usize, const K: usize
     }
     let (size, mut sent, mut taken) = (members.size(), 0, 0);
     let biases = biases::<U>(members, heap, b.cols());
-    let has_bias = biases.exist();
+    let has_bias = biases.any();
     let left = if comptime!(split == Some(Split::Columns)) {
         share(b.cols(), size, members.index()).start
     } else {
@@ -109,7 +109,7 @@ fn go_round<T: Factor, U: Factor, const M: usize, const N: usize, const K: usize
                 let (row, col) = corner::<M, N>(number, out.rows(), out.cols(), style);
                 let (own, extent) = own_part::<T, M, N, K>(a, b, row, col);
                 if step + 1 < size {
-                    let slot = ring.room_on_next::<M, N>(members, extent, sent);
+                    let slot = ring.next_members_slot::<M, N>(members, extent, sent);
                     let place = slot.tile::<M, N>(0, 0).cache(StoreCache::WriteBack);
                     if step == 0 {
                         store(place, own);
@@ -119,13 +119,13 @@ fn go_round<T: Factor, U: Factor, const M: usize, const N: usize, const K: usize
                     ring.send(members);
                     sent += 1;
                 } else if has_bias {
-                    let bias = biases.of_sum::<N>(left + col).broadcast_rows::<M>();
+                    let bias = biases.for_sum::<N>(left + col).broadcast_rows::<M>();
                     let sum = own + ring.take(extent, taken) + bias;
-                    deliver::<U, M, N>(members, out, (row, col), sum, comptime!(split.is_none()), style);
+                    write_result::<U, M, N>(members, out, (row, col), sum, comptime!(split.is_none()), style);
                 } else {
-                    // A branch of its own, so that the sum is made and stored in one pass.
+                    // With a branch of its own, the addition and the store are fused into one loop.
                     let sum = own + ring.take(extent, taken);
-                    deliver::<U, M, N>(members, out, (row, col), sum, comptime!(split.is_none()), style);
+                    write_result::<U, M, N>(members, out, (row, col), sum, comptime!(split.is_none()), style);
                 }
                 if step > 0 {
                     ring.release(members);
@@ -135,13 +135,13 @@ fn go_round<T: Factor, U: Factor, const M: usize, const N: usize, const K: usize
         }
     }
     ring.drain(sent);
-    // An all-reduce ends with a barrier of its own.
+    // Peers may still be reading this member's bias. An all-reduce needs no wait here, as a barrier follows it.
     if comptime!(split.is_some()) && has_bias {
         ring.wait_for_all(members);
     }
 }
 
-/// The member whose tiles this one works on at `step` of a batch. At the last step it is this one.
+/// The member whose tiles this member works on at `step` of a batch. At the last step that is this member itself.
 #[iris_fn]
 fn owner(members: Members, step: usize) -> usize {
     (members.index() + members.size() - 1 - step) % members.size()
@@ -177,25 +177,25 @@ fn own_part<T: Factor, const M: usize, const N: usize, const K: usize>(
     col: usize,
 ) -> (Tile<f32, M, N>, (usize, usize)) {
     let (rows, cols) = (a.rows().saturating_sub(row).min(M), b.cols().saturating_sub(col).min(N));
-    // Where the members do not divide the tiles, some turns carry nothing.
+    // If the tiles do not divide evenly among the members, some lie outside the product.
     let depth = if rows * cols == 0 { 0 } else { a.cols() };
     (product::<T, M, N, K>(a.block(0..a.rows(), 0..depth), b, row, col), (rows, cols))
 }
 
-/// A program's sums are numbered from zero by their `turn`, and every member sends as many as it receives.
+/// A program numbers its partial sums from zero. Every member sends as many as it receives.
 #[iris_fn]
 impl Ring {
-    /// The next member's slot for the sum of this `turn`, once it is free. [`send`](Self::send) must follow.
-    fn room_on_next<const M: usize, const N: usize>(
+    /// Waits until the next member's slot for sum `number` is free, and returns it. [`send`](Self::send) must follow.
+    fn next_members_slot<const M: usize, const N: usize>(
         self,
         members: Members,
         extent: (usize, usize),
-        turn: usize,
+        number: usize,
     ) -> Matrix<f32> {
-        if turn >= SLOTS * self.batch {
+        if number >= SLOTS * self.batch {
             wait(self.signal(EMPTIED), 1);
         }
-        self.slot::<M, N>(extent, turn).on(next(members))
+        self.slot::<M, N>(extent, number).on(next(members))
     }
 
     /// Tells the next member that its slot is filled.
@@ -203,23 +203,23 @@ impl Ring {
         signal_add(self.signal(FILLED), 1, next(members));
     }
 
-    /// Waits for the sum of this `turn` from the member before. [`release`](Self::release) must follow.
-    fn take<const M: usize, const N: usize>(self, extent: (usize, usize), turn: usize) -> Tile<f32, M, N> {
+    /// Waits for sum `number` from the previous member, and loads it. [`release`](Self::release) must follow.
+    fn take<const M: usize, const N: usize>(self, extent: (usize, usize), number: usize) -> Tile<f32, M, N> {
         wait(self.signal(FILLED), 1);
-        load(self.slot::<M, N>(extent, turn).tile(0, 0).cache(LoadCache::Streaming))
+        load(self.slot::<M, N>(extent, number).tile(0, 0).cache(LoadCache::Streaming))
     }
 
-    /// Lets the member before write again to the slot that was taken from.
+    /// Lets the previous member write again to the slot that [`take`](Self::take) has read.
     fn release(self, members: Members) {
         signal_add(self.signal(EMPTIED), 1, members.rank(owner(members, 0)));
     }
 
-    /// Waits until the last of `turns` sums have been taken, which leaves the signals at zero.
-    fn drain(self, turns: usize) {
-        wait(self.signal(EMPTIED), turns.min(SLOTS * self.batch) as u64);
+    /// Waits until the next member has taken all `count` sums, which leaves the signals at zero.
+    fn drain(self, count: usize) {
+        wait(self.signal(EMPTIED), count.min(SLOTS * self.batch) as u64);
     }
 
-    /// Waits until this program has come here on every member, and so has finished reading the others' biases.
+    /// Passes a signal round the ring, and so waits until this program has come here on every member.
     fn wait_for_all(self, members: Members) {
         for _ in 1..members.size() {
             self.send(members);
@@ -230,10 +230,10 @@ impl Ring {
     fn slot<const M: usize, const N: usize>(
         self,
         extent: (usize, usize),
-        turn: usize,
+        number: usize,
     ) -> SymmetricMatrix<f32> {
-        let ((rows, cols), count) = (extent, SLOTS * self.batch);
-        let start = (program_id() * count + turn % count) * M * N;
+        let ((rows, cols), slots) = (extent, SLOTS * self.batch);
+        let start = (program_id() * slots + number % slots) * M * N;
         self.slots.slice(start..start + M * N).matrix(M, N).block(0..rows, 0..cols)
     }
 

@@ -1,10 +1,10 @@
-//! The sums of shallow products, whose factors are far smaller than the result.
+//! Sums of *shallow* products, whose depth is so small that the factors are far smaller than the result.
 //!
-//! There it costs less to move the factors than the partial sums. Each member posts a copy of its `a` and `b` in the
-//! workspace, and each computes its share of the result from all of them: the same arithmetic in all.
+//! For those it is cheaper to move the factors than the partial sums. Each member *posts* a copy of its `a` and `b` in the
+//! workspace, and computes its share of the result from all members' factors. The total arithmetic stays the same.
 //!
-//! Members may differ in depth, so no host knows whether all have posted. Kernels look: if so the one here runs, and
-//! if not the ring's.
+//! Members may differ in depth, so no host knows whether all of them have posted. A member that has posted launches both
+//! [`sum_of_posted`] and the ring's kernel. Each reads the members' depths, and exactly one of them does the work.
 
 use iris::Result;
 use iris::prelude::*;
@@ -12,12 +12,11 @@ use iris::prelude::*;
 use super::bias::biases;
 use super::operands::size;
 use super::ring::Ring;
-use super::tiles::{add_product, corner, deliver};
-use super::tiling::{Tiling, with_tile};
+use super::tiles::{add_product, corner, write_result};
 use super::{MatmulWorkspace, Style};
-use crate::collective::{Group, Members};
+use crate::collective::Members;
 
-/// Factors are posted if the result has this many times as many elements.
+/// A member posts its factors if the result has at least this many times as many elements.
 const SAVING: usize = 4;
 
 /// The depth of a member that has not posted its factors.
@@ -27,17 +26,18 @@ const NOT_POSTED: usize = usize::MAX;
 const ROWS: usize = 8;
 const COLS: usize = 1024;
 
-/// Where a member stands in one call.
+/// Whether this member has posted its factors for one call.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Posting {
     /// The result is too small for any member to post.
     Nobody,
+    /// This member's factors are too deep, but other members may have posted.
     Declined,
     Posted,
 }
 
-/// Posts this member's factors, or that it will not. Unless nobody does, the members must meet before any reads them,
-/// and again before the next call.
+/// Posts this member's factors, or else [`NOT_POSTED`]. Unless it returns [`Posting::Nobody`], the members need a
+/// barrier before any of them reads the posts, and another before the next call.
 #[track_caller]
 pub(super) fn post<T: Factor>(
     stream: &Stream,
@@ -46,7 +46,8 @@ pub(super) fn post<T: Factor>(
     b: &Buffer<T>,
 ) -> Result<Posting> {
     let ([rows, depth], [_, cols]) = (size(a), size(b));
-    let room = (rows.saturating_mul(cols) / SAVING).min(workspace.factor_bytes() / size_of::<T>());
+    let room =
+        (rows.saturating_mul(cols) / SAVING).min(workspace.factors.len() * size_of::<f32>() / size_of::<T>());
     let deepest = room.checked_div(rows.saturating_add(cols)).unwrap_or(0);
     if deepest == 0 {
         return Ok(Posting::Nobody);
@@ -55,56 +56,20 @@ pub(super) fn post<T: Factor>(
         return post_depth::launch(stream, 1, workspace, NOT_POSTED).map(|()| Posting::Declined);
     }
     for (factor, start) in [(a, 0), (b, a.len())] {
-        let [rows, cols] = size(factor);
-        post_factor::launch::<T>(
-            stream,
-            rows.div_ceil(ROWS) * cols.div_ceil(COLS),
-            workspace,
-            factor,
-            start,
-        )?;
+        let grid = size(factor)[0].div_ceil(ROWS) * size(factor)[1].div_ceil(COLS);
+        post_factor::launch::<T>(stream, grid, workspace, factor, start)?;
     }
     post_depth::launch(stream, 1, workspace, depth).map(|()| Posting::Posted)
 }
 
-/// The part of a sum that one member computes.
-pub(super) struct Part<'a, U> {
-    /// The size of the sum.
-    pub whole: [usize; 2],
-    /// The row and the column at which `out` starts in it.
-    pub start: [usize; 2],
-    pub out: &'a Buffer<U>,
-    pub is_for_all: bool,
-}
-
-impl<U: Factor> Part<'_, U> {
-    /// Queues the kernel that computes it, if all members turn out to have posted.
-    #[track_caller]
-    pub fn sum<T: Factor>(
-        &self,
-        group: &Group,
-        workspace: &MatmulWorkspace,
-        tiling: Tiling,
-        style: Style,
-    ) -> Result<()> {
-        let Self { whole: [rows, cols], start: [top, left], out, is_for_all } = *self;
-        with_tile!(on_host tiling, {
-            let (stream, grid) = (group.stream(), size(out)[0].div_ceil(M) * size(out)[1].div_ceil(N));
-            sum_of_posted::launch::<T, U, M, N, K>(
-                stream, grid, group, workspace, rows, cols, top, left, group.heap(), out, is_for_all, style,
-            )
-        })
-    }
-}
-
 #[iris_kernel]
-pub(super) fn post_depth(ring: Ring, depth: usize) {
+pub(crate) fn post_depth(ring: Ring, depth: usize) {
     store(ring.depth.at(0), depth);
 }
 
 /// Copies `factor` to the workspace from element `start` on, with no gaps between its rows.
 #[iris_kernel]
-pub(super) fn post_factor<T: Factor>(ring: Ring, factor: Matrix<T>, start: usize) {
+pub(crate) fn post_factor<T: Factor>(ring: Ring, factor: Matrix<T>, start: usize) {
     let across = factor.cols().div_ceil(COLS);
     let (row, col) = (program_id() / across * ROWS, program_id() % across * COLS);
     let posted = posted_matrix::<T>(ring, start, factor.rows(), factor.cols());
@@ -114,10 +79,10 @@ pub(super) fn post_factor<T: Factor>(ring: Ring, factor: Matrix<T>, start: usize
     );
 }
 
-/// Each program computes one tile of `out`, which starts at `top` and `left` of a sum of `rows` and `cols`.
+/// Each program computes one tile of `out`, which starts at row `top` and column `left` of a sum of `rows` by `cols`.
 #[iris_kernel]
 #[allow(clippy::too_many_arguments)]
-pub(super) fn sum_of_posted<T: Factor, U: Factor, const M: usize, const N: usize, const K: usize>(
+pub(crate) fn sum_of_posted<T: Factor, U: Factor, const M: usize, const N: usize, const K: usize>(
     members: Members,
     ring: Ring,
     rows: usize,
@@ -144,10 +109,10 @@ pub(super) fn sum_of_posted<T: Factor, U: Factor, const M: usize, const N: usize
         sum = add_product::<T, M, N, K>(sum, a, b, row, col);
     }
     let biases = biases::<U>(members, heap, cols);
-    if biases.exist() {
-        sum += biases.of_sum::<N>(left + col).broadcast_rows::<M>();
+    if biases.any() {
+        sum += biases.for_sum::<N>(left + col).broadcast_rows::<M>();
     }
-    deliver::<U, M, N>(members, out, (row, col), sum, is_for_all, style);
+    write_result::<U, M, N>(members, out, (row, col), sum, is_for_all, style);
 }
 
 #[iris_fn]

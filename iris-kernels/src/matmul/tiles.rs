@@ -1,4 +1,4 @@
-//! The steps that every product here is made of, and the kernel that is nothing else.
+//! The steps that all products share, and the kernel of the product on one rank.
 
 use std::ops::Range;
 
@@ -20,7 +20,8 @@ pub fn product<T: Factor, const M: usize, const N: usize, const K: usize>(
     add_product::<T, M, N, K>(Tile::splat(0.0), a, b, row, col)
 }
 
-/// The compiler knows this loop: a GPU keeps the next rounds' loads in flight, and a CPU prefetches them.
+/// `sum` plus that tile. The compiler recognizes this loop: on a GPU it keeps the next iterations' loads in flight, and
+/// on a CPU it prefetches them.
 #[iris_fn]
 #[track_caller]
 pub(super) fn add_product<T: Factor, const M: usize, const N: usize, const K: usize>(
@@ -36,25 +37,25 @@ pub(super) fn add_product<T: Factor, const M: usize, const N: usize, const K: us
     sum
 }
 
-/// `sum` with the bias in every row, rounded once.
+/// `sum` plus the bias from column `col` on in every row, rounded once.
 #[iris_fn]
-pub(super) fn finish<U: Factor, const M: usize, const N: usize>(
+pub(super) fn with_bias<U: Factor, const M: usize, const N: usize>(
     sum: Tile<f32, M, N>,
-    bias: Tile<f32, N>,
-    #[comptime] style: Style,
+    bias: View<U>,
+    col: usize,
 ) -> Tile<U, M, N> {
-    if style.has_bias { (sum + bias.broadcast_rows::<M>()).cast() } else { sum.cast() }
+    (sum + bias_at::<U, N>(bias, col).broadcast_rows::<M>()).cast()
 }
 
-/// What [`finish`] adds to the tile at column `col`.
+/// The `N` elements of `bias` from column `col` on, with zeros past its end.
 #[iris_fn]
 pub(super) fn bias_at<U: Factor, const N: usize>(bias: View<U>, col: usize) -> Tile<f32, N> {
     load(bias.tile::<N>(col).fill(U::ZERO)).cast()
 }
 
-/// The first row and column of tile `number` of a matrix. Past the last tile, they lie outside it.
+/// The first row and column of tile `number` of a matrix. Past the last tile, they lie outside the matrix.
 ///
-/// Tiles are numbered down each column of a band of rows, so that those that run together share their factors.
+/// Tiles are numbered down each column of a band of rows, so that programs which run together share their factors.
 #[iris_fn]
 pub(super) fn corner<const M: usize, const N: usize>(
     number: usize,
@@ -93,7 +94,7 @@ pub(super) fn store_everywhere<U: Factor, const M: usize, const N: usize>(
 
 /// Rounds a finished `sum`, and writes it at `row` and `col` of this member's `out`, or of every member's.
 #[iris_fn]
-pub(super) fn deliver<U: Factor, const M: usize, const N: usize>(
+pub(super) fn write_result<U: Factor, const M: usize, const N: usize>(
     members: Members,
     out: SymmetricMatrix<U>,
     (row, col): (usize, usize),
@@ -120,6 +121,6 @@ pub fn matmul<T: Factor, U: Factor, const M: usize, const N: usize, const K: usi
 ) {
     let (row, col) = corner::<M, N>(program_id(), out.rows(), out.cols(), style);
     let sum = product::<T, M, N, K>(a, b, row, col);
-    let tile = finish::<U, M, N>(sum, bias_at(bias, col), style);
+    let tile = if style.has_bias { with_bias(sum, bias, col) } else { sum.cast::<U>() };
     store(out.tile::<M, N>(row, col).cache(style.store), tile);
 }

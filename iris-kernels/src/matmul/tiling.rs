@@ -1,21 +1,22 @@
 //! Chooses a product's tile size and the rest of its style from the device and the shape.
 
 use iris::DeviceKind;
+use iris::kernel::Queue;
 use iris::prelude::*;
 
-/// From this size on, a result on `cpu` would only push the factors out of the caches.
+/// From this size on, cached stores of a result on `cpu` would only evict the factors.
 const STREAMING_BYTES: usize = 8 << 20;
 
 /// What a product's kernel is compiled for, apart from its types and its tile size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Style {
-    /// The two sums ignore it: only their kernels learn whether any member has a bias.
-    pub(super) has_bias: bool,
-    /// How many rows of tiles are worked on together.
-    pub(super) band: usize,
-    pub(super) store: StoreCache,
-    /// Whether this member has posted its factors, so that the ring may have nothing to do.
-    pub(super) has_posted: bool,
+    /// The sums over a group ignore this, because only their kernels learn whether any member has a bias.
+    pub(crate) has_bias: bool,
+    /// How many rows of tiles form a band. Programs work through one band after another.
+    pub(crate) band: usize,
+    pub(crate) store: StoreCache,
+    /// Whether this member has posted its factors for a shallow sum, in which case the ring may have nothing to do.
+    pub(crate) has_posted: bool,
 }
 
 impl Style {
@@ -25,7 +26,7 @@ impl Style {
         Self {
             has_bias,
             has_posted: false,
-            // One core works along the rows of the result, whose pages it has just touched.
+            // On `cpu` a core works along a row of tiles, so that it reuses the pages that it has just touched.
             band: if is_cpu { 1 } else { 8 },
             store: match (is_cpu, bytes >= STREAMING_BYTES) {
                 (true, true) => StoreCache::Streaming,
@@ -35,12 +36,16 @@ impl Style {
             },
         }
     }
+
+    pub(super) fn for_result<U: Factor>(stream: &Stream, out: &Buffer<U>, has_bias: bool) -> Self {
+        Self::new(stream.device(), out.len() * size_of::<U>(), has_bias)
+    }
 }
 
 /// The tile sizes. [`with_tile!`] has their numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Tiling {
-    /// The sums and a packed tile of `b` fill half of a core's second-level cache.
+pub(crate) enum Tiling {
+    /// The accumulator and a packed tile of `b` together fill half of a core's L2 cache.
     Cpu,
     Gpu,
     /// For results too small to keep the device busy with larger tiles.
@@ -48,9 +53,9 @@ pub(super) enum Tiling {
 }
 
 impl Tiling {
-    /// For `count` results of this size, which on `cpu` so many `threads` share.
+    /// The tiling for `count` results of this size. On `cpu`, `threads` threads share the work.
     pub fn choose(device: DeviceKind, threads: usize, [rows, cols]: [usize; 2], count: usize) -> Self {
-        let tiles = |tiling: Self| rows.div_ceil(tiling.side()) * cols.div_ceil(tiling.side()) * count;
+        let tiles = |tiling: Self| tiling.tiles([rows, cols]) * count;
         let is_large = tiles(Self::Cpu) >= 4 || rows.min(cols) > Self::Cpu.side() / 2;
         match device {
             DeviceKind::Cpu if is_large && tiles(Self::Cpu) >= threads => Self::Cpu,
@@ -61,18 +66,18 @@ impl Tiling {
         }
     }
 
-    /// What a large result has on `device`.
+    /// The tiling of a large result on `device`.
     pub fn largest(device: DeviceKind) -> Self {
         Self::choose(device, 1, [1 << 16; 2], 1)
     }
 
-    /// The lanes of a tile of sums.
-    pub fn lanes(self) -> usize {
-        self.side().pow(2)
+    /// How many tiles cover a matrix of this size.
+    pub fn tiles(self, [rows, cols]: [usize; 2]) -> usize {
+        rows.div_ceil(self.side()) * cols.div_ceil(self.side())
     }
 
-    /// The rows of a tile of sums, and its columns.
-    fn side(self) -> usize {
+    /// The number of rows of a result's tile, which is also its number of columns.
+    pub fn side(self) -> usize {
         match self {
             Self::Cpu => 256,
             Self::Gpu => 128,
@@ -81,31 +86,24 @@ impl Tiling {
     }
 }
 
-/// Evaluates `body` with the constants `M`, `N` and `K` set to the tile size of `tiling` for elements of type `T`.
-/// rustc instantiates a kernel for each arm, so one that only the host runs says `on_host`, and has no GPU's arm.
+/// Calls a kernel's `launch` or `kernel` with the generic arguments `<T, U, M, N, K>`, where `T` and `U` are in scope and
+/// `tiling` gives the tile size. rustc compiles the kernel once for each arm, so `on_host` leaves out the GPUs' arms.
 macro_rules! with_tile {
-    (on_host $tiling:expr, $body:expr) => {
+    (on_host $tiling:expr, $($function:ident)::+($($argument:tt)*)) => {
         match $tiling {
-            Tiling::Cpu => with_tile!(256 x 256 x 128, $body),
-            Tiling::Gpu | Tiling::Small => with_tile!(64 x 64 x 32, $body),
+            Tiling::Cpu => $($function)::+::<T, U, 256, 256, 128>($($argument)*),
+            Tiling::Gpu | Tiling::Small => $($function)::+::<T, U, 64, 64, 32>($($argument)*),
         }
     };
-    ($tiling:expr, $body:expr) => {
+    ($tiling:expr, $($function:ident)::+($($argument:tt)*)) => {
         match $tiling {
-            Tiling::Cpu => with_tile!(256 x 256 x 128, $body),
-            Tiling::Gpu if const { size_of::<T>() == 4 } => with_tile!(128 x 128 x 16, $body),
-            Tiling::Gpu => with_tile!(128 x 128 x 32, $body),
-            Tiling::Small => with_tile!(64 x 64 x 32, $body),
+            Tiling::Gpu if const { size_of::<T>() == 4 } => $($function)::+::<T, U, 128, 128, 16>($($argument)*),
+            Tiling::Gpu => $($function)::+::<T, U, 128, 128, 32>($($argument)*),
+            tiling => with_tile!(on_host tiling, $($function)::+($($argument)*)),
         }
     };
-    ($m:literal x $n:literal x $k:literal, $body:expr) => {{
-        const M: usize = $m;
-        const N: usize = $n;
-        const K: usize = $k;
-        $body
-    }};
 }
-pub(super) use with_tile;
+pub(crate) use with_tile;
 
 #[cfg(test)]
 mod tests {

@@ -5,30 +5,31 @@ use std::fmt;
 use iris::kernel::{Argument, Binding, Queue};
 use iris::prelude::*;
 use iris::{Result, SignalBuffer};
+use parking_lot::Mutex;
 
-use super::order::Turns;
+use super::order::CallOrder;
 use super::ring::{Ring, SIGNALS, SLOTS};
 use super::tiling::Tiling;
-use crate::collective::Tuning;
+use crate::collective::tuning::Tuning;
 
-/// Room for the factors of a shallow product. A GPU has none: it does not cache a peer's memory, so it would fetch
-/// them again for every tile.
+/// Room for the factors of a shallow product. A GPU gets none: it does not cache a peer's memory, so it would fetch the
+/// factors again for every tile.
 const FACTOR_BYTES: usize = 4 << 20;
 
-/// The tiles in one batch of all programs, if they are fewer than this.
+/// The batches of all programs together have about this many tiles, and each has at least one.
 const BATCH: usize = 8;
 
-/// What [`Group::matmul_all_reduce`](crate::collective::Group::matmul_all_reduce) and
-/// [`Group::matmul_reduce_scatter`](crate::collective::Group::matmul_reduce_scatter) pass their sums through.
+/// The memory through which [`Group::matmul_all_reduce`](crate::collective::Group::matmul_all_reduce) and
+/// [`Group::matmul_reduce_scatter`](crate::collective::Group::matmul_reduce_scatter) pass their sums.
 ///
-/// One serves any number of calls, of any shape, type and group. Calls that share it run one after the other, even
+/// One workspace serves any number of calls, of any shape, type and group. Calls that share it run one after the other, even
 /// on different streams and threads. Members that make them in different orders get an error.
 pub struct MatmulWorkspace {
     slots: Buffer<f32>,
     signals: SignalBuffer,
-    factors: Buffer<f32>,
+    pub(super) factors: Buffer<f32>,
     depth: Buffer<usize>,
-    pub(super) turns: Turns,
+    pub(super) order: Mutex<CallOrder>,
 }
 
 impl MatmulWorkspace {
@@ -36,26 +37,20 @@ impl MatmulWorkspace {
     #[track_caller]
     pub fn new(ctx: &Context) -> Result<Self> {
         let programs = ctx.all_gather(Tuning::programs_at_once(ctx)?)?.into_iter().min().unwrap_or(1).max(1);
+        let slot_lanes = programs * batch(programs) * SLOTS * Tiling::largest(ctx.device()).side().pow(2);
+        let factor_bytes = if ctx.device().is_gpu() { 0 } else { FACTOR_BYTES };
         Ok(Self {
-            slots: ctx
-                .empty(programs * batch(programs) * SLOTS * Tiling::largest(ctx.device()).lanes())?
-                .into_scratch(),
+            slots: ctx.empty(slot_lanes)?.into_scratch(),
             signals: ctx.signals(programs * SIGNALS)?,
-            factors: ctx
-                .empty(if ctx.device().is_gpu() { 0 } else { FACTOR_BYTES / size_of::<f32>() })?
-                .into_scratch(),
+            factors: ctx.empty(factor_bytes / size_of::<f32>())?.into_scratch(),
             depth: ctx.zeros(1)?,
-            turns: Turns::default(),
+            order: Mutex::new(CallOrder::new()),
         })
     }
 
-    /// The most programs that it has room for, all of which the device can run at once.
+    /// The most programs that the workspace has room for. The device can run them all at once.
     pub(super) fn programs(&self) -> usize {
         self.signals.len() / SIGNALS
-    }
-
-    pub(super) fn factor_bytes(&self) -> usize {
-        self.factors.len() * size_of::<f32>()
     }
 
     pub(super) fn heap_offset(&self) -> usize {
@@ -63,12 +58,12 @@ impl MatmulWorkspace {
     }
 }
 
-/// The tiles in the batch of each of so many `programs`.
+/// The tiles in each program's batch, if there are `programs` of them.
 fn batch(programs: usize) -> usize {
     (BATCH / programs).max(1)
 }
 
-// SAFETY: it binds for this queue, and keeps nothing.
+// SAFETY: every view is bound for the given queue, and neither a view nor the binding is kept.
 unsafe impl Argument<Ring> for &MatmulWorkspace {
     fn bind(&self, queue: &impl Queue, binding: Binding) -> Result<Ring> {
         Ok(Ring {

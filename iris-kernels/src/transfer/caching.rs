@@ -5,37 +5,37 @@ use std::sync::LazyLock;
 
 use iris::kernel::Kernel;
 use iris::lang::{LoadCache, StoreCache};
-use iris::{DeviceKind, Result, bundle};
+use iris::{DeviceKind, Result};
 
 /// From this size on, source and destination together overflow a core's L2.
 const NEAR_BYTES: usize = 512 << 10;
 
-/// From this size on, hardly any of them stays in L2.
+/// From this size on, hardly any of the source or the destination stays in L2.
 const FAR_BYTES: usize = 2 << 20;
 
-/// From this size on, a transfer would only push out of the caches what it has just written.
+/// From this size on, cached stores would only evict what the transfer has just written.
 const STREAMING_BYTES: usize = 8 << 20;
 
 type Modifiers = (LoadCache, StoreCache);
 
-/// The fastest modifiers from each of those sizes on.
-type Ladder = [Modifiers; 3];
+/// The fastest modifiers from each of those three sizes on.
+type BySize = [Modifiers; 3];
 
 /// Measured on a Xeon, whose string moves write whole lines without reading them.
-const INTEL: Ladder = [
+const INTEL: BySize = [
     (LoadCache::Default, StoreCache::Global),
     (LoadCache::Streaming, StoreCache::Default),
     (LoadCache::Streaming, StoreCache::Streaming),
 ];
 
 /// Measured on an EPYC, where a loop that prefetches beats string moves, but prefetching slows streaming stores.
-const AMD: Ladder = [
+const AMD: BySize = [
     (LoadCache::Streaming, StoreCache::Default),
     (LoadCache::Streaming, StoreCache::Default),
     (LoadCache::Default, StoreCache::Streaming),
 ];
 
-static LADDER: LazyLock<Ladder> =
+static THIS_PROCESSOR: LazyLock<BySize> =
     LazyLock::new(|| if __cpuid(0).ecx.to_le_bytes() == *b"cAMD" { AMD } else { INTEL });
 
 /// The cache modifiers of a transfer. The default lets Iris choose.
@@ -61,22 +61,23 @@ impl Caching {
         self.or(match bytes {
             _ if device != DeviceKind::Cpu => Modifiers::default(),
             ..NEAR_BYTES => Modifiers::default(),
-            NEAR_BYTES..FAR_BYTES => LADDER[0],
-            FAR_BYTES..STREAMING_BYTES => LADDER[1],
-            STREAMING_BYTES.. => LADDER[2],
+            NEAR_BYTES..FAR_BYTES => THIS_PROCESSOR[0],
+            FAR_BYTES..STREAMING_BYTES => THIS_PROCESSOR[1],
+            STREAMING_BYTES.. => THIS_PROCESSOR[2],
         })
     }
 
-    /// Adds to the bundle the kernel for every size and processor, since it may be deployed on another.
+    /// Adds the kernel for every size and processor, because the bundle may be deployed on another machine.
     #[cold]
-    pub(super) fn include_every_choice(
+    pub(super) fn bundle_all(
         self,
+        bundle: &mut Vec<&'static Kernel>,
         device: DeviceKind,
         kernel: fn(LoadCache, StoreCache) -> Result<&'static Kernel>,
     ) -> Result<()> {
-        let ladders = INTEL.into_iter().chain(AMD).filter(|_| device == DeviceKind::Cpu);
-        let mut choices = ladders.chain([Modifiers::default()]).map(|choice| self.or(choice));
-        choices.try_for_each(|(load, store)| bundle::include(kernel(load, store)?))
+        let choices = INTEL.into_iter().chain(AMD).filter(|_| device == DeviceKind::Cpu);
+        let mut choices = choices.chain([Modifiers::default()]).map(|choice| self.or(choice));
+        choices.try_for_each(|(load, store)| kernel(load, store).map(|kernel| bundle.push(kernel)))
     }
 
     #[inline]

@@ -5,11 +5,13 @@ mod caching;
 use iris::kernel::Queue;
 use iris::log::entry;
 use iris::prelude::*;
-use iris::{DeviceKind, KernelError, Result, bundle, lang};
+use iris::{DeviceKind, Result, lang};
 
+use crate::error::ensure;
 pub use caching::Caching;
 
-/// The lanes of a tile on a GPU: 16 bytes or more for each thread, and enough programs to fill the card.
+/// The `BLOCK` with which [`Transfers`] launches its kernels on a GPU. Each thread gets at least 16 bytes, and there
+/// are enough programs to fill the card.
 #[doc(hidden)]
 pub const GPU_BLOCK: usize = 1024;
 
@@ -17,7 +19,7 @@ pub const GPU_BLOCK: usize = 1024;
 #[doc(hidden)]
 pub const GPU_NARROW_BLOCK: usize = 4096;
 
-/// The lanes of a tile on the host, where a longer run spreads the cost of its ragged ends.
+/// The `BLOCK` on the host, where a longer tile spreads the cost of its unaligned ends over more elements.
 #[doc(hidden)]
 pub const HOST_BLOCK: usize = 16_384;
 
@@ -83,9 +85,7 @@ macro_rules! launch_over {
     ($src:ident, $kernel:ident($queue:ident, $($argument:expr),*), $caching:ident) => {{
         let (device, len) = ($queue.device(), $src.len());
         with_block!(device, {
-            if bundle::is_recording() {
-                $caching.include_every_choice(device, $kernel::kernel::<T, BLOCK>)?;
-            }
+            $queue.include_kernels(|bundle| $caching.bundle_all(bundle, device, $kernel::kernel::<T, BLOCK>))?;
             let (load, store) = $caching.choose(device, len * size_of::<T>());
             $kernel::launch::<T, BLOCK>($queue, len.div_ceil(BLOCK), $($argument,)* load, store)
         })
@@ -130,7 +130,7 @@ pub trait Transfers: Queue + Sized {
         peer: Rank,
         caching: Caching,
     ) -> Result<()> {
-        require_room("put", src, dst, peer == self.rank())?;
+        check_buffers("put", src, dst, peer == self.rank())?;
         launch_over!(src, put(self, src, dst, peer), caching)
     }
 
@@ -143,7 +143,7 @@ pub trait Transfers: Queue + Sized {
         peer: Rank,
         caching: Caching,
     ) -> Result<()> {
-        require_room("get", src, dst, peer == self.rank())?;
+        check_buffers("get", src, dst, peer == self.rank())?;
         launch_over!(src, get(self, src, dst, peer), caching)
     }
 
@@ -157,27 +157,24 @@ pub trait Transfers: Queue + Sized {
         dst_rank: Rank,
         caching: Caching,
     ) -> Result<()> {
-        require_room("copy", src, dst, src_rank == dst_rank)?;
+        check_buffers("copy", src, dst, src_rank == dst_rank)?;
         launch_over!(src, copy(self, src, src_rank, dst, dst_rank), caching)
     }
 }
 
 impl<Q: Queue> Transfers for Q {}
 
-/// Programs run in any order, so unlike one tile's, a whole transfer's overlap has no meaning.
-fn require_room<T: Element>(
+/// Checks that `dst` is long enough. Programs run in any order, so buffers that partly overlap are refused too.
+fn check_buffers<T: Element>(
     operation: &'static str,
     src: &Buffer<T>,
     dst: &Buffer<T>,
     on_one_rank: bool,
 ) -> Result<()> {
+    let (len, room) = (src.len(), dst.len());
+    ensure!(len <= room, operation, "the source has {len} elements but the destination has room for {room}");
     let distance = src.heap_offset().abs_diff(dst.heap_offset());
-    let cause = if dst.len() < src.len() {
-        format!("the source has {} elements but the destination has room for {}", src.len(), dst.len())
-    } else if on_one_rank && (1..(src.len() * size_of::<T>()) as u64).contains(&distance) {
-        format!("{src:?} and {dst:?} overlap; go by way of a third buffer")
-    } else {
-        return Ok(());
-    };
-    Err(KernelError::Arguments { operation, cause }.into())
+    let overlap = on_one_rank && (1..(len * size_of::<T>()) as u64).contains(&distance);
+    ensure!(!overlap, operation, "{src:?} and {dst:?} overlap; go by way of a third buffer");
+    Ok(())
 }

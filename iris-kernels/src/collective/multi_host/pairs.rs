@@ -1,4 +1,4 @@
-//! Data that only one member needs goes straight to it: `all_to_all`, `send` and `receive`.
+//! `all_to_all`, `send` and `receive` between hosts. Only one member needs each block, so it goes straight there.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -9,188 +9,179 @@ use iris::Result;
 use iris::network::Transfer;
 use iris::prelude::Rank;
 
-use super::{Across, Header, Lane, Session, WINDOW};
-use crate::collective::call::{Call, IS_RECEIVING, Kind};
-use crate::collective::local::Local;
-use crate::collective::local_exchange::{Half, varied_call};
-use crate::collective::span::Data;
+use super::{Header, MultiHost, Session, Tag, WINDOW};
+use crate::collective::call::IS_RECEIVING;
+use crate::collective::local::LocalGroup;
+use crate::collective::local_exchange::{PeerTransfer, block_call};
+use crate::collective::span::DynSpan;
 
-/// What goes to one member of another host, and what comes from it.
+/// What this rank sends to one member of another host, and receives from it.
 #[derive(Clone, Copy)]
 struct Pair<'a> {
     peer: Rank,
-    out: Data<'a>,
-    back: Data<'a>,
-    /// The call to post, and this side of the one that the peer is to post. None if the lengths are agreed on.
-    calls: Option<[Call; 2]>,
+    src: DynSpan<'a>,
+    dst: DynSpan<'a>,
+    /// The call words, as in `Route::posted` and `Route::awaited`, unless the members have agreed on the lengths already.
+    calls: Option<[u64; 2]>,
 }
 
-/// One chunk of a pair in each direction, on its way.
-struct Step {
-    header: Option<(Transfer, Rank, Call)>,
+/// The messages that carry one chunk of a [`Pair`] in each direction.
+#[derive(Default)]
+struct ChunkInFlight {
+    /// With a pair's first chunk: the peer's header, its rank, and the call word to check the header against.
+    header: Option<(Transfer, Rank, u64)>,
     transfers: Vec<Transfer>,
 }
 
-/// Pairs, in an order in which their peers take them too, with a [`WINDOW`] of steps started.
-struct Flow<'a> {
+/// Works through pairs with up to [`WINDOW`] chunks in flight. The peers must take their pairs in a matching order.
+struct PairQueue<'a> {
     session: Session<'a>,
+    /// The pairs that have chunks left to start.
     pairs: VecDeque<Pair<'a>>,
-    /// The bytes of the first pair that have been started.
-    done: usize,
-    steps: VecDeque<Step>,
-    started: usize,
+    /// How many bytes of the first pair have been started.
+    offset: usize,
+    in_flight: VecDeque<ChunkInFlight>,
+    chunks_started: usize,
 }
 
-impl<'a> Flow<'a> {
+impl<'a> PairQueue<'a> {
     #[track_caller]
-    fn start(session: Session<'a>, pairs: impl IntoIterator<Item = Pair<'a>>) -> Result<Self> {
+    fn start(session: Session<'a>, pairs: VecDeque<Pair<'a>>) -> Result<Self> {
         session.stream.synchronize()?;
-        let mut flow =
-            Self { session, pairs: pairs.into_iter().collect(), done: 0, steps: VecDeque::new(), started: 0 };
-        flow.fill()?;
-        Ok(flow)
+        let mut queue = Self { session, pairs, offset: 0, in_flight: VecDeque::new(), chunks_started: 0 };
+        queue.fill_window()?;
+        Ok(queue)
     }
 
     #[track_caller]
-    fn fill(&mut self) -> Result<()> {
-        let (session, chunk) = (self.session, self.session.spread.chunk);
-        while let Some(&Pair { peer, out, back, calls }) =
-            self.pairs.front().filter(|_| self.steps.len() < WINDOW)
+    fn fill_window(&mut self) -> Result<()> {
+        let (session, chunk_bytes) = (self.session, self.session.topology.chunk);
+        while self.in_flight.len() < WINDOW
+            && let Some(&Pair { peer, src, dst, calls }) = self.pairs.front()
         {
-            let mut step = Step { header: None, transfers: Vec::new() };
-            if let Some([posted, awaited]) = calls.filter(|_| self.done == 0) {
-                let [arrival, departure] = session.start_headers(header(posted), peer, peer)?;
-                step.header = Some((arrival, peer, awaited));
-                step.transfers.push(departure);
+            let mut chunk = ChunkInFlight::default();
+            if let Some([posted, awaited]) = calls.filter(|_| self.offset == 0) {
+                let [arrival, departure] = session.exchange_headers(header(posted), peer, peer)?;
+                chunk = ChunkInFlight { header: Some((arrival, peer, awaited)), transfers: vec![departure] };
             }
-            let [mut from, into] = [out, back].map(|data| {
-                let end_at = |bytes: usize| data.len().min(bytes / data.bytes_of(1));
-                data.slice(end_at(self.done)..end_at(self.done + chunk))
+            let [mut from, into] = [src, dst].map(|span| {
+                let element_at = |bytes: usize| span.len().min(bytes / span.bytes_of(1));
+                span.slice(element_at(self.offset)..element_at(self.offset + chunk_bytes))
             });
+            // In place, what arrives would overwrite what is being sent.
             if from.overlaps(into) {
-                let room = self.started % WINDOW * chunk;
-                let room = session.staging()?.slice(room..room + from.bytes.len()).retyped(from.element);
-                session.local.copy(from, room)?;
+                let start = self.chunks_started % WINDOW * chunk_bytes;
+                let copy = session.staging.slice(start..start + from.bytes.len()).retyped(from.dtype);
+                session.local.copy(from, copy)?;
                 session.stream.synchronize()?;
-                from = room;
+                from = copy;
             }
             if into.len() > 0 {
-                step.transfers.push(session.receive(into, peer, Lane::Data)?);
+                chunk.transfers.push(session.receive(into, peer, Tag::Data)?);
             }
             if from.len() > 0 {
-                step.transfers.push(session.send(from, peer, Lane::Data)?);
+                chunk.transfers.push(session.send(from, peer, Tag::Data)?);
             }
-            self.steps.push_back(step);
-            (self.started, self.done) = (self.started + 1, self.done + chunk);
-            if self.done >= out.bytes.len().max(back.bytes.len()) {
+            self.in_flight.push_back(chunk);
+            (self.chunks_started, self.offset) = (self.chunks_started + 1, self.offset + chunk_bytes);
+            if self.offset >= src.bytes.len().max(dst.bytes.len()) {
                 self.pairs.pop_front();
-                self.done = 0;
+                self.offset = 0;
             }
         }
         Ok(())
-    }
-
-    /// Whether its peers need nothing more of this rank than that MPI runs.
-    fn is_all_started(&self) -> bool {
-        self.pairs.is_empty()
     }
 
     #[track_caller]
     fn finish(mut self) -> Result<()> {
-        while let Some(step) = self.steps.pop_front() {
-            if let Some((arrival, peer, awaited)) = step.header {
-                self.session.compare(
-                    arrival,
-                    peer,
-                    header(Call(awaited.0 ^ IS_RECEIVING)),
-                    header(awaited),
-                )?;
+        while let Some(chunk) = self.in_flight.pop_front() {
+            if let Some((arrival, peer, awaited)) = chunk.header {
+                self.session.check_header(arrival, peer, header(awaited ^ IS_RECEIVING), header(awaited))?;
             }
-            self.session.wait(step.transfers)?;
-            self.fill()?;
+            self.session.wait(chunk.transfers)?;
+            self.fill_window()?;
         }
         Ok(())
     }
 }
 
-fn header(call: Call) -> Header {
-    std::array::from_fn(|word| if word == 0 { call.0 } else { 0 })
+fn header(call: u64) -> Header {
+    std::array::from_fn(|word| if word == 0 { call } else { 0 })
 }
 
 impl Session<'_> {
-    /// `blocks` has, for each member, the elements that go to it and those that come from it. Unless `is_varied`, the
-    /// members have agreed on their lengths.
+    /// `blocks` has, for each member, the elements that go to it and those that come from it. If `checks_lengths`, each
+    /// pair of members first compares the lengths of its blocks.
     #[track_caller]
     pub fn all_to_all(
         &self,
-        src: Data,
-        dst: Data,
-        blocks: &[[Range<usize>; 2]],
-        is_varied: bool,
+        [src, dst]: [DynSpan; 2],
+        blocks: Vec<[Range<usize>; 2]>,
+        checks_lengths: bool,
     ) -> Result<()> {
-        let (spread, in_place) = (self.spread, src.overlaps(dst));
-        let neighbours = &spread.hosts[spread.host];
-        let near = neighbours.iter().map(|&place| blocks[place].clone());
-        self.with_progress(|| self.local.all_to_all_v(src, dst, near, in_place))?;
+        let (topology, in_place) = (self.topology, src.overlaps(dst));
+        let local_members = &topology.hosts[topology.host];
+        let local_blocks = local_members.iter().map(|&member| blocks[member].clone());
+        self.on_host(|| self.local.all_to_all_v([src, dst], local_blocks, in_place))?;
 
-        // In each turn the members whose places add up to its number are a pair.
-        let (size, own) = (blocks.len(), neighbours[self.local.index]);
-        let partners = (0..size).map(|turn| (turn + size - own) % size);
-        let pairs = partners.filter(|&place| spread.neighbour(place).is_none()).map(|place| {
-            let [out, back] = blocks[place].clone();
-            let [posted, awaited] = [out.len(), back.len()].map(|count| varied_call(src, count, in_place));
-            let calls = is_varied.then_some([posted, awaited.with(IS_RECEIVING)]);
-            Pair { peer: spread.ranks[place], out: src.slice(out), back: dst.slice(back), calls }
+        // In step `n`, each member is paired with the one whose index adds up to `n` with its own, modulo the size.
+        let (size, own) = (blocks.len(), local_members[self.local.index]);
+        let partners = (0..size).map(|step| (step + size - own) % size);
+        let pairs = partners.filter(|&member| topology.local_index(member).is_none()).map(|member| {
+            let [sent, received] = blocks[member].clone();
+            let [posted, awaited] =
+                [&sent, &received].map(|block| block_call(src.dtype, block.len(), in_place).0);
+            let calls = checks_lengths.then_some([posted, awaited | IS_RECEIVING]);
+            Pair { peer: topology.ranks[member], src: src.slice(sent), dst: dst.slice(received), calls }
         });
-        Flow::start(*self, pairs)?.finish()
+        PairQueue::start(*self, pairs.collect())?.finish()
     }
 }
 
-impl Across {
-    /// Sends, receives, or both, with members anywhere.
+impl MultiHost {
+    /// As [`LocalGroup::transfer`], with members on any host.
     #[track_caller]
-    pub fn transfer(&self, local: &Local, operation: &str, out: Half, back: Half) -> Result<()> {
-        let [near_out, near_back] = [out, back].map(|half| Some((half?.0, self.spread.neighbour(half?.1)?)));
-        let (far_out, far_back) = (out.filter(|_| near_out.is_none()), back.filter(|_| near_back.is_none()));
-        let start =
-            |stream, (pair, call)| Flow::start(Session { stream, ..self.session(local, call) }, [pair]);
-        match (far_out, far_back) {
-            (None, None) => local.transfer(&local.stream, operation, near_out, near_back),
-            (Some((_, to)), Some((_, from))) if to != from => {
-                let [sending, receiving] = [self.pair(out, None), self.pair(None, back)];
-                let (receiving, mut sending) =
-                    (start(&local.stream, receiving)?, start(&local.stream, sending)?);
-                if sending.is_all_started() {
+    pub fn transfer<'a>(
+        &'a self,
+        local: &'a LocalGroup,
+        operation: &str,
+        first: PeerTransfer<'a>,
+        second: Option<PeerTransfer<'a>>,
+    ) -> Result<()> {
+        let on_host =
+            |it: PeerTransfer<'a>| Some(PeerTransfer { member: self.topology.local_index(it.member)?, ..it });
+        let start = |it: PeerTransfer<'a>| {
+            let (peer, calls, [sent, received]) = (self.topology.ranks[it.member], it.calls(), it.counts());
+            let (src, dst) = (it.src.slice(0..sent), it.dst.slice(0..received));
+            let pair = Pair { peer, src, dst, calls: Some(calls.map(|call| call.0)) };
+            PairQueue::start(self.session(local, calls[0])?, [pair].into())
+        };
+        // A transfer is `Ok` if its peer is on this host, and `Err` if it needs the network.
+        match (on_host(first).ok_or(first), second.map(|second| on_host(second).ok_or(second)).transpose()) {
+            (Ok(first), Ok(second)) => local.transfer(&local.stream, operation, first, second),
+            (Err(remote), Ok(None)) => start(remote)?.finish(),
+            (Ok(near), Err(remote)) | (Err(remote), Ok(Some(near))) => {
+                self.second_stream.wait(&local.stream.record()?)?;
+                local.transfer(&self.second_stream, operation, near, None)?;
+                start(remote)?.finish()?;
+                local.stream.wait(&self.second_stream.record()?)
+            }
+            (Err(send), Err(receive)) => {
+                // Either peer may make its call only after the other's has ended. A half whose messages have all been
+                // started needs nothing more from this thread. Otherwise each half needs a thread.
+                let (receiving, mut sending) = (start(receive)?, start(send)?);
+                if sending.pairs.is_empty() {
                     return receiving.finish().and_then(|()| sending.finish());
                 }
-                if receiving.is_all_started() {
+                if receiving.pairs.is_empty() {
                     return sending.finish().and_then(|()| receiving.finish());
                 }
-                // Either peer may come only once the other has finished.
-                sending.session.stream = &self.aside;
+                sending.session.stream = &self.second_stream;
                 thread::scope(|scope| {
                     let (sent, received) = (scope.spawn(|| sending.finish()), receiving.finish());
                     received.and(sent.join().unwrap_or_else(|panic| resume_unwind(panic)))
                 })
             }
-            _ if near_out.or(near_back).is_none() => start(&local.stream, self.pair(out, back))?.finish(),
-            _ => {
-                self.aside.wait(&local.stream.record()?)?;
-                local.transfer(&self.aside, operation, near_out, near_back)?;
-                start(&local.stream, self.pair(far_out, far_back))?.finish()?;
-                local.stream.wait(&self.aside.record()?)
-            }
         }
-    }
-
-    /// One or both halves with the same member, and the call by which errors name them.
-    fn pair<'a>(&self, out: Half<'a>, back: Half<'a>) -> (Pair<'a>, Call) {
-        let (any, place) = out.or(back).expect("there is a half");
-        let kind = if out.and(back).is_some() { Kind::Swap } else { Kind::Transfer };
-        let call = |half: Half| half.map(|(data, _)| Call::new(kind, data.element, data.len()));
-        let (sending, receiving) = (call(out), call(back).map(|call| call.with(IS_RECEIVING)));
-        let calls = sending.or(receiving).zip(receiving.or(sending)).map(<[Call; 2]>::from);
-        let [out, back] = [out, back].map(|half| half.map_or(any.slice(0..0), |half| half.0));
-        (Pair { peer: self.spread.ranks[place], out, back, calls }, calls.expect("there is a half")[0])
     }
 }

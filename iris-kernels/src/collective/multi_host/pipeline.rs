@@ -1,292 +1,250 @@
-//! Reductions and gathers of any size, as a pipeline of shards.
+//! Reductions and gathers of any size between hosts, as a pipeline.
 //!
-//! A shard has a piece for each host, and on each host one member carries it. It goes through three stages:
+//! The array is cut into *shards*, and each shard into one *piece* for each host. On each host, one member is the
+//! shard's leader. A shard goes through three stages:
 //!
-//! 1. Each host reduces the shard into its carrier, which sends every other host that host's piece.
-//! 2. Each carrier combines the pieces that it got, and sends the result to those that need it.
-//! 3. Each carrier gives its host's other members what it has.
+//! 1. Each host reduces the shard into its leader, which sends every other host that host's piece.
+//! 2. Each leader combines the copies of its own piece, and sends the result to the hosts that need it.
+//! 3. Each leader broadcasts the shard to its host's other members.
 //!
-//! A wave of shards, with different carriers, is in each stage at once. A rank that waits in a kernel may move
-//! messages only slowly. So both ends wait for a message at the same point of the pipeline.
+//! Each stage works on a *batch* of shards, which have different leaders where that is possible. A rank that waits in a
+//! kernel may move messages only slowly, so both ends wait for a message at the same point of the pipeline.
 
+use std::mem::replace;
 use std::ops::Range;
 
 use iris::Result;
 use iris::network::Transfer;
 use iris::prelude::Rank;
 
-use super::{Lane, MAX_RAILS, Session, Slot};
+use super::{MAX_LEADERS, Session, Slot, Tag, Topology};
 use crate::collective::local_reduce::Reduction;
-use crate::collective::span::Data;
+use crate::collective::span::DynSpan;
 
-/// How the whole array is cut into pieces.
+/// Which collective the pipeline runs.
 #[derive(Clone, Copy, PartialEq)]
-enum Cut {
-    /// A shard is consecutive elements.
-    Even,
-    /// A piece is part of a member's block, and that member carries it on its host.
-    ByMember,
-}
-
-/// Who gets a piece of the result, besides the carrier that has it.
-#[derive(Clone, Copy, PartialEq)]
-enum Receivers {
-    Nobody,
-    Everyone,
-    Root { host: usize, index: usize },
+pub(in crate::collective) enum Collective {
+    AllReduce,
+    /// To the member at this index of the group.
+    Reduce(usize),
+    ReduceScatter,
+    /// This member's own block of the destination is filled already.
+    AllGather,
 }
 
 struct Pipeline<'a> {
-    session: &'a Session<'a>,
-    /// A gather has none, and starts at the second stage.
-    reduction: Option<&'a Reduction<'a>>,
-    dst: Data<'a>,
-    cut: Cut,
-    receivers: Receivers,
-    /// Of the array under [`Cut::Even`], and otherwise of a block.
+    session: Session<'a>,
+    topology: &'a Topology,
+    collective: Collective,
+    /// `None` in a gather, which skips the first stage.
+    job: Option<Reduction<'a>>,
+    dst: DynSpan<'a>,
+    /// The root's host, and its index there.
+    root: Option<(usize, usize)>,
+    /// If set, each piece lies in one member's block, and that member is its leader. If not, a shard is contiguous.
+    has_blocks: bool,
+    /// The elements of a block, or else of the whole array.
     count: usize,
     /// The most elements of a piece.
-    piece: usize,
+    piece_len: usize,
 }
 
-/// A shard that this rank carries, between the first two stages.
-struct Carried<'a> {
+/// A shard that this rank leads, between the first two stages.
+struct ShardInFlight<'a> {
     shard: usize,
     /// This host's totals of its own piece.
-    own: Option<Data<'a>>,
+    own: Option<DynSpan<'a>>,
     transfers: Vec<Transfer>,
 }
 
 impl Session<'_> {
+    /// Runs `collective`. `count` is the elements of one member's block, or of the whole array if it has no blocks.
     #[track_caller]
-    pub fn all_reduce(&self, job: &Reduction) -> Result<()> {
-        self.run(Some(job), job.dst, job.src.len(), Cut::Even, Receivers::Everyone)
-    }
-
-    #[track_caller]
-    pub fn reduce(&self, job: &Reduction, root: usize) -> Result<()> {
-        let (host, index) = self.spread.locate(root);
-        self.run(Some(job), job.dst, job.src.len(), Cut::Even, Receivers::Root { host, index })
-    }
-
-    #[track_caller]
-    pub fn reduce_scatter(&self, job: &Reduction) -> Result<()> {
-        self.run(Some(job), job.dst, job.dst.len(), Cut::ByMember, Receivers::Nobody)
-    }
-
-    /// This member's own block of `dst` is filled already.
-    #[track_caller]
-    pub fn all_gather(&self, dst: Data, count: usize) -> Result<()> {
-        self.run(None, dst, count, Cut::ByMember, Receivers::Everyone)
-    }
-
-    #[track_caller]
-    fn run(
-        &self,
-        reduction: Option<&Reduction>,
-        dst: Data,
+    pub fn pipeline(
+        self,
+        collective: Collective,
+        job: Option<&Reduction>,
+        dst: DynSpan,
         count: usize,
-        cut: Cut,
-        receivers: Receivers,
     ) -> Result<()> {
-        let reduction = reduction.map(|job| self.lighten(job)).transpose()?;
-        let reduction = reduction.as_ref();
-        let bytes_of_total =
-            |job: &Reduction| job.of_totals().folder().element().bytes() as usize * job.method.width();
-        let piece = self.spread.piece / reduction.map_or(dst.bytes_of(1), bytes_of_total);
-        Pipeline { session: self, reduction, dst, cut, receivers, count, piece }.run()
+        let (topology, job) = (self.topology, job.map(|job| self.drop_needless_scaling(job)).transpose()?);
+        let root = if let Collective::Reduce(root) = collective { Some(topology.locate(root)) } else { None };
+        let has_blocks = matches!(collective, Collective::ReduceScatter | Collective::AllGather);
+        let element_bytes = job.map_or(dst, |job| self.slot(&job, 0).totals).bytes_of(1);
+        let piece_len = topology.piece / element_bytes;
+        Pipeline { session: self, topology, collective, job, dst, root, has_blocks, count, piece_len }.run()
     }
 }
 
 impl<'a> Pipeline<'a> {
     #[track_caller]
     fn run(&self) -> Result<()> {
-        let spread = self.session.spread;
-        let shards = match self.cut {
-            Cut::Even => self.count.div_ceil(self.piece * self.hosts()),
-            Cut::ByMember => self.count.div_ceil(self.piece) * spread.widest,
+        let shards = match self.has_blocks {
+            true => self.count.div_ceil(self.piece_len) * self.topology.widest,
+            false => self.count.div_ceil(self.piece_len * self.hosts()),
         };
-        let wave = |number: usize| number * self.width()..shards.min((number + 1) * self.width());
-        let (mut carried, mut results) = (Vec::new(), Vec::new());
-        for step in 0..shards.div_ceil(self.width()) + 2 {
-            let mut started = Vec::new();
-            for shard in wave(step) {
+        let batch = |number: usize| number * self.batch_len()..shards.min((number + 1) * self.batch_len());
+        let (mut in_flight, mut results) = (Vec::new(), Vec::new());
+        for step in 0..shards.div_ceil(self.batch_len()) + 2 {
+            let (mut started, mut next_results) = (Vec::new(), Vec::new());
+            for shard in batch(step) {
                 started.extend(self.send_totals(shard)?);
             }
-            let mut finished = Vec::new();
-            for shard in std::mem::replace(&mut carried, started) {
-                self.send_results(shard, &mut finished)?;
+            for shard in replace(&mut in_flight, started) {
+                self.send_results(shard, &mut next_results)?;
             }
-            self.session.wait(std::mem::replace(&mut results, finished))?;
-            for shard in step.checked_sub(2).map_or(0..0, wave) {
-                self.share(shard)?;
+            self.session.wait(replace(&mut results, next_results))?;
+            for shard in step.checked_sub(2).map_or(0..0, batch) {
+                self.broadcast_on_host(shard)?;
             }
         }
         Ok(())
     }
 
-    /// The first stage.
+    /// The first stage. Returns `None` unless this rank leads the shard.
     #[track_caller]
-    fn send_totals(&self, shard: usize) -> Result<Option<Carried<'a>>> {
-        let (session, host) = (self.session, self.session.spread.host);
-        let carrier = self.carrier(shard, host);
-        let mut carried =
-            (carrier == session.local.index).then(|| Carried { shard, own: None, transfers: Vec::new() });
-        let Some(job) = self.reduction else { return Ok(carried) };
-        let (slot, mut used) = (self.slot(job, shard)?, 0);
-        if let Some(carried) = &mut carried {
+    fn send_totals(&self, shard: usize) -> Result<Option<ShardInFlight<'a>>> {
+        let (session, host) = (self.session, self.topology.host);
+        let leader = self.leader(shard, host);
+        let mut led =
+            (leader == session.local.index).then(|| ShardInFlight { shard, own: None, transfers: vec![] });
+        let Some(job) = &self.job else { return Ok(led) };
+        let (slot, mut used) = (self.slot(job, shard), 0);
+        if let Some(led) = &mut led {
             session.stream.synchronize()?;
             let len = self.piece(shard, host).len();
             for (nth, peer) in self.peers().enumerate().filter(|_| len > 0) {
                 let inbox = slot.inbox.slice(nth * len..(nth + 1) * len);
-                carried.transfers.push(session.receive(inbox, self.rank(shard, peer), Lane::Totals)?);
+                led.transfers.push(session.receive(inbox, self.leader_rank(shard, peer), Tag::Totals)?);
             }
         }
         for (hosts, run) in self.runs(shard) {
             let room = slot.totals.slice(used..used + run.len());
-            let totals = session.total(job, job.src.slice(run.clone()), room, carrier)?;
+            let totals = session.reduce_on_host(job, job.src.slice(run.clone()), room, leader)?;
             used += run.len();
-            let Some(carried) = &mut carried else { continue };
-            // Each host starts with another, so that not all send to the same at once.
+            let Some(led) = &mut led else { continue };
+            // Each host starts with a different owner, so that they do not all send to the same one at once.
             for owner in hosts.clone().cycle().skip(host % hosts.len() + 1).take(hosts.len()) {
                 let piece = self.piece(shard, owner);
                 let piece = totals.slice(piece.start - run.start..piece.end - run.start);
-                match piece.len() {
-                    0 => {}
-                    _ if owner == host => carried.own = Some(piece),
-                    _ => {
-                        carried.transfers.push(session.send(piece, self.rank(shard, owner), Lane::Totals)?)
-                    }
+                if piece.len() > 0 && owner == host {
+                    led.own = Some(piece);
+                } else if piece.len() > 0 {
+                    led.transfers.push(session.send(piece, self.leader_rank(shard, owner), Tag::Totals)?);
                 }
             }
         }
-        Ok(carried)
+        Ok(led)
     }
 
-    /// The second stage.
+    /// The second stage. Adds the messages that it starts to `started`.
     #[track_caller]
-    fn send_results(
-        &self,
-        Carried { shard, own, transfers }: Carried,
-        started: &mut Vec<Transfer>,
-    ) -> Result<()> {
-        let (session, host) = (self.session, self.session.spread.host);
+    fn send_results(&self, led: ShardInFlight, started: &mut Vec<Transfer>) -> Result<()> {
+        let ShardInFlight { shard, own, transfers } = led;
+        let (session, host) = (self.session, self.topology.host);
         session.wait(transfers)?;
-        let is_wanted_on = |wanted| match self.receivers {
-            Receivers::Root { host, .. } => host == wanted,
-            receivers => receivers == Receivers::Everyone,
-        };
-        for peer in self.peers().filter(|&peer| is_wanted_on(host) && !self.piece(shard, peer).is_empty()) {
-            started.push(session.receive(
-                self.dst.slice(self.piece(shard, peer)),
-                self.rank(shard, peer),
-                Lane::Data,
-            )?);
+        let needs_result = |host| self.root.map_or(self.is_for_all(), |root| root.0 == host);
+        for peer in self.peers().filter(|&peer| needs_result(host) && !self.piece(shard, peer).is_empty()) {
+            let piece = self.dst.slice(self.piece(shard, peer));
+            started.push(session.receive(piece, self.leader_rank(shard, peer), Tag::Data)?);
         }
 
         let piece = self.piece(shard, host);
         if piece.is_empty() {
             return Ok(());
         }
-        let result = match (self.reduction, self.receivers) {
-            (_, Receivers::Nobody) => {
+        let result = match &self.job {
+            _ if self.collective == Collective::ReduceScatter => {
                 self.dst.slice(piece.start % self.count..piece.start % self.count + piece.len())
             }
-            (Some(job), _) if !is_wanted_on(host) => self.slot(job, shard)?.result.slice(0..piece.len()),
+            Some(job) if !needs_result(host) => self.slot(job, shard).result.slice(0..piece.len()),
             _ => self.dst.slice(piece),
         };
-        if let Some((job, own)) = self.reduction.zip(own) {
-            let others = self.slot(job, shard)?.inbox.slice(0..(self.hosts() - 1) * own.len());
-            job.folder().fold(
-                session.local,
-                [own, others],
-                result,
-                session.spread.ranks.len(),
-                job.method,
-            )?;
+        if let Some((job, own)) = self.job.zip(own) {
+            let parts = [own, self.slot(&job, shard).inbox.slice(0..(self.hosts() - 1) * own.len())];
+            job.total_kernels().fold(&session, parts, result, job.method)?;
         }
-        for peer in self.peers().filter(|&peer| is_wanted_on(peer)) {
-            started.push(session.send(result, self.rank(shard, peer), Lane::Data)?);
+        for peer in self.peers().filter(|&peer| needs_result(peer)) {
+            started.push(session.send(result, self.leader_rank(shard, peer), Tag::Data)?);
         }
         Ok(())
     }
 
     /// The third stage.
     #[track_caller]
-    fn share(&self, shard: usize) -> Result<()> {
-        if self.receivers == Receivers::Everyone && self.session.local.size > 1 {
-            for (_, run) in self.runs(shard) {
-                let run = self.dst.slice(run);
-                self.session.share(run, run, self.carrier(shard, self.session.spread.host))?;
+    fn broadcast_on_host(&self, shard: usize) -> Result<()> {
+        if self.is_for_all() && self.session.local.size > 1 {
+            for run in self.runs(shard).into_iter().map(|(_, run)| self.dst.slice(run)) {
+                self.session.broadcast_on_host(run, run, self.leader(shard, self.topology.host))?;
             }
         }
         Ok(())
     }
 
-    /// The shards of a wave. A root carries all of them on its host.
-    fn width(&self) -> usize {
-        let spread = self.session.spread;
-        if matches!(self.receivers, Receivers::Root { .. }) {
-            spread.load
+    /// Whether every member gets the whole result.
+    fn is_for_all(&self) -> bool {
+        matches!(self.collective, Collective::AllReduce | Collective::AllGather)
+    }
+
+    /// How many shards a batch has. A root leads every shard on its host, so a `reduce` is limited by one leader's slots.
+    fn batch_len(&self) -> usize {
+        if self.root.is_some() {
+            self.topology.shards_per_leader
         } else {
-            spread.widest.min(MAX_RAILS)
+            self.topology.widest.min(MAX_LEADERS)
         }
     }
 
-    /// Shards of one wave share a slot only if they have different carriers.
-    fn slot(&self, job: &Reduction, shard: usize) -> Result<Slot<'a>> {
-        let load = self.session.spread.load;
-        self.session.slot(job, shard / self.width() % 2 * load + shard % load)
+    /// Two shards of one batch have the same slot only if they have different leaders.
+    fn slot(&self, job: &Reduction, shard: usize) -> Slot<'a> {
+        let per_batch = self.topology.shards_per_leader;
+        self.session.slot(job, shard / self.batch_len() % 2 * per_batch + shard % per_batch)
     }
 
     fn hosts(&self) -> usize {
-        self.session.spread.hosts.len()
+        self.topology.hosts.len()
     }
 
     /// The other hosts, from the next one on.
     fn peers(&self) -> impl Iterator<Item = usize> + use<> {
-        let (host, hosts) = (self.session.spread.host, self.hosts());
-        (host + 1..hosts).chain(0..host)
+        (self.topology.host + 1..self.hosts()).chain(0..self.topology.host)
     }
 
-    /// The elements of the whole array that `host` reduces, or has, of `shard`.
+    /// The piece of `shard` that `host` reduces, or in a gather contributes, as elements of the whole array.
     fn piece(&self, shard: usize, host: usize) -> Range<usize> {
-        let spread = self.session.spread;
-        match self.cut {
-            Cut::Even => {
-                let start = shard * self.piece * self.hosts();
-                let len = (self.count - start).min(self.piece * self.hosts());
-                let end_of = |hosts: usize| start + len.min(hosts * len.div_ceil(self.hosts()));
-                end_of(host)..end_of(host + 1)
-            }
-            Cut::ByMember => spread.hosts[host].get(shard % spread.widest).map_or(0..0, |place| {
-                let (block, start) = (place * self.count, shard / spread.widest * self.piece);
-                block + start..block + self.count.min(start + self.piece)
-            }),
+        if self.has_blocks {
+            let Some(member) = self.topology.hosts[host].get(shard % self.topology.widest) else {
+                return 0..0;
+            };
+            let (block, start) = (member * self.count, shard / self.topology.widest * self.piece_len);
+            return block + start..block + self.count.min(start + self.piece_len);
         }
+        let start = shard * self.piece_len * self.hosts();
+        let len = (self.count - start).min(self.piece_len * self.hosts());
+        let end_of = |hosts: usize| start + len.min(hosts * len.div_ceil(self.hosts()));
+        end_of(host)..end_of(host + 1)
     }
 
-    /// The shard as runs of consecutive elements, each with the hosts whose pieces it has.
+    /// The shard as contiguous runs. Each is a range of hosts, and the elements of their pieces.
     fn runs(&self, shard: usize) -> Vec<(Range<usize>, Range<usize>)> {
-        // Scaled sums follow the other totals of their run, so such a run cannot be cut into pieces afterwards.
-        let has_scaled_sums = self.reduction.is_some_and(|job| job.method.has_scaled_sum);
-        let each = if self.cut == Cut::Even && !has_scaled_sums { self.hosts() } else { 1 };
+        // A run's scaled sums are stored after its plain sums, so such a run cannot be cut into pieces afterwards.
+        let has_scaled_sums = self.job.is_some_and(|job| job.method.has_scaled_sum);
+        let each = if self.has_blocks || has_scaled_sums { 1 } else { self.hosts() };
         let run = |first| {
             (first..first + each, self.piece(shard, first).start..self.piece(shard, first + each - 1).end)
         };
         (0..self.hosts()).step_by(each).map(run).filter(|(_, run)| !run.is_empty()).collect()
     }
 
-    /// The index among the members of `host` of the one that carries `shard`.
-    fn carrier(&self, shard: usize, host: usize) -> usize {
-        let spread = self.session.spread;
-        match self.receivers {
-            Receivers::Root { host: roots, index } if roots == host => index,
-            _ => shard % spread.widest % spread.hosts[host].len(),
+    /// The index of the shard's leader among the members of `host`.
+    fn leader(&self, shard: usize, host: usize) -> usize {
+        match self.root {
+            Some((root_host, index)) if root_host == host => index,
+            _ => shard % self.topology.widest % self.topology.hosts[host].len(),
         }
     }
 
-    fn rank(&self, shard: usize, host: usize) -> Rank {
-        self.session.spread.rank_at(host, self.carrier(shard, host))
+    fn leader_rank(&self, shard: usize, host: usize) -> Rank {
+        self.topology.rank_at(host, self.leader(shard, host))
     }
 }
