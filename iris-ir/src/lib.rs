@@ -7,3 +7,4 @@ pub mod instrument;
 pub mod ir;
 pub mod math;
 pub mod passes;
+mod rounding;

@@ -1,6 +1,6 @@
 //! The types of values, and constants.
 
-use crate::math::float_to_odd;
+use crate::rounding::float_to_odd;
 
 /// An element type. Rust's `usize` and `isize` are `U64` and `I64`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

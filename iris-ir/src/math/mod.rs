@@ -17,10 +17,9 @@
 mod algorithms;
 mod emit;
 mod native;
-mod rounding;
 
+pub use crate::rounding::{float_to_odd, integer_to_odd};
 pub(crate) use emit::emit;
-pub use rounding::{float_to_odd, integer_to_odd};
 
 use crate::ir::Comparison;
 use native::{Double, Single};

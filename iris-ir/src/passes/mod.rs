@@ -3,13 +3,13 @@
 //! Each keeps a kernel's parameters, and the indices of its faults and locations.
 
 mod barriers;
+mod dce;
 mod expand;
 mod feed;
 mod fold;
 mod footprint;
 mod fuse;
-mod hoist;
-mod prune;
+mod licm;
 mod specialize;
 
 use std::fmt;
@@ -118,14 +118,14 @@ pub fn run(
     for pass in pipeline(model, optimize).filter(|&pass| pass != Pass::Feed || multiplies) {
         kernel = match pass {
             Pass::Fold => fold::fold(&kernel),
-            Pass::Prune => prune::run(kernel),
+            Pass::Prune => dce::run(kernel),
             Pass::Share => fold::share(&kernel),
             Pass::Specialize => match specialize::run(&kernel) {
                 Some(specialized) => specialized,
                 None => continue,
             },
             Pass::Expand => expand::run(kernel),
-            Pass::Hoist => hoist::run(kernel),
+            Pass::Hoist => licm::run(kernel),
             Pass::Feed => feed::run(kernel),
             Pass::Fuse => fuse::run(kernel, optimize),
             Pass::Barriers => barriers::run(kernel),

@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use super::{fold, prune};
+use super::{dce, fold};
 use crate::ir::{BinaryOp, Block, Builder, Comparison, Inst, Kernel, Label, Op, Value, walk};
 
 /// `None` if nothing gains.
@@ -23,7 +23,7 @@ pub(super) fn run(kernel: &Kernel) -> Option<Kernel> {
     let (builder, body) = Builder::reopen(kernel.clone());
     let mut pass = Specializer { builder, minima, carried, uses, renamed: HashMap::new(), has_copied: false };
     pass.block(body);
-    pass.has_copied.then(|| prune::run(fold::share(&pass.builder.finish())))
+    pass.has_copied.then(|| dce::run(fold::share(&pass.builder.finish())))
 }
 
 struct Specializer {

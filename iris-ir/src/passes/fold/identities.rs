@@ -1,7 +1,7 @@
 //! The rules that replace a pure operation with something simpler. A constant is on the right wherever it can be.
 
 use super::evaluate;
-use super::values::Values;
+use super::simplifier::Values;
 use crate::ir::{Axis, BinaryOp, Comparison, Constant, Op, Permutation, Query, Scalar, Type, UnaryOp, Value};
 use crate::ir::{Dot, Factor, Reduction, Source};
 

@@ -1,18 +1,18 @@
 //! Folds constants, applies identities, settles branches and checks, and, if asked, shares repeated work.
 //!
 //! It copies the kernel in one walk, so each step sees the results of those before it. What it leaves unused is
-//! for [`prune`](super::prune) to remove.
+//! for [`dce`](super::dce) to remove.
 
 mod control;
 mod evaluate;
 mod identities;
-mod values;
+mod simplifier;
 
 use std::collections::HashMap;
 
 use crate::ir::{Builder, Fault, FaultId, Inst, Kernel, Label, Live, Op, Type, Value, walk};
 use control::{Branches, LoopParams};
-pub(super) use values::Values;
+pub(super) use simplifier::Values;
 
 /// Folds each operation on its own.
 pub(super) fn fold(kernel: &Kernel) -> Kernel {
