@@ -5,8 +5,8 @@
 
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-/// Bundles outlive releases, and their code is used only if it has this number. Change it with anything here, or in
-/// the ring's records or the host's services, that old code would misread.
+/// The version of this interface. A bundle's code runs only under the version that it was compiled for. Increase it
+/// with any change that old code would misread: here, in the ring's records or in the host's services.
 pub const VERSION: u32 = 3;
 
 /// The most ranks on one host.
@@ -40,7 +40,7 @@ pub fn warning_after_ns(timeout_ns: u64) -> u64 {
     WARNING_NS.min(timeout_ns / 2)
 }
 
-/// The hidden block of every kernel: one for each rank, in the device's memory.
+/// The hidden first argument of every kernel. Each rank has one, in the device's memory.
 #[repr(C)]
 #[derive(Debug)]
 pub struct Environment {
@@ -56,24 +56,24 @@ pub struct Environment {
     pub status: u64,
     /// The device's address of the ring that log lines and trace records go to, in host memory.
     pub ring: u64,
-    /// Zero until a fault claims the [`Status`]. It is here because not every bus carries atomic updates.
+    /// Zero until a fault claims the [`Status`]. It is in device memory because not every bus carries atomic updates.
     pub fault_claim: AtomicU32,
-    /// Indexed by rank. Those of other hosts, and those past the world's end, are all zeros.
+    /// Indexed by rank. The entry is zero for a rank on another host, and for an index past the world's size.
     pub peers: [Peer; MAX_WORLD_SIZE],
-    /// What the ring's writers update atomically. They start as zeros, and are here for the same reason as the claim.
+    /// The counters that the ring's writers update atomically. Like `fault_claim`, they must be in device memory.
     pub ring_counters: [AtomicU64; 3],
 }
 
 impl Environment {
-    /// One with zero in every field. It is too large for a stack, and pages that nobody writes cost nothing.
+    /// An environment of zeros. It is boxed because it is too large for a stack. Unwritten pages cost no memory.
     pub fn zeroed() -> Box<Self> {
         // SAFETY: it holds nothing but integers.
         unsafe { Box::new_zeroed().assume_init() }
     }
 }
 
-/// How a kernel reaches one rank's heap, in one word so that it takes one load: an offset that is a multiple of four.
-/// Its lowest bit says that there is such a heap, and the next that the link to it does not carry atomic updates.
+/// How a kernel reaches one rank's heap: an offset that is a multiple of four, with two flags in its low bits. It is
+/// one word so that a kernel reads it with one load.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Peer(u64);
@@ -102,7 +102,8 @@ impl Peer {
         self.0 & !Self::FLAGS
     }
 
-    /// The table's length, or zero. So one comparison with it refuses both a rank out of range and one on another host.
+    /// [`MAX_WORLD_SIZE`] for a peer on this host, and otherwise zero. So the one test `rank < reach` refuses both a rank
+    /// that is out of range and a rank on another host.
     pub fn reach(self) -> usize {
         (self.0 & Self::IS_HERE) as usize * MAX_WORLD_SIZE
     }
@@ -121,11 +122,11 @@ pub struct Status {
     pub kernel: AtomicU64,
     /// The two values that the fault's [`Cause`](crate::ir::Cause) describes.
     pub details: [AtomicU64; 2],
-    /// A wait that has lasted [`LONG_WAIT_NS`] sets this, again and again. The host clears it.
+    /// A wait that has lasted [`LONG_WAIT_NS`] sets this repeatedly. The host clears it.
     pub long_wait: AtomicU32,
-    /// As `long_wait`, for a wait that has a deadline and has lasted [`warning_after_ns`].
+    /// Like `long_wait`, for a wait that has a deadline and has lasted [`warning_after_ns`].
     pub overdue_wait: AtomicU32,
-    /// The time for which the host's process has been running. A GPU's own clock goes on while the job is stopped,
-    /// so its waits end only when this one agrees.
+    /// The time for which the host's process has been running. A GPU's own clock keeps running while the job is
+    /// suspended, so a wait on a GPU times out only once this clock has passed the deadline too.
     pub host_clock_ns: AtomicU64,
 }

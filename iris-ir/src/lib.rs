@@ -8,3 +8,6 @@ pub mod ir;
 pub mod math;
 pub mod passes;
 mod rounding;
+
+/// A hash of this crate's source, for the keys of the kernel cache.
+pub const SOURCE_HASH: &str = env!("IRIS_SOURCE_HASH");

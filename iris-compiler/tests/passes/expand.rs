@@ -17,7 +17,7 @@ fn reduction(reduction: Reduction, axis: Axis, shape: Shape) -> Kernel {
 #[test]
 fn a_sum_adds_the_upper_half_to_the_lower() {
     insta::assert_snapshot!(after(
-        Pass::Prune,
+        Pass::Dce,
         &reduction(Reduction::Sum, Axis::Cols, Shape { rows: 2, cols: 5 })
     ));
 }
@@ -25,7 +25,7 @@ fn a_sum_adds_the_upper_half_to_the_lower() {
 #[test]
 fn a_maximum_of_floats_lets_a_nan_win() {
     insta::assert_snapshot!(after(
-        Pass::Prune,
+        Pass::Dce,
         &reduction(Reduction::Max, Axis::Rows, Shape { rows: 4, cols: 3 })
     ));
 }

@@ -93,7 +93,7 @@ fn float_identities_respect_nan_and_signed_zero() {
             let is_nan = k.compare(Comparison::Ne, y, y);
             k.keep(k.b, is_nan);
         });
-        let kernel = after(Pass::Prune, &kernel);
+        let kernel = after(Pass::Dce, &kernel);
         assert_eq!(count(&kernel, |op| matches!(op, Op::Binary(..))), usize::from(!disappears), "{kernel}");
         assert_eq!(count(&kernel, |op| matches!(op, Op::Compare(..))), 1, "{kernel}");
     }
@@ -125,7 +125,7 @@ fn variables_that_never_change_leave_loops_and_branches() {
         (live.rows, live.mask) = (results[1], results[2]);
         k.store(access, results[0]);
     });
-    insta::assert_snapshot!(after(Pass::Prune, &kernel));
+    insta::assert_snapshot!(after(Pass::Dce, &kernel));
 }
 
 #[test]
@@ -135,7 +135,7 @@ fn a_change_that_takes_many_rounds_to_spread_is_seen() {
         let results = k.repeat(k.n, &zeros, |_, round, carried| [&carried[1..], &[round]].concat());
         k.keep(k.a, results[0]);
     });
-    let kernel = after(Pass::Prune, &kernel);
+    let kernel = after(Pass::Dce, &kernel);
     assert_eq!(
         count(&kernel, |op| matches!(op, Op::Loop { params, .. } if params.len() == 41)),
         1,

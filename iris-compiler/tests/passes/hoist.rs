@@ -10,7 +10,7 @@ fn a_loop_checks_its_peer_once_and_only_if_it_runs() {
         let peer = k.param("peer", iris_compiler::ir::Scalar::U64);
         k.each_round(|k, round| (0..2).for_each(|_| k.put(round, peer)));
     });
-    insta::assert_snapshot!(after(Pass::Prune, &kernel));
+    insta::assert_snapshot!(after(Pass::Dce, &kernel));
 }
 
 fn store_remotely(k: &mut Sketch, address: Value, rank: Value) {

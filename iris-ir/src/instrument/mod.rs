@@ -1,7 +1,7 @@
-//! How a running kernel tells the host things: log lines, and the timeline's remote operations and waits.
+//! How a running kernel sends log lines and timeline events to the host.
 //!
-//! A program appends a record, which is a site's number and raw values, to a ring in host memory. The host knows
-//! what each site means. Appending is ordinary tile IR, so it works on every target with no help from a lowering.
+//! A program appends a record to a ring buffer in host memory. A record holds the number of the site that wrote it and
+//! raw values, which only the host knows how to format. Appending is ordinary IR, so no lowering needs to support it.
 
 mod probe;
 mod record;

@@ -1,20 +1,19 @@
 //! Makes a kernel record each of its remote operations, waits and matrix products.
 //!
-//! A clock read between a load and a store would keep them from being fused, and so change what is measured. So the
-//! clock is read around each straight run of operations, and the run's remote accesses share those two times.
-//! Likewise a loop that does nothing else of note than multiply is timed as a whole, and so stays pipelined.
+//! Reading the clock between a load and a store would keep them from being fused, which would change what is measured.
+//! So the clock is read around each straight run of operations, and all remote accesses of the run share those two
+//! times. For the same reason, a loop whose only events are products is timed as a whole, and stays pipelined.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::mem;
 
 use super::{Field, Record, append};
-use crate::ir::{
-    Access, AtomicOp, BinaryOp, Block, Builder, Comparison, Inst, Kernel, Label, Location, Op, Ordering,
-    Reduction, Scalar, Shape, Type, Value, walk,
-};
+use crate::ir::{self, Access, AtomicOp, BinaryOp, Block, Builder, Comparison, Inst, Kernel, Location, Op};
+use crate::ir::{Ordering, Reduction, Scalar, Type, Value};
 
 /// What a kernel did.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Operation {
     /// A store to a peer.
@@ -23,41 +22,34 @@ pub enum Operation {
     Get,
     /// An atomic operation on a peer, other than a signal.
     Atomic,
-    /// An atomic write of one integer, on any rank, whose ordering is release alone.
+    /// An atomic write of one integer, on any rank, whose ordering is exactly `Release`.
     Signal,
     /// A wait.
     Wait,
-    /// A matrix product, or a loop of them. Its bytes are those of its tile of sums.
+    /// A matrix product, or a loop of them. Its bytes are those of its accumulator.
     Dot,
 }
 
 impl Operation {
     /// Its name on the timeline.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Put => "put",
-            Self::Get => "get",
-            Self::Atomic => "atomic",
-            Self::Signal => "signal",
-            Self::Wait => "wait",
-            Self::Dot => "dot",
-        }
+        self.into()
     }
 }
 
-/// A place in a kernel that writes a record: what it takes to read that record.
+/// A place in a kernel that writes a record, with what the host needs to decode that record.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Probe {
     /// The kernel's name.
     pub kernel: String,
-    /// Each with whether it has a [`Sample::value`].
+    /// The operations that the record covers. The flag says whether one has a [`Sample::value`].
     operations: Vec<(Operation, Location, bool)>,
 }
 
 /// One operation, as a program recorded it.
 #[derive(Debug)]
 pub struct Sample<'a> {
-    /// What it was.
+    /// Its kind.
     pub operation: Operation,
     /// Where the user wrote it.
     pub location: &'a Location,
@@ -67,7 +59,7 @@ pub struct Sample<'a> {
     pub address: u64,
     /// The size of its live lanes.
     pub bytes: u64,
-    /// The integer that an atomic write left, or that a wait saw.
+    /// The integer that an atomic write left in memory, or that a wait saw.
     pub value: Option<u64>,
 }
 
@@ -87,76 +79,34 @@ impl Probe {
     }
 }
 
-/// Adds the probes to a kernel that no pass has seen. `register` gives each its site's number.
-pub fn insert_probes(mut kernel: Kernel, register: &mut dyn FnMut(Probe) -> u64) -> Kernel {
+/// Adds probes to a kernel that no pass has run on. `register` returns the site number for each.
+pub fn insert_probes(kernel: Kernel, register: &mut dyn FnMut(Probe) -> u64) -> Kernel {
     let remote = derived_addresses(&kernel, |op| matches!(op, Op::Translate { .. }));
     let ring = derived_addresses(&kernel, |op| matches!(op, Op::Ring));
-    let body = mem::take(&mut kernel.body);
-    let mut builder = Builder::new(&kernel.name, kernel.locations[0].clone());
-    builder.kernel = kernel;
+    let (builder, body) = Builder::reopen(kernel);
     let mut prober = Prober { builder, remote, ring, register };
-    prober.builder.kernel.body = prober.rewrite(body);
-    prober.builder.kernel
+    Kernel { body: prober.rewrite(body), ..prober.builder.kernel }
 }
 
-/// The addresses that can come from an operation for which `is_source` holds.
+/// The addresses that may be derived from an operation for which `is_source` holds.
 fn derived_addresses(kernel: &Kernel, is_source: fn(&Op) -> bool) -> HashSet<Value> {
-    #[derive(Default)]
-    struct Flow<'a> {
-        sources: Vec<Value>,
-        users: HashMap<Value, Vec<Value>>,
-        /// The results and the loop parameters of each construct.
-        targets: HashMap<Label, [&'a [Value]; 2]>,
-    }
-
-    fn visit<'a>(block: &'a Block, is_source: fn(&Op) -> bool, flow: &mut Flow<'a>) {
-        for Inst { op, results, .. } in block {
-            let mut link = |from: &[Value], to: &[Value]| {
-                from.iter().zip(to).for_each(|(from, to)| flow.users.entry(*from).or_default().push(*to));
-            };
-            match op {
-                op if is_source(op) => flow.sources.extend(results),
-                Op::Offset { address, .. } => link(&[*address], results),
-                Op::Select { then, otherwise, .. } => {
-                    [then, otherwise].iter().for_each(|x| link(&[**x], results))
-                }
-                Op::Scope { label, .. } | Op::If { label, .. } => {
-                    flow.targets.insert(*label, [results, &[]]);
-                }
-                Op::Loop { label, params, inits, .. } => {
-                    link(inits, params);
-                    flow.targets.insert(*label, [results, params]);
-                }
-                Op::Break { label, values } => link(values, flow.targets.get(label).map_or(&[], |to| to[0])),
-                Op::Continue { label, values } => {
-                    link(values, flow.targets.get(label).map_or(&[], |to| to[1]))
-                }
-                _ => {}
-            }
-            op.blocks().into_iter().for_each(|block| visit(block, is_source, flow));
+    let (mut sources, mut edges) = (Vec::new(), ir::copies(&kernel.body));
+    for Inst { op, results, .. } in ir::instructions(&kernel.body) {
+        match *op {
+            _ if is_source(op) => sources.extend(results),
+            Op::Offset { address, .. } => edges.push((address, results[0])),
+            Op::Select { then, otherwise, .. } => edges.extend([(then, results[0]), (otherwise, results[0])]),
+            _ => {}
         }
     }
-
-    let mut flow = Flow::default();
-    visit(&kernel.body, is_source, &mut flow);
-    let mut reached = HashSet::new();
-    while let Some(value) = flow.sources.pop() {
-        if reached.insert(value) {
-            flow.sources.extend(flow.users.remove(&value).unwrap_or_default());
-        }
-    }
-    reached
-}
-
-/// What an operation works on.
-enum Subject {
-    Memory(Access),
-    Sums(Shape),
+    ir::reachable(sources, edges)
 }
 
 struct Prober<'a> {
     builder: Builder,
+    /// The addresses that may point into a peer's heap.
     remote: HashSet<Value>,
+    /// The addresses that may point into the ring.
     ring: HashSet<Value>,
     register: &'a mut dyn FnMut(Probe) -> u64,
 }
@@ -166,15 +116,11 @@ impl Prober<'_> {
         self.builder.open_block();
         let mut run = Vec::new();
         for mut inst in block {
-            if self.product_loop(&inst.op).is_none() {
-                for inner in inst.op.blocks_mut() {
-                    *inner = self.rewrite(mem::take(inner));
-                }
+            if self.dot_loop(&inst).is_none() {
+                inst.op.map_blocks(|inner| self.rewrite(inner));
             }
-            let stands_alone = inst.op.is_terminator()
-                || !inst.op.blocks().is_empty()
-                || matches!(inst.op, Op::Atomic { .. } | Op::Wait { .. } | Op::Fence { .. });
-            if stands_alone {
+            if inst.op.is_terminator() || !inst.op.blocks().is_empty() || inst.op.effects().ordering.is_some()
+            {
                 self.emit(mem::take(&mut run));
                 self.emit(vec![inst]);
             } else {
@@ -185,98 +131,82 @@ impl Prober<'_> {
         self.builder.close_block()
     }
 
+    /// Appends `run`. If it has events, the clock is read around it and one record follows.
     fn emit(&mut self, run: Vec<Inst>) {
-        let probed: Vec<_> = run
-            .iter()
-            .map(|inst| self.product_loop(&inst.op).unwrap_or(inst))
-            .filter_map(|inst| Some((self.classify(&inst.op)?, inst.clone())))
-            .collect();
+        let insts = run.iter().map(|inst| self.dot_loop(inst).unwrap_or(inst));
+        let events: Vec<_> =
+            insts.filter_map(|inst| Some((self.classify(&inst.op)?, inst.clone()))).collect();
         let b = &mut self.builder;
-        let Some((_, first)) = probed.first() else { return b.kernel.body.extend(run) };
+        let Some((_, first)) = events.first() else { return b.kernel.body.extend(run) };
         b.location = first.location;
         let start = b.value(Op::Clock, Scalar::U64);
         b.kernel.body.extend(run);
         let mut values = vec![start, b.value(Op::Clock, Scalar::U64)];
         let mut probe = Probe { kernel: b.kernel.name.clone(), operations: Vec::new() };
-        for ((operation, subject), inst) in probed {
-            let (place, value) = match subject {
-                Subject::Memory(access) => {
-                    let value = value_after(b, &inst, access).map(|value| b.cast(value, Scalar::U64));
-                    ([b.cast(access.base, Scalar::U64), live_bytes(b, access)], value)
-                }
-                Subject::Sums(shape) => {
-                    ([0, u64::from(shape.lanes() * Scalar::F32.bytes())].map(|word| b.constant(word)), None)
-                }
-            };
-            values.extend(place.into_iter().chain(value));
-            probe.operations.push((
-                operation,
-                b.kernel.locations[inst.location.index()].clone(),
-                value.is_some(),
-            ));
+        for ((operation, access), inst) in events {
+            let value =
+                access.and_then(|it| value_after(b, &inst, it)).map(|value| b.cast(value, Scalar::U64));
+            if let Some(access) = access {
+                values.extend([b.cast(access.base, Scalar::U64), live_bytes(b, access)]);
+            } else if let Op::Dot(dot) = inst.op {
+                values.extend(
+                    [0, dot.shape().lanes() * Scalar::F32.bytes()].map(|it| b.constant(u64::from(it))),
+                );
+            }
+            values.extend(value);
+            let location = b.kernel.locations[inst.location.index()].clone();
+            probe.operations.push((operation, location, value.is_some()));
         }
         let fields: Vec<_> = values.into_iter().map(Field::Scalar).collect();
         append(b, (self.register)(probe), &fields);
     }
 
-    /// The first product of `op`, if that is the least construct around a loop of products that can be timed.
-    fn product_loop<'k>(&self, op: &'k Op) -> Option<&'k Inst> {
-        let product = self.timeable_product(op)?;
-        let mut has_lesser = false;
-        for block in op.blocks() {
-            walk(block, &mut |inst| has_lesser |= self.timeable_product(&inst.op).is_some());
-        }
-        (!has_lesser).then_some(product)
+    /// The first product in `inst`, if that is the innermost construct around a loop that can be timed as a whole.
+    fn dot_loop<'k>(&self, inst: &'k Inst) -> Option<&'k Inst> {
+        let is_innermost = || inst.with_nested().skip(1).all(|inner| self.timeable_dot(inner).is_none());
+        self.timeable_dot(inst).filter(|_| is_innermost())
     }
 
-    /// The first product of `op`, if that has one loop, nothing else to record, and no way out but its own end.
-    fn timeable_product<'k>(&self, op: &'k Op) -> Option<&'k Inst> {
-        let mut labels = vec![op.label()?];
-        let (mut product, mut loops, mut is_plain) = (None, usize::from(matches!(op, Op::Loop { .. })), true);
-        for block in op.blocks() {
-            walk(block, &mut |inst| {
-                labels.extend(inst.op.label());
-                match &inst.op {
-                    Op::Dot(_) => product = product.or(Some(inst)),
-                    Op::Loop { body, .. } => loops += usize::from(!self.counts_drop(body)),
-                    Op::Break { label, .. } | Op::Continue { label, .. } => {
-                        is_plain &= labels.contains(label)
-                    }
-                    op => is_plain &= *op != Op::Return && self.classify(op).is_none(),
+    /// The first product in `construct`, if that has one loop, no other event, and no exit but its own end.
+    fn timeable_dot<'k>(&self, construct: &'k Inst) -> Option<&'k Inst> {
+        let (mut labels, mut dot, mut loops) = (HashSet::from([construct.op.label()?]), None, 0);
+        for inst in construct.with_nested() {
+            labels.extend(inst.op.label());
+            match &inst.op {
+                Op::Dot(_) => dot = dot.or(Some(inst)),
+                Op::Loop { body, .. } => loops += usize::from(!self.counts_drop(body)),
+                Op::Break { label, .. } | Op::Continue { label, .. } if !labels.contains(label) => {
+                    return None;
                 }
-            });
+                op if *op == Op::Return || self.classify(op).is_some() => return None,
+                _ => {}
+            }
         }
-        product.filter(|_| is_plain && loops == 1)
+        dot.filter(|_| loops == 1)
     }
 
-    /// Whether `body` is that of the loop in which a log line counts its drop. It starts with a store to the ring.
+    /// Whether `body` belongs to the loop that counts a dropped log line. That loop starts with a store to the ring.
     fn counts_drop(&self, body: &Block) -> bool {
-        let first = body.first().map(|inst| &inst.op);
-        matches!(first, Some(Op::Atomic { access, op: AtomicOp::Store(_), .. }) if self.ring.contains(&access.base))
+        matches!(body[0].op, Op::Atomic { access, op: AtomicOp::Store(_), .. } if self.ring.contains(&access.base))
     }
 
-    fn classify(&self, op: &Op) -> Option<(Operation, Subject)> {
-        match op {
-            Op::Dot(dot) => Some((Operation::Dot, Subject::Sums(dot.shape()))),
-            _ => self.classify_access(op).map(|(operation, access)| (operation, Subject::Memory(access))),
-        }
-    }
-
-    fn classify_access(&self, op: &Op) -> Option<(Operation, Access)> {
+    /// The event that `op` is, if any, and the memory that it accesses. A product has no access.
+    fn classify(&self, op: &Op) -> Option<(Operation, Option<Access>)> {
         let (operation, access) = match *op {
+            Op::Dot(_) => return Some((Operation::Dot, None)),
             Op::Load { access, .. } => (Operation::Get, access),
             Op::Store { access, .. } => (Operation::Put, access),
             Op::Atomic { access, ordering: Ordering::Release, .. } if is_one_integer(access) => {
-                return (!self.ring.contains(&access.base)).then_some((Operation::Signal, access));
+                return (!self.ring.contains(&access.base)).then_some((Operation::Signal, Some(access)));
             }
             Op::Atomic { access, .. } => (Operation::Atomic, access),
             Op::Wait { address, value, .. } => {
                 let element = self.builder.scalar_of(value);
-                return Some((Operation::Wait, Access { element, base: address, lanes: None }));
+                return Some((Operation::Wait, Some(Access { element, base: address, lanes: None })));
             }
             _ => return None,
         };
-        self.remote.contains(&access.base).then_some((operation, access))
+        self.remote.contains(&access.base).then_some((operation, Some(access)))
     }
 }
 
@@ -284,6 +214,7 @@ fn is_one_integer(access: Access) -> bool {
     access.lanes.is_none() && access.element.is_integer()
 }
 
+/// Appends the size of the live lanes of `access`.
 fn live_bytes(b: &mut Builder, access: Access) -> Value {
     let size = b.constant(u64::from(access.element.bytes()));
     let Some(lanes) = access.lanes else { return size };
@@ -299,7 +230,7 @@ fn live_bytes(b: &mut Builder, access: Access) -> Value {
     b.binary(BinaryOp::Mul, count, size)
 }
 
-/// The integer that `inst` leaves in memory, or sees there if it is a wait.
+/// Appends the integer that the atomic `inst` leaves in memory. For a wait, returns the integer that it saw.
 fn value_after(b: &mut Builder, inst: &Inst, access: Access) -> Option<Value> {
     let result = inst.results.first().copied();
     let op = match inst.op {

@@ -1,14 +1,12 @@
-//! A record's layout: the IR that writes one, and the host code that reads it back.
+//! The layout of a record: the IR that writes one, and the host code that reads it back.
 //!
-//! Two words of header and program id come first, then the fields in order. A scalar takes a word. A tile takes a
-//! byte for each lane of its [`window`], set if the lane is live, then those lanes' values. Records, and values of
-//! 128 bits, start at even words.
+//! A record starts with a header word and a word for the program id. The fields follow in order. A scalar takes one
+//! word. A tile takes one byte for each lane of its [`window`], which is set if the lane is live, and then the values of
+//! those lanes. Records and 128-bit values start at even words.
 
 use super::ring::{CAPACITY, CLAIMED, DATA, DROPPED, DROPPED_COPY, HEAD, LENGTH_BITS, MAX_RECORD, TAIL};
-use crate::ir::{
-    Access, Addressing, AtomicOp, BinaryOp, Builder, Comparison, Lanes, Live, Op, Ordering, Query, Scalar,
-    Scope, Shape, StoreCache, Value,
-};
+use crate::ir::{Access, Addressing, AtomicOp, BinaryOp, Builder, Comparison, Lanes, Live, Op, Ordering};
+use crate::ir::{Query, Scalar, Scope, Shape, StoreCache, Value};
 
 /// Where each axis of the program id sits in its word.
 const PROGRAM_SHIFTS: [u64; 3] = [0, 32, 48];
@@ -29,7 +27,7 @@ pub fn window(shape: Shape) -> Shape {
     Shape { rows, cols: shape.cols.min(1024 / rows) }
 }
 
-/// Hands out the words of a record, to its writer and its reader alike.
+/// The index of a record's next free word. The writer and the reader use it to compute the same layout.
 #[derive(Clone, Copy)]
 struct Cursor(u64);
 
@@ -44,12 +42,11 @@ impl Cursor {
 }
 
 /// Appends IR that writes one record, or counts a drop if the ring is full. Only the low 48 bits of `site` are kept.
-pub fn append(builder: &mut Builder, site: u64, fields: &[Field]) {
-    let b = builder;
+pub fn append(b: &mut Builder, site: u64, fields: &[Field]) {
     let (ring, counters) = (b.value(Op::Ring, Scalar::Ptr), b.value(Op::RingCounters, Scalar::Ptr));
     let label = b.kernel.new_label();
 
-    // The stores come first here, since they decide the length.
+    // The stores are built first because they determine the length. They are placed after the claim.
     let record = b.kernel.new_value(Scalar::Ptr.into());
     b.open_block();
     let mut cursor = Cursor::START;
@@ -99,20 +96,19 @@ fn count_drop(b: &mut Builder, ring: Value, counters: Value) {
 
     b.open_block();
     b.effect(atomic(copy, AtomicOp::Store(total), Ordering::Relaxed, Scope::System));
-    // An update, not a load: whoever counts the next drop acquires this release, and so stores after this writer.
+    // This is an update and not a load, so that it releases. The writer that counts the next drop acquires from it,
+    // and therefore stores after this one.
     let now = add(b, counters, DROPPED, zero, Ordering::AcqRel);
     let condition = b.compare(Comparison::Eq, now, total);
-    let [then, otherwise] = [repeat, branch].map(|label| {
-        b.open_block();
-        b.effect(Op::Break { label, values: Vec::new() });
-        b.close_block()
-    });
+    let [then, otherwise] =
+        [repeat, branch].map(|label| b.block(|b| b.effect(Op::Break { label, values: vec![] })));
     b.effect(Op::If { label: branch, condition, then, otherwise });
     b.effect(Op::Continue { label: repeat, values: vec![now] });
     let body = b.close_block();
     b.effect(Op::Loop { label: repeat, params: vec![total], inits: vec![first], body });
 }
 
+/// Appends the address of the word at `index` past `address`.
 fn word(b: &mut Builder, address: Value, index: u64) -> Value {
     let index = b.constant(index);
     b.value(Op::Offset { address, element: Scalar::U64, index }, Scalar::Ptr)
@@ -122,6 +118,7 @@ fn atomic(base: Value, op: AtomicOp, ordering: Ordering, scope: Scope) -> Op {
     Op::Atomic { access: Access { element: Scalar::U64, base, lanes: None }, op, ordering, scope }
 }
 
+/// Appends an atomic addition to one of the ring's counters, and returns the previous value.
 fn add(b: &mut Builder, counters: Value, counter: u64, amount: Value, ordering: Ordering) -> Value {
     let counter = word(b, counters, counter);
     b.value(atomic(counter, AtomicOp::Add(amount), ordering, Scope::Device), Scalar::U64)
@@ -159,7 +156,7 @@ fn store_field(b: &mut Builder, record: Value, cursor: &mut Cursor, field: Field
     }
 }
 
-/// A record that the host has taken from the ring. Its fields must be read in order, with the types they had.
+/// A record that the host has taken from the ring. Its fields must be read in the order and with the types of the writer.
 pub struct Record<'a> {
     words: &'a [u64],
     cursor: Cursor,
@@ -177,7 +174,7 @@ impl<'a> Record<'a> {
         Self { words, cursor: Cursor::START }
     }
 
-    /// What [`Record::site`] gives for a record that was appended with `site`.
+    /// What [`Record::site`] returns for a record that was appended with `site`.
     pub fn site_number(site: u64) -> u64 {
         site << LENGTH_BITS >> LENGTH_BITS
     }

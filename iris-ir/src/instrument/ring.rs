@@ -1,11 +1,13 @@
 //! The ring's layout, and the host's side of its protocol.
 //!
-//! A writer adds its record's length to `CLAIMED`. If that overtakes `TAIL` by more than the capacity, it takes the
-//! claim back and counts a drop. Otherwise it gets its place by adding to `HEAD`, fills it, and releases the header
-//! last. So nobody waits, and a drop leaves no hole. A record never wraps: it runs on into spare words after the end.
+//! A writer adds its record's length to `CLAIMED`. If the sum is more than the capacity ahead of `TAIL`, the writer
+//! subtracts the length again and counts a drop. Otherwise it reserves its words by adding to `HEAD`, fills them, and
+//! stores the header last, with release ordering. So no writer waits, and a drop leaves no hole. A record never wraps
+//! around: it continues into spare words after the end.
+//!
 //! The reader follows the headers from `TAIL` until one is zero. It zeroes what it has read, then moves `TAIL`.
 //!
-//! The ring is in host memory, where many cards can load and store atomically but cannot update atomically. So the
+//! The ring is in host memory, where many GPUs can load and store atomically but cannot update atomically. So the
 //! writers' counters are in the device's memory, and the host never sees them.
 
 use std::sync::atomic::AtomicU64;
@@ -19,7 +21,7 @@ pub(super) const HEAD: u64 = 1;
 pub(super) const DROPPED: u64 = 2;
 
 // The words of the ring.
-/// The writers' copy of `DROPPED`. It can lag, or go back, while they are running.
+/// The writers' copy of `DROPPED`. It can lag behind or even decrease while they are running.
 pub(super) const DROPPED_COPY: u64 = 0;
 pub(super) const TAIL: u64 = 16;
 /// The host's own count of the drops that it has seen.
@@ -68,11 +70,12 @@ pub struct Reader {
 }
 
 impl Reader {
-    /// Hands each finished record to `each`, oldest first, and gives how many were dropped since the last call.
+    /// Passes each finished record to `each`, oldest first. Returns how many were dropped since the last call.
     pub fn drain(&mut self, ring: &RingMemory, mut each: impl FnMut(Record<'_>)) -> u64 {
         ring.word(DRAINED_TO).store(DRAINING, Relaxed);
         let mut tail = ring.word(TAIL).load(Relaxed);
-        // One lap holds all that was finished before this call. Running kernels could keep a reader busy for ever.
+        // Stop after one lap, or running kernels could keep the reader busy for ever. A lap holds every record that
+        // was finished before this call.
         let end = tail + CAPACITY;
         while tail < end {
             let start = DATA + tail % CAPACITY;

@@ -2,56 +2,38 @@
 
 use std::collections::HashMap;
 
-use super::{
-    BinaryOp, Block, Cause, Comparison, Constant, Fault, FaultId, FaultSite, Inst, Kernel, Location,
-};
-use super::{LocationId, Op, Scalar, Type, UnaryOp, Value};
+use super::{BinaryOp, Block, Cause, Comparison, Constant, Fault, FaultId, FaultSite, Inst, Kernel};
+use super::{Location, LocationId, Op, Scalar, Type, UnaryOp, Value, ValueInfo};
 
 /// Builds a [`Kernel`]. It checks nothing: that is the verifier's job.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Builder {
     /// The kernel so far. Its `body` is the innermost open block.
     pub kernel: Kernel,
     /// The location that new instructions get.
     pub location: LocationId,
+    /// The open blocks around the innermost one.
     enclosing: Vec<Block>,
-    /// The constants among the first `indexed` values.
     constants: HashMap<Constant, Value>,
-    indexed: usize,
 }
 
 impl Builder {
     /// Starts a kernel that is defined at `location`.
     pub fn new(name: &str, location: Location) -> Self {
-        let kernel = Kernel {
-            name: name.into(),
-            specialization: Vec::new(),
-            params: Vec::new(),
-            body: Block::new(),
-            values: Vec::new(),
-            locations: vec![location],
-            faults: Vec::new(),
-            labels: 0,
-        };
-        Self::reopen(kernel).0
+        Self::reopen(Kernel { name: name.into(), locations: vec![location], ..Kernel::default() }).0
     }
 
     /// Takes the body out of `kernel`, so that a new one can be built with the same values.
     pub fn reopen(mut kernel: Kernel) -> (Self, Block) {
         let body = std::mem::take(&mut kernel.body);
-        (
-            Self {
-                kernel,
-                location: LocationId(0),
-                enclosing: Vec::new(),
-                constants: HashMap::new(),
-                indexed: 0,
-            },
-            body,
-        )
+        // In reverse, so that the first value wins if a constant has several.
+        let values = kernel.values.iter().enumerate().rev();
+        let constants =
+            values.filter_map(|(index, info)| Some((info.constant?, Value(index as u32)))).collect();
+        (Self { kernel, constants, ..Self::default() }, body)
     }
 
-    /// Ends the body with a `Return`, if it is not ended yet.
+    /// Returns the kernel, after ending its body with a `Return` if it has no terminator.
     pub fn finish(mut self) -> Kernel {
         if !self.is_terminated() {
             self.effect(Op::Return);
@@ -82,14 +64,9 @@ impl Builder {
 
     /// The value of a constant.
     pub fn constant(&mut self, constant: impl Into<Constant>) -> Value {
-        for (index, info) in self.kernel.values.iter().enumerate().skip(self.indexed) {
-            if let Some(known) = info.constant {
-                self.constants.entry(known).or_insert(Value(index as u32));
-            }
-        }
-        self.indexed = self.kernel.values.len();
         let constant = constant.into();
-        self.constants.get(&constant).copied().unwrap_or_else(|| self.kernel.new_constant(constant))
+        let info = ValueInfo { ty: constant.scalar.into(), name: None, constant: Some(constant) };
+        *self.constants.entry(constant).or_insert_with(|| self.kernel.push_value(info))
     }
 
     /// The site for `cause` at the current line.
@@ -160,9 +137,16 @@ impl Builder {
         self.enclosing.push(std::mem::take(&mut self.kernel.body));
     }
 
-    /// Takes the innermost block, and goes back to the one around it.
+    /// Returns the innermost open block, and resumes the block around it.
     pub fn close_block(&mut self) -> Block {
         std::mem::replace(&mut self.kernel.body, self.enclosing.pop().unwrap_or_default())
+    }
+
+    /// Returns the instructions that `fill` appends, as a block.
+    pub fn block(&mut self, fill: impl FnOnce(&mut Self)) -> Block {
+        self.open_block();
+        fill(self);
+        self.close_block()
     }
 
     /// Whether the innermost block has its terminator.
@@ -171,6 +155,7 @@ impl Builder {
     }
 }
 
+/// The index of `entry` in `table`, to which it is added if it is missing.
 fn intern<T: PartialEq>(table: &mut Vec<T>, entry: T) -> u32 {
     let index = table.iter().rposition(|known| *known == entry).unwrap_or_else(|| {
         table.push(entry);

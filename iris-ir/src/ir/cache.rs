@@ -1,4 +1,4 @@
-//! Cache modifiers, and their spellings, which are Triton's and PTX's.
+//! Cache modifiers. They are spelled as in Triton and PTX.
 
 use std::fmt;
 use std::str::FromStr;

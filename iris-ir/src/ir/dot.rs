@@ -4,11 +4,11 @@ use super::{LoadCache, Scalar, Shape, Value};
 
 /// `acc + a × b`, as an `f32` tile with the rows of `a` and the columns of `b`.
 ///
-/// The lanes of a factor outside its first `rows` rows and `cols` columns count as zero, and their products may be
-/// left out: that shows only against an infinity or a NaN, and in the sign of a zero. The order of the additions is
-/// the target's own and never varies. A product may or may not be rounded before it is added.
+/// The lanes of a factor outside its first `rows` rows and `cols` columns count as zero. A target may skip their
+/// products, which changes the result only next to an infinity or a NaN, or in the sign of a zero. Each target adds
+/// in its own fixed order, and may or may not round a product before adding it.
 ///
-/// A tile of one column has the type of a row, which numbers its lanes alike. That goes for all four tiles here.
+/// If a factor, `acc` or the result has a single column, its tile has the type of a row: see [`Shape::laid_out`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Dot {
     /// The element type of both factors: `f32`, `f16` or `bf16`.
@@ -17,7 +17,7 @@ pub struct Dot {
     pub a: Factor,
     /// K rows of N columns.
     pub b: Factor,
-    /// An `f32` tile of M rows and N columns, or a scalar.
+    /// The accumulator: an `f32` tile of M rows and N columns, or a scalar.
     pub acc: Value,
 }
 
@@ -50,7 +50,7 @@ impl Dot {
         Shape { rows: self.a.shape.rows, cols: self.b.shape.cols }
     }
 
-    /// Whether it loads a factor itself. If not, it is pure.
+    /// Whether the product loads a factor from memory. If not, it is pure.
     pub fn reads_memory(&self) -> bool {
         [self.a, self.b].iter().any(|factor| matches!(factor.source, Source::Memory { .. }))
     }

@@ -24,15 +24,15 @@ pub enum Cause {
     DivisionOverflow,
     /// Details: the index and the view's length.
     IndexOutOfRange,
-    /// As `IndexOutOfRange`, where the index is an `i64`.
+    /// Like `IndexOutOfRange`, where the index is an `i64`.
     SignedIndexOutOfRange,
     /// Details: the end of the range asked for and the view's length.
     SliceOutOfRange,
-    /// A tile has lanes on both sides of its view's start. Details: how many lie before it.
+    /// A tile has lanes on both sides of its view's start. Details: the number of lanes before the start.
     TileBeforeStart,
     /// Details: the rank and the world size.
     RankOutOfRange,
-    /// What the host makes of a [`RankOutOfRange`](Self::RankOutOfRange) whose rank is in the world.
+    /// The rank is in the world, but not on this host. The host reports this in place of `RankOutOfRange`.
     RankOnAnotherHost,
     /// Details: the slot and the number of slots.
     SignalOutOfRange,
@@ -46,11 +46,11 @@ pub enum Cause {
     Stalled,
     /// An assertion failed, or the function panicked on the reference device, with this message.
     Assertion(String),
-    /// A kernel's own fault, whose details it puts into words itself.
+    /// A fault that a library defines, with its own message.
     Described(Description),
     /// The operation of this name needs atomic updates, and the link to a peer's GPU lacks them. Details: that rank.
     LinkWithoutAtomics(&'static str),
-    /// As `Timeout`, for a wait that can tell from the details what it lacked, as a barrier can.
+    /// Like `Timeout`, for a wait whose details tell what was missing, such as the ranks that a barrier lacks.
     DescribedTimeout(Description),
     /// A wait that has no deadline was told to stop. Details: as for `Timeout`.
     WaitAborted,
@@ -59,7 +59,7 @@ pub enum Cause {
 /// A kind of fault that a library defines.
 #[derive(Clone, Copy)]
 pub struct Description {
-    /// Stands for it in the IR, and so in the cache's keys. Two kinds need two names.
+    /// Identifies the kind in the IR and in the kernel cache, so each kind needs its own name.
     pub name: &'static str,
     /// Makes the message from the two details.
     pub describe: fn([u64; 2]) -> String,
@@ -92,7 +92,7 @@ impl Cause {
         matches!(self, Self::Timeout | Self::Stalled | Self::DescribedTimeout(_) | Self::WaitAborted)
     }
 
-    /// Whether a wait that gives up with this cause does so at the deadline, and not only on an abort.
+    /// Whether a wait with this cause has a deadline. If not, only an abort ends it early.
     pub fn has_deadline(&self) -> bool {
         *self != Self::WaitAborted
     }

@@ -1,15 +1,18 @@
 //! The operands and options of memory operations.
 
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString};
+
 use super::{Scalar, Shape, Value};
 
 /// The memory that one operation touches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Access {
-    /// What is stored there. Addresses are aligned to its size.
+    /// The type of the elements. Addresses are aligned to its size.
     pub element: Scalar,
     /// The address of element zero.
     pub base: Value,
-    /// `None` for the one element at `base`, which the program accesses once.
+    /// `None` for a scalar access: the program accesses the element at `base` once.
     pub lanes: Option<Lanes>,
 }
 
@@ -41,18 +44,19 @@ pub struct Live {
     pub rows: Value,
     /// A `u64` scalar, at most the shape's columns.
     pub cols: Value,
-    /// A `bool` tile. Most often the constant true, which is what allows unmasked wide accesses.
+    /// A `bool` tile. It is usually the constant `true`, which lets a lowering use unmasked vector accesses.
     pub mask: Value,
 }
 
 /// What an atomic operation does to each element, with its operands.
 ///
 /// Elements are 32- and 64-bit integers. `Add` also takes floats of every width.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumString)]
+#[strum(serialize_all = "snake_case")]
 #[allow(missing_docs)]
 pub enum AtomicOp {
     Load,
-    /// The only one with no result. The rest give the value that was there before.
+    /// The only one with no result. The others return the previous value.
     Store(Value),
     Add(Value),
     Sub(Value),
@@ -71,7 +75,8 @@ pub enum AtomicOp {
 
 /// What an atomic operation or a fence orders. A release covers every earlier access of the whole program,
 /// streaming stores included, and an acquire covers every later one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumString, Serialize, Deserialize)]
+#[strum(serialize_all = "snake_case")]
 #[allow(missing_docs)]
 pub enum Ordering {
     Relaxed,
@@ -81,7 +86,8 @@ pub enum Ordering {
 }
 
 /// Who an atomic operation or a fence synchronises with.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Display, EnumString, Serialize, Deserialize)]
+#[strum(serialize_all = "snake_case")]
 pub enum Scope {
     /// This program alone.
     Program,
@@ -93,6 +99,11 @@ pub enum Scope {
 }
 
 impl Access {
+    /// The shape of the tile that is accessed, or `None` for a scalar.
+    pub fn shape(&self) -> Option<Shape> {
+        self.lanes.map(|lanes| lanes.shape)
+    }
+
     pub(super) fn for_each_operand_mut(&mut self, visit: &mut impl FnMut(&mut Value)) {
         visit(&mut self.base);
         if let Some(Lanes { addressing, live, .. }) = &mut self.lanes {
@@ -111,6 +122,12 @@ impl Live {
 }
 
 impl AtomicOp {
+    pub(super) fn operands(mut self) -> Vec<Value> {
+        let mut operands = Vec::new();
+        self.for_each_operand_mut(&mut |operand| operands.push(*operand));
+        operands
+    }
+
     pub(super) fn for_each_operand_mut(&mut self, visit: &mut impl FnMut(&mut Value)) {
         use AtomicOp::*;
         match self {
@@ -122,12 +139,12 @@ impl AtomicOp {
 }
 
 impl Ordering {
-    /// Whether it covers later accesses.
+    /// Whether later accesses must stay after the operation.
     pub fn acquires(self) -> bool {
         matches!(self, Self::Acquire | Self::AcqRel)
     }
 
-    /// Whether it covers earlier accesses.
+    /// Whether earlier accesses must stay before the operation.
     pub fn releases(self) -> bool {
         matches!(self, Self::Release | Self::AcqRel)
     }

@@ -2,33 +2,42 @@
 //!
 //! * A value is a scalar or a tile. Wherever a tile is expected, a scalar of the same element type may stand
 //!   for the tile that holds it in every lane.
-//! * Scalars are the same for the whole program, so all control flow is uniform.
-//! * Tiles are plain data. Operations that must ignore dead lanes take a [`Live`] operand.
-//! * Pure operations are total: they never trap, so passes may move them anywhere their operands reach.
+//! * A scalar has one value for the whole program, so all control flow is uniform.
+//! * A tile does not know which of its lanes are live. Operations that must ignore dead lanes take a [`Live`] operand.
+//! * Pure operations never trap, so a pass may move them to any place where their operands are defined.
 //!   Faults are separate operations.
-//! * Operations with effects complete in order, for the whole tile, and any two addresses may alias.
+//! * Operations with [`Effects`] complete in order, for the whole tile, and any two addresses may alias.
 
 mod builder;
 mod cache;
 mod dot;
+mod effects;
 mod fault;
 mod memory;
 mod op;
 mod print;
+mod traverse;
 mod types;
 mod verify;
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
+use itertools::Itertools;
 
 pub use builder::Builder;
 pub use cache::{LoadCache, ParseCacheError, StoreCache};
 pub use dot::{Dot, Factor, Source};
+pub use effects::{Class, Effects, Region};
 pub use fault::{Cause, Description, FaultSite};
 pub use memory::{Access, Addressing, AtomicOp, Lanes, Live, Ordering, Scope};
 pub use op::{Axis, BinaryOp, Comparison, Fault, Op, Permutation, Query, Reduction, SpinStep, UnaryOp};
+pub(crate) use traverse::reachable;
+pub use traverse::{contains, copies, instructions, walk};
 pub use types::{Constant, Scalar, Shape, Type};
 pub use verify::{VerifyError, verify, verify_lowerable};
 
 /// One instantiation of a kernel function.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Kernel {
     /// The function's name.
     pub name: String,
@@ -44,11 +53,11 @@ pub struct Kernel {
     pub locations: Vec<Location>,
     /// Indexed by [`FaultId`].
     pub faults: Vec<FaultSite>,
-    /// How many [`Label`]s have been handed out.
+    /// The number of [`Label`]s that have been allocated.
     pub labels: u32,
 }
 
-/// Instructions in order. The last, and only the last, is a terminator, except in a fused body, which has none.
+/// A sequence of instructions that ends with its only terminator. The body of a fused group has no terminator.
 pub type Block = Vec<Inst>;
 
 /// An operation, the values it defines and the source line it came from.
@@ -62,7 +71,7 @@ pub struct Inst {
     pub location: LocationId,
 }
 
-/// What is known of a value apart from its definition.
+/// The type and the name of a value.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct ValueInfo {
     /// Its type.
@@ -85,7 +94,7 @@ pub struct Location {
 macro_rules! handles {
     ($($(#[$doc:meta])* $name:ident)*) => {$(
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
         pub struct $name(pub u32);
 
         impl $name {
@@ -100,7 +109,7 @@ macro_rules! handles {
 handles! {
     /// A parameter, a constant or the result of an instruction.
     Value
-    /// The name of a control-flow construct, for the branches inside it.
+    /// Names a `Scope`, an `If` or a `Loop`, so that a `Break` or a `Continue` inside it can target it.
     Label
     /// An entry of [`Kernel::locations`].
     LocationId
@@ -114,69 +123,45 @@ impl Kernel {
         self.values[value.index()].ty
     }
 
+    /// Whether `value` is a tile, as opposed to a scalar.
+    pub fn is_tile(&self, value: Value) -> bool {
+        self.type_of(value).shape.is_some()
+    }
+
     /// The constant that `value` is, if it is one.
     pub fn constant_of(&self, value: Value) -> Option<Constant> {
         self.values[value.index()].constant
     }
 
-    /// A fresh value, for the caller to define.
+    /// A new value, which the caller must define.
     pub fn new_value(&mut self, ty: Type) -> Value {
-        self.values.push(ValueInfo { ty, name: None, constant: None });
+        self.push_value(ValueInfo { ty, name: None, constant: None })
+    }
+
+    /// A new value with the type and the name of `value`.
+    pub(crate) fn new_value_like(&mut self, value: Value) -> Value {
+        self.push_value(self.values[value.index()].clone())
+    }
+
+    fn push_value(&mut self, info: ValueInfo) -> Value {
+        self.values.push(info);
         Value(self.values.len() as u32 - 1)
     }
 
-    /// The one value that stands for `constant`.
-    pub fn constant(&mut self, constant: Constant) -> Value {
-        let known = self.values.iter().position(|info| info.constant == Some(constant));
-        known.map(|index| Value(index as u32)).unwrap_or_else(|| self.new_constant(constant))
-    }
-
-    fn new_constant(&mut self, constant: Constant) -> Value {
-        let value = self.new_value(constant.scalar.into());
-        self.values[value.index()].constant = Some(constant);
-        value
-    }
-
-    /// The shape that `inst` works on lane by lane, if it is a tile operation that fusion puts in a group.
-    pub fn lanewise_shape(&self, inst: &Inst) -> Option<Shape> {
-        match &inst.op {
-            Op::Load { access, .. } | Op::Store { access, .. } => access.lanes.map(|lanes| lanes.shape),
-            Op::Report { lanes, .. } => lanes.map(|(shape, _)| shape),
-            op if op.is_arithmetic() => self.type_of(*inst.results.first()?).shape,
-            _ => None,
-        }
-    }
-
-    /// A fresh label.
+    /// A new label.
     pub fn new_label(&mut self) -> Label {
         self.labels += 1;
         Label(self.labels - 1)
     }
 
-    /// Its name with its specialization: `send<T=f32, BLOCK=1024>`.
+    /// The kernel's name with its specialization: `send<T=f32, BLOCK=1024>`.
     pub fn title(&self) -> String {
-        let arguments: Vec<_> =
-            self.specialization.iter().map(|(name, value)| format!("{name}={value}")).collect();
-        if arguments.is_empty() {
-            self.name.clone()
-        } else {
-            format!("{}<{}>", self.name, arguments.join(", "))
-        }
+        let arguments = self.specialization.iter().map(|(name, value)| format!("{name}={value}")).join(", ");
+        if arguments.is_empty() { self.name.clone() } else { format!("{}<{arguments}>", self.name) }
     }
 
-    /// Tells this kernel from others in a fault record. Taken before any pass runs.
+    /// A hash that identifies the kernel in a fault record. Take it before any pass has run.
     pub fn fingerprint(&self) -> u64 {
-        use std::hash::BuildHasher;
-        std::hash::BuildHasherDefault::<std::hash::DefaultHasher>::default().hash_one(self)
-    }
-}
-
-/// Visits every instruction of `block` and of the blocks inside it, each before those that it holds.
-pub fn walk<'a>(block: &'a [Inst], visit: &mut impl FnMut(&'a Inst)) {
-    for inst in block {
-        visit(inst);
-        for inner in inst.op.blocks() {
-            walk(inner, visit);
-        }
+        BuildHasherDefault::<DefaultHasher>::default().hash_one(self)
     }
 }

@@ -1,10 +1,20 @@
 //! The operations.
 
-use super::{Access, AtomicOp, Block, FaultId, Label, Live, LoadCache, Ordering, Scalar, Scope, Shape};
-use super::{Constant, Dot, StoreCache, Value};
+use std::collections::HashMap;
 
-/// What an instruction does. Its results' types are in the kernel's value table.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+use strum::{Display, EnumDiscriminants, EnumString};
+
+use super::{Access, AtomicOp, Block, FaultId, Label, Live, LoadCache, Ordering, Scalar, Scope, Shape};
+use super::{Dot, StoreCache, Value};
+
+/// What an instruction does. The types of its results are in the kernel's value table.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EnumDiscriminants)]
+#[strum_discriminants(
+    name(Opcode),
+    vis(pub(super)),
+    derive(Display, EnumString),
+    strum(serialize_all = "snake_case")
+)]
 #[allow(missing_docs)]
 pub enum Op {
     /// A `u64` that is fixed for the program.
@@ -13,13 +23,13 @@ pub enum Op {
     Ring,
     /// The address of the [`ring_counters`](crate::abi::Environment::ring_counters), in the device's memory.
     RingCounters,
-    /// The device's clock, a `u64`. An effect. It may differ between threads, so it must only be stored.
+    /// Reads the device's clock, a `u64`. Threads may read different times, so the result must only be stored.
     Clock,
-    /// A `u64` that is greater than this rank only if the rank is on this host.
+    /// A `u64` bound for a rank check: it is greater than the operand only if that rank is on this host.
     Reach(Value),
-    /// Whether the link to this rank's heap could lose an atomic update. For a rank out of range, some `bool`.
+    /// Whether the link to the operand's rank could lose an atomic update. Unspecified for a rank out of range.
     LacksAtomics(Value),
-    /// The address on `rank` of what `address` is in this rank's heap. For a rank out of range, some address.
+    /// Maps `address` in this rank's heap to the same offset in the heap of `rank`. Unspecified for a rank out of range.
     Translate {
         address: Value,
         rank: Value,
@@ -36,12 +46,12 @@ pub enum Op {
     Unary(UnaryOp, Value),
     /// Both operands and the result have one element type.
     Binary(BinaryOp, Value, Value),
-    /// As Rust compares: only `Ne` holds for a NaN. Addresses compare too.
+    /// Compares numbers or addresses as Rust does: only `Ne` holds for a NaN.
     Compare(Comparison, Value, Value),
-    /// `a * b + c`, rounded once (16-bit floats: in `f32`, then to their own width). Nothing else is contracted.
+    /// `a * b + c`, rounded once. 16-bit floats round to `f32` first. A separate `Mul` and `Add` are never contracted.
     Fma(Value, Value, Value),
-    /// As Rust's `as`, to the result's element type. A cast to a 16-bit float rounds once.
-    /// To `bool` it is `!= 0`. An address becomes a scalar `u64` and nothing else.
+    /// Converts to the result's element type, as Rust's `as` does. A cast to a 16-bit float rounds once, and a cast
+    /// to `bool` is `!= 0`. An address can only be cast to a scalar `u64`.
     Cast(Value),
     /// The same bits as another number type of the same size.
     Bitcast(Value),
@@ -73,7 +83,7 @@ pub enum Op {
         shape: Shape,
         live: Live,
     },
-    /// A matrix product. It is pure until a pass lets it load its own factors.
+    /// A matrix product. It is pure until the `feed` pass moves the loads of its factors into it.
     Dot(Dot),
 
     Load {
@@ -95,8 +105,8 @@ pub enum Op {
         ordering: Ordering,
         scope: Scope,
     },
-    /// Polls the 32- or 64-bit integer at `address`, of `value`'s type, until it compares so with `value`, then
-    /// acquires and gives what it saw. The program leaves with `timeout` on an abort, and at the deadline if
+    /// Polls the 32- or 64-bit integer at `address` until the comparison with `value` holds, then acquires and
+    /// returns the integer. On an abort the program ends with the fault `timeout`. It also does at the deadline, if
     /// that fault's cause [has one](super::Cause::has_deadline).
     Wait {
         address: Value,
@@ -105,26 +115,27 @@ pub enum Op {
         scope: Scope,
         timeout: FaultId,
     },
-    /// A step in watching the loop `repeated`, which only another program can end.
+    /// Bookkeeping that gives a deadline to the spin loop `repeated`, which only another program can end.
     Spin {
         repeated: Label,
         step: SpinStep,
     },
 
     /// If the scalar `failed` is true, records the fault and ends the program.
+    #[strum_discriminants(strum(serialize = "stop"))]
     Check {
         failed: Value,
         fault: Fault,
     },
-    /// If `failed` is true (with `lanes`: in any live lane), records the fault and carries on. Only a program's
-    /// first fault is kept, but lanes run side by side: a fault over lanes may swap places with one near it.
+    /// If `failed` is true (with `lanes`: in any live lane), records the fault and continues. Only a program's
+    /// first fault is kept. Lanes run in parallel, so a fault in a lane may be reordered with a nearby fault.
     Report {
         failed: Value,
         lanes: Option<(Shape, Live)>,
         fault: Fault,
     },
-    /// Ends the program if it has recorded a fault, in any lane; it may also if another program has. It comes
-    /// before each release, so that no peer is told that wrong data is ready.
+    /// Ends the program if any of its lanes has recorded a fault, and may end it if another program has. The front
+    /// end puts one before each release, so that no peer is told that wrong data is ready.
     LeaveIfFaulted,
 
     /// Runs `body`. The results are what a `Break` to `label` passes, as for `If` and `Loop`.
@@ -158,30 +169,32 @@ pub enum Op {
     /// Ends the program. A terminator.
     Return,
 
-    /// One pass over the lanes of `shape`. Only fusion makes it, and after fusion it holds every lane-wise
-    /// operation on tiles: the pure ones, `Load`, `Store` and `Report`. Its results are the values of `body` that
-    /// are used after it. Where the scalar `independent` is false, the stretches between the `Barrier`s in `body`
-    /// must run one after the other; where it is true, the barriers can be ignored.
+    /// A group of lane-wise operations that runs as one loop over the lanes of `shape`. After fusion, every lane-wise
+    /// operation on tiles is in a group. Its results are the values of `body` that are used after it.
+    ///
+    /// If the scalar `independent` is true, the `Barrier`s in `body` can be ignored. Otherwise the parts between
+    /// them must run one after the other.
     Fused {
         shape: Shape,
         independent: Value,
         body: Block,
     },
-    /// Every lane finishes the accesses before this, before any lane starts those after it. Only passes make it.
+    /// All lanes finish their earlier accesses before any lane starts a later one. Only passes insert it.
     Barrier,
 }
 
-/// What gives a hand-written spin the deadline of a wait.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// The events of a hand-written spin loop, from which a lowering detects that the loop has stalled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display)]
+#[strum(serialize_all = "snake_case")]
 pub enum SpinStep {
     /// Comes before the loop.
     Enter,
     /// The round has read this `u64`.
     Read(Value),
-    /// The round has got somewhere, whatever it reads.
+    /// The round has made progress, even if it read nothing new.
     Progress,
-    /// Ends a round. Now and then it ends the program with this fault: on an abort, or if the rounds have read
-    /// nothing new until the deadline.
+    /// Ends a round. Every so many rounds it checks for an abort, and whether the loop has read nothing new for the
+    /// whole timeout. Either ends the program with this fault.
     Repeat(FaultId),
 }
 
@@ -194,7 +207,8 @@ pub struct Fault {
 }
 
 /// What a program can ask about its launch. Grid axes are 0, 1 and 2.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumString)]
+#[strum(serialize_all = "snake_case")]
 #[allow(missing_docs)]
 pub enum Query {
     ProgramId(u8),
@@ -204,7 +218,8 @@ pub enum Query {
 }
 
 /// An index of a tile: `Rows` is the row number, which grows downwards, and `Cols` the column number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumString)]
+#[strum(serialize_all = "snake_case")]
 #[allow(missing_docs)]
 pub enum Axis {
     Rows,
@@ -222,7 +237,8 @@ pub struct Permutation {
 }
 
 /// An operation on one operand, whose type the result has.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumString)]
+#[strum(serialize_all = "snake_case")]
 #[allow(missing_docs)]
 pub enum UnaryOp {
     /// Wraps on integers, as `Abs` does.
@@ -245,7 +261,8 @@ pub enum UnaryOp {
 }
 
 /// An operation on two operands. Integer arithmetic wraps.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumString)]
+#[strum(serialize_all = "snake_case")]
 #[allow(missing_docs)]
 pub enum BinaryOp {
     Add,
@@ -262,10 +279,10 @@ pub enum BinaryOp {
     /// The amount is taken modulo the width. `Shr` keeps the sign of signed types.
     Shl,
     Shr,
-    /// As Rust's `min` and `max`: a NaN loses, and either zero may win.
+    /// Like Rust's `min` and `max`: a NaN loses, and either zero may win.
     Min,
     Max,
-    /// As `Min` and `Max`, for floats alone, but a NaN wins.
+    /// Like `Min` and `Max`, but a NaN wins. They take only floats.
     Minimum,
     Maximum,
     SaturatingAdd,
@@ -276,7 +293,8 @@ pub enum BinaryOp {
 }
 
 /// How two values are compared.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumString)]
+#[strum(serialize_all = "snake_case")]
 pub enum Comparison {
     /// `==`
     Eq,
@@ -293,7 +311,7 @@ pub enum Comparison {
 }
 
 impl Comparison {
-    /// Whether `left` compares so with `right`.
+    /// Whether the comparison holds between `left` and `right`.
     pub fn holds<T: PartialOrd>(self, left: T, right: T) -> bool {
         match self {
             Self::Eq => left == right,
@@ -307,7 +325,8 @@ impl Comparison {
 }
 
 /// How a reduction combines lanes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumString)]
+#[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 pub enum Reduction {
     /// Dead lanes count as zero (-0.0 for floats), and so does padding up to a power of two. The upper half is
@@ -316,7 +335,7 @@ pub enum Reduction {
     /// The least of the live lanes and of the type's greatest value (infinity for floats). If a live lane is a
     /// NaN, so is the result.
     Min,
-    /// The mirror image of `Min`.
+    /// Like `Min`, for the greatest lane.
     Max,
 }
 
@@ -333,20 +352,14 @@ impl Reduction {
         }
     }
 
-    /// What a dead lane of type `scalar` counts as.
-    pub fn identity(self, scalar: Scalar) -> Constant {
-        let [least, greatest] = Constant::extremes(scalar);
-        match self {
-            Self::Sum if scalar.is_float() => Constant::rounded(scalar, -0.0),
-            Self::Sum => Constant::new(scalar, 0),
-            Self::Min => greatest,
-            Self::Max => least,
-        }
+    #[doc(hidden)]
+    pub fn identity(self, scalar: Scalar) -> super::Constant {
+        super::Constant::identity(self, scalar)
     }
 }
 
 impl Op {
-    /// Visits the values that the operation reads itself, not those that its blocks read.
+    /// Visits the operation's own operands, not those of the instructions in its blocks.
     pub fn for_each_operand_mut(&mut self, mut visit: impl FnMut(&mut Value)) {
         match self {
             Op::Query(_) | Op::Iota(_) | Op::Fence { .. } | Op::Scope { .. } | Op::Return | Op::Barrier => {}
@@ -397,7 +410,7 @@ impl Op {
         }
     }
 
-    /// The values that the operation reads itself, not those that its blocks read.
+    /// The operation's own operands, not those of the instructions in its blocks.
     pub fn operands(&self) -> Vec<Value> {
         match self {
             Op::Scope { .. } => Vec::new(),
@@ -429,21 +442,19 @@ impl Op {
         }
     }
 
-    /// Whether it is pure, and each lane of its result depends on that lane of its operands alone.
-    pub fn is_arithmetic(&self) -> bool {
-        use Op::*;
-        matches!(self, Unary(..) | Binary(..) | Compare(..) | Fma(..) | Cast(_) | Bitcast(_) | Select { .. })
-            || matches!(self, Iota(_) | Within { .. })
+    /// Replaces each block directly inside the operation with what `rewrite` makes of it.
+    pub(crate) fn map_blocks(&mut self, mut rewrite: impl FnMut(Block) -> Block) {
+        self.blocks_mut().into_iter().for_each(|inner| *inner = rewrite(std::mem::take(inner)));
     }
 
-    /// Whether its result depends on its operands alone, and it does nothing else.
-    pub fn is_pure(&self) -> bool {
-        use Op::*;
-        self.is_arithmetic()
-            || matches!(self, Query(_) | Ring | RingCounters | Reach(_) | LacksAtomics(_))
-            || matches!(self, Translate { .. } | Offset { .. } | Disjoint(_))
-            || matches!(self, Permute { .. } | Reduce { .. })
-            || matches!(self, Dot(dot) if !dot.reads_memory())
+    /// Replaces each of the operation's own operands that is a key of `replacements`.
+    pub(crate) fn replace_operands(&mut self, replacements: &HashMap<Value, Value>) {
+        self.for_each_operand_mut(|operand| *operand = *replacements.get(operand).unwrap_or(operand));
+    }
+
+    /// The parameters of a `Loop`. Other operations have none.
+    pub fn params(&self) -> &[Value] {
+        if let Op::Loop { params, .. } = self { params } else { &[] }
     }
 
     /// The label of a `Scope`, `If` or `Loop`.

@@ -1,4 +1,4 @@
-//! The IR's text form, which is for people to read: nothing parses it.
+//! Prints the IR's text form.
 //!
 //! ```text
 //! kernel double<BLOCK = 64>(%x: ptr, %len: u64) {  // src/main.rs:3
@@ -11,25 +11,27 @@
 //! ```
 //!
 //! Values have the user's names, numbered where they repeat. A source line is shown where it changes, and a label
-//! where a branch names it.
+//! only if a branch targets it.
+//!
+//! A bundle finds a kernel by a hash of this text, so changing it makes released bundles miss.
 
 use std::collections::{HashMap, HashSet};
-use std::fmt::{self, Debug, Display, Formatter};
+use std::fmt::{self, Display, Formatter};
 
-use super::{
-    Access, Addressing, AtomicOp, Cause, Constant, Fault, FaultId, Inst, Kernel, Label, Live, SpinStep,
-};
-use super::{Dot, Factor, Source};
-use super::{Location, LocationId, Op, Permutation, Query, Scalar, Shape, Type, Value, walk};
+use itertools::Itertools;
+
+use super::op::Opcode;
+use super::{Access, Addressing, AtomicOp, Cause, Constant, Dot, Factor, Fault, Inst, Kernel, Label, Live};
+use super::{Location, LocationId, Op, Permutation, Query, Scalar, Shape, Source, Type, Value};
 
 impl Display for Kernel {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let names = Names::new(self);
         write!(f, "kernel {}", escaped(&self.name))?;
         if !self.specialization.is_empty() {
-            let argument =
-                |(name, value): &(String, String)| format!("{} = {}", escaped(name), escaped(value));
-            write!(f, "<{}>", list(self.specialization.iter().map(argument)))?;
+            let arguments =
+                self.specialization.iter().map(|(name, value)| format!("{name} = {value}")).join(", ");
+            write!(f, "<{}>", escaped(&arguments))?;
         }
         write!(f, "({}) {{", names.definitions(&self.params))?;
         if let Some(location) = self.locations.first() {
@@ -78,21 +80,22 @@ impl Printer<'_, '_> {
     }
 }
 
-/// As in Rust, the end of a branch or a scope goes without saying if it passes nothing, and so does an empty `else`.
+/// The blocks of `op` as they are printed: without a final `break` that only ends a branch or a scope, and without
+/// an empty `else`.
 fn shown_blocks(op: &Op) -> Vec<&[Inst]> {
     let own = op.label().filter(|_| !matches!(op, Op::Loop { .. }));
-    let is_plain_end = |inst: &Inst| matches!(&inst.op, Op::Break { label, values } if Some(*label) == own && values.is_empty());
-    let blocks = op.blocks().into_iter();
-    let mut blocks: Vec<_> = blocks
-        .map(|block| &block[..block.len() - usize::from(block.last().is_some_and(is_plain_end))])
-        .collect();
+    let implied = own.map(|label| Op::Break { label, values: Vec::new() });
+    let shown_len = |block: &[Inst]| {
+        block.len() - usize::from(block.last().is_some_and(|last| Some(&last.op) == implied.as_ref()))
+    };
+    let mut blocks = op.blocks().into_iter().map(|block| &block[..shown_len(block)]).collect_vec();
     if matches!(blocks[..], [_, []]) {
         blocks.pop();
     }
     blocks
 }
 
-/// What each value and label is called. It copes with broken IR, which the verifier quotes.
+/// The printed name of each value and label. It must handle invalid IR too, because the verifier quotes instructions.
 pub(super) struct Names<'a> {
     kernel: &'a Kernel,
     values: HashMap<Value, String>,
@@ -102,7 +105,7 @@ pub(super) struct Names<'a> {
 impl<'a> Names<'a> {
     pub(super) fn new(kernel: &'a Kernel) -> Self {
         let (mut defined, mut constructs, mut targets) = (kernel.params.clone(), Vec::new(), HashSet::new());
-        walk(&kernel.body, &mut |inst| {
+        for inst in super::instructions(&kernel.body) {
             constructs.extend(inst.op.label());
             for last in shown_blocks(&inst.op).into_iter().filter_map(<[Inst]>::last) {
                 if let Op::Break { label, .. } | Op::Continue { label, .. } = last.op {
@@ -112,10 +115,8 @@ impl<'a> Names<'a> {
             if !matches!(inst.op, Op::Fused { .. }) {
                 defined.extend(&inst.results);
             }
-            if let Op::Loop { params, .. } = &inst.op {
-                defined.extend(params);
-            }
-        });
+            defined.extend(inst.op.params());
+        }
         let (mut values, mut counts) = (HashMap::new(), HashMap::new());
         for value in defined {
             let name = kernel.values.get(value.index()).and_then(|info| info.name.as_deref());
@@ -140,113 +141,76 @@ impl<'a> Names<'a> {
 
     fn op(&self, op: &Op) -> String {
         let v = |value: &Value| self.value(*value);
-        let call = |name: &str| format!("{name} {}", self.uses(&op.operands()));
+        let call = |name: &dyn Display| format!("{name} {}", self.uses(&op.operands())).trim_end().into();
+        let opcode = Opcode::from(op);
         match op {
-            Op::Query(Query::ProgramId(axis)) => format!("program_id {axis}"),
-            Op::Query(Query::ProgramCount(axis)) => format!("program_count {axis}"),
-            Op::Query(query) => word(query),
-            Op::Ring => "ring".into(),
-            Op::RingCounters => "ring_counters".into(),
-            Op::Clock => "clock".into(),
-            Op::Reach(_) => call("reach"),
-            Op::LacksAtomics(_) => call("lacks_atomics"),
+            Op::Ring | Op::RingCounters | Op::Clock | Op::LeaveIfFaulted | Op::Return | Op::Barrier => {
+                call(&opcode)
+            }
+            Op::Reach(_) | Op::LacksAtomics(_) => call(&opcode),
+            Op::Fma(..) | Op::Cast(_) | Op::Bitcast(_) | Op::Select { .. } => call(&opcode),
+            Op::Query(query @ (Query::ProgramId(axis) | Query::ProgramCount(axis))) => {
+                format!("{query} {axis}")
+            }
+            Op::Query(query) => call(query),
+            Op::Unary(op, _) => call(op),
+            Op::Binary(op, ..) => call(op),
+            Op::Compare(comparison, ..) => call(comparison),
             Op::Translate { address, rank } => format!("translate {} to rank {}", v(address), v(rank)),
             Op::Offset { address, element, index } => {
                 format!("offset {} by {} {element}", v(address), v(index))
             }
             Op::Disjoint(ranges) => {
-                format!(
-                    "disjoint {}",
-                    list(ranges.iter().map(|(at, n)| format!("{} bytes at {}", v(n), v(at))))
-                )
+                let [first, second] = ranges.map(|(at, bytes)| format!("{} bytes at {}", v(&bytes), v(&at)));
+                format!("disjoint {first}, {second}")
             }
-            Op::Unary(op, _) => call(&word(op)),
-            Op::Binary(op, ..) => call(&word(op)),
-            Op::Compare(comparison, ..) => call(&word(comparison)),
-            Op::Fma(..) => call("fma"),
-            Op::Cast(_) => call("cast"),
-            Op::Bitcast(_) => call("bitcast"),
-            Op::Select { .. } => call("select"),
-            Op::Iota(axis) => format!("iota {}", word(axis)),
+            Op::Iota(axis) => format!("iota {axis}"),
             Op::Within { rows, cols } => format!("within {} x {}", v(rows), v(cols)),
             Op::Permute { tile, by: Permutation { offset, row_step, col_step }, .. } => {
                 format!("permute {}[{offset} + {row_step} * row + {col_step} * col]", v(tile))
             }
             Op::Reduce { reduction, along, tile, shape, live } => {
-                let along = along.map(|axis| format!(" along {}", word(axis))).unwrap_or_default();
-                format!("reduce.{} {} of {shape}{along}{}", word(reduction), v(tile), self.live(*shape, live))
+                let along = along.map(|axis| format!(" along {axis}")).unwrap_or_default();
+                format!("reduce.{reduction} {} of {shape}{along}{}", v(tile), self.live(*shape, live))
             }
             Op::Dot(Dot { element, a, b, acc }) => {
-                format!(
-                    "dot ({}) by ({}) onto {}",
-                    self.factor(*element, a),
-                    self.factor(*element, b),
-                    v(acc)
-                )
+                let [a, b] = [a, b].map(|factor| self.factor(*element, factor));
+                format!("dot ({a}) by ({b}) onto {}", v(acc))
             }
             Op::Load { access, cache } => format!("load{cache} {}", self.access(access)),
             Op::Store { access, value, cache } => {
                 format!("store{cache} {} to {}", v(value), self.access(access))
             }
             Op::Atomic { access, op, ordering, scope } => {
+                let operands = (*op != AtomicOp::Load).then(|| format!(" {} on", self.uses(&op.operands())));
                 format!(
-                    "atomic.{}.{} {} {}",
-                    word(ordering),
-                    word(scope),
-                    self.atomic(op),
+                    "atomic.{ordering}.{scope} {op}{} {}",
+                    operands.unwrap_or_default(),
                     self.access(access)
                 )
             }
-            Op::LeaveIfFaulted => "leave_if_faulted".into(),
-            Op::Fence { ordering, scope } => format!("fence.{}.{}", word(ordering), word(scope)),
+            Op::Fence { ordering, scope } => format!("fence.{ordering}.{scope}"),
             Op::Wait { address, until, value, scope, .. } => {
-                format!("wait.{} at {} until {} {}", word(scope), v(address), word(until), v(value))
+                format!("wait.{scope} at {} until {until} {}", v(address), v(value))
             }
-            Op::Spin { repeated, step } => match step {
-                SpinStep::Read(value) => format!("spin.read #{} {}", repeated.0, v(value)),
-                SpinStep::Repeat(_) => format!("spin.repeat #{}", repeated.0),
-                step => format!("spin.{} #{}", word(step), repeated.0),
-            },
+            Op::Spin { repeated, step } => call(&format!("spin.{step} #{}", repeated.0)),
             Op::Check { failed, fault } => format!("stop if {} with {}", v(failed), self.fault(fault)),
             Op::Report { failed, lanes, fault } => {
                 let lanes = lanes.map(|(shape, live)| format!(" in {shape}{}", self.live(shape, &live)));
                 format!("report {} if {}{}", self.fault(fault), v(failed), lanes.unwrap_or_default())
             }
-            Op::Scope { label, .. } => format!("scope{}", self.label(label)),
-            Op::If { label, condition, .. } => format!("if{} {}", self.label(label), v(condition)),
+            Op::Scope { label, .. }
+            | Op::If { label, .. }
+            | Op::Break { label, .. }
+            | Op::Continue { label, .. } => call(&format!("{opcode}{}", self.label(label))),
             Op::Loop { label, params, inits, .. } => {
                 let param =
                     |(param, init): (&Value, _)| format!("{} = {}", self.definitions(&[*param]), v(init));
-                format!("loop{} ({})", self.label(label), list(params.iter().zip(inits).map(param)))
+                format!("loop{} ({})", self.label(label), params.iter().zip(inits).map(param).join(", "))
             }
-            Op::Break { label, .. } => call(&format!("break{}", self.label(label))).trim_end().into(),
-            Op::Continue { label, .. } => call(&format!("continue{}", self.label(label))).trim_end().into(),
-            Op::Return => "return".into(),
-            Op::Fused { shape, independent, .. } => match self.kernel_constant(*independent) {
-                Some(Constant { bits: 1, .. }) => format!("fused {shape}"),
-                _ => format!("fused {shape}, one pass if {}", v(independent)),
-            },
-            Op::Barrier => "barrier".into(),
+            Op::Fused { shape, independent, .. } if self.is(*independent, 1) => format!("fused {shape}"),
+            Op::Fused { shape, independent, .. } => format!("fused {shape}, one pass if {}", v(independent)),
         }
-    }
-
-    fn atomic(&self, op: &AtomicOp) -> String {
-        let (name, operand) = match *op {
-            AtomicOp::Load => return "load".into(),
-            AtomicOp::CompareExchange { expected, new } => {
-                return format!("compare_exchange {} on", self.uses(&[expected, new]));
-            }
-            AtomicOp::Store(x) => ("store", x),
-            AtomicOp::Add(x) => ("add", x),
-            AtomicOp::Sub(x) => ("sub", x),
-            AtomicOp::And(x) => ("and", x),
-            AtomicOp::Or(x) => ("or", x),
-            AtomicOp::Xor(x) => ("xor", x),
-            AtomicOp::Min(x) => ("min", x),
-            AtomicOp::Max(x) => ("max", x),
-            AtomicOp::Exchange(x) => ("exchange", x),
-        };
-        format!("{name} {} on", self.value(operand))
     }
 
     fn access(&self, Access { element, base, lanes }: &Access) -> String {
@@ -270,7 +234,7 @@ impl<'a> Names<'a> {
         source + &self.extent(shape, rows, cols)
     }
 
-    /// Leaves out whatever kills no lane.
+    /// Omits the extent if it is the whole shape, and the mask if it is `true`.
     fn live(&self, shape: Shape, live: &Live) -> String {
         let mut text = self.extent(shape, live.rows, live.cols);
         if !self.is(live.mask, 1) {
@@ -294,19 +258,17 @@ impl<'a> Names<'a> {
     }
 
     fn fault(&self, Fault { site, details }: &Fault) -> String {
-        match self.cause(*site) {
+        match self.kernel.faults.get(site.index()).map(|site| &site.cause) {
             Some(Cause::Assertion(message)) => format!("assertion({message:?})"),
-            Some(cause @ (Cause::DivisionByZero | Cause::DivisionOverflow | Cause::ZeroStep)) => word(cause),
-            Some(cause) => format!("{}({})", word(cause), self.uses(details)),
+            Some(cause @ (Cause::DivisionByZero | Cause::DivisionOverflow | Cause::ZeroStep)) => {
+                cause_name(cause)
+            }
+            Some(cause) => format!("{}({})", cause_name(cause), self.uses(details)),
             None => format!("<unknown fault {}>", site.0),
         }
     }
 
-    fn cause(&self, site: FaultId) -> Option<&Cause> {
-        self.kernel.faults.get(site.index()).map(|site| &site.cause)
-    }
-
-    /// With a space in front, or nothing if no branch names it.
+    /// The label with a space in front, or nothing if no branch targets it.
     fn label(&self, label: &Label) -> String {
         self.labels.get(label).map(|index| format!(" @{index}")).unwrap_or_default()
     }
@@ -322,25 +284,22 @@ impl<'a> Names<'a> {
     }
 
     fn uses(&self, values: &[Value]) -> String {
-        list(values.iter().map(|value| self.value(*value)))
+        values.iter().map(|value| self.value(*value)).join(", ")
     }
 
     fn definitions(&self, values: &[Value]) -> String {
-        list(values.iter().map(|value| match self.kernel.values.get(value.index()) {
+        let definition = |value: &Value| match self.kernel.values.get(value.index()) {
             Some(info) => format!("{}: {}", self.value(*value), info.ty),
             None => self.value(*value),
-        }))
+        };
+        values.iter().map(definition).join(", ")
     }
 }
 
-fn list(items: impl Iterator<Item = String>) -> String {
-    items.collect::<Vec<_>>().join(", ")
-}
-
-/// The name of a variant that has no fields, in snake case.
-fn word(variant: impl Debug) -> String {
+/// The `Debug` form of `cause` in snake case, such as `overrun` or `described("ranks disagree")`.
+pub(super) fn cause_name(cause: &Cause) -> String {
     let mut word = String::new();
-    for letter in format!("{variant:?}").chars() {
+    for letter in format!("{cause:?}").chars() {
         if letter.is_uppercase() && !word.is_empty() {
             word.push('_');
         }
@@ -349,7 +308,7 @@ fn word(variant: impl Debug) -> String {
     word
 }
 
-/// Quotes a name that could be taken for anything else, such as a numbered one.
+/// Quotes a name unless it is a plain path, so that it cannot be mistaken for a numbered value.
 fn identifier(name: &str) -> String {
     let is_plain = |part: &str| {
         part.starts_with(|letter: char| !letter.is_numeric())
@@ -373,12 +332,6 @@ impl Display for Location {
     }
 }
 
-impl Display for Scalar {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
-
 impl Display for Shape {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match self {
@@ -395,7 +348,7 @@ impl Display for Type {
     }
 }
 
-/// As a Rust literal. Only `u64`, the type of every index, has no suffix.
+/// Prints a Rust literal. Only `u64`, the type of every index, has no suffix.
 impl Display for Constant {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let Constant { scalar, bits } = *self;

@@ -1,9 +1,13 @@
 //! The types of values, and constants.
 
+use strum::{Display, EnumString, IntoStaticStr};
+
+use super::Reduction;
 use crate::rounding::float_to_odd;
 
 /// An element type. Rust's `usize` and `isize` are `U64` and `I64`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumString, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 #[allow(missing_docs)]
 pub enum Scalar {
     /// One byte in memory: stored as 0 or 1, and any other byte loads as true.
@@ -64,29 +68,12 @@ impl Scalar {
     }
 
     /// Its name in Rust and in the IR's text.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Bool => "bool",
-            Self::I8 => "i8",
-            Self::I16 => "i16",
-            Self::I32 => "i32",
-            Self::I64 => "i64",
-            Self::I128 => "i128",
-            Self::U8 => "u8",
-            Self::U16 => "u16",
-            Self::U32 => "u32",
-            Self::U64 => "u64",
-            Self::U128 => "u128",
-            Self::F16 => "f16",
-            Self::BF16 => "bf16",
-            Self::F32 => "f32",
-            Self::F64 => "f64",
-            Self::Ptr => "ptr",
-        }
+    pub fn name(self) -> &'static str {
+        self.into()
     }
 }
 
-/// The size of a tile, whose lanes are numbered row by row. A 1-D tile is one row. Any positive sizes will do,
+/// The size of a tile, whose lanes are numbered row by row. A 1-D tile is one row. The sizes may be any positive numbers,
 /// up to [`MAX_TILE_LANES`](crate::abi::MAX_TILE_LANES) lanes in all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
@@ -101,7 +88,7 @@ impl Shape {
         Self { rows: 1, cols: lanes }
     }
 
-    /// The shape of the tile that holds a matrix of this size: a column is laid out as a row.
+    /// The shape of the tile that holds a matrix of this size: a single column is stored as a row.
     pub const fn laid_out(self) -> Self {
         if self.cols == 1 { Self::line(self.rows) } else { self }
     }
@@ -132,7 +119,7 @@ impl From<Scalar> for Type {
 pub struct Constant {
     /// Its type.
     pub scalar: Scalar,
-    /// Its bits in memory, extended with zeros.
+    /// Its bits in memory, zero-extended.
     pub bits: u128,
 }
 
@@ -142,7 +129,7 @@ impl Constant {
         Self { scalar, bits: bits & (u128::MAX >> (128 - 8 * scalar.bytes())) }
     }
 
-    /// Its bits, extended with copies of the highest.
+    /// Its bits, sign-extended.
     pub const fn signed(self) -> i128 {
         let spare = 128 - 8 * self.scalar.bytes();
         (self.bits << spare) as i128 >> spare
@@ -168,6 +155,17 @@ impl Constant {
             _ => value.to_bits().into(),
         };
         Self::new(scalar, bits)
+    }
+
+    /// The identity element of `reduction` on `scalar`, which dead lanes count as.
+    pub fn identity(reduction: Reduction, scalar: Scalar) -> Self {
+        let [least, greatest] = Self::extremes(scalar);
+        match reduction {
+            Reduction::Sum if scalar.is_float() => Self::rounded(scalar, -0.0),
+            Reduction::Sum => Self::new(scalar, 0),
+            Reduction::Min => greatest,
+            Reduction::Max => least,
+        }
     }
 
     /// The least and the greatest value of a number type: infinities for a float.

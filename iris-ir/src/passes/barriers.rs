@@ -1,45 +1,57 @@
-//! Places a barrier wherever one thread's access could overtake another's.
+//! Inserts a barrier wherever one GPU thread's access could race with another's.
 //!
-//! It counts on this of the GPU lowering:
+//! The pass relies on two promises of the GPU lowering:
 //!
-//! * One thread makes every scalar access, and a lane's thread depends on the tile's shape alone.
-//! * A barrier comes before whatever releases, and after whatever acquires, waits included.
+//! * One thread, the leader, makes every scalar access. Which thread holds a lane depends only on the tile's shape.
+//! * The lowering itself emits a barrier before each release, and after each acquire or wait.
 //!
-//! Each barrier goes as late as it can, just before the access that needs it, which gives the fewest on a straight
-//! path. What came before a loop is settled in front of it, not in every round.
+//! Each barrier goes just before the access that needs it, which gives the fewest barriers in straight-line code.
+//! A conflict between a loop and the code before it gets one barrier in front of the loop, not one in every round.
 
 use std::collections::HashMap;
 
-use super::footprint::{Footprint, Use, access_of};
-use crate::ir::{Block, Inst, Kernel, Label, LocationId, Op};
+use super::footprint::Footprint;
+use crate::ir::{Block, Effects, Inst, Kernel, Label, Op, Ordering, Region};
 
 pub(super) fn run(mut kernel: Kernel) -> Kernel {
     Placer::default().block(&mut kernel.body, Accesses::default());
     kernel
 }
 
-/// Which threads touch which addresses, in some set of accesses.
+/// Which threads touch which addresses in a set of accesses. It is a lattice from `Nobody` up to `Anybody`.
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Owners {
     #[default]
     Nobody,
-    /// The thread that makes scalar accesses.
     Leader,
-    /// Each lane's thread, at that lane's place.
+    /// Each thread touches the addresses of its own lanes.
     Lanes(Footprint),
     Anybody,
 }
 
 impl Owners {
+    fn of(region: Option<Region>) -> Self {
+        match region {
+            None => Self::Nobody,
+            Some(Region::Access(access)) if access.lanes.is_some() => {
+                Footprint::of(&access).map_or(Self::Anybody, Self::Lanes)
+            }
+            Some(Region::Access(_) | Region::Polled) => Self::Leader,
+            Some(Region::Unknown) => Self::Anybody,
+        }
+    }
+
     fn join(self, other: Self) -> Self {
         match (self, other) {
             (Self::Nobody, owners) | (owners, Self::Nobody) => owners,
-            _ if self == other => self,
+            (Self::Leader, Self::Leader) => self,
+            (Self::Lanes(a), Self::Lanes(b)) if a.coincides(b) => self,
             _ => Self::Anybody,
         }
     }
 
-    fn may_meet(self, other: Self) -> bool {
+    /// Whether two different threads may touch one address.
+    fn may_race(self, other: Self) -> bool {
         self != Self::Nobody && other != Self::Nobody && self.join(other) == Self::Anybody
     }
 }
@@ -51,29 +63,16 @@ struct Accesses {
 }
 
 impl Accesses {
-    /// Those of one operation, or of a fused group, whose own barriers may be skipped.
+    /// The accesses of one operation. A fused group counts as a whole, because its own barriers may be skipped.
     fn of(op: &Op) -> Self {
-        match (op, access_of(op)) {
-            (Op::Fused { body, .. }, _) => {
-                body.iter().fold(Self::default(), |all, inst| all.join(Self::of(&inst.op)))
-            }
-            (Op::Wait { .. }, _) => Self { reads: Owners::Leader, ..Self::default() },
-            (Op::Dot(dot), _) if dot.reads_memory() => Self { reads: Owners::Anybody, ..Self::default() },
-            (_, Some((access, usage))) => {
-                let owners = match access.lanes {
-                    None => Owners::Leader,
-                    Some(_) => Footprint::of(access).map_or(Owners::Anybody, Owners::Lanes),
-                };
-                match usage {
-                    Use::Read => Self { reads: owners, ..Self::default() },
-                    Use::Write => Self { writes: owners, ..Self::default() },
-                }
-            }
-            _ => Self::default(),
+        if let Op::Fused { body, .. } = op {
+            return body.iter().fold(Self::default(), |all, inst| all.join(Self::of(&inst.op)));
         }
+        let Effects { reads, writes, .. } = op.effects();
+        Self { reads: Owners::of(reads), writes: Owners::of(writes) }
     }
 
-    /// Those that `block` may make before its first barrier.
+    /// The accesses that `block` may make before its first barrier.
     fn at_start_of(block: &[Inst]) -> Self {
         let mut all = Self::default();
         for Inst { op, .. } in block.iter().take_while(|inst| !begins_with_barrier(&inst.op)) {
@@ -92,31 +91,25 @@ impl Accesses {
     }
 
     fn conflict(self, other: Self) -> bool {
-        self.writes.may_meet(other.reads.join(other.writes)) || self.reads.may_meet(other.writes)
+        self.writes.may_race(other.reads.join(other.writes)) || self.reads.may_race(other.writes)
     }
 
-    /// As the next round of a loop sees them, where the same values may be other addresses.
-    fn a_round_later(self) -> Self {
+    /// These accesses as the next round of a loop sees them. There the same SSA value may be another address.
+    fn in_next_round(self) -> Self {
         let blur = |owners| if let Owners::Lanes(_) = owners { Owners::Anybody } else { owners };
         Self { reads: blur(self.reads), writes: blur(self.writes) }
     }
 }
 
 fn begins_with_barrier(op: &Op) -> bool {
-    match op {
-        Op::Atomic { ordering, .. } | Op::Fence { ordering, .. } => ordering.releases(),
-        op => *op == Op::Barrier,
-    }
+    op.effects().ordering.is_some_and(Ordering::releases)
 }
 
 fn ends_with_barrier(op: &Op) -> bool {
-    match op {
-        Op::Atomic { ordering, .. } | Op::Fence { ordering, .. } => ordering.acquires(),
-        op => matches!(op, Op::Wait { .. }),
-    }
+    op.effects().ordering.is_some_and(Ordering::acquires)
 }
 
-/// For each label, the accesses since the last barrier on the branches to it.
+/// For each label, the accesses that are pending at the branches to it.
 #[derive(Default)]
 struct Placer {
     at_break: HashMap<Label, Accesses>,
@@ -137,7 +130,7 @@ impl Placer {
             if begins_with_barrier(&inst.op) {
                 pending = Accesses::default();
             } else if pending.conflict(first) {
-                block.push(barrier(inst.location));
+                block.push(Inst { op: Op::Barrier, results: Vec::new(), location: inst.location });
                 pending = Accesses::default();
             }
             pending = self.step(&mut inst.op, pending);
@@ -145,7 +138,7 @@ impl Placer {
         }
     }
 
-    /// Gives what is pending after `op`.
+    /// Places the barriers inside `op`, and returns the accesses that are pending after it.
     fn step(&mut self, op: &mut Op, pending: Accesses) -> Accesses {
         if let Some(label) = op.label() {
             let carried = self.at_continue.get(&label).copied().unwrap_or_default();
@@ -162,14 +155,15 @@ impl Placer {
         match op {
             Op::Break { label, .. } => record(self.at_break.entry(*label).or_default(), pending),
             Op::Continue { label, .. } => {
-                record(self.at_continue.entry(*label).or_default(), pending.a_round_later())
+                record(self.at_continue.entry(*label).or_default(), pending.in_next_round())
             }
             _ => {}
         }
         if ends_with_barrier(op) { Accesses::default() } else { pending.join(Accesses::of(op)) }
     }
 
-    /// Makes each round of a loop safe against those before it, the first time that the loop is met.
+    /// Places the barriers between the rounds of a loop, by iterating to a fixed point. It does so once for each loop,
+    /// or nested loops would take exponential time.
     fn order_rounds(&mut self, label: Label, body: &mut Block) {
         if self.at_continue.contains_key(&label) {
             return;
@@ -182,8 +176,4 @@ impl Placer {
             }
         }
     }
-}
-
-fn barrier(location: LocationId) -> Inst {
-    Inst { op: Op::Barrier, results: Vec::new(), location }
 }

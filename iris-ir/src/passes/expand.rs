@@ -1,7 +1,7 @@
-//! Rewrites the operations that no lowering knows: `exp`, `log`, `tanh` and reductions along an axis.
+//! Rewrites the operations that no lowering implements: `exp`, `log`, `tanh` and reductions along an axis.
 
 use crate::ir::{Axis, BinaryOp, Block, Builder, Inst, Kernel, Live, Op, Permutation, Reduction};
-use crate::ir::{Scalar, Shape, Type, Value};
+use crate::ir::{Constant, Scalar, Shape, Type, Value};
 use crate::math;
 
 pub(super) fn run(kernel: Kernel) -> Kernel {
@@ -12,11 +12,7 @@ pub(super) fn run(kernel: Kernel) -> Kernel {
 
 fn expand_block(builder: &mut Builder, block: Block) {
     for mut inst in block {
-        for inner in inst.op.blocks_mut() {
-            builder.open_block();
-            expand_block(builder, std::mem::take(inner));
-            *inner = builder.close_block();
-        }
+        inst.op.map_blocks(|inner| builder.block(|builder| expand_block(builder, inner)));
         builder.location = inst.location;
         let expansion = match inst.op {
             Op::Unary(function, x) => math::emit(builder, function, x),
@@ -32,7 +28,7 @@ fn expand_block(builder: &mut Builder, block: Block) {
     }
 }
 
-/// Makes `value`, which the last instruction gives, the result of `original`.
+/// Defines the result of `original` as `value`: by renaming the last instruction's result if it can, or else by a cast.
 fn define_as(builder: &mut Builder, original: Inst, value: Value) {
     let is_same_type = builder.kernel.type_of(value) == builder.kernel.type_of(original.results[0]);
     match builder.kernel.body.last_mut() {
@@ -41,7 +37,7 @@ fn define_as(builder: &mut Builder, original: Inst, value: Value) {
     }
 }
 
-/// Halves the tile along `axis` until one lane is left of each row or column: the order of [`Reduction::Sum`].
+/// Halves the tile along `axis` until each row or column is one lane, in the order that [`Reduction::Sum`] specifies.
 fn reduce_along(
     builder: &mut Builder,
     reduction: Reduction,
@@ -56,7 +52,8 @@ fn reduce_along(
     if kept == 1 {
         return builder.value(Op::Reduce { reduction, along: None, tile, shape, live }, scalar);
     }
-    let (combine, identity) = (reduction.operation(scalar), builder.constant(reduction.identity(scalar)));
+    let (combine, identity) =
+        (reduction.operation(scalar), builder.constant(Constant::identity(reduction, scalar)));
     let shape_of = |length| match axis {
         Axis::Cols => Shape { rows: kept, cols: length },
         Axis::Rows => Shape { rows: length, cols: kept },
@@ -67,7 +64,7 @@ fn reduce_along(
     let mut tile = builder.select(is_live, tile, identity);
     loop {
         let (from, half) = (shape_of(length), length.next_power_of_two().div_ceil(2));
-        // The last round also lays its results out in one row.
+        // The last step also lays its results out as one row.
         let to = if half == 1 { Shape::line(kept) } else { shape_of(half) };
         let (row_step, col_step) = if half == 1 && axis == Axis::Cols { (0, length) } else { (from.cols, 1) };
         let slice = |builder: &mut Builder, offset| {

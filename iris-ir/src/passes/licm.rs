@@ -1,26 +1,25 @@
-//! Moves scalar work that is the same in every round out of loops, and translations as far out as they go, so
-//! that sharing can make one of many.
+//! Loop-invariant code motion, for scalar arithmetic and checks. Translations and other lookups move out of branches
+//! too, as far as their operands allow, so that CSE can merge them.
 //!
-//! A check leaves a loop only if the first round does nothing that shows before reaching it. If that round may
-//! end the loop first, as the test of a `for` does, the check fails only where the round would have gone on.
+//! A check moves out of a loop only if the first round has no side effect before it. If that round may exit the loop
+//! before the check, as the test of a `for` loop does, the moved check fails only if the round would not have exited.
 
 use std::collections::HashMap;
 
-use crate::ir::{BinaryOp, Block, Builder, Inst, Kernel, Label, Op, UnaryOp, Value};
+use crate::ir::{BinaryOp, Block, Builder, Class, Inst, Kernel, Label, Op, UnaryOp, Value};
 
 pub(super) fn run(kernel: Kernel) -> Kernel {
     let (builder, body) = Builder::reopen(kernel);
     let mut hoister = Hoister { builder, depths: HashMap::new(), open: Vec::new() };
-    hoister.builder.kernel.body = hoister.block(body, false);
-    hoister.builder.finish()
+    Kernel { body: hoister.block(body, false), ..hoister.builder.kernel }
 }
 
 struct Hoister {
-    /// Its body is only a place to build instructions in.
+    /// Its body is scratch space for the instructions that `hoist_checks` creates.
     builder: Builder,
     /// The position in `open` of the block that defines each value. Parameters and constants have none.
     depths: HashMap<Value, usize>,
-    /// The blocks being rebuilt, outermost first. What is appended to one lands in front of the next one.
+    /// The blocks being rebuilt, outermost first. An instruction appended to one lands before the next block.
     open: Vec<OpenBlock>,
 }
 
@@ -33,13 +32,9 @@ impl Hoister {
     fn block(&mut self, block: Block, is_loop: bool) -> Block {
         self.open.push(OpenBlock { insts: Block::new(), is_loop });
         for mut inst in block {
-            if let Op::Loop { params, .. } = &inst.op {
-                self.depths.extend(params.iter().map(|&param| (param, self.open.len())));
-            }
+            self.depths.extend(inst.op.params().iter().map(|&param| (param, self.open.len())));
             let is_loop = matches!(inst.op, Op::Loop { .. });
-            for inner in inst.op.blocks_mut() {
-                *inner = self.block(std::mem::take(inner), is_loop);
-            }
+            inst.op.map_blocks(|inner| self.block(inner, is_loop));
             if let Op::Loop { label, params, inits, body } = &mut inst.op {
                 self.hoist_checks(*label, params.iter().copied().zip(inits.iter().copied()).collect(), body);
             }
@@ -48,12 +43,13 @@ impl Hoister {
         self.open.pop().map(|block| block.insts).unwrap_or_default()
     }
 
+    /// Appends `inst` to the outermost open block to which it should move.
     fn place(&mut self, inst: Inst) {
         let here = self.open.len() - 1;
         let outermost = inst.op.operands().into_iter().map(|operand| self.depth(operand)).max().unwrap_or(0);
-        let depth = match inst.op {
-            Op::Translate { .. } | Op::Reach(_) | Op::LacksAtomics(_) | Op::Query(_) => outermost,
-            _ if self.is_scalar_work(&inst) => {
+        let depth = match inst.op.effects().class {
+            Class::Lookup => outermost,
+            _ if self.is_pure_scalar(&inst) => {
                 (outermost..here).find(|&at| self.open[at + 1].is_loop).unwrap_or(here)
             }
             _ => here,
@@ -71,16 +67,17 @@ impl Hoister {
         self.depth(value) < self.open.len()
     }
 
-    fn is_scalar_work(&self, inst: &Inst) -> bool {
-        let is_whole_tile = matches!(inst.op, Op::Reduce { .. } | Op::Permute { .. } | Op::Dot(_));
-        inst.op.is_pure() && !is_whole_tile && self.builder.kernel.lanewise_shape(inst).is_none()
+    fn is_pure_scalar(&self, inst: &Inst) -> bool {
+        let is_cross_lane = inst.op.effects().class == Class::CrossLane;
+        inst.op.is_pure() && !is_cross_lane && self.builder.kernel.lanewise_shape(inst).is_none()
     }
 
-    /// Follows the first round in front of the loop. `first` holds the values that vary, as they are in that round.
+    /// Moves invariant checks in front of the loop, by replaying the scalar work of its first round there. `first` maps
+    /// each value that varies to its value in the first round.
     fn hoist_checks(&mut self, label: Label, mut first: HashMap<Value, Value>, body: &mut Block) {
         let mut goes_on = self.builder.constant(true);
         let mut hoisted = Vec::new();
-        // What only the following needed is dropped after the last check.
+        // The length of the replay up to the last moved check. The rest of the replay is dropped.
         let mut useful = 0;
         for (index, inst) in body.iter().enumerate() {
             self.builder.location = inst.location;
@@ -105,7 +102,7 @@ impl Hoister {
                         if stays_if { condition } else { self.builder.unary(UnaryOp::Not, condition) };
                     goes_on = self.builder.binary(BinaryOp::And, goes_on, stays);
                 }
-                _ if self.is_scalar_work(inst) => {
+                _ if self.is_pure_scalar(inst) => {
                     let (mut op, mut is_known) = (inst.op.clone(), true);
                     op.for_each_operand_mut(|operand| match in_first_round(*operand) {
                         Some(value) => *operand = value,
@@ -116,8 +113,8 @@ impl Hoister {
                         first.insert(inst.results[0], self.builder.value(op, ty));
                     }
                 }
-                op if op.is_pure() || matches!(op, Op::Load { .. }) => {}
-                _ => break,
+                op if op.has_side_effect() => break,
+                _ => {}
             }
         }
         for inst in std::mem::take(&mut self.builder.kernel.body).into_iter().take(useful) {
@@ -128,7 +125,7 @@ impl Hoister {
     }
 }
 
-/// If `op` only tests whether to end the loop `repeated`, gives the condition's value on which the round goes on.
+/// If `op` does nothing but test whether to exit the loop `repeated`, returns the condition's value that stays in it.
 fn exit_test(op: &Op, repeated: Label) -> Option<bool> {
     let Op::If { label: own, then, otherwise, .. } = op else { return None };
     let stays = |arm: &Block| match arm.as_slice() {

@@ -1,6 +1,6 @@
 //! The passes, which take the front end's IR to the form that the lowerings accept.
 //!
-//! Each keeps a kernel's parameters, and the indices of its faults and locations.
+//! No pass changes a kernel's parameters, or the indices of its faults and locations.
 
 mod barriers;
 mod dce;
@@ -12,7 +12,7 @@ mod fuse;
 mod licm;
 mod specialize;
 
-use std::fmt;
+use strum::{Display, EnumString, IntoStaticStr, VariantArray};
 
 use crate::ir::{self, Kernel, Op, VerifyError};
 
@@ -21,7 +21,7 @@ use crate::ir::{self, Kernel, Op, VerifyError};
 pub enum Model {
     /// One thread loops over them.
     Loops,
-    /// The threads of a block share them, and need barriers to see each other's accesses.
+    /// The threads of a GPU block divide them up, and need barriers to see each other's accesses.
     Threads,
 }
 
@@ -35,97 +35,89 @@ pub enum Optimize {
     Off,
 }
 
-/// One step of [`run`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// One step of [`run`]. It prints as the name that users type to dump its result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumString, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Pass {
-    /// Computes constants, applies identities, and removes control flow and checks whose outcome is known.
+    /// Folds constants, applies identities, and removes branches and checks whose outcome is known.
     Fold,
-    /// Removes work that nothing uses.
-    Prune,
-    /// Does repeated work, translations, checks and reports once, and folds what that reveals.
-    Share,
-    /// Copies code that handles ragged edges, and simplifies the copy for full tiles.
+    /// Dead code elimination.
+    #[strum(serialize = "prune")]
+    Dce,
+    /// Common subexpression elimination, together with folding. It also drops repeated checks and reports.
+    #[strum(serialize = "share")]
+    Cse,
+    /// Duplicates code that handles partial tiles, and simplifies the copy for full tiles.
     Specialize,
     /// Rewrites `exp`, `log`, `tanh` and reductions along an axis as simpler operations.
     Expand,
-    /// Moves translations, checks and scalar work out of loops.
-    Hoist,
+    /// Loop-invariant code motion, of translations, checks and scalar arithmetic.
+    #[strum(serialize = "hoist")]
+    Licm,
     /// Moves loads into the matrix products that use them.
     Feed,
-    /// Gathers lane-wise tile operations into groups. It runs once.
+    /// Gathers lane-wise tile operations into groups. It must run only once.
     Fuse,
-    /// Orders the accesses of different threads.
+    /// Inserts barriers between the accesses of different threads.
     Barriers,
 }
 
 impl Pass {
     /// Every pass.
-    pub const ALL: &[Self] = &[
-        Self::Fold,
-        Self::Prune,
-        Self::Share,
-        Self::Specialize,
-        Self::Expand,
-        Self::Hoist,
-        Self::Feed,
-        Self::Fuse,
-        Self::Barriers,
-    ];
+    pub const ALL: &[Self] = Self::VARIANTS;
 
-    /// Its name, which suits a file's name too.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Fold => "fold",
-            Self::Prune => "prune",
-            Self::Share => "share",
-            Self::Specialize => "specialize",
-            Self::Expand => "expand",
-            Self::Hoist => "hoist",
-            Self::Feed => "feed",
-            Self::Fuse => "fuse",
-            Self::Barriers => "barriers",
-        }
+    /// The name that users type, which is also fit for a file name.
+    pub fn name(self) -> &'static str {
+        self.into()
     }
 }
 
-impl fmt::Display for Pass {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
-
-/// Verifies `kernel` and runs the passes on it, showing `observe` the result of each. A pass may run twice.
+/// Verifies `kernel`, runs all passes on it, and calls `observe` after each. Some passes run twice.
 ///
-/// The result satisfies [`ir::verify_lowerable`]. A debug build verifies after every pass.
+/// The result satisfies [`ir::verify_lowerable`].
 pub fn run(
     kernel: &Kernel,
     model: Model,
     optimize: Optimize,
     observe: &mut dyn FnMut(Pass, &Kernel),
 ) -> Result<Kernel, VerifyError> {
+    use Pass::*;
+    let before_fusion: &[Pass] = match optimize {
+        // The early DCE removes most of the front end's unused values, so later passes have less to do. CSE exposes
+        // checks that LICM can move, and LICM brings repeated work into one block for the second CSE.
+        Optimize::On => &[Fold, Dce, Cse, Specialize, Expand, Licm, Cse, Dce, Feed],
+        Optimize::Off => &[Expand],
+    };
+    let has_dot = kernel.contains(|op| matches!(op, Op::Dot(_)));
+    let passes = before_fusion.iter().copied().filter(|&pass| pass != Feed || has_dot);
+    let passes = passes.chain([Fuse]).chain((model == Model::Threads).then_some(Barriers));
+    let kernel = run_passes(kernel, passes, optimize, observe)?;
+    ir::verify_lowerable(&kernel).map_err(|error| error.after(Fuse))?;
+    Ok(kernel)
+}
+
+/// Like [`run`], for a chosen sequence of passes. A debug build verifies the result of each.
+pub fn run_passes(
+    kernel: &Kernel,
+    passes: impl IntoIterator<Item = Pass>,
+    optimize: Optimize,
+    observe: &mut dyn FnMut(Pass, &Kernel),
+) -> Result<Kernel, VerifyError> {
     ir::verify(kernel)?;
-    let (mut is_fused, mut multiplies) = (false, false);
-    ir::walk(&kernel.body, &mut |inst| {
-        is_fused |= matches!(inst.op, Op::Fused { .. } | Op::Barrier);
-        multiplies |= matches!(inst.op, Op::Dot(_));
-    });
-    if is_fused {
+    if kernel.contains(|op| matches!(op, Op::Fused { .. } | Op::Barrier)) {
         return Err(VerifyError::new(kernel, "it has been through the passes already".into()));
     }
-
     let mut kernel = kernel.clone();
-    for pass in pipeline(model, optimize).filter(|&pass| pass != Pass::Feed || multiplies) {
+    for pass in passes {
         kernel = match pass {
             Pass::Fold => fold::fold(&kernel),
-            Pass::Prune => dce::run(kernel),
-            Pass::Share => fold::share(&kernel),
-            Pass::Specialize => match specialize::run(&kernel) {
-                Some(specialized) => specialized,
-                None => continue,
-            },
+            Pass::Dce => dce::run(kernel),
+            Pass::Cse => fold::cse(&kernel),
+            Pass::Specialize if let Some(specialized) = specialize::run(&kernel) => specialized,
+            Pass::Specialize => continue,
             Pass::Expand => expand::run(kernel),
-            Pass::Hoist => licm::run(kernel),
+            Pass::Licm => licm::run(kernel),
             Pass::Feed => feed::run(kernel),
             Pass::Fuse => fuse::run(kernel, optimize),
             Pass::Barriers => barriers::run(kernel),
@@ -135,17 +127,5 @@ pub fn run(
             ir::verify(&kernel).map_err(|error| error.after(pass))?;
         }
     }
-    ir::verify_lowerable(&kernel).map_err(|error| error.after(Pass::Fuse))?;
     Ok(kernel)
-}
-
-fn pipeline(model: Model, optimize: Optimize) -> impl Iterator<Item = Pass> {
-    use Pass::*;
-    let before_fusion: &[Pass] = match optimize {
-        // Pruning first spares the others most of the front end's plumbing. Sharing bares the checks that hoisting
-        // can move, and hoisting brings repeated work together for sharing.
-        Optimize::On => &[Fold, Prune, Share, Specialize, Expand, Hoist, Share, Prune, Feed],
-        Optimize::Off => &[Expand],
-    };
-    before_fusion.iter().copied().chain([Fuse]).chain((model == Model::Threads).then_some(Barriers))
 }

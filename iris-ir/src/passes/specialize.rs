@@ -1,116 +1,106 @@
-//! Gives code that handles ragged edges a second copy for full tiles, in which that work folds away.
+//! Duplicates code that handles partial tiles, so that the copy for full tiles can fold that handling away.
 //!
-//! The lowerings already make a ragged load, store or fill free on a full tile. Other uses of `Within` are not: those
-//! that keep a variable's lanes, or follow the arms of a `select`. A stretch of code with one becomes
-//! `if every tile is full { a copy with constant counts } else { the stretch }`. Loops are never copied.
+//! The lowerings already make a partial load, store or fill cost nothing on a full tile. Other uses of `Within` do
+//! cost, such as those that keep a variable's old lanes or track the live lanes through a `select`. A run of
+//! instructions with such a use becomes `if every tile is full { a copy with constant counts } else { the run }`.
+//! Loops are never duplicated.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use super::{dce, fold};
-use crate::ir::{BinaryOp, Block, Builder, Comparison, Inst, Kernel, Label, Op, Value, walk};
+use itertools::Itertools;
 
-/// `None` if nothing gains.
+use super::{dce, fold};
+use crate::ir::{self, BinaryOp, Block, Builder, Class, Comparison, Inst, Kernel, Label, Op, Value};
+
+/// Returns `None` if there is nothing worth duplicating.
 pub(super) fn run(kernel: &Kernel) -> Option<Kernel> {
-    let (mut minima, mut carried, mut uses) = (HashMap::new(), HashSet::new(), vec![0; kernel.values.len()]);
-    walk(&kernel.body, &mut |inst| {
-        inst.op.operands().iter().for_each(|operand| uses[operand.index()] += 1);
-        match &inst.op {
-            &Op::Binary(BinaryOp::Min, a, b) => _ = minima.insert(inst.results[0], [a, b]),
-            Op::Loop { params, .. } => carried.extend(params.iter().copied()),
-            _ => {}
-        }
-    });
     let (builder, body) = Builder::reopen(kernel.clone());
-    let mut pass = Specializer { builder, minima, carried, uses, renamed: HashMap::new(), has_copied: false };
-    pass.block(body);
-    pass.has_copied.then(|| dce::run(fold::share(&pass.builder.finish())))
+    let mut pass = Specializer { builder, uses: kernel.use_counts(), ..Specializer::default() };
+    for inst in ir::instructions(&kernel.body) {
+        pass.loop_params.extend(inst.op.params());
+        if let Op::Binary(BinaryOp::Min, a, b) = inst.op {
+            pass.minima.insert(inst.results[0], [a, b]);
+        }
+    }
+    pass.builder.kernel.body = pass.block(body);
+    pass.has_copied.then(|| dce::run(fold::cse(&pass.builder.finish())))
 }
 
+#[derive(Default)]
 struct Specializer {
     builder: Builder,
+    /// The operands of each `Min`, by its result.
     minima: HashMap<Value, [Value; 2]>,
-    /// The parameters of loops.
-    carried: HashSet<Value>,
-    /// How often the source reads each value.
+    loop_params: HashSet<Value>,
+    /// How often the original kernel uses each value.
     uses: Vec<usize>,
-    /// The values that code after a copied stretch takes from its `If`.
+    /// For each value that a duplicated run defines, the result of the `If` that replaces it in later code.
     renamed: HashMap<Value, Value>,
     has_copied: bool,
 }
 
 impl Specializer {
-    fn block(&mut self, block: Block) {
-        let mut stretch = Block::new();
+    /// Splits `block` into runs, each of which starts at a tile and ends before an instruction that cannot be copied.
+    fn block(&mut self, block: Block) -> Block {
+        self.builder.open_block();
+        let mut run = Block::new();
         for mut inst in block {
-            let mut is_copyable = true;
-            walk(std::slice::from_ref(&inst), &mut |inner| {
-                is_copyable &= !matches!(inner.op, Op::Loop { .. } | Op::Spin { .. });
-            });
-            if is_copyable && (!stretch.is_empty() || self.gives_a_tile(&inst)) {
-                stretch.push(inst);
+            let is_copyable = !inst.with_nested().any(|inner| inner.op.effects().is_unique);
+            if is_copyable && (!run.is_empty() || self.defines_tile(&inst)) {
+                run.push(inst);
                 continue;
             }
-            self.stretch(std::mem::take(&mut stretch));
-            inst.op.for_each_operand_mut(|operand| *operand = *self.renamed.get(operand).unwrap_or(operand));
-            for inner in inst.op.blocks_mut() {
-                self.builder.open_block();
-                self.block(std::mem::take(inner));
-                *inner = self.builder.close_block();
-            }
+            self.specialize(std::mem::take(&mut run));
+            inst.op.replace_operands(&self.renamed);
+            inst.op.map_blocks(|inner| self.block(inner));
             self.builder.kernel.body.push(inst);
         }
-        self.stretch(stretch);
+        self.specialize(run);
+        self.builder.close_block()
     }
 
-    fn gives_a_tile(&self, inst: &Inst) -> bool {
-        inst.results.iter().any(|&result| self.builder.kernel.type_of(result).shape.is_some())
+    fn defines_tile(&self, inst: &Inst) -> bool {
+        inst.results.iter().any(|&result| self.builder.kernel.is_tile(result))
     }
 
-    fn stretch(&mut self, mut stretch: Block) {
-        let original = stretch.clone();
-        // The counts are needed first, so whatever scalars can be computed before the stretch move there.
+    /// Appends `original`, behind a test for full tiles if that pays.
+    fn specialize(&mut self, original: Block) {
+        // The test needs the counts first, so every scalar that can be computed before the run moves there.
         let mut late = HashSet::new();
-        let early: Block = stretch
-            .extract_if(.., |inst| {
-                let is_scalar_work =
-                    inst.op.is_pure() && !matches!(inst.op, Op::Reduce { .. }) && !self.gives_a_tile(inst);
-                let is_early =
-                    is_scalar_work && inst.op.operands().iter().all(|operand| !late.contains(operand));
-                if !is_early {
-                    walk(std::slice::from_ref(inst), &mut |inner| late.extend(inner.results.iter().copied()));
-                }
-                is_early
-            })
-            .collect();
-        let counts = self.counts(&early, &stretch, &late);
+        let (early, mut run): (Block, Block) = original.iter().cloned().partition(|inst| {
+            let is_scalar = inst.op.effects().class != Class::CrossLane && !self.defines_tile(inst);
+            let is_early =
+                is_scalar && inst.op.is_pure() && !inst.op.operands().iter().any(|it| late.contains(it));
+            if !is_early {
+                late.extend(inst.with_nested().flat_map(|inner| &inner.results));
+            }
+            is_early
+        });
+        let counts = self.counts(&early, &run, &late);
         if counts.is_empty() {
             return self.append(original);
         }
         self.append(early.clone());
-        self.builder.location = stretch[0].location;
+        self.builder.location = run[0].location;
         let (mut condition, mut full) = (self.builder.constant(true), self.renamed.clone());
         for (count, size) in counts {
-            let (size, current) =
-                (self.builder.constant(u64::from(size)), *self.renamed.get(&count).unwrap_or(&count));
-            let is_full = self.builder.compare(Comparison::Eq, current, size);
+            let size = self.builder.constant(u64::from(size));
+            let is_full =
+                self.builder.compare(Comparison::Eq, *self.renamed.get(&count).unwrap_or(&count), size);
             condition = self.builder.binary(BinaryOp::And, condition, is_full);
             full.insert(count, size);
         }
 
-        let (label, outputs) = (self.builder.kernel.new_label(), self.outputs(&stretch));
-        let ends_block = stretch.last().is_some_and(|inst| inst.op.is_terminator());
+        let (label, outputs) = (self.builder.kernel.new_label(), self.outputs(&run));
+        let ends_block = run.last().is_some_and(|inst| inst.op.is_terminator());
         if !ends_block {
-            let leave = Op::Break { label, values: outputs.clone() };
-            stretch.push(Inst { op: leave, results: Vec::new(), location: self.builder.location });
+            run.extend(self.builder.block(|b| b.effect(Op::Break { label, values: outputs.clone() })));
         }
-        // The copy computes the early scalars again, from the constants.
+        // The copy computes the early scalars again, from the constant counts.
         let recomputed = early.into_iter().filter(|inst| !full.contains_key(&inst.results[0]));
-        let source: Block = recomputed.chain(stretch.iter().cloned()).collect();
-        let then = self.copy(&source, &mut full, &mut HashMap::new());
-        self.builder.open_block();
-        self.append(stretch);
-        let otherwise = self.builder.close_block();
-        let results: Vec<_> = outputs.iter().map(|&output| self.like(output)).collect();
+        let then = self.copy(recomputed.chain(run.clone()).collect(), &mut full, &mut HashMap::new());
+        let otherwise = rename(run, &self.renamed);
+        let results = outputs.iter().map(|&output| self.builder.kernel.new_value_like(output)).collect_vec();
         self.renamed.extend(outputs.into_iter().zip(results.iter().copied()));
         self.builder.push(Op::If { label, condition, then, otherwise }, results);
         if ends_block {
@@ -119,31 +109,29 @@ impl Specializer {
         self.has_copied = true;
     }
 
-    /// The counts to assume full, each with its size. There are none unless the stretch has a `Within` that costs.
-    fn counts(&self, early: &[Inst], stretch: &[Inst], late: &HashSet<Value>) -> BTreeMap<Value, u32> {
+    /// The counts of live rows and columns to test, each with its value for a full tile. The map is empty unless
+    /// `run` has a costly use of a `Within`. `late` holds the values that are not available before the run.
+    fn counts(&self, early: &[Inst], run: &[Inst], late: &HashSet<Value>) -> BTreeMap<Value, u32> {
         let kernel = &self.builder.kernel;
-        // A count that a loop carries starts as zero, and would keep the first round from the copy.
-        let is_known = |count| !late.contains(&count) && !self.carried.contains(&count);
+        // A count that is a loop parameter starts as zero, so testing it would keep the first round out of the copy.
+        let is_known = |count| !late.contains(&count) && !self.loop_params.contains(&count);
         let (mut withins, mut loaded, mut is_worth_it) = (BTreeMap::new(), HashSet::new(), false);
-        walk(stretch, &mut |inst| {
+        for inst in ir::instructions(run) {
             let is_free = |within: &Value| match inst.op {
                 Op::Select { condition, otherwise, .. } if condition == *within => {
-                    kernel.type_of(otherwise).shape.is_none() || loaded.contains(&withins[within])
+                    !kernel.is_tile(otherwise) || loaded.contains(&withins[within])
                 }
                 _ => false,
             };
-            is_worth_it |=
-                inst.op.operands().iter().any(|operand| withins.contains_key(operand) && !is_free(operand));
+            is_worth_it |= inst.op.operands().iter().any(|it| withins.contains_key(it) && !is_free(it));
             match inst.op {
-                Op::Load { access, .. } => {
-                    loaded.extend(access.lanes.map(|lanes| [lanes.live.rows, lanes.live.cols]))
-                }
+                Op::Load { access, .. } => loaded.extend(access.lanes.map(|it| [it.live.rows, it.live.cols])),
                 Op::Within { rows, cols } if is_known(rows) && is_known(cols) => {
                     withins.insert(inst.results[0], [rows, cols]);
                 }
                 _ => {}
             }
-        });
+        }
         let mut counts = BTreeMap::new();
         for (&within, &[rows, cols]) in withins.iter().filter(|_| is_worth_it) {
             if let Some(shape) = kernel.type_of(within).shape {
@@ -154,58 +142,43 @@ impl Specializer {
         counts
     }
 
-    /// The lesser of two counts is full if both are. Those two are what loads and stores test anyway.
+    /// Adds `count` to `counts`. For the minimum of two counts it adds those two, which loads and stores test anyway.
     fn assume_full(&self, count: Value, size: u32, early: &[Inst], counts: &mut BTreeMap<Value, u32>) {
         let constant_of = |value| self.builder.kernel.constant_of(value);
         let is_recomputed = early.iter().any(|inst| inst.results == [count]);
-        let is_count = |value: &Value| {
-            self.minima
-                .get(value)
-                .is_some_and(|&[_, limit]| constant_of(limit) == Some(u64::from(size).into()))
-        };
+        let limit = |value: &Value| constant_of(self.minima.get(value)?[1]);
         match self.minima.get(&count) {
             _ if constant_of(count).is_some() => {}
-            Some(both) if both.iter().all(is_count) && is_recomputed => {
+            Some(both)
+                if is_recomputed && both.iter().all(|it| limit(it) == Some(u64::from(size).into())) =>
+            {
                 counts.extend(both.map(|count| (count, size)))
             }
             _ => _ = counts.insert(count, size),
         }
     }
 
-    /// The results in `stretch` that code after it reads.
-    fn outputs(&self, stretch: &[Inst]) -> Vec<Value> {
-        let mut inner_uses = HashMap::<_, usize>::new();
-        walk(stretch, &mut |inst| {
-            inst.op.operands().into_iter().for_each(|used| *inner_uses.entry(used).or_default() += 1)
-        });
-        let results = stretch.iter().flat_map(|inst| inst.results.iter().copied());
-        results
-            .filter(|result| self.uses[result.index()] > inner_uses.get(result).copied().unwrap_or(0))
-            .collect()
+    /// The values that `run` defines and that later code uses.
+    fn outputs(&self, run: &[Inst]) -> Vec<Value> {
+        let inner_uses = ir::instructions(run).flat_map(|inst| inst.op.operands()).counts();
+        let results = run.iter().flat_map(|inst| inst.results.iter().copied());
+        results.filter(|result| self.uses[result.index()] > *inner_uses.get(result).unwrap_or(&0)).collect()
     }
 
-    /// Appends instructions of the source as they are.
-    fn append(&mut self, mut block: Block) {
-        fn rename(block: &mut Block, renamed: &HashMap<Value, Value>) {
-            for Inst { op, .. } in block {
-                op.for_each_operand_mut(|operand| *operand = *renamed.get(operand).unwrap_or(operand));
-                op.blocks_mut().into_iter().for_each(|inner| rename(inner, renamed));
-            }
-        }
-        rename(&mut block, &self.renamed);
-        self.builder.kernel.body.extend(block);
+    /// Appends instructions of the original kernel without specializing them.
+    fn append(&mut self, block: Block) {
+        self.builder.kernel.body.extend(rename(block, &self.renamed));
     }
 
-    /// `block` with new results and labels, reading `values` in place of its operands.
+    /// Gives `block` new results and labels. `values` and `labels` map the old ones to the new.
     fn copy(
         &mut self,
-        block: &[Inst],
+        mut block: Block,
         values: &mut HashMap<Value, Value>,
         labels: &mut HashMap<Label, Label>,
     ) -> Block {
-        let mut copy = block.to_vec();
-        for Inst { op, results, .. } in &mut copy {
-            op.for_each_operand_mut(|operand| *operand = *values.get(operand).unwrap_or(operand));
+        for Inst { op, results, .. } in &mut block {
+            op.replace_operands(values);
             match op {
                 Op::Scope { label, .. } | Op::If { label, .. } => {
                     *label = *labels.entry(*label).or_insert(self.builder.kernel.new_label());
@@ -213,18 +186,19 @@ impl Specializer {
                 Op::Break { label, .. } => *label = *labels.get(label).unwrap_or(label),
                 _ => {}
             }
-            op.blocks_mut().into_iter().for_each(|inner| *inner = self.copy(inner, values, labels));
+            op.map_blocks(|inner| self.copy(inner, values, labels));
             for result in results {
-                *result = *values.entry(*result).or_insert(self.like(*result));
+                *result = *values.entry(*result).or_insert(self.builder.kernel.new_value_like(*result));
             }
         }
-        copy
+        block
     }
+}
 
-    /// A new value of the same type and name.
-    fn like(&mut self, value: Value) -> Value {
-        let values = &mut self.builder.kernel.values;
-        values.push(values[value.index()].clone());
-        Value(values.len() as u32 - 1)
+fn rename(mut block: Block, renamed: &HashMap<Value, Value>) -> Block {
+    for Inst { op, .. } in &mut block {
+        op.replace_operands(renamed);
+        op.map_blocks(|inner| rename(inner, renamed));
     }
+    block
 }

@@ -17,8 +17,10 @@
 
 mod types;
 
+use std::collections::HashSet;
+
 use super::print::{Names, escaped};
-use super::{Inst, Kernel, Label, Op, Scalar, Shape, UnaryOp, Value};
+use super::{Constant, Inst, Kernel, Label, Op, Scalar, Shape, UnaryOp, Value};
 use crate::abi::MAX_TILE_LANES;
 
 /// The first broken invariant of a kernel.
@@ -35,7 +37,7 @@ impl VerifyError {
         Self { kernel: escaped(&kernel.name), place: String::new(), problem }
     }
 
-    /// Blames the pass that was given valid IR and made this of it.
+    /// Adds that `pass` broke a kernel that was valid before it ran.
     pub(crate) fn after(mut self, pass: impl std::fmt::Display) -> Self {
         self.problem += &format!(" (after the pass `{pass}`: this is a bug in Iris, please report it)");
         self
@@ -52,7 +54,7 @@ pub fn verify_lowerable(kernel: &Kernel) -> Result<(), VerifyError> {
     Verifier::run(kernel, true)
 }
 
-/// What is wrong, in words.
+/// The error is the description of the problem.
 type Checked<T = ()> = Result<T, String>;
 
 macro_rules! ensure {
@@ -66,7 +68,7 @@ macro_rules! ensure {
 use ensure;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Reach {
+enum Visibility {
     Undefined,
     InScope,
     OutOfScope,
@@ -74,11 +76,15 @@ enum Reach {
 
 struct Verifier<'a> {
     kernel: &'a Kernel,
+    /// Whether to check the invariants of [`verify_lowerable`] too.
     lowerable: bool,
-    values: Vec<Reach>,
+    /// Indexed by [`Value`].
+    values: Vec<Visibility>,
+    /// The values that are in scope, in the order of their definitions.
     in_scope: Vec<Value>,
-    labels: std::collections::HashSet<Label>,
+    labels: HashSet<Label>,
     enclosing: Vec<&'a Inst>,
+    /// The instruction that an error quotes.
     current: Option<&'a Inst>,
 }
 
@@ -87,9 +93,9 @@ impl<'a> Verifier<'a> {
         let mut verifier = Verifier {
             kernel,
             lowerable,
-            values: vec![Reach::Undefined; kernel.values.len()],
+            values: vec![Visibility::Undefined; kernel.values.len()],
             in_scope: Vec::new(),
-            labels: Default::default(),
+            labels: HashSet::new(),
             enclosing: Vec::new(),
             current: None,
         };
@@ -111,17 +117,10 @@ impl<'a> Verifier<'a> {
         for site in &kernel.faults {
             ensure!(site.location.index() < kernel.locations.len(), "a fault's location is not in the table");
         }
-        for info in &kernel.values {
-            if let Some(constant) = info.constant {
-                let most = if constant.scalar == Scalar::Bool { 1 } else { u128::MAX };
-                let fits =
-                    constant.bits <= most && constant == super::Constant::new(constant.scalar, constant.bits);
-                ensure!(
-                    fits && info.ty == constant.scalar.into(),
-                    "the constant {constant} is no {}",
-                    info.ty
-                );
-            }
+        for (constant, ty) in kernel.values.iter().filter_map(|info| Some((info.constant?, info.ty))) {
+            let Constant { scalar, bits } = constant;
+            let fits = constant == Constant::new(scalar, bits) && (scalar != Scalar::Bool || bits <= 1);
+            ensure!(fits && ty == scalar.into(), "the constant {constant} is no {ty}");
         }
         for &param in &kernel.params {
             self.define(param)?;
@@ -151,12 +150,12 @@ impl<'a> Verifier<'a> {
         ensure!(inst.location.index() < self.kernel.locations.len(), "its location is not in the table");
         for operand in inst.op.operands() {
             let known = self.kernel.values.get(operand.index()).is_some_and(|info| info.constant.is_some());
-            let reach = self.values.get(operand.index());
-            ensure!(known || reach == Some(&Reach::InScope), "{} is not in scope", self.name(operand));
+            let is_visible = self.values.get(operand.index()) == Some(&Visibility::InScope);
+            ensure!(known || is_visible, "{} is not in scope", self.name(operand));
         }
-        let params = if let Op::Loop { params, .. } = &inst.op { params.as_slice() } else { &[] };
+        let params = inst.op.params();
         inst.results.iter().chain(params).try_for_each(|value| self.definable(*value))?;
-        self.types(inst)?;
+        self.check_types(inst)?;
         let is_expandable = matches!(
             inst.op,
             Op::Unary(UnaryOp::Exp | UnaryOp::Log | UnaryOp::Tanh, _) | Op::Reduce { along: Some(_), .. }
@@ -187,11 +186,11 @@ impl<'a> Verifier<'a> {
             ensure!(belongs, "it is in a fused group but is not a lane-wise operation on {shape}");
         }
         self.current = Some(group);
-        let mut inner: std::collections::HashSet<_> = self.in_scope[outer..].iter().copied().collect();
+        let mut inner: HashSet<_> = self.in_scope[outer..].iter().copied().collect();
         self.leave(outer);
         for result in &group.results {
             ensure!(inner.remove(result), "{} is not one more value of its body", self.name(*result));
-            self.values[result.index()] = Reach::InScope;
+            self.values[result.index()] = Visibility::InScope;
             self.in_scope.push(*result);
         }
         Ok(())
@@ -200,7 +199,7 @@ impl<'a> Verifier<'a> {
     fn definable(&self, value: Value) -> Checked {
         let info =
             self.kernel.values.get(value.index()).ok_or("it defines a value that is not in the table")?;
-        let is_new = info.constant.is_none() && self.values[value.index()] == Reach::Undefined;
+        let is_new = info.constant.is_none() && self.values[value.index()] == Visibility::Undefined;
         ensure!(is_new, "{} is defined twice", self.name(value));
         if let Some(shape) = info.ty.shape {
             check_shape(shape)?;
@@ -211,14 +210,14 @@ impl<'a> Verifier<'a> {
 
     fn define(&mut self, value: Value) -> Checked {
         self.definable(value)?;
-        self.values[value.index()] = Reach::InScope;
+        self.values[value.index()] = Visibility::InScope;
         self.in_scope.push(value);
         Ok(())
     }
 
     fn leave(&mut self, outer: usize) {
         for value in self.in_scope.drain(outer..) {
-            self.values[value.index()] = Reach::OutOfScope;
+            self.values[value.index()] = Visibility::OutOfScope;
         }
     }
 
@@ -227,7 +226,7 @@ impl<'a> Verifier<'a> {
         Ok(target.ok_or("its label names no enclosing construct")?)
     }
 
-    /// Slow: for errors only.
+    /// The printed name of `value`. It names the whole kernel first, so call it only for an error.
     fn name(&self, value: Value) -> String {
         Names::new(self.kernel).value(value)
     }

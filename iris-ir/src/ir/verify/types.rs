@@ -6,29 +6,87 @@ use crate::ir::{Access, Addressing, AtomicOp, Axis, BinaryOp, Fault, FaultId, In
 use crate::ir::{Dot, Factor, Query, Scalar, Shape, Source, SpinStep, Type, UnaryOp, Value};
 
 impl Verifier<'_> {
-    /// Every value that `inst` names is known to be in the table.
-    pub(super) fn types(&self, inst: &Inst) -> Checked {
-        let expected = match &inst.op {
-            Op::Scope { .. } => return Ok(()),
-            Op::If { condition, .. } => return self.expect(*condition, Bool, None),
-            Op::Loop { params, inits, .. } => return self.passes(inits, params),
-            Op::Fused { shape, independent, .. } => {
-                return check_shape(*shape).and(self.expect(*independent, Bool, None));
-            }
-            Op::Dot(dot) => Some(self.dot(dot)?),
-            op if op.is_arithmetic() => Some(self.arithmetic(op, self.only_result(inst)?)?),
-            op if op.is_pure() => Some(self.pure(op, self.only_result(inst)?)?),
-            op => self.effect(op)?,
-        };
-        match expected {
-            Some(ty) => {
-                ensure!(self.only_result(inst)? == ty, "its result must be a {ty}");
-            }
-            None => {
-                ensure!(inst.results.is_empty(), "it must have no result");
-            }
+    /// Checks the types of the operands and the results. The caller has checked that they are all in the value table.
+    pub(super) fn check_types(&self, inst: &Inst) -> Checked {
+        if let Some(ty) = self.result_type(inst)? {
+            ensure!(self.only_result(inst)? == ty, "its result must be a {ty}");
+        } else {
+            // The results of an operation with blocks are checked where those blocks pass them.
+            ensure!(inst.results.is_empty() || !inst.op.blocks().is_empty(), "it must have no result");
         }
         Ok(())
+    }
+
+    /// Checks the operands, and returns the type of the one result that the operation must have.
+    fn result_type(&self, inst: &Inst) -> Checked<Option<Type>> {
+        let gives = |scalar: Scalar| move |()| Some(scalar.into());
+        let nothing = |()| None;
+        match inst.op {
+            Op::Query(Query::ProgramId(axis) | Query::ProgramCount(axis)) if axis > 2 => {
+                Err(format!("a grid has the axes 0, 1 and 2, and no axis {axis}"))
+            }
+            Op::Query(_) | Op::Clock => Ok(Some(U64.into())),
+            Op::Ring | Op::RingCounters => Ok(Some(Ptr.into())),
+            Op::Reach(rank) => self.scalars(&[(rank, U64)]).map(gives(U64)),
+            Op::LacksAtomics(rank) => self.scalars(&[(rank, U64)]).map(gives(Bool)),
+            Op::Translate { address, rank: index } | Op::Offset { address, index, .. } => {
+                self.scalars(&[(address, Ptr), (index, U64)]).map(gives(Ptr))
+            }
+            Op::Disjoint([(a, a_bytes), (b, b_bytes)]) => {
+                self.scalars(&[(a, Ptr), (a_bytes, U64), (b, Ptr), (b_bytes, U64)]).map(gives(Bool))
+            }
+            Op::Permute { tile, from, .. } => {
+                let result = self.only_result(inst)?;
+                check_shape(from)?;
+                ensure!(result.shape.is_some(), "its result must be a tile");
+                self.expect(tile, result.scalar, Some(from)).map(|()| Some(result))
+            }
+            Op::Reduce { along, tile, shape, live, .. } => {
+                let scalar = self.only_result(inst)?.scalar;
+                ensure!(scalar.is_number() && !scalar.is_half(), "{scalar} cannot be reduced");
+                self.live(shape, live)?;
+                self.expect(tile, scalar, Some(shape))?;
+                let kept = along.map(|axis| if axis == Axis::Cols { shape.rows } else { shape.cols });
+                Ok(Some(Type { scalar, shape: kept.map(Shape::line) }))
+            }
+            Op::Dot(dot) => self.dot(dot).map(Some),
+            Op::Load { access, .. } => self.access(access).map(Some),
+            Op::Store { access, value, .. } => {
+                self.expect(value, access.element, self.access(access)?.shape).map(nothing)
+            }
+            Op::Atomic { access, op, ordering, .. } => self.atomic(access, op, ordering),
+            Op::Fence { ordering: Ordering::Relaxed, .. } => Err("a fence must acquire or release".into()),
+            Op::Wait { address, value, timeout, .. } => {
+                let scalar = self.kernel.type_of(value).scalar;
+                ensure!(is_word(scalar), "a wait takes a 32- or 64-bit integer, not {scalar}");
+                self.scalars(&[(address, Ptr), (value, scalar)]).and(self.site(timeout)).map(gives(scalar))
+            }
+            Op::Spin { step: SpinStep::Read(value), .. } => self.scalars(&[(value, U64)]).map(nothing),
+            Op::Spin { step: SpinStep::Repeat(timeout), .. } => self.site(timeout).map(nothing),
+            Op::Check { failed, fault } => self.fault(failed, fault, None).map(nothing),
+            Op::Report { failed, lanes, fault } => {
+                lanes.map_or(Ok(()), |(shape, live)| self.live(shape, live))?;
+                self.fault(failed, fault, lanes.map(|(shape, _)| shape)).map(nothing)
+            }
+            Op::If { condition, .. } => self.scalars(&[(condition, Bool)]).map(nothing),
+            Op::Loop { ref params, ref inits, .. } => self.copies(inits, params).map(nothing),
+            Op::Break { label, ref values } => self.copies(values, &self.target(label)?.results).map(nothing),
+            Op::Continue { label, ref values } => match &self.target(label)?.op {
+                Op::Loop { params, .. } => self.copies(values, params).map(nothing),
+                _ => Err("its label does not name a loop".into()),
+            },
+            Op::Fused { shape, independent, .. } => {
+                check_shape(shape).and(self.scalars(&[(independent, Bool)])).map(nothing)
+            }
+            Op::Fence { .. }
+            | Op::Spin { .. }
+            | Op::LeaveIfFaulted
+            | Op::Scope { .. }
+            | Op::Return
+            | Op::Barrier => Ok(None),
+            // The arithmetic operations. One that `arithmetic` does not know is refused.
+            ref op => self.arithmetic(op, self.only_result(inst)?).map(Some),
+        }
     }
 
     fn arithmetic(&self, op: &Op, result: Type) -> Checked<Type> {
@@ -49,13 +107,11 @@ impl Verifier<'_> {
                 scalar.is_number() && source(a).is_number() && scalar.bytes() == source(a).bytes()
             }
             Op::Select { condition, then, otherwise } => {
-                all(&[condition], Bool)?;
-                all(&[then, otherwise], scalar).map(|()| true)?
+                all(&[condition], Bool).and(all(&[then, otherwise], scalar)).map(|()| true)?
             }
             Op::Iota(_) => scalar.is_integer() && shape.is_some(),
             Op::Within { rows, cols } => {
-                self.expect(rows, U64, None)?;
-                self.expect(cols, U64, None).map(|()| scalar == Bool && shape.is_some())?
+                self.scalars(&[(rows, U64), (cols, U64)]).map(|()| scalar == Bool && shape.is_some())?
             }
             _ => false,
         };
@@ -63,53 +119,14 @@ impl Verifier<'_> {
         Ok(result)
     }
 
-    fn pure(&self, op: &Op, result: Type) -> Checked<Type> {
-        match *op {
-            Op::Query(Query::ProgramId(axis) | Query::ProgramCount(axis)) if axis > 2 => {
-                Err(format!("a grid has the axes 0, 1 and 2, and no axis {axis}"))
-            }
-            Op::Translate { address, rank: index } | Op::Offset { address, index, .. } => {
-                self.expect(address, Ptr, None)?;
-                self.expect(index, U64, None).map(|()| Ptr.into())
-            }
-            Op::Disjoint(ranges) => {
-                for (address, bytes) in ranges {
-                    self.expect(address, Ptr, None)?;
-                    self.expect(bytes, U64, None)?;
-                }
-                Ok(Bool.into())
-            }
-            Op::Permute { tile, from, .. } => {
-                check_shape(from)?;
-                ensure!(result.shape.is_some(), "its result must be a tile");
-                self.expect(tile, result.scalar, Some(from)).map(|()| result)
-            }
-            Op::Reduce { along, tile, shape, live, .. } => {
-                let scalar = result.scalar;
-                ensure!(scalar.is_number() && !scalar.is_half(), "{scalar} cannot be reduced");
-                self.live(shape, live)?;
-                self.expect(tile, scalar, Some(shape))?;
-                let kept = along.map(|axis| if axis == Axis::Cols { shape.rows } else { shape.cols });
-                Ok(Type { scalar, shape: kept.map(Shape::line) })
-            }
-            Op::Ring | Op::RingCounters => Ok(Ptr.into()),
-            Op::LacksAtomics(rank) => self.expect(rank, U64, None).map(|()| Bool.into()),
-            Op::Reach(rank) => self.expect(rank, U64, None).map(|()| U64.into()),
-            _ => Ok(U64.into()),
-        }
-    }
-
-    fn dot(&self, dot: &Dot) -> Checked<Type> {
-        let Dot { element, a, b, acc } = *dot;
+    fn dot(&self, dot: Dot) -> Checked<Type> {
+        let Dot { element, a, b, acc } = dot;
         ensure!(element == Scalar::F32 || element.is_half(), "tiles of {element} have no matrix product");
         for Factor { source, shape, rows, cols } in [a, b] {
             self.extent(shape, rows, cols)?;
             match source {
                 Source::Tile(tile) => self.expect(tile, element, Some(shape.laid_out()))?,
-                Source::Memory { base, stride, .. } => {
-                    self.expect(base, Ptr, None)?;
-                    self.expect(stride, U64, None)?;
-                }
+                Source::Memory { base, stride, .. } => self.scalars(&[(base, Ptr), (stride, U64)])?,
             }
         }
         ensure!(a.shape.cols == b.shape.rows, "a {} cannot be multiplied by a {}", a.shape, b.shape);
@@ -117,56 +134,19 @@ impl Verifier<'_> {
         self.expect(acc, Scalar::F32, shape).map(|()| Type { scalar: Scalar::F32, shape })
     }
 
-    fn effect(&self, op: &Op) -> Checked<Option<Type>> {
-        match op {
-            Op::Load { access, .. } => return self.access(access).map(Some),
-            Op::Store { access, value, .. } => {
-                self.expect(*value, access.element, self.access(access)?.shape)?
-            }
-            Op::Atomic { access, op, ordering, .. } => return self.atomic(access, *op, *ordering),
-            Op::Clock => return Ok(Some(U64.into())),
-            Op::Fence { ordering, .. } => {
-                ensure!(*ordering != Ordering::Relaxed, "a fence must acquire or release");
-            }
-            Op::Wait { address, value, timeout, .. } => {
-                let scalar = self.kernel.type_of(*value).scalar;
-                ensure!(is_word(scalar), "a wait takes a 32- or 64-bit integer, not {scalar}");
-                self.expect(*address, Ptr, None)?;
-                self.expect(*value, scalar, None)?;
-                return self.site(*timeout).map(|()| Some(scalar.into()));
-            }
-            Op::Spin { step: SpinStep::Read(value), .. } => self.expect(*value, U64, None)?,
-            Op::Spin { step: SpinStep::Repeat(timeout), .. } => self.site(*timeout)?,
-            Op::Check { failed, fault } => self.fault(*failed, fault, None)?,
-            Op::Report { failed, lanes, fault } => {
-                lanes.map_or(Ok(()), |(shape, live)| self.live(shape, live))?;
-                self.fault(*failed, fault, lanes.map(|(shape, _)| shape))?;
-            }
-            Op::Break { label, values } => self.passes(values, &self.target(*label)?.results)?,
-            Op::Continue { label, values } => match &self.target(*label)?.op {
-                Op::Loop { params, .. } => self.passes(values, params)?,
-                _ => return Err("its label does not name a loop".into()),
-            },
-            _ => {}
-        }
-        Ok(None)
-    }
-
-    fn atomic(&self, access: &Access, mut op: AtomicOp, ordering: Ordering) -> Checked<Option<Type>> {
+    fn atomic(&self, access: Access, op: AtomicOp, ordering: Ordering) -> Checked<Option<Type>> {
         let ty = self.access(access)?;
         let is_defined = is_word(ty.scalar) || ty.scalar.is_float() && matches!(op, AtomicOp::Add(_));
         ensure!(is_defined, "this atomic operation is not defined on {}", ty.scalar);
         let is_store = matches!(op, AtomicOp::Store(_));
         ensure!(!(op == AtomicOp::Load && ordering.releases()), "an atomic load cannot release");
         ensure!(!(is_store && ordering.acquires()), "an atomic store cannot acquire");
-        let mut operands = Vec::new();
-        op.for_each_operand_mut(&mut |operand| operands.push(*operand));
-        operands.into_iter().try_for_each(|operand| self.expect(operand, ty.scalar, ty.shape))?;
+        op.operands().into_iter().try_for_each(|operand| self.expect(operand, ty.scalar, ty.shape))?;
         Ok((!is_store).then_some(ty))
     }
 
-    /// Gives the type of what is read or written.
-    fn access(&self, access: &Access) -> Checked<Type> {
+    /// Returns the type of the value that is read or written.
+    fn access(&self, access: Access) -> Checked<Type> {
         ensure!(access.element != Ptr, "addresses cannot be loaded or stored");
         self.expect(access.base, Ptr, None)?;
         if let Some(lanes) = access.lanes {
@@ -176,7 +156,7 @@ impl Verifier<'_> {
                 Addressing::Indexed { indices } => self.expect(indices, U64, Some(lanes.shape))?,
             }
         }
-        Ok(Type { scalar: access.element, shape: access.lanes.map(|lanes| lanes.shape) })
+        Ok(Type { scalar: access.element, shape: access.shape() })
     }
 
     fn live(&self, shape: Shape, live: Live) -> Checked {
@@ -186,15 +166,15 @@ impl Verifier<'_> {
 
     fn extent(&self, shape: Shape, rows: Value, cols: Value) -> Checked {
         check_shape(shape)?;
-        for (count, most) in [(rows, shape.rows), (cols, shape.cols)] {
+        for (count, size) in [(rows, shape.rows), (cols, shape.cols)] {
             self.expect(count, U64, None)?;
-            let fits = self.kernel.constant_of(count).is_none_or(|count| count.bits <= most.into());
+            let fits = self.kernel.constant_of(count).is_none_or(|count| count.bits <= size.into());
             ensure!(fits, "more lanes are live than {shape} has");
         }
         Ok(())
     }
 
-    fn fault(&self, failed: Value, fault: &Fault, shape: Option<Shape>) -> Checked {
+    fn fault(&self, failed: Value, fault: Fault, shape: Option<Shape>) -> Checked {
         self.site(fault.site)?;
         self.expect(failed, Bool, shape)?;
         fault.details.iter().try_for_each(|detail| self.expect(*detail, U64, shape))
@@ -205,7 +185,7 @@ impl Verifier<'_> {
         Ok(())
     }
 
-    fn passes(&self, values: &[Value], to: &[Value]) -> Checked {
+    fn copies(&self, values: &[Value], to: &[Value]) -> Checked {
         ensure!(values.len() == to.len(), "its target takes {} values, not {}", to.len(), values.len());
         values.iter().zip(to).try_for_each(|(value, to)| {
             let Type { scalar, shape } = self.kernel.type_of(*to);
@@ -218,6 +198,11 @@ impl Verifier<'_> {
         Ok(self.kernel.type_of(inst.results[0]))
     }
 
+    fn scalars(&self, operands: &[(Value, Scalar)]) -> Checked {
+        operands.iter().try_for_each(|&(value, scalar)| self.expect(value, scalar, None))
+    }
+
+    /// Checks that `value` has this type, or is a scalar that can stand for it.
     fn expect(&self, value: Value, scalar: Scalar, shape: Option<Shape>) -> Checked {
         let found = self.kernel.type_of(value);
         let fits = found.scalar == scalar && (found.shape.is_none() || found.shape == shape);

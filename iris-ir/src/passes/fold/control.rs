@@ -1,78 +1,78 @@
 //! Folds scopes, branches and loops.
 //!
-//! The front end passes every mutable variable through every construct. A result that is the same outer value on
-//! each way out becomes that value. A loop's parameters are taken to keep their first values until a `Continue`
-//! shows otherwise, and then the body is folded again.
+//! The front end passes every mutable variable through every construct, so most results and parameters are redundant.
+//! A result that is the same outer value at every `Break` becomes that value. Loop parameters are optimistically
+//! assumed to keep their initial values. If a `Continue` disproves that, the body is folded again.
 
 use super::Folder;
 use crate::ir::{BinaryOp, Block, Inst, Label, Op, Type, Value};
 
-/// How often one loop is folded again before all its parameters are taken to vary. It keeps the pass linear.
+/// How often one loop is folded again before all its parameters are assumed to vary. The limit keeps the pass linear.
 const MAX_RETRIES: u32 = 12;
-/// The most operations that an arm may have, for both arms to be run in place of a branch.
+/// The most operations in an arm of an `If` that is converted to a `Select`.
 const MAX_SPECULATED: usize = 4;
 
-/// The branches to one label in the copy.
-#[derive(Default)]
+/// The branches to one label in the copy: the values that each `Break` passes, and the number of `Continue`s.
+#[derive(Clone, Default)]
 pub(super) struct Branches {
     breaks: Vec<Vec<Value>>,
     continues: usize,
 }
 
-/// What is known of a loop's parameters. It lasts when an outer loop is folded again.
+/// What is known about a loop's parameters. It is kept when an enclosing loop is folded again.
 pub(super) struct LoopParams {
     inits: Vec<Value>,
-    /// Those that the current attempt keeps.
+    /// Which parameters the current attempt keeps as parameters.
     kept: Vec<bool>,
-    /// Those seen to change.
+    /// Which parameters a `Continue` has been seen to change.
     varying: Vec<bool>,
     retries: u32,
 }
 
 impl Folder<'_> {
-    pub(super) fn scope(&mut self, inst: &Inst, label: Label, body: &[Inst]) {
-        let (first_inner, mark) = (self.next_value(), self.values.mark());
+    pub(super) fn fold_scope(&mut self, inst: &Inst, label: Label, body: &[Inst]) {
+        let (first_inner, mark) = (self.next_value(), self.out.mark());
         let body = self.nested(body);
         let breaks = self.branches.remove(&label).unwrap_or_default().breaks;
         if is_straight(&body, label, &breaks) {
             return self.splice(inst, label, body);
         }
-        self.values.forget(mark);
+        self.out.forget(mark);
         self.construct(inst, Op::Scope { label, body }, &breaks, first_inner);
     }
 
-    pub(super) fn branch(&mut self, inst: &Inst, label: Label, condition: Value, arms: [&Block; 2]) {
+    pub(super) fn fold_if(&mut self, inst: &Inst, label: Label, condition: Value, arms: [&Block; 2]) {
         let condition = self.copy_of(condition);
-        let condition = self.values.settled(condition);
-        if let Some(known) = self.values.constant_of(condition) {
-            return self.scope(inst, label, arms[usize::from(known.bits == 0)]);
+        let condition = self.out.resolve(condition);
+        if let Some(known) = self.out.constant_of(condition) {
+            return self.fold_scope(inst, label, arms[usize::from(known.bits == 0)]);
         }
-        let (first_inner, mark) = (self.next_value(), self.values.mark());
+        let (first_inner, mark) = (self.next_value(), self.out.mark());
         let mut arms = [(arms[0], true), (arms[1], false)].map(|(arm, holds)| {
-            self.values.assume(condition, holds);
+            self.out.assume(condition, holds);
             let arm = self.nested(arm);
-            self.values.forget(mark);
+            self.out.forget(mark);
             arm
         });
         let breaks = self.branches.remove(&label).unwrap_or_default().breaks;
-        self.values.builder.location = inst.location;
+        self.out.builder.location = inst.location;
 
         if let (Some(open), 1) = (arms.iter().position(|arm| ends_at(arm, label)), breaks.len()) {
-            // Only one arm comes back, so it can follow the branch, where later code can share its values.
+            // Only one arm falls through, so its code can move after the `If`, where later code can reuse its values.
             let leave = Inst { op: Op::Break { label, values: Vec::new() }, results: Vec::new(), ..*inst };
             let rest = std::mem::replace(&mut arms[open], vec![leave]);
             let [then, otherwise] = arms;
-            self.values.builder.effect(Op::If { label, condition, then, otherwise });
-            self.values.assume(condition, open == 0);
+            self.out.builder.effect(Op::If { label, condition, then, otherwise });
+            self.out.assume(condition, open == 0);
             self.splice(inst, label, rest);
         } else if arms.iter().all(|arm| self.is_cheap(arm, label)) && self.are_selectable(&breaks) {
             for mut arm in arms {
                 arm.pop();
-                self.values.builder.kernel.body.extend(arm);
+                self.out.builder.kernel.body.extend(arm);
             }
             for (index, &result) in inst.results.iter().enumerate() {
                 let select = Op::Select { condition, then: breaks[0][index], otherwise: breaks[1][index] };
-                let copy = self.values.pure(select, self.source.type_of(result));
+                let copy = self.out.pure(select, self.source.type_of(result));
                 self.replace(result, copy);
             }
         } else {
@@ -81,7 +81,7 @@ impl Folder<'_> {
         }
     }
 
-    pub(super) fn repeat(
+    pub(super) fn fold_loop(
         &mut self,
         inst: &Inst,
         label: Label,
@@ -90,7 +90,7 @@ impl Folder<'_> {
         body: &[Inst],
     ) {
         let inits: Vec<_> = inits.iter().map(|&init| self.copy_of(init)).collect();
-        let (first_inner, mark) = (self.next_value(), self.values.mark());
+        let (first_inner, mark) = (self.next_value(), self.out.mark());
         let (mut varying, mut retries) = match self.loops.remove(&label) {
             Some(known) => (known.varying, known.retries),
             None => (vec![false; params.len()], 0),
@@ -107,7 +107,7 @@ impl Folder<'_> {
             }
             self.loops
                 .insert(label, LoopParams { inits: inits.clone(), kept: varying.clone(), varying, retries });
-            let counts = self.branch_counts();
+            let outer_branches = self.branches.clone();
             let body = self.nested(body);
             let branches = self.branches.remove(&label).unwrap_or_default();
             let attempt = &self.loops[&label];
@@ -116,26 +116,26 @@ impl Folder<'_> {
             }
             retries += 1;
             varying = attempt.varying.iter().map(|&varies| varies || retries >= MAX_RETRIES).collect();
-            self.values.forget(mark);
-            self.rewind_branches(&counts);
+            self.out.forget(mark);
+            self.branches = outer_branches;
         };
 
         let runs_once = branches.continues == 0 && params.is_empty();
         if runs_once && is_straight(&body, label, &branches.breaks) {
             return self.splice(inst, label, body);
         }
-        self.values.forget(mark);
+        self.out.forget(mark);
         let op = if runs_once { Op::Scope { label, body } } else { Op::Loop { label, params, inits, body } };
         self.construct(inst, op, &branches.breaks, first_inner);
     }
 
-    pub(super) fn leave(&mut self, label: Label, values: &[Value]) {
+    pub(super) fn fold_break(&mut self, label: Label, values: &[Value]) {
         let values: Vec<_> = values.iter().map(|&value| self.copy_of(value)).collect();
         self.branches.entry(label).or_default().breaks.push(values.clone());
-        self.values.builder.effect(Op::Break { label, values });
+        self.out.builder.effect(Op::Break { label, values });
     }
 
-    pub(super) fn next_round(&mut self, label: Label, values: &[Value]) {
+    pub(super) fn fold_continue(&mut self, label: Label, values: &[Value]) {
         let mut values: Vec<_> = values.iter().map(|&value| self.copy_of(value)).collect();
         if let Some(LoopParams { inits, kept, varying, .. }) = self.loops.get_mut(&label) {
             for ((varies, init), value) in varying.iter_mut().zip(inits).zip(&values) {
@@ -145,89 +145,73 @@ impl Folder<'_> {
             values.retain(|_| kept.next() == Some(&true));
         }
         self.branches.entry(label).or_default().continues += 1;
-        self.values.builder.effect(Op::Continue { label, values });
+        self.out.builder.effect(Op::Continue { label, values });
     }
 
-    /// Appends a construct. Values from `first_inner` on are defined inside it.
+    /// Appends a construct and defines its results. The values from `first_inner` on are defined inside it.
     fn construct(&mut self, inst: &Inst, op: Op, breaks: &[Vec<Value>], first_inner: Value) {
         let mut results = Vec::new();
         for (index, &result) in inst.results.iter().enumerate() {
             let passed = || breaks.iter().map(|values| values[index]);
-            let shape = passed().find_map(|value| self.values.type_of(value).shape);
+            let shape = passed().find_map(|value| self.out.type_of(value).shape);
             results.push(self.fresh_as(result, Type { shape, ..self.source.type_of(result) }));
-            let is_outer = |value: &Value| *value < first_inner || self.values.constant_of(*value).is_some();
+            let is_outer = |value: &Value| *value < first_inner || self.out.constant_of(*value).is_some();
             if let Some(only) =
                 passed().next().filter(is_outer).filter(|&first| passed().all(|value| value == first))
             {
                 self.replace(result, only);
             }
         }
-        self.values.builder.location = inst.location;
-        self.values.builder.push(op, results);
+        self.out.builder.location = inst.location;
+        self.out.builder.push(op, results);
         if breaks.is_empty() {
-            self.values.builder.effect(Op::Return);
+            self.out.builder.effect(Op::Return);
         }
     }
 
-    /// Appends `body` in place of its construct. Only its end can break to `label`.
+    /// Appends `body` in place of its construct. Only its last instruction may break to `label`.
     fn splice(&mut self, inst: &Inst, label: Label, mut body: Block) {
         if ends_at(&body, label)
             && let Some(Inst { op: Op::Break { values, .. }, .. }) = body.pop()
         {
             inst.results.iter().zip(values).for_each(|(&result, value)| self.replace(result, value));
         }
-        self.values.builder.kernel.body.extend(body);
+        self.out.builder.kernel.body.extend(body);
     }
 
     fn nested(&mut self, block: &[Inst]) -> Block {
-        self.values.builder.open_block();
+        self.out.builder.open_block();
         self.block(block);
-        self.values.builder.close_block()
+        self.out.builder.close_block()
     }
 
+    /// Whether `arm` is cheap enough to run even when it is not taken.
     fn is_cheap(&self, arm: &[Inst], label: Label) -> bool {
         let is_cheap = |inst: &Inst| match inst.op {
             Op::Binary(BinaryOp::Div | BinaryOp::Rem, ..) | Op::Unary(..) => false,
             Op::Query(_) | Op::Offset { .. } => true,
-            _ => inst.op.is_arithmetic() && self.values.type_of(inst.results[0]).shape.is_none(),
+            _ => inst.op.is_arithmetic() && !self.out.is_tile(inst.results[0]),
         };
         ends_at(arm, label) && arm.len() <= MAX_SPECULATED + 1 && arm[..arm.len() - 1].iter().all(is_cheap)
     }
 
-    /// Choosing between two tiles costs a pass over them, which a branch may spare.
+    /// Whether the arms' results differ only in scalars. Selecting between tiles costs a loop that a branch avoids.
     fn are_selectable(&self, breaks: &[Vec<Value>]) -> bool {
-        let is_scalar = |value: &Value| self.values.type_of(*value).shape.is_none();
+        let is_scalar = |value: &Value| !self.out.is_tile(*value);
         breaks[0].iter().zip(&breaks[1]).all(|(a, b)| a == b || is_scalar(a) && is_scalar(b))
     }
 
     fn next_value(&self) -> Value {
-        Value(self.values.builder.kernel.values.len() as u32)
-    }
-
-    /// How many branches of each kind the enclosing constructs have.
-    fn branch_counts(&self) -> Vec<(Label, usize, usize)> {
-        self.branches
-            .iter()
-            .map(|(label, branches)| (*label, branches.breaks.len(), branches.continues))
-            .collect()
-    }
-
-    /// Forgets the branches of an attempt that was given up.
-    fn rewind_branches(&mut self, counts: &[(Label, usize, usize)]) {
-        let mut all = std::mem::take(&mut self.branches);
-        for &(label, breaks, continues) in counts {
-            let mut kept = all.remove(&label).unwrap_or_default().breaks;
-            kept.truncate(breaks);
-            self.branches.insert(label, Branches { breaks: kept, continues });
-        }
+        Value(self.out.builder.kernel.values.len() as u32)
     }
 }
 
+/// Whether `block` ends with a `Break` to `target`.
 fn ends_at(block: &[Inst], target: Label) -> bool {
     matches!(block.last(), Some(Inst { op: Op::Break { label, .. }, .. }) if *label == target)
 }
 
-/// Whether nothing but the end of `body` breaks to `label`.
+/// Whether no instruction of `body` but the last breaks to `label`.
 fn is_straight(body: &[Inst], label: Label, breaks: &[Vec<Value>]) -> bool {
     breaks.len() == usize::from(ends_at(body, label))
 }

@@ -43,14 +43,11 @@ pub(super) fn unary(op: UnaryOp, a: Constant) -> Option<Constant> {
 }
 
 fn function(a: Constant, single: fn(f32) -> f32, double: fn(f64) -> f64) -> Option<Constant> {
-    let x = a.float()?;
-    Some(Constant::rounded(
-        a.scalar,
-        if a.scalar == Scalar::F64 { double(x) } else { single(x as f32).into() },
-    ))
+    let result = if a.scalar == Scalar::F64 { double(a.float()?) } else { single(a.float()? as f32).into() };
+    Some(Constant::rounded(a.scalar, result))
 }
 
-/// Declines where Rust's division would panic.
+/// Returns `None` where Rust's division would panic.
 pub(super) fn binary(op: BinaryOp, a: Constant, b: Constant) -> Option<Constant> {
     let scalar = a.scalar;
     if scalar.is_float() {
@@ -133,7 +130,7 @@ pub(super) fn cast(a: Constant, to: Scalar) -> Constant {
             let magnitude = if is_signed { a.signed().unsigned_abs() } else { a.bits };
             Constant::rounded(to, math::integer_to_odd(is_signed && a.signed() < 0, magnitude).into())
         }
-        // Straight to `f32`: by way of `f64` it would round twice.
+        // Convert straight to `f32`, because going through `f64` would round twice.
         None if to.is_float() => {
             Constant::rounded(to, f64::from(if is_signed { a.signed() as f32 } else { a.bits as f32 }))
         }

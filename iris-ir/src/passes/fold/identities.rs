@@ -1,69 +1,71 @@
-//! The rules that replace a pure operation with something simpler. A constant is on the right wherever it can be.
+//! The rules that replace a pure operation with something simpler. They expect a constant operand of a commutative
+//! operation on the right.
 
 use super::evaluate;
-use super::simplifier::Values;
+use super::simplifier::Simplifier;
 use crate::ir::{Axis, BinaryOp, Comparison, Constant, Op, Permutation, Query, Scalar, Type, UnaryOp, Value};
 use crate::ir::{Dot, Factor, Reduction, Source};
 
-/// How many definitions deep [`Values::at_most`] looks.
-const BOUND_DEPTH: u32 = 4;
+/// How many definitions deep [`Simplifier::at_most`] looks.
+const MAX_BOUND_DEPTH: u32 = 4;
 /// The longest chain of offsets that a translation moves ahead of.
 const MAX_OFFSETS: usize = 8;
 
-impl Values {
+impl Simplifier {
     pub(super) fn simplify(&mut self, op: &Op, ty: Type) -> Option<Value> {
         if let Some(constant) = self.evaluate(op, ty) {
             return Some(self.builder.constant(constant));
         }
         match *op {
-            Op::Unary(op @ (UnaryOp::Neg | UnaryOp::Not), a) => match *self.definition(a)? {
-                Op::Unary(inner, original) if inner == op => Some(original),
-                _ => None,
-            },
+            Op::Unary(op @ (UnaryOp::Neg | UnaryOp::Not), a)
+                if let Op::Unary(inner, original) = *self.definition(a)? =>
+            {
+                (inner == op).then_some(original)
+            }
             Op::Binary(op, a, b) if ty.scalar.is_float() => self.float_identity(op, a, b),
             Op::Binary(op, a, b) => self.integer_identity(op, a, b),
             Op::Compare(comparison, a, b) => {
                 self.outcome(comparison, a, b).map(|holds| self.builder.constant(holds))
             }
             Op::Cast(a) | Op::Bitcast(a) if self.type_of(a).scalar == ty.scalar => Some(a),
-            Op::Cast(a) => match *self.definition(a)? {
-                Op::Cast(original)
-                    if self.type_of(original) == ty && holds_all(self.type_of(a).scalar, ty.scalar) =>
-                {
-                    Some(original)
-                }
-                _ => None,
-            },
-            Op::Bitcast(a) => match *self.definition(a)? {
-                Op::Bitcast(original) => Some(self.pure(Op::Bitcast(original), ty)),
-                _ => None,
-            },
-            Op::Select { condition, then, otherwise } => self.select_identity(condition, then, otherwise, ty),
-            Op::Offset { address, index, .. } => self.is(index, 0).then_some(address),
-            Op::Reach(rank) => (self.definition(rank) == Some(&Op::Query(Query::Rank)))
-                .then(|| self.pure(Op::Query(Query::WorldSize), ty)),
-            Op::LacksAtomics(rank) => {
-                (self.definition(rank) == Some(&Op::Query(Query::Rank))).then(|| self.builder.constant(false))
+            Op::Cast(a) if let Op::Cast(original) = *self.definition(a)? => (self.type_of(original) == ty
+                && round_trips(self.type_of(a).scalar, ty.scalar))
+            .then_some(original),
+            Op::Bitcast(a) if let Op::Bitcast(original) = *self.definition(a)? => {
+                Some(self.pure(Op::Bitcast(original), ty))
             }
+            Op::Select { condition, then, otherwise } if self.is(condition, 1) || then == otherwise => {
+                Some(then)
+            }
+            Op::Select { condition, otherwise, .. } if self.is(condition, 0) => Some(otherwise),
+            Op::Select { condition, then, otherwise }
+                if ty.scalar == Scalar::Bool && self.is(otherwise, 0) =>
+            {
+                Some(self.pure(Op::Binary(BinaryOp::And, condition, then), ty))
+            }
+            Op::Select { condition, then, otherwise } if ty.scalar == Scalar::Bool && self.is(then, 1) => {
+                Some(self.pure(Op::Binary(BinaryOp::Or, condition, otherwise), ty))
+            }
+            Op::Offset { address, index, .. } => self.is(index, 0).then_some(address),
+            Op::Reach(rank) if self.is_own_rank(rank) => Some(self.pure(Op::Query(Query::WorldSize), ty)),
+            Op::LacksAtomics(rank) if self.is_own_rank(rank) => Some(self.builder.constant(false)),
+            Op::Translate { address, rank } if self.is_own_rank(rank) => Some(address),
             Op::Translate { address, rank } => self.translation_identity(address, rank),
             Op::Permute { tile, from, by: Permutation { offset, row_step, col_step } } => {
                 let stays = offset == 0
                     && (from.rows == 1 || row_step == from.cols)
                     && (from.cols == 1 || col_step == 1);
-                (self.type_of(tile).shape.is_none() || ty.shape == Some(from) && stays).then_some(tile)
+                (!self.is_tile(tile) || ty.shape == Some(from) && stays).then_some(tile)
             }
             Op::Reduce { reduction: Reduction::Min | Reduction::Max, along, tile, shape, live } => {
-                // Every line has a live lane, and all lanes are equal.
+                // The extreme of a scalar is that scalar, provided that every reduced row or column has a live lane.
                 let one = self.builder.constant(1_u64);
-                let [rows, cols] = [(live.rows, shape.rows, Axis::Cols), (live.cols, shape.cols, Axis::Rows)]
-                    .map(|(count, size, axis)| {
-                        if along == Some(axis) {
-                            self.is(count, size.into())
-                        } else {
-                            self.at_most(one, count, BOUND_DEPTH)
-                        }
-                    });
-                (self.type_of(tile).shape.is_none() && self.is(live.mask, 1) && rows && cols).then_some(tile)
+                let is_enough = |count, size: u32, axis| {
+                    if along == Some(axis) { self.is(count, size.into()) } else { self.at_most(one, count) }
+                };
+                let has_lanes = is_enough(live.rows, shape.rows, Axis::Cols)
+                    && is_enough(live.cols, shape.cols, Axis::Rows);
+                (!self.is_tile(tile) && self.is(live.mask, 1) && has_lanes).then_some(tile)
             }
             Op::Dot(dot) => {
                 let simpler = Dot { a: self.unfilled(dot.a), b: self.unfilled(dot.b), ..dot };
@@ -73,7 +75,11 @@ impl Values {
         }
     }
 
-    /// A factor whose dead lanes were filled with zeros, as it was before: they count as zeros anyway.
+    fn is_own_rank(&self, rank: Value) -> bool {
+        self.definition(rank) == Some(&Op::Query(Query::Rank))
+    }
+
+    /// Undoes the filling of a factor's dead lanes with zeros, since a product counts them as zeros anyway.
     fn unfilled(&self, factor: Factor) -> Factor {
         let Factor { source, shape, rows, cols } = factor;
         if let Source::Tile(filled) = source
@@ -83,8 +89,8 @@ impl Values {
             && let Some(&Op::Select { condition, then, otherwise }) = self.definition(filled)
             && let Some(&Op::Within { rows, cols }) = self.definition(condition)
             && self.is(otherwise, 0)
-            && self.at_most(rows, factor.rows, BOUND_DEPTH)
-            && self.at_most(cols, factor.cols, BOUND_DEPTH)
+            && self.at_most(rows, factor.rows)
+            && self.at_most(cols, factor.cols)
         {
             return Factor { source: Source::Tile(then), shape, rows, cols };
         }
@@ -114,7 +120,7 @@ impl Values {
         }
     }
 
-    /// Only those that hold for NaN, the infinities and both zeros.
+    /// Applies only the identities that also hold for NaN, the infinities and both zeros.
     fn float_identity(&self, op: BinaryOp, a: Value, b: Value) -> Option<Value> {
         let neutral = match op {
             BinaryOp::Min | BinaryOp::Max | BinaryOp::Minimum | BinaryOp::Maximum => {
@@ -145,45 +151,18 @@ impl Values {
             Or if negates(a, b) || negates(b, a) => self.builder.constant(Constant::new(scalar, ones)),
             And | Or | Min | Max if a == b || has_b(op) => a,
             And | Or | Min | Max if has_a(op) => b,
-            Min if self.at_most(a, b, BOUND_DEPTH) => a,
-            Min if self.at_most(b, a, BOUND_DEPTH) => b,
-            Max if self.at_most(a, b, BOUND_DEPTH) => b,
-            Max if self.at_most(b, a, BOUND_DEPTH) => a,
+            Min if self.at_most(a, b) => a,
+            Min if self.at_most(b, a) => b,
+            Max if self.at_most(a, b) => b,
+            Max if self.at_most(b, a) => a,
             Sub | Xor | SaturatingSub if a == b => self.builder.constant(Constant::new(scalar, 0)),
             Rem if self.is(b, 1) => self.builder.constant(Constant::new(scalar, 0)),
             _ => return None,
         })
     }
 
-    fn select_identity(
-        &mut self,
-        condition: Value,
-        then: Value,
-        otherwise: Value,
-        ty: Type,
-    ) -> Option<Value> {
-        if self.is(condition, 1) || then == otherwise {
-            return Some(then);
-        }
-        if self.is(condition, 0) {
-            return Some(otherwise);
-        }
-        match ty.scalar {
-            Scalar::Bool if self.is(otherwise, 0) => {
-                Some(self.pure(Op::Binary(BinaryOp::And, condition, then), ty))
-            }
-            Scalar::Bool if self.is(then, 1) => {
-                Some(self.pure(Op::Binary(BinaryOp::Or, condition, otherwise), ty))
-            }
-            _ => None,
-        }
-    }
-
-    /// Translating before offsetting lets every slice of a view share one translation.
+    /// Moves a translation in front of the offsets of its address, so that all slices of a view share one translation.
     fn translation_identity(&mut self, address: Value, rank: Value) -> Option<Value> {
-        if self.definition(rank) == Some(&Op::Query(Query::Rank)) {
-            return Some(address);
-        }
         let mut offsets = Vec::new();
         let mut base = address;
         while let Some(&Op::Offset { address, element, index }) = self.definition(base) {
@@ -204,27 +183,20 @@ impl Values {
 
     /// The outcome of a comparison, if it is the same in every run and every lane.
     fn outcome(&self, comparison: Comparison, a: Value, b: Value) -> Option<bool> {
-        if self.type_of(a).scalar.is_float() {
-            return None;
-        }
-        if a == b {
-            return Some(comparison.holds(0, 0));
-        }
-        if self.below(a, b) || self.below(b, a) {
-            return Some(if self.below(a, b) { comparison.holds(0, 1) } else { comparison.holds(1, 0) });
-        }
+        use Comparison::*;
         match comparison {
-            Comparison::Le | Comparison::Gt if self.at_most(a, b, BOUND_DEPTH) => {
-                Some(comparison == Comparison::Le)
-            }
-            Comparison::Ge | Comparison::Lt if self.at_most(b, a, BOUND_DEPTH) => {
-                Some(comparison == Comparison::Ge)
-            }
+            _ if self.type_of(a).scalar.is_float() => None,
+            _ if a == b => Some(comparison.holds(0, 0)),
+            _ if self.below(a, b) => Some(comparison.holds(0, 1)),
+            _ if self.below(b, a) => Some(comparison.holds(1, 0)),
+            Le | Gt if self.at_most(a, b) => Some(comparison == Le),
+            Ge | Lt if self.at_most(b, a) => Some(comparison == Ge),
             _ => None,
         }
     }
 
-    /// Whether `a < b` because `b` counts ranks or programs, which settles the check of a rank like `(rank + 1) % n`.
+    /// Whether `a < b` is certain because `b` is the number of ranks or programs. This removes the range check of a
+    /// rank such as `(rank + 1) % world_size`.
     fn below(&self, a: Value, b: Value) -> bool {
         let index = match self.definition(b) {
             Some(Op::Query(Query::WorldSize)) => Query::Rank,
@@ -238,8 +210,12 @@ impl Values {
         }
     }
 
-    /// Whether `a <= b` for certain, for integers. Counts of live lanes are chains of `Min`.
-    fn at_most(&self, a: Value, b: Value, depth: u32) -> bool {
+    /// Whether `a <= b` is certain, for integers. It mainly serves counts of live lanes, which are chains of `Min`.
+    fn at_most(&self, a: Value, b: Value) -> bool {
+        self.at_most_within(a, b, MAX_BOUND_DEPTH)
+    }
+
+    fn at_most_within(&self, a: Value, b: Value, depth: u32) -> bool {
         let scalar = self.type_of(a).scalar;
         if !scalar.is_integer() {
             return false;
@@ -251,31 +227,24 @@ impl Values {
             return true;
         }
         let Some(depth) = depth.checked_sub(1) else { return false };
-        let from_a = match self.definition(a) {
-            Some(&Op::Binary(BinaryOp::Min, x, y)) => self.at_most(x, b, depth) || self.at_most(y, b, depth),
-            Some(&Op::Select { then, otherwise, .. }) => {
-                self.at_most(then, b, depth) && self.at_most(otherwise, b, depth)
+        let at_most = |a, b| self.at_most_within(a, b, depth);
+        match (self.definition(a), self.definition(b)) {
+            (Some(&Op::Binary(BinaryOp::Min, x, y)), _) if at_most(x, b) || at_most(y, b) => true,
+            (Some(&Op::Select { then, otherwise, .. }), _) if at_most(then, b) && at_most(otherwise, b) => {
+                true
             }
-            Some(&Op::Binary(BinaryOp::SaturatingSub, x, _)) => {
-                !scalar.is_signed() && self.at_most(x, b, depth)
+            (Some(&Op::Binary(BinaryOp::SaturatingSub, x, _)), _) if !scalar.is_signed() && at_most(x, b) => {
+                true
             }
+            (_, Some(&Op::Binary(BinaryOp::Min, x, y))) => at_most(a, x) && at_most(a, y),
+            (_, Some(&Op::Binary(BinaryOp::Max, x, y))) => at_most(a, x) || at_most(a, y),
             _ => false,
-        };
-        from_a
-            || match self.definition(b) {
-                Some(&Op::Binary(BinaryOp::Min, x, y)) => {
-                    self.at_most(a, x, depth) && self.at_most(a, y, depth)
-                }
-                Some(&Op::Binary(BinaryOp::Max, x, y)) => {
-                    self.at_most(a, x, depth) || self.at_most(a, y, depth)
-                }
-                _ => false,
-            }
+        }
     }
 }
 
 /// Whether every `narrow` comes back unchanged from a cast to `wide`.
-fn holds_all(wide: Scalar, narrow: Scalar) -> bool {
+fn round_trips(wide: Scalar, narrow: Scalar) -> bool {
     let is_same_kind = wide.is_integer() && (narrow.is_integer() || narrow == Scalar::Bool);
     is_same_kind && wide.bytes() >= narrow.bytes()
         || wide.is_float() && narrow.is_float() && wide.bytes() > narrow.bytes()

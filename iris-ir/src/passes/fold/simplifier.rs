@@ -1,49 +1,50 @@
-//! Makes pure operations, unless a value at hand will do.
+//! A builder that simplifies each pure operation, and reuses an existing value where it can.
 
 use std::collections::HashMap;
 
-use crate::ir::{BinaryOp, Builder, Comparison, Constant, Op, Scalar, Type, UnaryOp, Value};
+use crate::ir::{BinaryOp, Builder, Class, Comparison, Constant, Op, Scalar, Type, UnaryOp, Value};
 
-/// The kernel that is being built, and what is known at its end.
-pub struct Values {
+/// The kernel that is being built, and the facts that hold at its end.
+#[derive(Default)]
+pub struct Simplifier {
     pub builder: Builder,
-    /// Whether an operation that was done before is reused.
-    shares: bool,
+    /// Whether to reuse the result of an equal earlier operation.
+    does_cse: bool,
     definitions: HashMap<Value, Op>,
-    known: HashMap<Knowledge, Value>,
+    known: HashMap<Fact, Value>,
     /// The keys of `known`, oldest first.
-    learned: Vec<Knowledge>,
+    learned: Vec<Fact>,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-enum Knowledge {
+enum Fact {
+    /// The result of an operation that has run on every path to this point.
     ResultOf(Op, Type),
-    /// A condition that every path here has tested.
+    /// The value of a condition that every path to this point has tested.
     Outcome(Value),
 }
 
-/// A moment to which [`Values::forget`] can go back.
+/// The number of facts that were known at some point, for [`Simplifier::forget`].
 #[derive(Clone, Copy)]
 pub struct Mark(usize);
 
-impl Values {
-    pub fn new(builder: Builder, shares: bool) -> Self {
-        Self { builder, shares, definitions: HashMap::new(), known: HashMap::new(), learned: Vec::new() }
+impl Simplifier {
+    pub fn new(builder: Builder, does_cse: bool) -> Self {
+        Self { builder, does_cse, ..Self::default() }
     }
 
-    /// The result of the pure `op`: a `ty`, or a scalar that stands for one.
+    /// Returns the result of the pure `op`, and appends it only if it must. The result has the type `ty`, or is a
+    /// scalar that stands for such a tile.
     pub fn pure(&mut self, mut op: Op, mut ty: Type) -> Value {
-        let mut has_tile = matches!(
-            op,
-            Op::Iota(_) | Op::Within { .. } | Op::Permute { .. } | Op::Reduce { .. } | Op::Dot(_)
-        );
+        let mut has_tile = matches!(op.effects().class, Class::Position | Class::CrossLane);
         op.for_each_operand_mut(|operand| {
-            *operand = self.settled(*operand);
-            has_tile |= self.type_of(*operand).shape.is_some();
+            *operand = self.resolve(*operand);
+            has_tile |= self.is_tile(*operand);
         });
         if !has_tile {
             ty.shape = None;
         }
+        // The canonical order of commutative operands puts a constant on the right.
         if let Op::Binary(binary, a, b) = &mut op
             && commutes(*binary)
             && (self.constant_of(*a).is_some(), *a) > (self.constant_of(*b).is_some(), *b)
@@ -53,13 +54,13 @@ impl Values {
         if let Some(value) = self.simplify(&op, ty) {
             return value;
         }
-        let key = Knowledge::ResultOf(op.clone(), ty);
+        let key = Fact::ResultOf(op.clone(), ty);
         if let Some(&value) = self.known.get(&key) {
             return value;
         }
         let value = self.builder.value(op.clone(), ty);
         self.definitions.insert(value, op);
-        if self.shares {
+        if self.does_cse {
             self.learn(key, value);
         }
         value
@@ -75,23 +76,23 @@ impl Values {
         self.pure(Op::Compare(comparison, a, b), Scalar::Bool.into())
     }
 
-    /// Notes the outcome of a scalar condition, from here on.
+    /// Records the value that a scalar condition has from this point on.
     pub fn assume(&mut self, condition: Value, holds: bool) {
         let (tested, is_negated) = self.without_not(condition);
-        let key = Knowledge::Outcome(tested);
+        let key = Fact::Outcome(tested);
         if self.constant_of(tested).is_none() && !self.known.contains_key(&key) {
             let outcome = self.builder.constant(holds != is_negated);
             self.learn(key, outcome);
         }
     }
 
-    /// `value`, or its outcome if it is a condition that has been tested.
-    pub fn settled(&mut self, value: Value) -> Value {
+    /// Returns a constant if `value` is a condition whose outcome is known, and otherwise `value`.
+    pub fn resolve(&mut self, value: Value) -> Value {
         if self.type_of(value) != Scalar::Bool.into() {
             return value;
         }
         let (tested, is_negated) = self.without_not(value);
-        let Some(&outcome) = self.known.get(&Knowledge::Outcome(tested)) else { return value };
+        let Some(&outcome) = self.known.get(&Fact::Outcome(tested)) else { return value };
         self.builder.constant(self.is(outcome, 1) != is_negated)
     }
 
@@ -102,18 +103,18 @@ impl Values {
         }
     }
 
-    /// Whether `effect` was done on every path here, and notes that it now is.
+    /// Whether `effect` has already run on every path to this point. It records that it now has.
     pub fn is_repeated(&mut self, effect: Op) -> bool {
         let done = self.builder.constant(true);
-        let key = Knowledge::ResultOf(effect, self.type_of(done));
+        let key = Fact::ResultOf(effect, self.type_of(done));
         let is_repeated = self.known.contains_key(&key);
-        if self.shares && !is_repeated {
+        if self.does_cse && !is_repeated {
             self.learn(key, done);
         }
         is_repeated
     }
 
-    fn learn(&mut self, key: Knowledge, value: Value) {
+    fn learn(&mut self, key: Fact, value: Value) {
         self.known.insert(key.clone(), value);
         self.learned.push(key);
     }
@@ -122,19 +123,24 @@ impl Values {
         Mark(self.learned.len())
     }
 
+    /// Drops the facts learned after `since`. Call it when leaving a block that may not run to its end.
     pub fn forget(&mut self, since: Mark) {
         for key in self.learned.drain(since.0..) {
             self.known.remove(&key);
         }
     }
 
-    /// The operation that gives `value`, if it is pure.
+    /// The operation that defines `value`, if it is pure.
     pub fn definition(&self, value: Value) -> Option<&Op> {
         self.definitions.get(&value)
     }
 
     pub fn type_of(&self, value: Value) -> Type {
         self.builder.kernel.type_of(value)
+    }
+
+    pub fn is_tile(&self, value: Value) -> bool {
+        self.builder.kernel.is_tile(value)
     }
 
     pub fn constant_of(&self, value: Value) -> Option<Constant> {

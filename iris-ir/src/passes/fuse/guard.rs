@@ -1,149 +1,136 @@
-//! Keeps a group's accesses in order where they may overlap.
+//! Keeps the accesses of a fused group in order where they may overlap.
 //!
-//! A write and any other access may run lane by lane if their lanes coincide or if they share no byte. Where that
-//! is not known, a barrier parts them, and the test is made when the kernel runs.
+//! A write and another access may run lane by lane if their footprints coincide or are disjoint. If that is not known
+//! at compile time, a barrier separates them, and a run-time test decides whether the barrier can be skipped.
 
 use crate::ir::BinaryOp::{Add, And, Max, Mul, Or, SaturatingSub};
-use crate::ir::{Access, Addressing, Comparison, Live, Op, Scalar, Value};
-use crate::passes::fold::Values;
-use crate::passes::footprint::{Footprint, Use, access_of};
+use crate::ir::{Comparison, Effects, Op, Region, Scalar, Value};
+use crate::passes::fold::Simplifier;
+use crate::passes::footprint::Footprint;
 
-/// The most pairs of accesses that one group tests. Pairs grow with the square of the accesses.
+/// The most pairs of accesses that one group tests. The number of pairs grows with the square of the accesses.
 const MAX_TESTS: usize = 32;
-/// The most accesses in one group, which keeps the pass linear.
+/// The most accesses in one group. The limit keeps the pass linear.
 const MAX_ACCESSES: usize = 64;
 
-/// On what terms an operation can join a group.
+/// What it takes for an operation to join a group.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Admission {
+    /// Nothing: it conflicts with no access of the group.
     Free,
-    /// With a test, behind a barrier that is there already.
+    /// A run-time test. A barrier already separates it from the accesses that it conflicts with.
     Tested,
-    /// With a test, behind a new barrier.
+    /// A run-time test and a new barrier.
     AfterBarrier,
     Refused,
 }
 
-/// The accesses of one group, and the test that lets it ignore its barriers.
+/// The accesses of one group, and the run-time test that lets the group skip its barriers.
 #[derive(Default)]
 pub(super) struct Guard {
-    accesses: Vec<(Access, Use)>,
+    accesses: Vec<GroupAccess>,
     /// How many accesses come before the last barrier.
     fenced: usize,
-    tested: Vec<[Span; 2]>,
-    independent: Option<Value>,
+    tested: Vec<[Footprint; 2]>,
+    /// The conjunction of all tests. `None` if the group has no barrier.
+    pub independent: Option<Value>,
 }
 
-/// An access by rows.
-#[derive(Clone, Copy, PartialEq)]
-struct Span {
-    base: Value,
-    element_bytes: u32,
-    /// `None` for a tile of one row.
-    stride: Option<Value>,
-    live: Live,
+#[derive(Clone, Copy)]
+struct GroupAccess {
+    /// `None` for an indexed access, which cannot be tested.
+    footprint: Option<Footprint>,
+    is_write: bool,
+}
+
+impl GroupAccess {
+    fn of(op: &Op) -> Option<Self> {
+        let Effects { reads, writes, .. } = op.effects();
+        let footprint = match writes.or(reads)? {
+            Region::Access(access) => Footprint::of(&access),
+            Region::Polled | Region::Unknown => None,
+        };
+        Some(Self { footprint, is_write: writes.is_some() })
+    }
+
+    /// Whether one of the two may write what a different lane of the other accesses.
+    fn conflicts(self, other: Self) -> bool {
+        let coincide = self.footprint.zip(other.footprint).is_some_and(|(a, b)| a.coincides(b));
+        (self.is_write || other.is_write) && !coincide
+    }
 }
 
 impl Guard {
-    pub(super) fn is_empty(&self) -> bool {
+    pub fn is_empty(&self) -> bool {
         self.accesses.is_empty()
     }
 
-    pub(super) fn writes(&self) -> bool {
-        self.accesses.iter().any(|(_, usage)| *usage == Use::Write)
+    pub fn writes(&self) -> bool {
+        self.accesses.iter().any(|access| access.is_write)
     }
 
-    /// `None` if the group has no barrier.
-    pub(super) fn independent(&self) -> Option<Value> {
-        self.independent
-    }
-
-    pub(super) fn admission(&self, op: &Op) -> Admission {
-        let Some((access, usage)) = access_of(op) else { return Admission::Free };
-        let rivals = self.rivals(access, usage);
-        let is_testable = |&rival: &usize| Span::of(access).and(Span::of(&self.accesses[rival].0)).is_some();
-        let is_full = self.accesses.len() == MAX_ACCESSES || self.tested.len() + rivals.len() > MAX_TESTS;
-        if is_full || !rivals.iter().all(is_testable) {
-            Admission::Refused
-        } else if rivals.last().is_some_and(|&rival| rival >= self.fenced) {
-            Admission::AfterBarrier
-        } else if rivals.is_empty() {
-            Admission::Free
-        } else {
-            Admission::Tested
+    pub fn admission(&self, op: &Op) -> Admission {
+        let Some(access) = GroupAccess::of(op) else { return Admission::Free };
+        let conflicts: Vec<_> =
+            self.accesses.iter().enumerate().filter(|(_, it)| it.conflicts(access)).collect();
+        let is_testable =
+            conflicts.iter().all(|(_, earlier)| earlier.footprint.and(access.footprint).is_some());
+        let is_full = self.accesses.len() == MAX_ACCESSES || self.tested.len() + conflicts.len() > MAX_TESTS;
+        match conflicts.last() {
+            _ if is_full || !is_testable => Admission::Refused,
+            Some(&(index, _)) if index >= self.fenced => Admission::AfterBarrier,
+            Some(_) => Admission::Tested,
+            None => Admission::Free,
         }
     }
 
-    /// Takes in an operation that is not refused, and appends the tests that it needs to `values`.
-    pub(super) fn admit(&mut self, values: &mut Values, op: &Op) -> Admission {
+    /// Adds an operation that is not refused, and appends the tests that it needs to `out`.
+    pub fn admit(&mut self, out: &mut Simplifier, op: &Op) -> Admission {
         let admission = self.admission(op);
-        let Some((access, usage)) = access_of(op) else { return admission };
-        for rival in self.rivals(access, usage) {
-            if let (Some(earlier), Some(later)) = (Span::of(&self.accesses[rival].0), Span::of(access)) {
-                self.test(values, earlier, later);
+        let Some(access) = GroupAccess::of(op) else { return admission };
+        let conflicts = self.accesses.iter().filter(|earlier| earlier.conflicts(access));
+        for (a, b) in conflicts.filter_map(|earlier| earlier.footprint.zip(access.footprint)) {
+            if !self.tested.contains(&[a, b]) && !self.tested.contains(&[b, a]) {
+                self.tested.push([a, b]);
+                let safe = test_independent(out, a, b);
+                self.independent =
+                    Some(self.independent.map_or(safe, |so_far| out.binary(And, so_far, safe)));
             }
         }
         if admission == Admission::AfterBarrier {
             self.fenced = self.accesses.len();
         }
-        self.accesses.push((*access, usage));
+        self.accesses.push(access);
         admission
     }
-
-    /// The positions of the accesses that another lane of this one might disturb, or be disturbed by.
-    fn rivals(&self, access: &Access, usage: Use) -> Vec<usize> {
-        let footprint = Footprint::of(access);
-        let is_rival = |&index: &usize| {
-            let (earlier, earlier_usage) = &self.accesses[index];
-            let coincides = footprint.is_some() && footprint == Footprint::of(earlier);
-            [usage, *earlier_usage].contains(&Use::Write) && !coincides
-        };
-        (0..self.accesses.len()).filter(is_rival).collect()
-    }
-
-    fn test(&mut self, values: &mut Values, a: Span, b: Span) {
-        if self.tested.contains(&[a, b]) || self.tested.contains(&[b, a]) {
-            return;
-        }
-        self.tested.push([a, b]);
-        let ranges = [a, b].map(|span| (span.base, span.byte_count(values)));
-        let mut safe = values.pure(Op::Disjoint(ranges), Scalar::Bool.into());
-        if a.element_bytes == b.element_bytes {
-            let coincide = coincide(values, a, b);
-            safe = values.binary(Or, safe, coincide);
-        }
-        self.independent = Some(self.independent.map_or(safe, |so_far| values.binary(And, so_far, safe)));
-    }
 }
 
-impl Span {
-    fn of(access: &Access) -> Option<Self> {
-        let lanes = access.lanes?;
-        let Addressing::Rows { stride } = lanes.addressing else { return None };
-        let stride = (lanes.shape.rows > 1).then_some(stride);
-        Some(Self { base: access.base, element_bytes: access.element.bytes(), stride, live: lanes.live })
+/// Appends the test of whether `a` and `b` are disjoint or coincide.
+fn test_independent(out: &mut Simplifier, a: Footprint, b: Footprint) -> Value {
+    let ranges = [a, b].map(|footprint| (footprint.base, byte_count(out, footprint)));
+    let disjoint = out.pure(Op::Disjoint(ranges), Scalar::Bool.into());
+    if a.element_bytes != b.element_bytes {
+        return disjoint;
     }
-
-    /// The distance from the base to the end of the last lane that can be live.
-    fn byte_count(self, values: &mut Values) -> Value {
-        let [one, size] = [1, self.element_bytes].map(|number| values.builder.constant(u64::from(number)));
-        let mut count = self.live.cols;
-        if let Some(stride) = self.stride {
-            let last_row = values.binary(SaturatingSub, self.live.rows, one);
-            let start = values.binary(Mul, last_row, stride);
-            count = values.binary(Add, start, count);
-        }
-        values.binary(Mul, count, size)
+    let mut coincide = out.compare(Comparison::Eq, a.base, b.base);
+    if let (Some(stride), Some(other_stride)) = (a.stride, b.stride) {
+        let same_stride = out.compare(Comparison::Eq, stride, other_stride);
+        let widest = out.binary(Max, a.live.cols, b.live.cols);
+        let rows_apart = out.compare(Comparison::Le, widest, stride);
+        let same_rows = out.binary(And, same_stride, rows_apart);
+        coincide = out.binary(And, coincide, same_rows);
     }
+    out.binary(Or, disjoint, coincide)
 }
 
-/// Whether each lane of `a` meets no lane of `b` but its namesake. Their elements have one size.
-fn coincide(values: &mut Values, a: Span, b: Span) -> Value {
-    let same_base = values.compare(Comparison::Eq, a.base, b.base);
-    let (Some(stride), Some(other_stride)) = (a.stride, b.stride) else { return same_base };
-    let same_stride = values.compare(Comparison::Eq, stride, other_stride);
-    let widest = values.binary(Max, a.live.cols, b.live.cols);
-    let rows_apart = values.compare(Comparison::Le, widest, stride);
-    let same_rows = values.binary(And, same_stride, rows_apart);
-    values.binary(And, same_base, same_rows)
+/// Appends the distance in bytes from the base to the end of the last lane that can be live.
+fn byte_count(out: &mut Simplifier, Footprint { element_bytes, stride, live, .. }: Footprint) -> Value {
+    let [one, size] = [1, element_bytes].map(|number| out.builder.constant(u64::from(number)));
+    let mut count = live.cols;
+    if let Some(stride) = stride {
+        let last_row = out.binary(SaturatingSub, live.rows, one);
+        let start = out.binary(Mul, last_row, stride);
+        count = out.binary(Add, start, count);
+    }
+    out.binary(Mul, count, size)
 }

@@ -1,85 +1,74 @@
-//! Gathers runs of lane-wise tile operations into groups, each of which is one pass over the lanes.
+//! Gathers runs of lane-wise tile operations into groups, each of which becomes one loop over the lanes.
 //!
-//! A block is read in order, with one group open. A lane-wise operation joins it if it can. Any other moves in
-//! front of it if nobody could tell, waits behind it if it is pure and needs its values, or else closes it.
+//! The pass reads a block in order, with at most one group open. A lane-wise operation joins that group if it can.
+//! Any other operation moves in front of the group if that cannot be observed, is deferred until after the group if
+//! it is pure and uses the group's values, and otherwise closes the group.
 
 mod guard;
 
 use std::collections::{HashMap, HashSet};
 
 use super::Optimize;
-use super::fold::Values;
-use crate::ir::{self, BinaryOp, Block, Builder, Inst, Kernel, Op, Shape, UnaryOp, Value};
+use super::fold::Simplifier;
+use crate::ir::{self, BinaryOp, Block, Builder, Inst, Kernel, Op, Region, Shape, UnaryOp, Value};
 use guard::{Admission, Guard};
 
-/// The most operations that a group repeats to spare keeping one tile.
-const MAX_RECIPE_COST: u32 = 8;
+/// The most operations that a group repeats in order to avoid storing one tile between groups.
+const MAX_REMATERIALIZED: u32 = 8;
 
 pub(super) fn run(kernel: Kernel, optimize: Optimize) -> Kernel {
-    let (mut uses, mut needed_whole) = (vec![0; kernel.values.len()], HashSet::new());
-    ir::walk(&kernel.body, &mut |inst| {
-        let operands = inst.op.operands();
-        operands.iter().for_each(|operand| uses[operand.index()] += 1);
-        if kernel.lanewise_shape(inst).is_none() {
-            needed_whole.extend(operands);
-        }
-    });
+    let ungrouped = ir::instructions(&kernel.body).filter(|inst| kernel.lanewise_shape(inst).is_none());
+    let (needed_whole, uses) = (ungrouped.flat_map(|inst| inst.op.operands()).collect(), kernel.use_counts());
     let (builder, body) = Builder::reopen(kernel);
-    let mut fuser = Fuser {
-        values: Values::new(builder, true),
-        optimize,
-        uses,
-        needed_whole,
-        recipes: HashMap::new(),
-        open: None,
-    };
-    fuser.block(body);
-    let mut kernel = fuser.values.builder.finish();
-    let mut used_later = vec![false; kernel.values.len()];
-    list_results(&mut kernel.body, &mut used_later);
+    let mut fuser =
+        Fuser { out: Simplifier::new(builder, true), optimize, uses, needed_whole, ..Fuser::default() };
+    let mut kernel = Kernel { body: fuser.block(body), ..fuser.out.builder.kernel };
+    list_results(&mut kernel.body, &mut vec![false; kernel.values.len()]);
     kernel
 }
 
+#[derive(Default)]
 struct Fuser {
-    /// Appends in front of the open group.
-    values: Values,
+    /// What is appended here lands in front of the open group.
+    out: Simplifier,
     optimize: Optimize,
-    /// How often each value is read.
+    /// How often each value is used.
     uses: Vec<usize>,
-    /// The operands of operations that are in no group.
+    /// The operands of the operations that are in no group.
     needed_whole: HashSet<Value>,
-    recipes: HashMap<Value, Recipe>,
-    open: Option<Group>,
+    /// The tiles that are cheaper to recompute in each group than to store: the instruction that defines each, and
+    /// the number of operations that recomputing it takes.
+    rematerialized: HashMap<Value, (Inst, u32)>,
+    /// The shape and the contents of the open group.
+    open: Option<(Shape, Group)>,
 }
 
-/// How to make a tile from scalars and other such tiles, more cheaply than keeping it.
-struct Recipe {
-    inst: Inst,
-    cost: u32,
-}
-
+#[derive(Default)]
 struct Group {
-    shape: Shape,
     body: Block,
-    /// The tiles that the body has, each under the name that it has there.
+    /// Maps each tile that is available in the body to its value there: itself, or its rematerialized copy.
     tiles: HashMap<Value, Value>,
-    /// How many reads of those tiles are still to come.
-    awaited: usize,
+    /// How many uses of the tiles that the body defines are still to come.
+    pending_uses: usize,
     guard: Guard,
-    reports: bool,
-    /// Pure operations that follow the group, and their results.
-    behind: Block,
-    behind_values: HashSet<Value>,
+    can_fault: bool,
+    /// Pure operations that must follow the group, and their results.
+    deferred: Block,
+    deferred_values: HashSet<Value>,
 }
 
 impl Fuser {
-    fn block(&mut self, block: Block) {
+    fn block(&mut self, block: Block) -> Block {
+        let mark = self.out.mark();
+        self.out.builder.open_block();
         for inst in block {
-            match self.values.builder.kernel.lanewise_shape(&inst) {
+            match self.out.builder.kernel.lanewise_shape(&inst) {
                 Some(shape) => self.lanewise(inst, shape),
-                None => self.whole(inst),
+                None => self.ungrouped(inst),
             }
         }
+        self.out.forget(mark);
+        self.out.builder.close_block()
     }
 
     fn lanewise(&mut self, inst: Inst, shape: Shape) {
@@ -87,84 +76,69 @@ impl Fuser {
             self.join(inst, shape);
             return self.close();
         }
-        if let Some(cost) = self.recipe_cost(&inst) {
-            let result = inst.results[0];
-            self.recipes.insert(result, Recipe { inst: inst.clone(), cost });
-            if !self.needed_whole.contains(&result) {
+        if let Some(cost) = self.rematerialization_cost(&inst) {
+            self.rematerialized.insert(inst.results[0], (inst.clone(), cost));
+            if !self.needed_whole.contains(&inst.results[0]) {
                 return;
             }
         }
-        if self.open.as_ref().is_some_and(|group| !self.fits(group, &inst, shape)) {
+        if self.open.as_ref().is_some_and(|(open, group)| *open != shape || !self.fits(group, &inst)) {
             self.close();
         }
         self.join(inst, shape);
     }
 
-    fn recipe_cost(&self, inst: &Inst) -> Option<u32> {
+    /// The cost of recomputing the result of `inst` from scalars, if that is cheap.
+    fn rematerialization_cost(&self, inst: &Inst) -> Option<u32> {
         let is_slow =
             matches!(inst.op, Op::Binary(BinaryOp::Div | BinaryOp::Rem, ..) | Op::Unary(UnaryOp::Sqrt, _));
         if is_slow || !inst.op.is_arithmetic() {
             return None;
         }
-        let tiles = inst
-            .op
-            .operands()
-            .into_iter()
-            .filter(|&value| self.values.builder.kernel.type_of(value).shape.is_some());
-        let cost = 1 + tiles.map(|tile| Some(self.recipes.get(&tile)?.cost)).sum::<Option<u32>>()?;
-        (cost <= MAX_RECIPE_COST).then_some(cost)
+        let tiles = inst.op.operands().into_iter().filter(|&value| self.out.is_tile(value));
+        let cost = 1 + tiles.map(|tile| Some(self.rematerialized.get(&tile)?.1)).sum::<Option<u32>>()?;
+        (cost <= MAX_REMATERIALIZED).then_some(cost)
     }
 
-    fn fits(&self, group: &Group, inst: &Inst, shape: Shape) -> bool {
+    fn fits(&self, group: &Group, inst: &Inst) -> bool {
         let is_admitted = match group.guard.admission(&inst.op) {
             Admission::Free => true,
-            // A test is worth its cost only where it spares keeping a tile.
-            Admission::Tested | Admission::AfterBarrier => group.awaited > 0,
+            // A run-time test pays only if closing the group would mean storing a tile.
+            Admission::Tested | Admission::AfterBarrier => group.pending_uses > 0,
             Admission::Refused => false,
         };
-        group.shape == shape && is_admitted && !self.needs_behind(group, inst)
+        is_admitted && !self.uses_deferred(group, inst)
     }
 
-    fn needs_behind(&self, group: &Group, inst: &Inst) -> bool {
-        inst.op.operands().iter().any(|operand| match self.recipes.get(operand) {
-            Some(recipe) => self.needs_behind(group, &recipe.inst),
-            None => group.behind_values.contains(operand),
+    fn uses_deferred(&self, group: &Group, inst: &Inst) -> bool {
+        inst.op.operands().iter().any(|operand| match self.rematerialized.get(operand) {
+            Some((definition, _)) => self.uses_deferred(group, definition),
+            None => group.deferred_values.contains(operand),
         })
     }
 
     fn join(&mut self, inst: Inst, shape: Shape) {
-        let mut group = self.open.take().unwrap_or_else(|| Group {
-            shape,
-            body: Block::new(),
-            tiles: HashMap::new(),
-            awaited: 0,
-            guard: Guard::default(),
-            reports: false,
-            behind: Block::new(),
-            behind_values: HashSet::new(),
-        });
-        self.values.builder.location = inst.location;
-        if group.guard.admit(&mut self.values, &inst.op) == Admission::AfterBarrier {
+        let (_, mut group) = self.open.take().unwrap_or((shape, Group::default()));
+        self.out.builder.location = inst.location;
+        if group.guard.admit(&mut self.out, &inst.op) == Admission::AfterBarrier {
             group.body.push(Inst { op: Op::Barrier, results: Vec::new(), location: inst.location });
         }
-        group.reports |= matches!(inst.op, Op::Report { .. });
-        group.awaited -= inst.op.operands().iter().filter(|operand| group.defines(**operand)).count();
-        group.awaited += inst.results.iter().map(|result| self.uses[result.index()]).sum::<usize>();
+        group.can_fault |= inst.op.effects().faults;
+        group.pending_uses -= inst.op.operands().iter().filter(|operand| group.defines(**operand)).count();
+        group.pending_uses += inst.results.iter().map(|result| self.uses[result.index()]).sum::<usize>();
         group.tiles.extend(inst.results.iter().map(|&result| (result, result)));
         self.append(&mut group, inst);
-        self.open = Some(group);
+        self.open = Some((shape, group));
     }
 
-    /// Appends `inst`, after the recipes for those of its operands that the group lacks.
+    /// Appends `inst` to `group`, after rematerializing those of its operands that the group lacks.
     fn append(&mut self, group: &mut Group, mut inst: Inst) {
         inst.op.for_each_operand_mut(|operand| {
             if let Some(&local) = group.tiles.get(operand) {
                 *operand = local;
-            } else if let Some(recipe) = self.recipes.get(operand) {
-                let values = &mut self.values.builder.kernel.values;
-                let copy = Value(values.len() as u32);
-                values.push(values[operand.index()].clone());
-                self.append(group, Inst { results: vec![copy], ..recipe.inst.clone() });
+            } else if let Some((definition, _)) = self.rematerialized.get(operand) {
+                let copy = self.out.builder.kernel.new_value_like(*operand);
+                self.append(group, Inst { results: vec![copy], ..definition.clone() });
                 group.tiles.insert(std::mem::replace(operand, copy), copy);
             }
         });
@@ -172,56 +146,51 @@ impl Fuser {
     }
 
     /// Places an instruction that belongs in no group.
-    fn whole(&mut self, mut inst: Inst) {
-        if let Some(group) = &mut self.open {
-            let is_from_group = |value: &Value| group.defines(*value) || group.behind_values.contains(value);
+    fn ungrouped(&mut self, mut inst: Inst) {
+        if let Some((_, group)) = &mut self.open {
+            let is_from_group =
+                |value: &Value| group.defines(*value) || group.deferred_values.contains(value);
             let depends = inst.op.operands().iter().any(is_from_group);
             if depends && inst.op.is_pure() {
-                group.behind_values.extend(&inst.results);
-                return group.behind.push(inst);
+                group.deferred_values.extend(&inst.results);
+                return group.deferred.push(inst);
             }
-            if depends || !group.lets_pass(&inst.op) {
+            if depends || !group.commutes_with(&inst.op) {
                 self.close();
             }
         }
-        for inner in inst.op.blocks_mut() {
-            let mark = self.values.mark();
-            self.values.builder.open_block();
-            self.block(std::mem::take(inner));
-            *inner = self.values.builder.close_block();
-            self.values.forget(mark);
-        }
-        self.values.builder.kernel.body.push(inst);
+        inst.op.map_blocks(|inner| self.block(inner));
+        self.out.builder.kernel.body.push(inst);
     }
 
     fn close(&mut self) {
-        let Some(Group { shape, body, guard, behind, .. }) = self.open.take() else { return };
-        let independent = guard.independent().unwrap_or_else(|| self.values.builder.constant(true));
-        self.values.builder.location = body[0].location;
-        self.values.builder.effect(Op::Fused { shape, independent, body });
-        self.values.builder.kernel.body.extend(behind);
+        let Some((shape, Group { body, guard, deferred, .. })) = self.open.take() else { return };
+        let independent = guard.independent.unwrap_or_else(|| self.out.builder.constant(true));
+        self.out.builder.location = body[0].location;
+        self.out.builder.effect(Op::Fused { shape, independent, body });
+        self.out.builder.kernel.body.extend(deferred);
     }
 }
 
 impl Group {
-    /// Whether the one definition of `tile` is here, and not a copy of its recipe.
+    /// Whether the group has the original definition of `tile`, as opposed to a rematerialized copy.
     fn defines(&self, tile: Value) -> bool {
         self.tiles.get(&tile) == Some(&tile)
     }
 
-    /// Whether `op`, which comes after the group and needs none of its values, may run before it.
-    fn lets_pass(&self, op: &Op) -> bool {
-        match op {
-            Op::Load { .. } => !self.guard.writes(),
-            Op::Store { .. } => self.guard.is_empty(),
-            Op::Report { .. } => !self.reports,
-            Op::Check { .. } => !self.reports && !self.guard.writes(),
-            op => op.is_pure(),
-        }
+    /// Whether `op`, which follows the group and uses none of its values, may run before it.
+    fn commutes_with(&self, op: &Op) -> bool {
+        let effects = op.effects();
+        let conflicts = effects.is_pinned
+            || effects.reads == Some(Region::Unknown)
+            || effects.writes.is_some() && !self.guard.is_empty()
+            || (effects.reads.is_some() || effects.exits) && self.guard.writes()
+            || effects.faults && self.can_fault;
+        !conflicts
     }
 }
 
-/// Gives each group its results. Going backwards, every use is seen before the definition.
+/// Sets the results of each group to the values that later code uses. It walks backwards, to see the uses first.
 fn list_results(block: &mut Block, used_later: &mut [bool]) {
     for inst in block.iter_mut().rev() {
         if let Op::Fused { body, .. } = &inst.op {
