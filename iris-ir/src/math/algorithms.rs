@@ -1,13 +1,13 @@
-//! The algorithms, for either float format and either way of running them.
+//! The algorithms, generic over `f32`, `f64` and IR values.
 
 use std::f64::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
 
-use super::Arithmetic;
+use super::Float;
 use crate::ir::Comparison::{Eq, Gt, Lt};
 
 /// What differs between `f32` and `f64`. Polynomials are Chebyshev fits, highest power first.
 pub(super) struct Format {
-    pub fraction_bits: u32,
+    pub fraction_bits: usize,
     pub bias: u64,
     sign: u64,
     sqrt_half: u64,
@@ -19,7 +19,7 @@ pub(super) struct Format {
     exp_tail: &'static [f64],
     /// `(2 atanh(s) / s - 2) / s^2`, as a polynomial in `s^2`, for `|s| <= 3 - 2 sqrt(2)`.
     log_tail: &'static [f64],
-    /// `tanh` is one from here on.
+    /// `tanh` rounds to one for arguments from this one up.
     tanh_limit: f64,
 }
 
@@ -67,117 +67,73 @@ pub(super) const DOUBLE: Format = Format {
 };
 
 /// `e^x = 2^n e^r`.
-pub(super) fn exp<A: Arithmetic>(a: &mut A, x: A::Float) -> A::Float {
-    let format = a.format();
-    let [low, high] = format.exp_range.map(|bound| a.float(bound));
-    let x = a.choose((low, Gt, x), low, x);
-    let x = a.choose((high, Lt, x), high, x);
-    let (_, n, r) = split(a, x);
-
-    let one = a.float(1.0);
-    let tail = polynomial(a, format.exp_tail, r);
-    let slope = a.fma(tail, r, one);
-    let near_one = a.fma(slope, r, one);
-    a.scale(near_one, n)
+pub(super) fn exp<F: Float>(x: F) -> F {
+    let Format { exp_range: [low, high], exp_tail, .. } = *x.format();
+    let [low, high, one] = [low, high, 1.0].map(|value| x.constant(value));
+    let x = F::select((low, Gt, x), low, x);
+    let (_, n, r) = split(F::select((high, Lt, x), high, x));
+    polynomial(exp_tail, r).fma(r, one).fma(r, one).scale(n)
 }
 
 /// `log(2^k (1 + f)) = k ln 2 + 2 atanh(s)`, where `s = f / (2 + f)` and `1 + f` is within `sqrt(2)` of one.
-pub(super) fn log<A: Arithmetic>(a: &mut A, x: A::Float) -> A::Float {
-    let Format { fraction_bits, bias, sqrt_half, ln_2, log_tail, .. } = *a.format();
-    let [zero, half, one, two] = [0.0, 0.5, 1.0, 2.0].map(|value| a.float(value));
+pub(super) fn log<F: Float>(x: F) -> F {
+    let Format { fraction_bits, bias, sqrt_half, ln_2, log_tail, .. } = *x.format();
+    let [zero, half, one, two] = [0.0, 0.5, 1.0, 2.0].map(|value| x.constant(value));
     let whole = (1u64 << fraction_bits) as f64;
 
     // Arguments below one are scaled up, which makes subnormals normal.
-    let scale = a.float(whole);
-    let scaled = a.mul(x, scale);
-    let normal = a.choose((x, Lt, one), scaled, x);
+    let scale = x.constant(whole);
+    let normal = F::select((x, Lt, one), x * scale, x);
     let [plain_bias, scaled_bias] =
-        [0, fraction_bits.into()].map(|more| a.float(whole + (bias + more) as f64));
-    let k_bias = a.choose((x, Lt, one), scaled_bias, plain_bias);
+        [0, fraction_bits as u64].map(|it| x.constant(whole + (bias + it) as f64));
+    let k_bias = F::select((x, Lt, one), scaled_bias, plain_bias);
 
-    // This carries into the exponent just when the significand is at least `sqrt(2)`.
-    let (bits, carry) = (a.bits_of(normal), a.bits((bias << fraction_bits) - sqrt_half));
-    let bits = a.add_bits(bits, carry);
-    let (fraction, least) = (a.and(bits, (1 << fraction_bits) - 1), a.bits(sqrt_half));
-    let significand = a.add_bits(fraction, least);
-    let significand = a.with_bits(significand);
-    let (exponent, whole_bits) = (a.shr(bits, fraction_bits), a.bits_of(scale));
-    let k = a.add_bits(exponent, whole_bits);
-    let k = a.with_bits(k);
-    let k = a.sub(k, k_bias);
+    // This addition carries into the exponent exactly when the significand is at least `sqrt(2)`.
+    let bits = normal.to_bits() + x.constant_bits((bias << fraction_bits) - sqrt_half);
+    let fraction = bits & x.constant_bits((1 << fraction_bits) - 1);
+    let significand = F::from_bits(fraction + x.constant_bits(sqrt_half));
+    let k = F::from_bits((bits >> fraction_bits) + scale.to_bits()) - k_bias;
 
     // `2 atanh(s) = f - f^2/2 + s (f^2/2 + s^2 tail)`, summed from the smallest term up.
-    let f = a.sub(significand, one);
-    let denominator = a.add(f, two);
-    let s = a.div(f, denominator);
-    let s_squared = a.mul(s, s);
-    let tail = polynomial(a, log_tail, s_squared);
-    let half_f = a.mul(f, half);
-    let half_square = a.mul(half_f, f);
-    let factor = a.fma(s_squared, tail, half_square);
-    let [ln_2_high, ln_2_low] = ln_2.map(|part| a.float(part));
-    let sum = a.mul(k, ln_2_low);
-    let sum = a.fma(s, factor, sum);
-    let sum = a.sub(sum, half_square);
-    let sum = a.add(sum, f);
-    let sum = a.fma(k, ln_2_high, sum);
+    let f = significand - one;
+    let s = f / (f + two);
+    let s_squared = s * s;
+    let (tail, half_square) = (polynomial(log_tail, s_squared), f * half * f);
+    let [ln_2_high, ln_2_low] = ln_2.map(|part| x.constant(part));
+    let sum = k.fma(ln_2_high, s.fma(s_squared.fma(tail, half_square), k * ln_2_low) - half_square + f);
 
     let [infinity, minus_infinity, nan] =
-        [f64::INFINITY, f64::NEG_INFINITY, f64::NAN].map(|value| a.float(value));
-    let positive = a.choose((x, Lt, infinity), sum, x);
-    let other = a.choose((x, Eq, zero), minus_infinity, nan);
-    a.choose((x, Gt, zero), positive, other)
+        [f64::INFINITY, f64::NEG_INFINITY, f64::NAN].map(|it| x.constant(it));
+    let positive = F::select((x, Lt, infinity), sum, x);
+    F::select((x, Gt, zero), positive, F::select((x, Eq, zero), minus_infinity, nan))
 }
 
 /// `tanh |x| = m / (m + 2)`, where `m = e^(2|x|) - 1` is found without cancellation.
-pub(super) fn tanh<A: Arithmetic>(a: &mut A, x: A::Float) -> A::Float {
-    let format = a.format();
-    let [one, two, limit] = [1.0, 2.0, format.tanh_limit].map(|value| a.float(value));
-    let bits = a.bits_of(x);
-    let size = a.and(bits, format.sign - 1);
-    let size = a.with_bits(size);
-    let size = a.choose((limit, Lt, size), limit, size);
-    let doubled = a.add(size, size);
-    let (exponent, _, r) = split(a, doubled);
+pub(super) fn tanh<F: Float>(x: F) -> F {
+    let Format { fraction_bits, sign, exp_tail, tanh_limit, .. } = *x.format();
+    let [one, two, limit] = [1.0, 2.0, tanh_limit].map(|value| x.constant(value));
+    let bits = x.to_bits();
+    let magnitude = F::from_bits(bits & x.constant_bits(sign - 1));
+    let magnitude = F::select((limit, Lt, magnitude), limit, magnitude);
+    let (exponent, _, r) = split(magnitude + magnitude);
 
-    let (tail, r_squared) = (polynomial(a, format.exp_tail, r), a.mul(r, r));
-    let near_zero = a.fma(tail, r_squared, r);
-    let power = power_of_two(a, exponent);
-    let power_less_one = a.sub(power, one);
-    let m = a.fma(near_zero, power, power_less_one);
-    let denominator = a.add(m, two);
-    let quotient = a.div(m, denominator);
-
-    let (quotient, sign) = (a.bits_of(quotient), a.and(bits, format.sign));
-    let signed = a.add_bits(quotient, sign);
-    a.with_bits(signed)
+    let near_zero = polynomial(exp_tail, r).fma(r * r, r);
+    let two_to_n = F::from_bits(exponent << fraction_bits);
+    let m = near_zero.fma(two_to_n, two_to_n - one);
+    F::from_bits((m / (m + two)).to_bits() + (bits & x.constant_bits(sign)))
 }
 
-/// Splits `x` into `n ln 2 + r`. Gives a word whose low bits are `n` plus the format's bias, `n` and `r`.
-fn split<A: Arithmetic>(a: &mut A, x: A::Float) -> (A::Bits, A::Float, A::Float) {
-    let format = a.format();
+/// Splits `x` into `n ln 2 + r`. Returns a word whose low bits are the biased exponent of `2^n`, then `n` and `r`.
+fn split<F: Float>(x: F) -> (F::Bits, F, F) {
+    let format = x.format();
     // Floats of this size have no fraction, so adding it rounds to an integer.
-    let rounder = a.float(((3 << (format.fraction_bits - 1)) + format.bias) as f64);
-    let log2_e = a.float(LOG2_E);
-    let rounded = a.fma(x, log2_e, rounder);
-    let n = a.sub(rounded, rounder);
-    let r = format.ln_2.iter().fold(x, |r, part| {
-        let part = a.float(-part);
-        a.fma(n, part, r)
-    });
-    (a.bits_of(rounded), n, r)
+    let rounder = x.constant(((3 << (format.fraction_bits - 1)) + format.bias) as f64);
+    let rounded = x.fma(x.constant(LOG2_E), rounder);
+    let n = rounded - rounder;
+    let r = format.ln_2.iter().fold(x, |r, part| n.fma(x.constant(-part), r));
+    (rounded.to_bits(), n, r)
 }
 
-/// The float whose biased exponent is the low bits of `exponent`.
-fn power_of_two<A: Arithmetic>(a: &mut A, exponent: A::Bits) -> A::Float {
-    let bits = a.shl(exponent, a.format().fraction_bits);
-    a.with_bits(bits)
-}
-
-fn polynomial<A: Arithmetic>(a: &mut A, coefficients: &[f64], x: A::Float) -> A::Float {
-    let highest = a.float(coefficients[0]);
-    coefficients[1..].iter().fold(highest, |sum, &coefficient| {
-        let coefficient = a.float(coefficient);
-        a.fma(sum, x, coefficient)
-    })
+fn polynomial<F: Float>(coefficients: &[f64], x: F) -> F {
+    coefficients[1..].iter().fold(x.constant(coefficients[0]), |sum, &next| sum.fma(x, x.constant(next)))
 }

@@ -1,93 +1,93 @@
-//! Writes the algorithms out as IR.
+//! Runs the algorithms on IR values, which appends them to a kernel.
 
+use std::cell::RefCell;
+use std::ops;
+
+use super::Float;
 use super::algorithms::{self, DOUBLE, Format, SINGLE};
-use super::{Arithmetic, Test};
-use crate::ir::{BinaryOp, Builder, Constant, Op, Scalar, UnaryOp, Value};
+use crate::ir::{BinaryOp, Builder, Comparison, Constant, Op, Scalar, UnaryOp, Value};
 
-/// Appends `function(x)` as simpler operations. Gives `None` for a function that needs no algorithm.
+/// Appends `function(x)` as simpler operations. Returns `None` for a function that needs no algorithm.
 pub(crate) fn emit(builder: &mut Builder, function: UnaryOp, x: Value) -> Option<Value> {
+    let scalar = builder.scalar_of(x);
+    let (float, bits) =
+        if scalar == Scalar::F64 { (scalar, Scalar::U64) } else { (Scalar::F32, Scalar::U32) };
+    let builder = &RefCell::new(builder);
     let algorithm = match function {
         UnaryOp::Exp => algorithms::exp,
         UnaryOp::Log => algorithms::log,
         UnaryOp::Tanh => algorithms::tanh,
         _ => return None,
     };
-    let scalar = builder.scalar_of(x);
-    let (float, bits, format) = match scalar {
-        Scalar::F64 => (Scalar::F64, Scalar::U64, &DOUBLE),
-        _ => (Scalar::F32, Scalar::U32, &SINGLE),
-    };
-    let x = builder.cast(x, float);
-    let mut emitter = Emitter { builder, float, bits, format };
-    let result = algorithm(&mut emitter, x);
-    Some(emitter.builder.cast(result, scalar))
+    let result: Staged = algorithm(Staged { builder, value: x, float, bits }.build(|b| b.cast(x, float)));
+    Some(builder.borrow_mut().cast(result.value, scalar))
 }
 
-struct Emitter<'a> {
-    builder: &'a mut Builder,
+/// A value of the kernel that is being built. Its element type is `float` or `bits`.
+#[derive(Clone, Copy)]
+struct Staged<'a, 'b> {
+    builder: &'a RefCell<&'b mut Builder>,
+    value: Value,
     float: Scalar,
     bits: Scalar,
-    format: &'static Format,
 }
 
-impl Emitter<'_> {
-    fn with_constant(&mut self, op: BinaryOp, a: Value, constant: u64) -> Value {
-        let constant = self.bits(constant);
-        self.builder.binary(op, a, constant)
+impl Staged<'_, '_> {
+    fn build(self, append: impl FnOnce(&mut Builder) -> Value) -> Self {
+        Self { value: append(&mut self.builder.borrow_mut()), ..self }
     }
 }
 
-impl Arithmetic for Emitter<'_> {
-    type Float = Value;
-    type Bits = Value;
+macro_rules! impl_operator {
+    ($trait:ident, $method:ident, $op:ident) => {
+        impl_operator!($trait, $method, $op, Self, |_, right: Self| right);
+    };
+    ($trait:ident, $method:ident, $op:ident, $right:ty, $stage:expr) => {
+        impl ops::$trait<$right> for Staged<'_, '_> {
+            type Output = Self;
 
-    fn format(&self) -> &'static Format {
-        self.format
+            fn $method(self, right: $right) -> Self {
+                let right = $stage(self, right).value;
+                self.build(|b| b.binary(BinaryOp::$op, self.value, right))
+            }
+        }
+    };
+}
+
+impl_operator!(Add, add, Add);
+impl_operator!(Sub, sub, Sub);
+impl_operator!(Mul, mul, Mul);
+impl_operator!(Div, div, Div);
+impl_operator!(BitAnd, bitand, And);
+impl_operator!(Shl, shl, Shl, usize, |left: Self, by| left.constant_bits(by as u64));
+impl_operator!(Shr, shr, Shr, usize, |left: Self, by| left.constant_bits(by as u64));
+
+impl Float for Staged<'_, '_> {
+    type Bits = Self;
+
+    fn format(self) -> &'static Format {
+        if self.float == Scalar::F64 { &DOUBLE } else { &SINGLE }
     }
-    fn float(&mut self, value: f64) -> Value {
-        self.builder.constant(Constant::rounded(self.float, value))
+    fn constant(self, value: f64) -> Self {
+        self.build(|b| b.constant(Constant::rounded(self.float, value)))
     }
-    fn add(&mut self, a: Value, b: Value) -> Value {
-        self.builder.binary(BinaryOp::Add, a, b)
+    fn constant_bits(self, value: u64) -> Self {
+        self.build(|b| b.constant(Constant::new(self.bits, value.into())))
     }
-    fn sub(&mut self, a: Value, b: Value) -> Value {
-        self.builder.binary(BinaryOp::Sub, a, b)
+    fn to_bits(self) -> Self {
+        self.build(|b| b.lanewise(Op::Bitcast(self.value), self.bits))
     }
-    fn mul(&mut self, a: Value, b: Value) -> Value {
-        self.builder.binary(BinaryOp::Mul, a, b)
+    fn from_bits(bits: Self) -> Self {
+        bits.build(|b| b.lanewise(Op::Bitcast(bits.value), bits.float))
     }
-    fn div(&mut self, a: Value, b: Value) -> Value {
-        self.builder.binary(BinaryOp::Div, a, b)
+    fn fma(self, factor: Self, addend: Self) -> Self {
+        self.build(|b| b.lanewise(Op::Fma(self.value, factor.value, addend.value), self.float))
     }
-    fn fma(&mut self, a: Value, b: Value, c: Value) -> Value {
-        self.builder.lanewise(Op::Fma(a, b, c), self.float)
+    fn scale(self, power: Self) -> Self {
+        self.build(|b| b.binary(BinaryOp::Scale, self.value, power.value))
     }
-    fn scale(&mut self, a: Value, power: Value) -> Value {
-        self.builder.binary(BinaryOp::Scale, a, power)
-    }
-    fn choose(&mut self, (a, comparison, b): Test<Value>, then: Value, otherwise: Value) -> Value {
-        let holds = self.builder.compare(comparison, a, b);
-        self.builder.select(holds, then, otherwise)
-    }
-    fn bits_of(&mut self, a: Value) -> Value {
-        self.builder.lanewise(Op::Bitcast(a), self.bits)
-    }
-    fn with_bits(&mut self, a: Value) -> Value {
-        self.builder.lanewise(Op::Bitcast(a), self.float)
-    }
-    fn bits(&mut self, value: u64) -> Value {
-        self.builder.constant(Constant::new(self.bits, value.into()))
-    }
-    fn add_bits(&mut self, a: Value, b: Value) -> Value {
-        self.add(a, b)
-    }
-    fn and(&mut self, a: Value, mask: u64) -> Value {
-        self.with_constant(BinaryOp::And, a, mask)
-    }
-    fn shl(&mut self, a: Value, by: u32) -> Value {
-        self.with_constant(BinaryOp::Shl, a, by.into())
-    }
-    fn shr(&mut self, a: Value, by: u32) -> Value {
-        self.with_constant(BinaryOp::Shr, a, by.into())
+    fn select((left, comparison, right): (Self, Comparison, Self), then: Self, otherwise: Self) -> Self {
+        let holds = left.build(|b| b.compare(comparison, left.value, right.value));
+        left.build(|b| b.select(holds.value, then.value, otherwise.value))
     }
 }

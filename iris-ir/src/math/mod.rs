@@ -1,8 +1,8 @@
 //! Iris's own `exp`, `log` and `tanh`.
 //!
-//! Each is written once, without branches, in operations that IEEE 754 defines exactly. The functions here
-//! evaluate that text and the compiler emits it, so every device gives the same bits (a NaN's sign and payload
-//! aside). Infinities, signed zeros, NaN and subnormal arguments and results are treated as in `std`.
+//! Each algorithm is written once, without branches, in operations that IEEE 754 defines exactly. It runs on Rust's
+//! floats for the functions here, and on IR values for compiled kernels. So every device computes the same bits, except
+//! for the sign and payload of a NaN. Infinities, signed zeros, NaN and subnormals are treated as in `std`.
 //!
 //! Errors are in units in the last place, against `f64` for `f32` and against 90 bits for `f64`:
 //!
@@ -21,64 +21,60 @@ mod native;
 pub use crate::rounding::{float_to_odd, integer_to_odd};
 pub(crate) use emit::emit;
 
+use std::ops::{Add, BitAnd, Div, Mul, Shl, Shr, Sub};
+
 use crate::ir::Comparison;
-use native::{Double, Single};
 
 /// `e` to the power `x`.
 pub fn exp_f32(x: f32) -> f32 {
-    algorithms::exp(&mut Single, x)
+    algorithms::exp(x)
 }
 
 /// `e` to the power `x`.
 pub fn exp_f64(x: f64) -> f64 {
-    algorithms::exp(&mut Double, x)
+    algorithms::exp(x)
 }
 
 /// The natural logarithm.
 pub fn log_f32(x: f32) -> f32 {
-    algorithms::log(&mut Single, x)
+    algorithms::log(x)
 }
 
 /// The natural logarithm.
 pub fn log_f64(x: f64) -> f64 {
-    algorithms::log(&mut Double, x)
+    algorithms::log(x)
 }
 
 /// The hyperbolic tangent.
 pub fn tanh_f32(x: f32) -> f32 {
-    algorithms::tanh(&mut Single, x)
+    algorithms::tanh(x)
 }
 
 /// The hyperbolic tangent.
 pub fn tanh_f64(x: f64) -> f64 {
-    algorithms::tanh(&mut Double, x)
+    algorithms::tanh(x)
 }
 
-/// The operations that the algorithms are made of: done at once, or appended to a kernel.
-trait Arithmetic {
-    type Float: Copy;
-    /// The unsigned integer of the float's size. Its arithmetic wraps.
-    type Bits: Copy;
+/// What the algorithms compute with: a Rust float, or an IR value whose operations append instructions to a kernel.
+trait Float: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self> {
+    /// The unsigned integer of the same size. Its arithmetic wraps.
+    type Bits: Copy
+        + Add<Output = Self::Bits>
+        + BitAnd<Output = Self::Bits>
+        + Shl<usize, Output = Self::Bits>
+        + Shr<usize, Output = Self::Bits>;
 
-    fn format(&self) -> &'static algorithms::Format;
-    fn float(&mut self, value: f64) -> Self::Float;
-    fn add(&mut self, a: Self::Float, b: Self::Float) -> Self::Float;
-    fn sub(&mut self, a: Self::Float, b: Self::Float) -> Self::Float;
-    fn mul(&mut self, a: Self::Float, b: Self::Float) -> Self::Float;
-    fn div(&mut self, a: Self::Float, b: Self::Float) -> Self::Float;
-    fn fma(&mut self, a: Self::Float, b: Self::Float, c: Self::Float) -> Self::Float;
-    /// As [`BinaryOp::Scale`](crate::ir::BinaryOp::Scale).
-    fn scale(&mut self, a: Self::Float, power: Self::Float) -> Self::Float;
-    /// `then` if `test` holds, else `otherwise`.
-    fn choose(&mut self, test: Test<Self::Float>, then: Self::Float, otherwise: Self::Float) -> Self::Float;
-
-    fn bits_of(&mut self, a: Self::Float) -> Self::Bits;
-    fn with_bits(&mut self, a: Self::Bits) -> Self::Float;
-    fn bits(&mut self, value: u64) -> Self::Bits;
-    fn add_bits(&mut self, a: Self::Bits, b: Self::Bits) -> Self::Bits;
-    fn and(&mut self, a: Self::Bits, mask: u64) -> Self::Bits;
-    fn shl(&mut self, a: Self::Bits, by: u32) -> Self::Bits;
-    fn shr(&mut self, a: Self::Bits, by: u32) -> Self::Bits;
+    fn format(self) -> &'static algorithms::Format;
+    /// A constant of the same type as `self`.
+    fn constant(self, value: f64) -> Self;
+    /// A constant of the type of `self.to_bits()`.
+    fn constant_bits(self, value: u64) -> Self::Bits;
+    fn to_bits(self) -> Self::Bits;
+    fn from_bits(bits: Self::Bits) -> Self;
+    /// `self * factor + addend`, rounded once.
+    fn fma(self, factor: Self, addend: Self) -> Self;
+    /// See [`BinaryOp::Scale`](crate::ir::BinaryOp::Scale).
+    fn scale(self, power: Self) -> Self;
+    /// `then` if the comparison holds, else `otherwise`.
+    fn select(test: (Self, Comparison, Self), then: Self, otherwise: Self) -> Self;
 }
-
-type Test<Float> = (Float, Comparison, Float);
