@@ -1,15 +1,17 @@
 //! The table of what each operation does besides computing its results.
 //!
-//! The passes ask this table, and keep no lists of operations whose omission would make code wrong. The match has no
-//! catch-all arm, so a new operation does not compile until it has a row.
+//! The passes ask this table, and keep no lists of operations of their own. The match has no catch-all arm, so a new
+//! operation does not compile until it has a row.
 
-use super::{Access, AtomicOp, Inst, Kernel, Op, Ordering, Shape, SpinStep};
+use super::{Access, AtomicOp, BinaryOp, Inst, Kernel, Op, Ordering, Shape, SpinStep, UnaryOp};
 
 /// The effects of one operation, without those of the blocks inside it. The default is a pure scalar operation.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Effects {
     /// How it treats the lanes of tiles.
     pub class: Class,
+    /// Whether it is cheap enough to run more often than the kernel asks.
+    pub cost: Cost,
     /// The memory that it may read.
     pub reads: Option<Region>,
     /// The memory that it may write.
@@ -26,6 +28,20 @@ pub struct Effects {
     pub is_pinned: bool,
     /// It is a loop or refers to one, so a pass must not duplicate it.
     pub is_unique: bool,
+    /// Only fusion and the passes after it create it.
+    pub is_post_fusion: bool,
+}
+
+/// How freely a pass may run a pure operation more often than the kernel asks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Cost {
+    /// On scalars it costs less than a branch, so it may run even where its result is not needed.
+    Trivial,
+    /// Computing a tile again costs less than storing it.
+    Cheap,
+    /// It should run only as often as the kernel asks.
+    #[default]
+    High,
 }
 
 /// How an operation treats the lanes of tiles.
@@ -63,21 +79,26 @@ impl Op {
         let none = Effects::default();
         let pinned = Effects { is_pinned: true, ..none };
         let waiting = Effects { faults: true, exits: true, waits: true, ..pinned };
+        let arithmetic = |cost| Effects { class: Class::Arithmetic, cost, ..none };
         let lanewise =
             |shape: Option<Shape>| Effects { class: shape.map_or(Class::Other, Class::Lanewise), ..none };
         match *self {
-            Op::Ring | Op::RingCounters | Op::Offset { .. } | Op::Disjoint(_) => none,
-            Op::Query(_) | Op::Reach(_) | Op::LacksAtomics(_) | Op::Translate { .. } => {
+            Op::Ring | Op::RingCounters | Op::Disjoint(_) => none,
+            Op::Offset { .. } => Effects { cost: Cost::Trivial, ..none },
+            Op::Query(_) => Effects { class: Class::Lookup, cost: Cost::Trivial, ..none },
+            Op::Reach(_) | Op::LacksAtomics(_) | Op::Translate { .. } => {
                 Effects { class: Class::Lookup, ..none }
             }
-            Op::Unary(..)
-            | Op::Binary(..)
+            Op::Unary(UnaryOp::Sqrt | UnaryOp::Exp | UnaryOp::Log | UnaryOp::Tanh, _)
+            | Op::Binary(BinaryOp::Div | BinaryOp::Rem, ..) => arithmetic(Cost::High),
+            Op::Unary(..) => arithmetic(Cost::Cheap),
+            Op::Binary(..)
             | Op::Compare(..)
             | Op::Fma(..)
             | Op::Cast(_)
             | Op::Bitcast(_)
-            | Op::Select { .. } => Effects { class: Class::Arithmetic, ..none },
-            Op::Iota(_) | Op::Within { .. } => Effects { class: Class::Position, ..none },
+            | Op::Select { .. } => arithmetic(Cost::Trivial),
+            Op::Iota(_) | Op::Within { .. } => Effects { class: Class::Position, cost: Cost::Cheap, ..none },
             Op::Permute { .. } | Op::Reduce { .. } => Effects { class: Class::CrossLane, ..none },
             Op::Dot(dot) => Effects {
                 class: Class::CrossLane,
@@ -97,7 +118,7 @@ impl Op {
                 ..pinned
             },
             Op::Fence { ordering, .. } => Effects { ordering: Some(ordering), ..pinned },
-            Op::Barrier => Effects { ordering: Some(Ordering::AcqRel), ..pinned },
+            Op::Barrier => Effects { ordering: Some(Ordering::AcqRel), is_post_fusion: true, ..pinned },
             Op::Wait { .. } => {
                 Effects { reads: Some(Region::Polled), ordering: Some(Ordering::Acquire), ..waiting }
             }
@@ -106,26 +127,20 @@ impl Op {
             Op::Check { .. } => Effects { faults: true, exits: true, ..none },
             Op::Report { lanes, .. } => Effects { faults: true, ..lanewise(lanes.map(|(shape, _)| shape)) },
             Op::LeaveIfFaulted | Op::Return => Effects { exits: true, ..pinned },
-            Op::Scope { .. } | Op::If { .. } | Op::Break { .. } | Op::Continue { .. } => pinned,
-            Op::Clock | Op::Fused { .. } => pinned,
+            Op::Clock | Op::Scope { .. } | Op::If { .. } | Op::Break { .. } | Op::Continue { .. } => pinned,
+            Op::Fused { .. } => Effects { is_post_fusion: true, ..pinned },
         }
     }
 
     /// Whether the result depends only on the operands, and the operation has no effect.
     pub fn is_pure(&self) -> bool {
-        let effects = self.effects();
-        effects == Effects { class: effects.class, ..Effects::default() }
+        !self.has_side_effect() && self.effects().reads.is_none()
     }
 
     /// Whether the operation must run even if its results are unused. A plain load need not.
     pub fn has_side_effect(&self) -> bool {
-        let Effects { class, reads, .. } = self.effects();
-        self.effects() != Effects { class, reads, ..Effects::default() }
-    }
-
-    /// Whether the operation is pure and computes each lane separately.
-    pub fn is_arithmetic(&self) -> bool {
-        matches!(self.effects().class, Class::Arithmetic | Class::Position)
+        let effects @ Effects { class, cost, reads, .. } = self.effects();
+        effects != Effects { class, cost, reads, ..Effects::default() }
     }
 }
 

@@ -86,8 +86,7 @@ pub enum Ordering {
 }
 
 /// Who an atomic operation or a fence synchronises with.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Display, EnumString, Serialize, Deserialize)]
-#[strum(serialize_all = "snake_case")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Scope {
     /// This program alone.
     Program,

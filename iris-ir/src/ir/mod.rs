@@ -27,7 +27,7 @@ use itertools::Itertools;
 pub use builder::Builder;
 pub use cache::{LoadCache, ParseCacheError, StoreCache};
 pub use dot::{Dot, Factor, Source};
-pub use effects::{Class, Effects, Region};
+pub use effects::{Class, Cost, Effects, Region};
 pub use fault::{Cause, Description, FaultSite};
 pub use memory::{Access, Addressing, AtomicOp, Lanes, Live, Ordering, Scope};
 pub use op::{Axis, BinaryOp, Comparison, Fault, Op, Permutation, Query, Reduction, SpinStep, UnaryOp};

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use strum::{Display, EnumDiscriminants, EnumString};
 
 use super::{Access, AtomicOp, Block, FaultId, Label, Live, LoadCache, Ordering, Scalar, Scope, Shape};
-use super::{Dot, StoreCache, Value};
+use super::{Constant, Dot, StoreCache, Value};
 
 /// What an instruction does. The types of its results are in the kernel's value table.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, EnumDiscriminants)]
@@ -293,8 +293,7 @@ pub enum BinaryOp {
 }
 
 /// How two values are compared.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumString)]
-#[strum(serialize_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Comparison {
     /// `==`
     Eq,
@@ -325,8 +324,7 @@ impl Comparison {
 }
 
 /// How a reduction combines lanes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumString)]
-#[strum(serialize_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Reduction {
     /// Dead lanes count as zero (-0.0 for floats), and so does padding up to a power of two. The upper half is
@@ -352,9 +350,16 @@ impl Reduction {
         }
     }
 
+    /// The identity element for `scalar`, which dead lanes count as.
     #[doc(hidden)]
-    pub fn identity(self, scalar: Scalar) -> super::Constant {
-        super::Constant::identity(self, scalar)
+    pub fn identity(self, scalar: Scalar) -> Constant {
+        let [least, greatest] = Constant::extremes(scalar);
+        match self {
+            Self::Sum if scalar.is_float() => Constant::rounded(scalar, -0.0),
+            Self::Sum => Constant::new(scalar, 0),
+            Self::Min => greatest,
+            Self::Max => least,
+        }
     }
 }
 

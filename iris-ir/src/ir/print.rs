@@ -16,7 +16,7 @@
 //! A bundle finds a kernel by a hash of this text, so changing it makes released bundles miss.
 
 use std::collections::{HashMap, HashSet};
-use std::fmt::{self, Display, Formatter};
+use std::fmt::{self, Debug, Display, Formatter};
 
 use itertools::Itertools;
 
@@ -155,7 +155,7 @@ impl<'a> Names<'a> {
             Op::Query(query) => call(query),
             Op::Unary(op, _) => call(op),
             Op::Binary(op, ..) => call(op),
-            Op::Compare(comparison, ..) => call(comparison),
+            Op::Compare(comparison, ..) => call(&keyword(comparison)),
             Op::Translate { address, rank } => format!("translate {} to rank {}", v(address), v(rank)),
             Op::Offset { address, element, index } => {
                 format!("offset {} by {} {element}", v(address), v(index))
@@ -171,7 +171,12 @@ impl<'a> Names<'a> {
             }
             Op::Reduce { reduction, along, tile, shape, live } => {
                 let along = along.map(|axis| format!(" along {axis}")).unwrap_or_default();
-                format!("reduce.{reduction} {} of {shape}{along}{}", v(tile), self.live(*shape, live))
+                format!(
+                    "reduce.{} {} of {shape}{along}{}",
+                    keyword(reduction),
+                    v(tile),
+                    self.live(*shape, live)
+                )
             }
             Op::Dot(Dot { element, a, b, acc }) => {
                 let [a, b] = [a, b].map(|factor| self.factor(*element, factor));
@@ -184,14 +189,15 @@ impl<'a> Names<'a> {
             Op::Atomic { access, op, ordering, scope } => {
                 let operands = (*op != AtomicOp::Load).then(|| format!(" {} on", self.uses(&op.operands())));
                 format!(
-                    "atomic.{ordering}.{scope} {op}{} {}",
+                    "atomic.{ordering}.{} {op}{} {}",
+                    keyword(scope),
                     operands.unwrap_or_default(),
                     self.access(access)
                 )
             }
-            Op::Fence { ordering, scope } => format!("fence.{ordering}.{scope}"),
+            Op::Fence { ordering, scope } => format!("fence.{ordering}.{}", keyword(scope)),
             Op::Wait { address, until, value, scope, .. } => {
-                format!("wait.{scope} at {} until {until} {}", v(address), v(value))
+                format!("wait.{} at {} until {} {}", keyword(scope), v(address), keyword(until), v(value))
             }
             Op::Spin { repeated, step } => call(&format!("spin.{step} #{}", repeated.0)),
             Op::Check { failed, fault } => format!("stop if {} with {}", v(failed), self.fault(fault)),
@@ -261,9 +267,9 @@ impl<'a> Names<'a> {
         match self.kernel.faults.get(site.index()).map(|site| &site.cause) {
             Some(Cause::Assertion(message)) => format!("assertion({message:?})"),
             Some(cause @ (Cause::DivisionByZero | Cause::DivisionOverflow | Cause::ZeroStep)) => {
-                cause_name(cause)
+                keyword(cause)
             }
-            Some(cause) => format!("{}({})", cause_name(cause), self.uses(details)),
+            Some(cause) => format!("{}({})", keyword(cause), self.uses(details)),
             None => format!("<unknown fault {}>", site.0),
         }
     }
@@ -296,10 +302,11 @@ impl<'a> Names<'a> {
     }
 }
 
-/// The `Debug` form of `cause` in snake case, such as `overrun` or `described("ranks disagree")`.
-pub(super) fn cause_name(cause: &Cause) -> String {
+/// The `Debug` form of `variant` in snake case, such as `overrun` or `described("ranks disagree")`. It names the
+/// variants of the enums that users see, which must not gain a `Display` or a `FromStr` for the IR's sake.
+pub(super) fn keyword(variant: &impl Debug) -> String {
     let mut word = String::new();
-    for letter in format!("{cause:?}").chars() {
+    for letter in format!("{variant:?}").chars() {
         if letter.is_uppercase() && !word.is_empty() {
             word.push('_');
         }

@@ -2,7 +2,6 @@
 
 use strum::{Display, EnumString, IntoStaticStr};
 
-use super::Reduction;
 use crate::rounding::float_to_odd;
 
 /// An element type. Rust's `usize` and `isize` are `U64` and `I64`.
@@ -155,17 +154,6 @@ impl Constant {
             _ => value.to_bits().into(),
         };
         Self::new(scalar, bits)
-    }
-
-    /// The identity element of `reduction` on `scalar`, which dead lanes count as.
-    pub fn identity(reduction: Reduction, scalar: Scalar) -> Self {
-        let [least, greatest] = Self::extremes(scalar);
-        match reduction {
-            Reduction::Sum if scalar.is_float() => Self::rounded(scalar, -0.0),
-            Reduction::Sum => Self::new(scalar, 0),
-            Reduction::Min => greatest,
-            Reduction::Max => least,
-        }
     }
 
     /// The least and the greatest value of a number type: infinities for a float.

@@ -1,7 +1,7 @@
 //! Rewrites the operations that no lowering implements: `exp`, `log`, `tanh` and reductions along an axis.
 
 use crate::ir::{Axis, BinaryOp, Block, Builder, Inst, Kernel, Live, Op, Permutation, Reduction};
-use crate::ir::{Constant, Scalar, Shape, Type, Value};
+use crate::ir::{Scalar, Shape, Type, Value};
 use crate::math;
 
 pub(super) fn run(kernel: Kernel) -> Kernel {
@@ -52,8 +52,7 @@ fn reduce_along(
     if kept == 1 {
         return builder.value(Op::Reduce { reduction, along: None, tile, shape, live }, scalar);
     }
-    let (combine, identity) =
-        (reduction.operation(scalar), builder.constant(Constant::identity(reduction, scalar)));
+    let (combine, identity) = (reduction.operation(scalar), builder.constant(reduction.identity(scalar)));
     let shape_of = |length| match axis {
         Axis::Cols => Shape { rows: kept, cols: length },
         Axis::Rows => Shape { rows: length, cols: kept },

@@ -105,7 +105,7 @@ pub fn run_passes(
     observe: &mut dyn FnMut(Pass, &Kernel),
 ) -> Result<Kernel, VerifyError> {
     ir::verify(kernel)?;
-    if kernel.contains(|op| matches!(op, Op::Fused { .. } | Op::Barrier)) {
+    if kernel.contains(|op| op.effects().is_post_fusion) {
         return Err(VerifyError::new(kernel, "it has been through the passes already".into()));
     }
     let mut kernel = kernel.clone();

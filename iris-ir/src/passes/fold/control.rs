@@ -5,7 +5,7 @@
 //! assumed to keep their initial values. If a `Continue` disproves that, the body is folded again.
 
 use super::Folder;
-use crate::ir::{BinaryOp, Block, Inst, Label, Op, Type, Value};
+use crate::ir::{Block, Cost, Inst, Label, Op, Type, Value};
 
 /// How often one loop is folded again before all its parameters are assumed to vary. The limit keeps the pass linear.
 const MAX_RETRIES: u32 = 12;
@@ -187,11 +187,8 @@ impl Folder<'_> {
 
     /// Whether `arm` is cheap enough to run even when it is not taken.
     fn is_cheap(&self, arm: &[Inst], label: Label) -> bool {
-        let is_cheap = |inst: &Inst| match inst.op {
-            Op::Binary(BinaryOp::Div | BinaryOp::Rem, ..) | Op::Unary(..) => false,
-            Op::Query(_) | Op::Offset { .. } => true,
-            _ => inst.op.is_arithmetic() && !self.out.is_tile(inst.results[0]),
-        };
+        let is_cheap =
+            |inst: &Inst| inst.op.effects().cost == Cost::Trivial && !self.out.is_tile(inst.results[0]);
         ends_at(arm, label) && arm.len() <= MAX_SPECULATED + 1 && arm[..arm.len() - 1].iter().all(is_cheap)
     }
 

@@ -10,7 +10,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::Optimize;
 use super::fold::Simplifier;
-use crate::ir::{self, BinaryOp, Block, Builder, Inst, Kernel, Op, Region, Shape, UnaryOp, Value};
+use crate::ir::{self, Block, Builder, Cost, Inst, Kernel, Op, Region, Shape, Value};
 use guard::{Admission, Guard};
 
 /// The most operations that a group repeats in order to avoid storing one tile between groups.
@@ -90,9 +90,7 @@ impl Fuser {
 
     /// The cost of recomputing the result of `inst` from scalars, if that is cheap.
     fn rematerialization_cost(&self, inst: &Inst) -> Option<u32> {
-        let is_slow =
-            matches!(inst.op, Op::Binary(BinaryOp::Div | BinaryOp::Rem, ..) | Op::Unary(UnaryOp::Sqrt, _));
-        if is_slow || !inst.op.is_arithmetic() {
+        if inst.op.effects().cost > Cost::Cheap {
             return None;
         }
         let tiles = inst.op.operands().into_iter().filter(|&value| self.out.is_tile(value));
