@@ -113,7 +113,7 @@ impl Bundle {
             let bytes =
                 [format!("{MAGIC}{VERSION}\n").as_bytes(), blake3::hash(&contents).as_bytes(), &contents]
                     .concat();
-            crate::host::check_file_size(bytes.len() as u64)?;
+            iris_base::check_file_size(bytes.len() as u64)?;
             file.write_all(&bytes)?;
             Ok(file.persist(&path).map(drop)?)
         };

@@ -11,7 +11,7 @@ use crate::ir::Kernel;
 use crate::llvm::{self, Backend, LibraryFile, Linker, LlvmVersion};
 use crate::lower::{Lowered, lower};
 use crate::passes::{self, Optimize};
-use crate::{Error, Result, Target};
+use crate::{Compiled, Error, Provenance, Result, Target};
 
 /// Compiles kernels. It holds only settings, and any number of threads can use it at once.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -32,50 +32,6 @@ pub struct Compiler {
 impl Default for Compiler {
     fn default() -> Self {
         Self { llvm: None, lld: None, cache_dir: None, cache_size: 1 << 30, optimize: Optimize::default() }
-    }
-}
-
-/// A kernel's machine code, and what its launcher must know.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Compiled {
-    /// What it runs on.
-    pub target: Target,
-    /// A shared library for the CPU, PTX text with no final NUL for NVIDIA, or a code object for AMD.
-    pub code: Vec<u8>,
-    /// The symbol to launch.
-    pub entry: String,
-    /// What names the kernel in the faults that this code records.
-    pub fingerprint: u64,
-    /// The threads in each program's block.
-    pub threads: u32,
-    /// The working memory that a program needs from its launcher.
-    pub scratch_bytes: usize,
-    /// The shared memory of each block.
-    pub shared_bytes: usize,
-    /// Where it came from.
-    pub provenance: Provenance,
-}
-
-/// Where a kernel's code came from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Provenance {
-    /// LLVM has just made it.
-    Compiler,
-    /// The kernel cache.
-    Cache,
-    /// A [`Bundle`](crate::Bundle).
-    Bundle,
-}
-
-/// The most shared memory that PTX can declare.
-pub(crate) const MOST_STATIC_SHARED_BYTES: usize = 48 << 10;
-
-impl Compiled {
-    /// The shared memory that a launch must ask for. It is zero where the code declares its own.
-    pub fn dynamic_shared_bytes(&self) -> usize {
-        let is_dynamic =
-            matches!(self.target, Target::Nvidia(_)) && self.shared_bytes > MOST_STATIC_SHARED_BYTES;
-        if is_dynamic { self.shared_bytes } else { 0 }
     }
 }
 

@@ -1,9 +1,11 @@
 //! What can go wrong in compiling a kernel.
 
-use std::fmt::Display;
 use std::path::PathBuf;
 
 use crate::Target;
+
+/// The oldest major version of LLVM that works: the one whose C API inkwell is built for.
+pub(crate) const MIN_LLVM_VERSION: u32 = 22;
 
 /// A result whose error is the compiler's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -18,8 +20,7 @@ pub enum Error {
     /// No libLLVM was named, and no Rust toolchain has one.
     #[error(
         "cannot find libLLVM: {cause}. Install Rust with rustup, whose toolchains have one, or set IRIS_LLVM to a \
-         libLLVM.so of version {} or later, or IRIS_BUNDLE to a file from `iris bundle`",
-        crate::llvm::OLDEST_VERSION
+         libLLVM.so of version {MIN_LLVM_VERSION} or later, or IRIS_BUNDLE to a file from `iris bundle`"
     )]
     LlvmNotFound {
         /// Where Iris looked.
@@ -27,10 +28,9 @@ pub enum Error {
     },
     /// The library does not open, is too old, or lacks something.
     #[error(
-        "cannot use {} as libLLVM: {cause}. Set IRIS_LLVM to a libLLVM.so of version {} or later, or unset it to use \
-         the one in rustup's toolchain",
-        path.display(),
-        crate::llvm::OLDEST_VERSION
+        "cannot use {} as libLLVM: {cause}. Set IRIS_LLVM to a libLLVM.so of version {MIN_LLVM_VERSION} or later, or \
+         unset it to use the one in rustup's toolchain",
+        path.display()
     )]
     LlvmUnusable {
         /// The library.
@@ -87,35 +87,5 @@ pub enum Error {
 impl From<inkwell::builder::BuilderError> for Error {
     fn from(error: inkwell::builder::BuilderError) -> Self {
         Self::Internal(error.to_string())
-    }
-}
-
-/// A target or a stage that does not exist. The message lists those that do.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("unknown {kind} {given:?}; the {kind}s are {}", valid.join(", "))]
-pub struct UnknownName {
-    kind: &'static str,
-    given: String,
-    valid: Vec<String>,
-}
-
-impl UnknownName {
-    /// The choice that prints as `text`, apart from letter case, outer spaces, and `-` for `_`.
-    pub(crate) fn find<T: Display>(
-        kind: &'static str,
-        text: &str,
-        choices: impl Iterator<Item = T>,
-    ) -> Result<T, Self> {
-        let normalize = |name: &str| name.trim().to_ascii_lowercase().replace('-', "_");
-        let wanted = normalize(text);
-        let mut valid = Vec::new();
-        for choice in choices {
-            let name = choice.to_string();
-            if normalize(&name) == wanted {
-                return Ok(choice);
-            }
-            valid.push(name);
-        }
-        Err(Self { kind, given: text.into(), valid })
     }
 }

@@ -5,18 +5,22 @@
 mod bundle;
 mod cache;
 mod compile;
+mod compiled;
 mod dump;
 mod error;
 pub mod host;
 mod llvm;
 mod lower;
 mod matrix;
+mod name;
 mod target;
 
 pub use bundle::{Bundle, Listing};
-pub use compile::{Compiled, Compiler, Provenance};
+pub use compile::Compiler;
+pub use compiled::{Compiled, Provenance};
 pub use dump::{Artifacts, Resources, Stage};
-pub use error::{Error, Result, UnknownName};
+pub use error::{Error, Result};
 pub use iris_ir::{abi, instrument, ir, math, passes};
 pub use llvm::LlvmVersion;
+pub use name::UnknownName;
 pub use target::{CpuLevel, Gfx, Sm, Target, Warp};

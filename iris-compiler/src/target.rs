@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::error::UnknownName;
+use crate::UnknownName;
 use crate::passes::Model;
 
 /// A machine to compile for. It parses from, and prints as, the name that users type.

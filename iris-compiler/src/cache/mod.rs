@@ -94,7 +94,7 @@ impl<'a> Entry<'a> {
         if bytes.len() as u64 > limit {
             return Err(io::ErrorKind::FileTooLarge.into());
         }
-        crate::host::check_file_size(bytes.len() as u64)?;
+        iris_base::check_file_size(bytes.len() as u64)?;
 
         DirBuilder::new().recursive(true).mode(0o700).create(self.folder)?;
         evict::make_room(self.folder, bytes.len() as u64, limit)?;

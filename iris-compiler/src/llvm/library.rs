@@ -12,10 +12,8 @@ use libloading::Library;
 
 use super::LibraryFile;
 use super::symbols::{NAMES, SLOTS};
+use crate::error::MIN_LLVM_VERSION;
 use crate::{Error, Result};
-
-/// The major version whose C API inkwell is built for.
-pub(crate) const OLDEST_VERSION: u32 = 22;
 
 /// The version that a libLLVM reports.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -60,7 +58,7 @@ pub(super) fn bind(path: &Path) -> Result<LlvmVersion, String> {
     let library = &*Box::leak(Box::new(library));
 
     let version = version_of(library).ok_or("it is not LLVM, or is older than version 16")?;
-    if version.major < OLDEST_VERSION {
+    if version.major < MIN_LLVM_VERSION {
         return Err(format!("it is version {version}, which is too old"));
     }
     // SAFETY: the address is only stored.

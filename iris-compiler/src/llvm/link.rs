@@ -44,7 +44,7 @@ impl Linker {
     fn run(&self, arguments: &[&str], input: &[u8]) -> Result<Vec<u8>> {
         let start = || -> io::Result<_> {
             let mut stdin = File::from(memfd_create("iris-object", MemfdFlags::CLOEXEC)?);
-            crate::host::check_file_size(input.len() as u64)?;
+            iris_base::check_file_size(input.len() as u64)?;
             stdin.write_all(input)?;
             process::output(Command::new(&self.path).args(["-flavor", "gnu"]).args(arguments).stdin(stdin))
         };

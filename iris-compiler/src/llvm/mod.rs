@@ -11,6 +11,6 @@ mod tests;
 
 pub(crate) use backend::{Backend, create_module, run_isolated};
 pub use library::LlvmVersion;
-pub(crate) use library::{OLDEST_VERSION, open};
+pub(crate) use library::open;
 pub(crate) use link::Linker;
 pub(crate) use locate::LibraryFile;

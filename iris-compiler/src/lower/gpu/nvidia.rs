@@ -9,7 +9,7 @@ use super::layout::Plan;
 use super::primitives::load_behind_branch;
 use super::primitives::{Action, Atomic, Entry, Primitives, SharedMemory, Update, begin_kernel, word};
 use crate::Sm;
-use crate::compile::MOST_STATIC_SHARED_BYTES;
+use crate::compiled::MOST_STATIC_SHARED_BYTES;
 use crate::ir::{self, Kernel, LoadCache, Op, Ordering, Query, Scalar, Scope, StoreCache};
 use crate::lower::emit::{Emitter, Ty, Val, lanes_of};
 use crate::matrix::MatrixInstruction;
