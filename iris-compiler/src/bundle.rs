@@ -5,8 +5,8 @@
 //! been released must stay readable.
 
 use std::collections::BTreeMap;
-use std::fs::{File, Permissions};
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
@@ -18,27 +18,28 @@ use crate::{Compiled, CpuLevel, Error, Provenance, Result, Target, abi};
 const MAGIC: &str = "iris-bundle ";
 const VERSION: u32 = 1;
 
-/// The most symbolic links in a row. It is Linux's limit.
+/// The longest chain of symbolic links that is followed. It is Linux's limit.
 const MAX_LINKS: usize = 40;
 
-/// Compiled kernels, found by what they do. Moving a kernel's lines, or building it elsewhere, does not lose it.
+/// Compiled kernels, keyed by a [digest](Self::digest) of their IR. A kernel is still found after its source lines
+/// move, or when the program is built on another machine.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Bundle {
     /// By digest and target.
     kernels: BTreeMap<(String, String), (Listing, Vec<u8>)>,
 }
 
-/// What a bundle says of one kernel.
+/// One kernel in the index of a bundle.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Listing {
     /// The kernel with its generic arguments, for people.
     pub title: String,
-    /// The target's name. It stays text, so that a target which this release does not know spoils nothing.
+    /// The target's name. It is text, so that a bundle with a target that this release does not know is still readable.
     pub target: String,
     /// The length of the code.
     pub bytes: usize,
     digest: String,
-    /// The extensions that CPU code needs, which for `host` the name does not tell.
+    /// The CPU features that the code needs. The name `host` does not say which they are.
     cpu_features: Vec<String>,
     abi: u32,
     entry: String,
@@ -51,11 +52,7 @@ pub struct Listing {
 impl Bundle {
     /// Reads and checks a whole file.
     pub fn read(path: &Path) -> Result<Self> {
-        Self::parse(path).map_err(|cause| Error::Bundle {
-            action: "read",
-            path: path.into(),
-            cause: cause.to_string(),
-        })
+        Self::parse(path).map_err(|cause| failure("read", path, cause))
     }
 
     fn parse(path: &Path) -> Result<Self, Box<dyn std::error::Error>> {
@@ -97,48 +94,34 @@ impl Bundle {
         Err(rustix::io::Errno::LOOP.into())
     }
 
-    /// Replaces the file whole, or leaves it as it was. The file keeps its permissions, and a link to it stays a link.
+    /// Replaces the file atomically. The file keeps its permissions, and a symbolic link to it stays a link.
     pub fn write(&self, path: &Path) -> Result<()> {
         let write = || -> io::Result<()> {
             let mut contents = serde_json::to_vec(&self.listings().collect::<Vec<_>>())?;
             contents.push(b'\n');
             self.kernels.values().for_each(|(_, code)| contents.extend(code));
             let path = Self::destination(path)?;
-            let mut file = tempfile::Builder::new()
-                .permissions(Permissions::from_mode(0o644))
-                .tempfile_in(path.parent().unwrap_or(&path))?;
-            if let Ok(old) = path.metadata() {
-                file.as_file().set_permissions(old.permissions())?;
-            }
-            let bytes =
-                [format!("{MAGIC}{VERSION}\n").as_bytes(), blake3::hash(&contents).as_bytes(), &contents]
-                    .concat();
-            iris_base::check_file_size(bytes.len() as u64)?;
-            file.write_all(&bytes)?;
-            Ok(file.persist(&path).map(drop)?)
+            let header = format!("{MAGIC}{VERSION}\n");
+            let bytes = [header.as_bytes(), blake3::hash(&contents).as_bytes(), &contents].concat();
+            let old = path.metadata().ok().map(|old| old.permissions());
+            iris_base::write_atomically(&path, &bytes, old.as_ref().map_or(0o644, PermissionsExt::mode))?;
+            // The umask may have taken some of the old permissions away.
+            old.map_or(Ok(()), |old| fs::set_permissions(&path, old))
         };
-        write().map_err(|cause| Error::Bundle {
-            action: "write",
-            path: path.into(),
-            cause: cause.to_string(),
-        })
+        write().map_err(|cause| failure("write", path, cause))
     }
 
     /// Adds `compiled`, which must be the code of `kernel`.
     pub fn add(&mut self, kernel: &Kernel, compiled: Compiled) {
         let Compiled { target, code, entry, fingerprint, threads, scratch_bytes, shared_bytes, .. } =
             compiled;
+        let features = target.cpu_level().into_iter().flat_map(CpuLevel::features);
         let listing = Listing {
             title: kernel.title(),
             target: target.name().into(),
             bytes: code.len(),
             digest: Self::digest(kernel),
-            cpu_features: target
-                .cpu_level()
-                .into_iter()
-                .flat_map(CpuLevel::features)
-                .map(Into::into)
-                .collect(),
+            cpu_features: features.map(Into::into).collect(),
             abi: abi::VERSION,
             entry,
             fingerprint,
@@ -184,13 +167,13 @@ impl Bundle {
         })
     }
 
-    /// Stands for all that decides what a kernel does, and for nothing else.
+    /// A hash of everything that decides what a kernel does. It leaves out source locations.
     pub fn digest(kernel: &Kernel) -> String {
-        let mut placeless = kernel.clone();
-        placeless.locations.clear();
+        let mut stripped = kernel.clone();
+        stripped.locations.clear();
         let mut hasher = blake3::Hasher::new();
-        hasher.update(placeless.to_string().as_bytes());
-        // The text does not tell NaNs apart, nor give the numbers by which code names its faults.
+        hasher.update(stripped.to_string().as_bytes());
+        // The IR's text omits the payloads of NaNs, and the numbers by which compiled code reports its faults.
         for constant in kernel.values.iter().filter_map(|value| value.constant) {
             hasher.update(&constant.bits.to_le_bytes());
         }
@@ -199,6 +182,10 @@ impl Bundle {
         }
         hasher.finalize().to_hex().to_string()
     }
+}
+
+fn failure(action: &'static str, path: &Path, cause: impl ToString) -> Error {
+    Error::Bundle { action, path: path.into(), cause: cause.to_string() }
 }
 
 /// The targets whose code a device may run, the best first.

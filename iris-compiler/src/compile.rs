@@ -6,12 +6,12 @@ use std::path::PathBuf;
 use inkwell::targets::FileType;
 use serde::{Deserialize, Serialize};
 
-use crate::cache::{self, Entry};
+use crate::cache::{self, CacheEntry};
 use crate::ir::Kernel;
 use crate::llvm::{self, Backend, LibraryFile, Linker, LlvmVersion};
 use crate::lower::{Lowered, lower};
 use crate::passes::{self, Optimize};
-use crate::{Compiled, Error, Provenance, Result, Target};
+use crate::{Compiled, Error, Result, Target};
 
 /// Compiles kernels. It holds only settings, and any number of threads can use it at once.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -23,9 +23,9 @@ pub struct Compiler {
     pub lld: Option<PathBuf>,
     /// Where compiled kernels are kept. With `None`, every call compiles.
     pub cache_dir: Option<PathBuf>,
-    /// The most bytes of kernels in the cache. Past it, the least recently used are deleted.
+    /// The limit on the size of the cache, in bytes. Past it, the least recently used kernels are deleted.
     pub cache_size: usize,
-    /// Whether the passes on tile IR do more than the lowerings need.
+    /// Whether to run the optional passes on tile IR, besides those that lowering requires.
     pub optimize: Optimize,
 }
 
@@ -47,13 +47,13 @@ impl Compiler {
     pub fn compile(&self, kernel: &Kernel, target: Target) -> Result<Compiled> {
         let Some(folder) = &self.cache_dir else { return self.build(kernel, target, target.stands_for()) };
         let library = LibraryFile::find(self.llvm.as_deref())?;
-        let entry =
-            Entry::new(folder, target, (kernel, self.optimize, library.path.file_name(), library.stamp))?;
+        let inputs = (kernel, self.optimize, library.path.file_name(), library.stamp);
+        let entry = CacheEntry::new(folder, target, inputs)?;
         if let Some(compiled) = entry.load() {
             return Ok(compiled);
         }
         let compiled = self.build(kernel, target, target.stands_for())?;
-        // A full disk or a read-only folder costs only the next start's time.
+        // Failing to store, on a full disk or in a read-only folder, only means compiling again next time.
         let _ = entry.store(&compiled, self.cache_size as u64);
         Ok(compiled)
     }
@@ -65,13 +65,13 @@ impl Compiler {
         self.build(kernel, Target::Simt(warp), gpu.stands_for())
     }
 
-    /// Opens LLVM now, and tells which file and version it is.
+    /// Opens LLVM now, and returns its path and version.
     pub fn open_llvm(&self) -> Result<(PathBuf, LlvmVersion)> {
         let file = LibraryFile::find(self.llvm.as_deref())?;
         llvm::open(&file).map(|version| (file.path, version))
     }
 
-    /// Runs the linker that CPU and AMD code goes through, and tells which file and version it is.
+    /// Runs the linker, which CPU and AMD code needs, and returns its path and version.
     pub fn check_linker(&self) -> Result<(PathBuf, String)> {
         let linker = Linker::find(self.lld.as_deref())?;
         linker.version().map(|version| (linker.path, version))
@@ -85,20 +85,9 @@ impl Compiler {
     fn build(&self, kernel: &Kernel, target: Target, stands_for: Target) -> Result<Compiled> {
         let fused = passes::run(kernel, target.model(), self.optimize, &mut |_, _| {})?;
         let is_ptx = matches!(target, Target::Nvidia(_));
-        let (fingerprint, provenance) = (kernel.fingerprint(), Provenance::Compiler);
+        let format = if is_ptx { FileType::Assembly } else { FileType::Object };
         let mut compiled = self.with_module(kernel, fused, target, stands_for, move |backend, lowered| {
-            let Lowered { module, entry, threads, scratch_bytes, shared_bytes } = lowered;
-            let code = backend.emit(module, if is_ptx { FileType::Assembly } else { FileType::Object })?;
-            Ok(Compiled {
-                target,
-                code,
-                entry,
-                fingerprint,
-                threads,
-                scratch_bytes,
-                shared_bytes,
-                provenance,
-            })
+            Ok(Compiled { code: backend.emit(lowered.module, format)?, ..lowered.compiled })
         })?;
         if !is_ptx {
             compiled.code = Linker::find(self.lld.as_deref())?.link(&compiled.code)?;
@@ -106,7 +95,7 @@ impl Compiler {
         Ok(compiled)
     }
 
-    /// Lowers and optimises `fused`, which is `kernel` after the passes, and hands it to `finish`.
+    /// Lowers and optimises `fused`, which is `kernel` after the passes, and hands the module to `finish`.
     pub(crate) fn with_module<T: Send + 'static>(
         &self,
         kernel: &Kernel,

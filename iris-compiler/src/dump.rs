@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use inkwell::targets::FileType;
+use itertools::Itertools;
 use serde::Serialize;
 
 use crate::ir::Kernel;
@@ -11,7 +11,8 @@ use crate::passes::{self, Pass};
 use crate::{Compiler, Result, Target, UnknownName};
 
 /// A point in compilation. It parses from, and prints as, the name of its artifact.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 pub enum Stage {
     /// `ir_pre_fusion`: the tile IR as the kernel's function recorded it.
@@ -46,9 +47,9 @@ pub struct Resources {
     pub shared_bytes: usize,
     /// The working memory that it needs from its launcher.
     pub scratch_bytes: usize,
-    /// Vector registers a thread. Known on AMD only: NVIDIA's driver allocates them when it loads the PTX.
+    /// The vector registers of each thread. Known only for AMD: NVIDIA's driver allocates them when it loads the PTX.
     pub registers: Option<u32>,
-    /// Scalar registers a wavefront, on AMD.
+    /// The scalar registers of each wavefront, on AMD.
     pub scalar_registers: Option<u32>,
     /// Spilled registers of both kinds, on AMD.
     pub spills: Option<u32>,
@@ -59,16 +60,18 @@ impl Compiler {
     pub fn dump(&self, kernel: &Kernel, target: Target, stage: Stage) -> Result<String> {
         let (stages, fused) = self.tile_stages(kernel, target, |other| other == stage)?;
         match stage {
-            Stage::LlvmIr => self.with_module(kernel, fused, target, target.stands_for(), |_, lowered| {
-                Ok(lowered.module.to_string())
-            }),
-            Stage::Asm => self.with_module(kernel, fused, target, target.stands_for(), |backend, lowered| {
-                backend.emit(lowered.module, FileType::Assembly).map(into_text)
-            }),
+            Stage::LlvmIr | Stage::Asm => {
+                self.with_module(kernel, fused, target, target.stands_for(), move |backend, lowered| {
+                    match stage {
+                        Stage::Asm => backend.assembly(lowered.module),
+                        _ => Ok(lowered.module.to_string()),
+                    }
+                })
+            }
             _ if stages.is_empty() => {
                 Ok(format!("// {stage} does not run for {target} with these settings\n"))
             }
-            _ => Ok(stages.into_iter().map(|(_, text)| text).collect::<Vec<_>>().join("\n")),
+            _ => Ok(stages.into_iter().map(|(_, text)| text).join("\n")),
         }
     }
 
@@ -77,12 +80,12 @@ impl Compiler {
         let (mut stages, fused) = self.tile_stages(kernel, target, |_| true)?;
         self.with_module(kernel, fused, target, target.stands_for(), |backend, lowered| {
             stages.push((Stage::LlvmIr, lowered.module.to_string()));
-            let assembly = into_text(backend.emit(lowered.module, FileType::Assembly)?);
+            let assembly = backend.assembly(lowered.module)?;
             let note = |key| amd_note(&assembly, key);
             let resources = Resources {
-                threads: lowered.threads,
-                shared_bytes: lowered.shared_bytes,
-                scratch_bytes: lowered.scratch_bytes,
+                threads: lowered.compiled.threads,
+                shared_bytes: lowered.compiled.shared_bytes,
+                scratch_bytes: lowered.compiled.scratch_bytes,
                 registers: note(".vgpr_count:"),
                 scalar_registers: note(".sgpr_count:"),
                 spills: note(".vgpr_spill_count:").zip(note(".sgpr_spill_count:")).map(|(v, s)| v + s),
@@ -106,15 +109,11 @@ impl Compiler {
         let fused = passes::run(kernel, target.model(), self.optimize, &mut |pass, kernel| {
             stages.extend(print(Stage::After(pass), &format!("AFTER PASS {pass}"), kernel));
         })?;
-        // Only now is the kernel known to be well formed enough to print.
+        // The input is printed last, because only the passes verify that it is well formed enough to print.
         stages.splice(..0, print(Stage::IrPreFusion, "BEFORE FUSION", kernel));
         stages.extend(print(Stage::IrPostFusion, "AFTER FUSION", &fused));
         Ok((stages, fused))
     }
-}
-
-fn into_text(bytes: Vec<u8>) -> String {
-    String::from_utf8_lossy(&bytes).into_owned()
 }
 
 /// A number from the metadata at the end of AMD assembly.
@@ -132,11 +131,8 @@ impl Stage {
     /// The name that users type.
     pub fn name(self) -> &'static str {
         match self {
-            Self::IrPreFusion => "ir_pre_fusion",
             Self::After(pass) => pass.name(),
-            Self::IrPostFusion => "ir_post_fusion",
-            Self::LlvmIr => "llvm_ir",
-            Self::Asm => "asm",
+            other => other.into(),
         }
     }
 }

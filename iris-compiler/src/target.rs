@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use itertools::Itertools;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::UnknownName;
@@ -71,47 +72,60 @@ named! {
     }
 }
 
-named! {
+/// Declares a vendor's GPUs as a [`named!`] enum, with one row of properties for each.
+macro_rules! gpus {
+    ($(#[$attr:meta])* $ty:ident: $row:ty { $($(#[$doc:meta])* $variant:ident = $name:literal $values:tt,)* }) => {
+        named! { $(#[$attr])* #[non_exhaustive] $ty { $($(#[$doc])* $variant = $name,)* } }
+
+        impl $ty {
+            fn properties(self) -> $row {
+                match self { $(Self::$variant => $values,)* }
+            }
+        }
+    };
+}
+
+// Each row has the PTX version times ten, and the shared memory of a block in KiB.
+gpus! {
     /// An NVIDIA compute capability. Later ones compare greater.
-    #[non_exhaustive]
-    Sm {
+    Sm: (u32, u32) {
         /// A100, A30.
-        Sm80 = "sm_80",
+        Sm80 = "sm_80" (80, 163),
         /// A10, A40, RTX 30.
-        Sm86 = "sm_86",
+        Sm86 = "sm_86" (80, 99),
         /// Jetson Orin.
-        Sm87 = "sm_87",
+        Sm87 = "sm_87" (80, 163),
         /// L4, L40, RTX 40.
-        Sm89 = "sm_89",
+        Sm89 = "sm_89" (80, 99),
         /// H100, H200.
-        Sm90 = "sm_90",
+        Sm90 = "sm_90" (80, 227),
         /// B200.
-        Sm100 = "sm_100",
+        Sm100 = "sm_100" (86, 227),
         /// B300.
-        Sm103 = "sm_103",
+        Sm103 = "sm_103" (88, 227),
         /// Jetson Thor.
-        Sm110 = "sm_110",
+        Sm110 = "sm_110" (90, 227),
         /// RTX 50, RTX PRO Blackwell.
-        Sm120 = "sm_120",
+        Sm120 = "sm_120" (87, 99),
         /// GB10.
-        Sm121 = "sm_121",
+        Sm121 = "sm_121" (88, 99),
     }
 }
 
-named! {
+// Each row has the wavefront, and the shared memory of a block in KiB.
+gpus! {
     /// An AMD GPU architecture.
-    #[non_exhaustive]
-    Gfx {
+    Gfx: (Warp, u32) {
         /// MI200.
-        Gfx90a = "gfx90a",
+        Gfx90a = "gfx90a" (Warp::W64, 64),
         /// MI300.
-        Gfx942 = "gfx942",
+        Gfx942 = "gfx942" (Warp::W64, 64),
         /// MI350.
-        Gfx950 = "gfx950",
+        Gfx950 = "gfx950" (Warp::W64, 160),
         /// Radeon RX 7900.
-        Gfx1100 = "gfx1100",
+        Gfx1100 = "gfx1100" (Warp::W32, 64),
         /// Radeon RX 9070.
-        Gfx1201 = "gfx1201",
+        Gfx1201 = "gfx1201" (Warp::W32, 64),
     }
 }
 
@@ -153,13 +167,22 @@ impl Target {
         }
     }
 
-    /// The target whose instructions and limits the lowering uses. That is itself, except that each simt target stands
-    /// for one vendor's GPU with little shared memory.
+    /// The target whose instructions and limits the lowering uses. A simt target imitates a GPU with little shared
+    /// memory, and any other target stands for itself.
     pub(crate) fn stands_for(self) -> Self {
         match self {
             Self::Simt(Warp::W32) => Self::Nvidia(Sm::Sm86),
             Self::Simt(Warp::W64) => Self::Amd(Gfx::Gfx942),
             _ => self,
+        }
+    }
+
+    /// The most shared memory that one block can have.
+    pub(crate) fn max_shared_bytes(self) -> u32 {
+        match self.stands_for() {
+            Self::Nvidia(sm) => sm.properties().1 << 10,
+            Self::Amd(gfx) => gfx.properties().1 << 10,
+            Self::Cpu(_) | Self::Simt(_) => 0,
         }
     }
 
@@ -193,7 +216,7 @@ impl Target {
         }
     }
 
-    /// LLVM's processor name. For this machine it is the baseline, and [`Target::features`] has the rest.
+    /// LLVM's processor name. Code for this machine uses the x86-64 baseline, plus [`Target::features`].
     #[doc(hidden)]
     pub fn processor(self) -> &'static str {
         match self {
@@ -206,7 +229,7 @@ impl Target {
     #[doc(hidden)]
     pub fn features(self) -> String {
         match self {
-            Self::Cpu(level) => level.features().map(|name| format!("+{name}")).collect::<Vec<_>>().join(","),
+            Self::Cpu(level) => level.features().map(|name| format!("+{name}")).join(","),
             Self::Simt(_) => Self::HOST.features(),
             Self::Nvidia(sm) => format!("+ptx{}", sm.ptx_version()),
             Self::Amd(gfx) => format!("+wavefrontsize{}", gfx.warp().width()),
@@ -240,7 +263,7 @@ impl<'de> Deserialize<'de> for Target {
     }
 }
 
-/// Each feature under the name that Rust and LLVM share, the first level that has it, and a probe for it.
+/// Lists CPU features: the name that Rust and LLVM share, the first level that has the feature, and a run-time probe.
 macro_rules! x86_features {
     ($($level:ident [$($name:tt)*])*) => {
         &[$($(($name, CpuLevel::$level, || std::arch::is_x86_feature_detected!($name)),)*)*]
@@ -295,37 +318,21 @@ impl Sm {
 
     /// The major and minor version.
     pub fn capability(self) -> (u32, u32) {
-        match self {
-            Self::Sm80 => (8, 0),
-            Self::Sm86 => (8, 6),
-            Self::Sm87 => (8, 7),
-            Self::Sm89 => (8, 9),
-            Self::Sm90 => (9, 0),
-            Self::Sm100 => (10, 0),
-            Self::Sm103 => (10, 3),
-            Self::Sm110 => (11, 0),
-            Self::Sm120 => (12, 0),
-            Self::Sm121 => (12, 1),
-        }
+        let number =
+            self.name().chars().filter_map(|digit| digit.to_digit(10)).fold(0, |n, digit| 10 * n + digit);
+        (number / 10, number % 10)
     }
 
-    /// The PTX version, times ten: the oldest that knows the card, so that old drivers work, but at least
-    /// CUDA 12's.
+    /// The PTX version, times ten. It is the oldest that knows the card, so that old drivers work, but at least CUDA 12's.
     #[doc(hidden)]
     pub fn ptx_version(self) -> u32 {
-        match self {
-            Self::Sm80 | Self::Sm86 | Self::Sm87 | Self::Sm89 | Self::Sm90 => 80,
-            Self::Sm100 => 86,
-            Self::Sm120 => 87,
-            Self::Sm103 | Self::Sm121 => 88,
-            Self::Sm110 => 90,
-        }
+        self.properties().0
     }
 }
 
 impl Gfx {
-    /// The target for a card that HIP names so: `gfx942:sramecc+:xnack-`. Code objects suit either setting of
-    /// those features, but no other architecture.
+    /// The target for an architecture name from HIP, such as `gfx942:sramecc+:xnack-`. A code object runs with either
+    /// setting of those features, but on no other architecture.
     #[doc(hidden)]
     pub fn for_arch_name(name: &str) -> Option<Self> {
         let architecture = name.split(':').next()?;
@@ -334,9 +341,6 @@ impl Gfx {
 
     /// The wavefront that Iris compiles for.
     pub fn warp(self) -> Warp {
-        match self {
-            Self::Gfx90a | Self::Gfx942 | Self::Gfx950 => Warp::W64,
-            Self::Gfx1100 | Self::Gfx1201 => Warp::W32,
-        }
+        self.properties().0
     }
 }

@@ -7,14 +7,15 @@ use std::collections::BTreeMap;
 use std::fs::{self, DirEntry, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
 use std::time::SystemTime;
+
+use parking_lot::Mutex;
 
 use super::MAGIC_OF_ANY_VERSION;
 use crate::Target;
 
-/// Listing a full cache takes longer than compiling a kernel. So a process lists it at its first new entry, and then
-/// only after it has added this fraction of the limit, or has used up the room that it found.
+/// Listing a full cache takes longer than compiling a kernel. So a process lists it for its first new entry, and again
+/// only after adding `limit / LISTINGS_PER_LIMIT` bytes or using up the free room that it found.
 const LISTINGS_PER_LIMIT: u64 = 64;
 
 struct StoredEntry {
@@ -28,7 +29,7 @@ pub(super) fn make_room(folder: &Path, bytes: u64, limit: u64) -> io::Result<()>
     /// For each folder and limit, the bytes that this process may add before it lists the folder again.
     static ALLOWANCES: Mutex<BTreeMap<(PathBuf, u64), u64>> = Mutex::new(BTreeMap::new());
 
-    let mut allowances = ALLOWANCES.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut allowances = ALLOWANCES.lock();
     let allowance = allowances.entry((folder.into(), limit)).or_default();
     *allowance = match allowance.checked_sub(bytes) {
         Some(rest) => rest,
@@ -37,14 +38,14 @@ pub(super) fn make_room(folder: &Path, bytes: u64, limit: u64) -> io::Result<()>
     Ok(())
 }
 
-/// Deletes entries if they take more than `limit` bytes, and gives the room that is then left.
+/// Deletes entries if they take more than `limit` bytes, and returns the room that is then left.
 fn evict(folder: &Path, limit: u64) -> io::Result<u64> {
     let mut entries: Vec<_> = folder.read_dir()?.filter_map(|file| StoredEntry::of(&file.ok()?)).collect();
     let mut total: u64 = entries.iter().map(|entry| entry.bytes).sum();
     if total > limit {
         entries.sort_unstable_by_key(|entry| entry.last_used);
         for entry in entries {
-            // A little more than is needed, so that the next entries find room.
+            // Frees a little more than is needed, so that the next entries find room.
             if total <= limit - limit / LISTINGS_PER_LIMIT {
                 break;
             }
@@ -66,7 +67,7 @@ impl StoredEntry {
         Some(Self { last_used: metadata.modified().ok()?, path: file.path(), bytes: metadata.len() })
     }
 
-    /// Succeeds too if another process was quicker, or if the file proves not to be Iris's and so is left alone.
+    /// Deletes the file if Iris wrote it. A foreign file, or one that another process has just deleted, is no error.
     fn delete(&self) -> io::Result<()> {
         let delete = || {
             let mut start = Vec::new();

@@ -7,13 +7,12 @@ mod evict;
 
 use std::fs::{DirBuilder, File, Metadata};
 use std::hash::{Hash, Hasher};
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use rustix::process::{getegid, geteuid};
-use serde::{Deserialize, Serialize};
 
 use crate::{Compiled, Error, Provenance, Result, Target};
 
@@ -22,26 +21,17 @@ const MAGIC: &[u8] = b"iris-kernel 1\n";
 const MAGIC_OF_ANY_VERSION: &[u8] = b"iris-kernel ";
 
 /// The place of one kernel in a cache.
-pub(crate) struct Entry<'a> {
+pub(crate) struct CacheEntry<'a> {
     folder: &'a Path,
     key: blake3::Hash,
     target: Target,
 }
 
-#[derive(Serialize, Deserialize)]
-struct Header {
-    entry: String,
-    fingerprint: u64,
-    threads: u32,
-    scratch_bytes: usize,
-    shared_bytes: usize,
-}
-
-impl<'a> Entry<'a> {
+impl<'a> CacheEntry<'a> {
     /// `inputs` is everything that decides the code, apart from the target and the compiler itself.
     pub fn new(folder: &'a Path, target: Target, inputs: impl Hash) -> Result<Self> {
         check_private(folder)?;
-        // Host code is tuned for the model, and ranks on different machines may share a home folder.
+        // Host code is tuned for the CPU model, and ranks on different machines may share a home folder.
         let model = (target == Target::HOST).then(|| std::arch::x86_64::__cpuid(1).eax);
         let mut bytes = KeyBytes(Vec::new());
         (env!("IRIS_SOURCE_HASH"), target, target.features(), model, inputs).hash(&mut bytes);
@@ -50,7 +40,7 @@ impl<'a> Entry<'a> {
 
     pub fn load(&self) -> Option<Compiled> {
         let mut file = File::open(self.path()).ok()?;
-        // The folder may have been open to others once, or swapped since it was checked.
+        // The file is checked too: the folder may once have been writable by others, or been swapped since its check.
         if other_writer(&file.metadata().ok()?).is_some() {
             return None;
         }
@@ -61,47 +51,26 @@ impl<'a> Entry<'a> {
             return None;
         }
         let (header, code) = contents.split_at(contents.iter().position(|&byte| byte == b'\n')? + 1);
-        let Header { entry, fingerprint, threads, scratch_bytes, shared_bytes } =
-            serde_json::from_slice(header).ok()?;
-        // It marks the entry as used. A read-only cache evicts nothing, and needs no mark.
+        let header: Compiled = serde_json::from_slice(header).ok()?;
+        // Marks the entry as used. This can fail in a read-only cache, but such a cache never evicts.
         let _ = file.set_modified(SystemTime::now());
-        let (target, code) = (self.target, code.to_vec());
-        Some(Compiled {
-            target,
-            code,
-            entry,
-            fingerprint,
-            threads,
-            scratch_bytes,
-            shared_bytes,
-            provenance: Provenance::Cache,
-        })
+        Some(Compiled { code: code.to_vec(), provenance: Provenance::Cache, ..header })
     }
 
-    /// Readers see the old entry, none, or all of the new one. Other entries are evicted to keep within `limit` bytes.
+    /// Writes the entry atomically, and evicts others to keep the cache within `limit` bytes.
     pub fn store(&self, compiled: &Compiled, limit: u64) -> io::Result<()> {
-        let &Compiled { ref entry, fingerprint, threads, scratch_bytes, shared_bytes, .. } = compiled;
-        let mut contents = serde_json::to_vec(&Header {
-            entry: entry.clone(),
-            fingerprint,
-            threads,
-            scratch_bytes,
-            shared_bytes,
-        })?;
+        let mut contents = serde_json::to_vec(compiled)?;
         contents.push(b'\n');
         contents.extend(&compiled.code);
         let bytes = [MAGIC, self.checksum(&contents).as_bytes(), &contents].concat();
         if bytes.len() as u64 > limit {
             return Err(io::ErrorKind::FileTooLarge.into());
         }
+        // Checked first, so that nothing is evicted for an entry that cannot be written.
         iris_base::check_file_size(bytes.len() as u64)?;
-
         DirBuilder::new().recursive(true).mode(0o700).create(self.folder)?;
         evict::make_room(self.folder, bytes.len() as u64, limit)?;
-        let mut file = tempfile::NamedTempFile::new_in(self.folder)?;
-        file.write_all(&bytes)?;
-        file.persist(self.path())?;
-        Ok(())
+        iris_base::write_atomically(&self.path(), &bytes, 0o600)
     }
 
     fn path(&self) -> PathBuf {
@@ -121,10 +90,10 @@ pub(crate) fn check_private(folder: &Path) -> Result<()> {
     }
 }
 
-/// Who, apart from this user and root, can write the file.
+/// Describes who can write the file apart from this user and root, if anyone can.
 fn other_writer(file: &Metadata) -> Option<String> {
     let (user, group) = (geteuid().as_raw(), getegid().as_raw());
-    // Systems that give each user a group of their own also set a umask that lets it write.
+    // Some systems give each user a private group, with a umask that lets that group write.
     let own_group = file.gid() == group && group == user && user != 0;
     if file.uid() != user && file.uid() != 0 {
         Some(format!("it belongs to user {}", file.uid()))
@@ -137,7 +106,7 @@ fn other_writer(file: &Metadata) -> Option<String> {
     }
 }
 
-/// Collects what `Hash` feeds it, for a stronger hash than 64 bits.
+/// Collects the bytes that `Hash` writes, because a cache key needs a stronger hash than `Hasher`'s 64 bits.
 struct KeyBytes(Vec<u8>);
 
 impl Hasher for KeyBytes {
@@ -146,7 +115,6 @@ impl Hasher for KeyBytes {
     }
 
     fn finish(&self) -> u64 {
-        let [a, b, c, d, e, f, g, h, ..] = *blake3::hash(&self.0).as_bytes();
-        u64::from_le_bytes([a, b, c, d, e, f, g, h])
+        unreachable!("the bytes are hashed by BLAKE3")
     }
 }

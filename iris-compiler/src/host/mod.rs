@@ -7,34 +7,33 @@ pub(crate) mod simt;
 use std::ffi::c_void;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::Mutex;
+
+use parking_lot::Mutex;
 
 use crate::abi::Environment;
 use crate::{Compiled, Error, Result, Target};
-pub(crate) use backoff::SPINS;
 pub use backoff::{Backoff, Stall, wait_until};
-pub use iris_base::{check_file_size, monotonic_ns, running_ns};
 use library::Library;
 
 /// A kernel that is loaded into this process.
 #[derive(Debug)]
 pub struct Module {
-    entry: Entry,
+    entry: EntryPoint,
     scratch_bytes: usize,
     _library: Library,
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Entry {
+enum EntryPoint {
     Cpu(CpuEntry),
-    Simt(unsafe extern "C" fn(), simt::Block),
+    Simt(simt::SimtEntry, simt::Block),
 }
 
 /// Takes the environment, the arguments, the grid, the first program and the one past the last, and scratch.
 type CpuEntry =
     unsafe extern "C" fn(*const Environment, *const u64, *const [u32; 3], u64, u64, *mut CacheLine);
 
-/// The functions that CPU code calls. Each library has a copy, filled in when it is loaded.
+/// The host functions that compiled CPU code calls. Each library has a copy of this table, which loading fills in.
 #[repr(C)]
 pub(crate) struct Services {
     pub pause: unsafe extern "C" fn(&mut Backoff, &Environment) -> bool,
@@ -56,8 +55,8 @@ impl Module {
         unsafe { Self::open(compiled, None) }
     }
 
-    /// As [`Module::load`], by way of a file that stays in `folder`. gdb can read symbols and lines from memory, but
-    /// perf and valgrind need a file.
+    /// Like [`Module::load`], but from a file that it leaves in `folder`. gdb can read symbols and lines from memory,
+    /// but perf and valgrind need a file.
     ///
     /// # Safety
     /// As for [`Module::load`].
@@ -74,22 +73,22 @@ impl Module {
         // SAFETY: the compiler made the code.
         let library = unsafe { Library::load(&compiled.code, folder) }?;
         let address = library.symbol(&compiled.entry)?;
-        // SAFETY: the lowering for each kind of target defines these symbols with these types. Modules that were
-        // loaded through one file share its services, and write the same bytes there in turn.
+        // SAFETY: each lowering defines these symbols with these types. Modules that were loaded from one file share
+        // one table of services, so the lock keeps their identical writes apart.
         let entry = unsafe {
             if let Target::Simt(warp) = target {
                 let block = simt::Block { threads, warp: warp.width(), scratch_bytes, shared_bytes };
-                Entry::Simt(std::mem::transmute::<*mut c_void, unsafe extern "C" fn()>(address), block)
+                EntryPoint::Simt(std::mem::transmute::<*mut c_void, simt::SimtEntry>(address), block)
             } else {
-                static TURN: Mutex<()> = Mutex::new(());
-                let _turn = TURN.lock();
+                static WRITING: Mutex<()> = Mutex::new(());
+                let _guard = WRITING.lock();
                 let services = Services {
                     pause: Backoff::pause,
                     clock: iris_base::estimated_ns,
                     check_stall: Stall::check,
                 };
                 library.symbol(Services::SYMBOL)?.cast::<Services>().write(services);
-                Entry::Cpu(std::mem::transmute::<*mut c_void, CpuEntry>(address))
+                EntryPoint::Cpu(std::mem::transmute::<*mut c_void, CpuEntry>(address))
             }
         };
         Ok(Self { entry, scratch_bytes, _library: library })
@@ -112,14 +111,14 @@ impl Module {
         scratch: &mut Scratch,
     ) {
         match self.entry {
-            Entry::Cpu(entry) => {
+            EntryPoint::Cpu(entry) => {
                 let scratch = scratch.at_least(self.scratch_bytes);
                 // SAFETY: the caller's promise, and scratch is as large as the kernel asked.
                 unsafe { entry(environment, args.as_ptr(), &grid, programs.start, programs.end, scratch) }
             }
             // SAFETY: the caller's promise, and the block is the one that the kernel was lowered for.
-            Entry::Simt(entry, block) => unsafe {
-                simt::run(entry as *const c_void, block, environment, args, grid, programs)
+            EntryPoint::Simt(entry, block) => unsafe {
+                simt::run(simt::Primitives::HOST, entry, block, environment, args, grid, programs)
             },
         }
     }
@@ -134,7 +133,7 @@ pub struct Scratch(Vec<CacheLine>);
 struct CacheLine([u8; 64]);
 
 impl Scratch {
-    /// No memory yet.
+    /// Creates it without allocating.
     pub const fn new() -> Self {
         Self(Vec::new())
     }

@@ -73,9 +73,9 @@ impl Backend {
         if self.target == Target::HOST {
             let processor = TargetMachine::get_host_cpu_name().to_string();
             let tuning = module.get_context().create_string_attribute("tune-cpu", &processor);
-            module
-                .get_functions()
-                .for_each(|function| function.add_attribute(AttributeLoc::Function, tuning));
+            for function in module.get_functions() {
+                function.add_attribute(AttributeLoc::Function, tuning);
+            }
         }
         module.run_passes(PIPELINE, &self.machine, PassBuilderOptions::create()).map_err(internal)
     }
@@ -84,6 +84,10 @@ impl Backend {
     pub fn emit(&self, module: Module, kind: FileType) -> Result<Vec<u8>> {
         let buffer = self.machine.write_to_memory_buffer(&module, kind).map_err(internal)?;
         Ok(buffer.as_slice().to_vec())
+    }
+
+    pub fn assembly(&self, module: Module) -> Result<String> {
+        Ok(String::from_utf8_lossy(&self.emit(module, FileType::Assembly)?).into_owned())
     }
 }
 

@@ -5,10 +5,13 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::atomic::Ordering;
-use std::sync::{Mutex, PoisonError};
 use std::{error, fmt};
 
 use libloading::Library;
+use object::elf::FileHeader64;
+use object::read::elf::{FileHeader, ProgramHeader};
+use object::{LittleEndian, ReadCache};
+use parking_lot::Mutex;
 
 use super::LibraryFile;
 use super::symbols::{NAMES, SLOTS};
@@ -36,7 +39,7 @@ pub(crate) fn open(file: &LibraryFile) -> Result<LlvmVersion> {
 
     let path = &file.path;
     let unusable = |cause| Error::LlvmUnusable { path: path.into(), cause };
-    let mut bound = BOUND.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut bound = BOUND.lock();
     if let Some((_, version)) = bound.as_ref().filter(|(open, _)| open.stamp == file.stamp) {
         return Ok(*version);
     }
@@ -54,7 +57,7 @@ pub(super) fn bind(path: &Path) -> Result<LlvmVersion, String> {
     // SAFETY: this runs the initialisers of a library that the user or the toolchain chose.
     let library = unsafe { Library::new(path) }
         .map_err(|error| error::Error::source(&error).unwrap_or(&error).to_string())?;
-    // Never closed: the slots point into it, and LLVM leaves exit handlers behind.
+    // The library is never closed, because the slots point into it and LLVM registers exit handlers.
     let library = &*Box::leak(Box::new(library));
 
     let version = version_of(library).ok_or("it is not LLVM, or is older than version 16")?;
@@ -65,12 +68,11 @@ pub(super) fn bind(path: &Path) -> Result<LlvmVersion, String> {
     let look_up = |name: &&'static str| unsafe { library.get(*name) }.map(|symbol| *symbol).or(Err(*name));
     let addresses: Vec<Result<*mut c_void, &str>> = NAMES.iter().map(look_up).collect();
     let mut missing = addresses.iter().filter_map(|address| address.err());
-    match (missing.next(), missing.count()) {
-        (None, _) => {}
-        (Some(name), 0) => return Err(format!("version {version} lacks {name}")),
-        (Some(name), more) => {
-            return Err(format!("version {version} lacks {name} and {more} other functions"));
-        }
+    if let Some(name) = missing.next() {
+        return Err(match missing.count() {
+            0 => format!("version {version} lacks {name}"),
+            more => format!("version {version} lacks {name} and {more} other functions"),
+        });
     }
     for (slot, address) in SLOTS.iter().zip(addresses.into_iter().flatten()) {
         slot.store(address, Ordering::Release);
@@ -79,20 +81,15 @@ pub(super) fn bind(path: &Path) -> Result<LlvmVersion, String> {
 }
 
 fn version_of(library: &Library) -> Option<LlvmVersion> {
-    type GetVersion = unsafe extern "C" fn(&mut c_uint, &mut c_uint, &mut c_uint);
-    let mut version = LlvmVersion::default();
+    type GetVersion = extern "C" fn(&mut c_uint, &mut c_uint, &mut c_uint);
     // SAFETY: this is the signature in llvm-c/Core.h.
-    unsafe {
-        library.get::<GetVersion>("LLVMGetVersion").ok()?(
-            &mut version.major,
-            &mut version.minor,
-            &mut version.patch,
-        )
-    };
+    let get_version = unsafe { library.get::<GetVersion>("LLVMGetVersion") }.ok()?;
+    let mut version = LlvmVersion::default();
+    get_version(&mut version.major, &mut version.minor, &mut version.patch);
     Some(version)
 }
 
-/// The loader maps a library that was cut short without complaint, and the process then dies of SIGBUS.
+/// Refuses a truncated library. The loader would map it without complaint, and the process would later die of SIGBUS.
 fn check_whole(path: &Path) -> Result<(), String> {
     let file = File::open(path).map_err(|error| error.to_string())?;
     let mut magic = [0; 5];
@@ -100,22 +97,16 @@ fn check_whole(path: &Path) -> Result<(), String> {
         return Err("it is not a 64-bit shared library (a libLLVM-*.so may be a linker script)".into());
     }
     let size = file.metadata().map_err(|error| error.to_string())?.len();
-    match end_of_segments(&file) {
+    match end_of_segments(file) {
         Some(end) if end <= size => Ok(()),
         _ => Err(format!("it is truncated to {size} bytes")),
     }
 }
 
-/// How much of an ELF64 file its program headers refer to.
-fn end_of_segments(file: &File) -> Option<u64> {
-    let read = |at: u64, size: usize| {
-        let mut bytes = [0; 8];
-        file.read_exact_at(&mut bytes[..size], at).ok().map(|()| u64::from_le_bytes(bytes))
-    };
-    let (e_phoff, e_phentsize, e_phnum) = (read(0x20, 8)?, read(0x36, 2)?, read(0x38, 2)?);
-    (0..e_phnum).try_fold(0, |end: u64, index| {
-        let header = e_phoff.checked_add(index * e_phentsize)?;
-        let (p_offset, p_filesz) = (read(header.checked_add(0x08)?, 8)?, read(header.checked_add(0x20)?, 8)?);
-        Some(end.max(p_offset.checked_add(p_filesz)?))
-    })
+/// The end of the last segment that an ELF file's program headers refer to, or `None` if the headers are cut short.
+fn end_of_segments(file: File) -> Option<u64> {
+    let data = &ReadCache::new(file);
+    let segments = FileHeader64::parse(data).ok()?.program_headers(LittleEndian, data).ok()?;
+    let ranges = segments.iter().map(|segment| segment.file_range(LittleEndian));
+    Some(ranges.map(|(offset, size)| offset.saturating_add(size)).max().unwrap_or(0))
 }

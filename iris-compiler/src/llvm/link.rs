@@ -1,17 +1,14 @@
 //! Turns an object file into a shared library, which is also what an AMD code object is.
 
-use std::fs::File;
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-
-use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::locate::toolchain;
 use super::process;
 use crate::{Error, Result};
 
-/// A program that should be LLD.
+/// The linker, which is expected to be LLD.
 pub(crate) struct Linker {
     pub path: PathBuf,
 }
@@ -27,7 +24,7 @@ impl Linker {
         Ok(Self { path: path.into() })
     }
 
-    /// Neither file has a name, so nothing is left behind however the process ends.
+    /// Links by way of standard input and output, so that no temporary file is left behind.
     pub fn link(&self, object: &[u8]) -> Result<Vec<u8>> {
         let arguments = ["-shared", "--threads=1", "--eh-frame-hdr", "-o", "-", "/proc/self/fd/0"];
         let library = self.run(&arguments, object)?;
@@ -42,13 +39,13 @@ impl Linker {
     }
 
     fn run(&self, arguments: &[&str], input: &[u8]) -> Result<Vec<u8>> {
-        let start = || -> io::Result<_> {
-            let mut stdin = File::from(memfd_create("iris-object", MemfdFlags::CLOEXEC)?);
-            iris_base::check_file_size(input.len() as u64)?;
+        let mut command = Command::new(&self.path);
+        command.args(["-flavor", "gnu"]).args(arguments);
+        let output = iris_base::memory_file("iris-object", input.len() as u64).and_then(|mut stdin| {
             stdin.write_all(input)?;
-            process::output(Command::new(&self.path).args(["-flavor", "gnu"]).args(arguments).stdin(stdin))
-        };
-        let output = start().map_err(|error| self.error(&format!("cannot run: {error}")))?;
+            process::output(command.stdin(stdin))
+        });
+        let output = output.map_err(|error| self.error(&format!("cannot run: {error}")))?;
         if !output.status.success() {
             let complaint = String::from_utf8_lossy(&output.stderr);
             return Err(self.error(format!("ended with {} {}", output.status, complaint).trim_end()));

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use crate::{Error, Result, Target};
 
-/// A file that should be libLLVM.
+/// A file that is expected to be libLLVM, but has not been opened.
 #[derive(Clone, Debug)]
 pub(crate) struct LibraryFile {
     /// Absolute, so that the dynamic loader does not search for it.
@@ -38,7 +38,8 @@ pub(super) struct Toolchain {
     pub linker: PathBuf,
 }
 
-/// The toolchain that built this program if it is still there, which saves starting rustc, else the one on `PATH`.
+/// The toolchain that built this program, if it is still installed, and otherwise the one on `PATH`. The first is
+/// preferred because finding it needs no run of rustc.
 pub(super) fn toolchain() -> Result<&'static Toolchain, &'static str> {
     static FOUND: OnceLock<Result<Toolchain, String>> = OnceLock::new();
     let search = || Toolchain::at(Path::new(env!("IRIS_BUILD_SYSROOT"))).or_else(|_| Toolchain::on_path());
@@ -58,7 +59,7 @@ impl Toolchain {
 
     fn at(sysroot: &Path) -> Result<Self, String> {
         let folder = sysroot.join("lib");
-        // The `libLLVM-*.so` beside it is a linker script.
+        // Only `libLLVM.so.*` is the library. The `libLLVM-*.so` in the same folder is a linker script.
         let library = (folder.read_dir().into_iter().flatten().flatten())
             .find(|entry| entry.file_name().as_encoded_bytes().starts_with(b"libLLVM.so."))
             .ok_or_else(|| format!("{} has no libLLVM.so.*", folder.display()))?;

@@ -6,8 +6,8 @@ use std::thread;
 
 use rustix::io::Errno;
 
-/// As [`Command::output`], but it works in a process that ignores SIGCHLD too. The system then keeps no exit status, so
-/// the status says success, and the caller must judge by the output.
+/// Like [`Command::output`], but also works in a process that ignores SIGCHLD. Linux then discards the exit status, so
+/// this reports success and the caller must check the output.
 pub(super) fn output(command: &mut Command) -> io::Result<Output> {
     fn read(pipe: Option<impl Read>) -> io::Result<Vec<u8>> {
         let mut bytes = Vec::new();

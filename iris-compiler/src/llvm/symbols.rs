@@ -1,6 +1,6 @@
 //! LLVM's C API, defined here so that inkwell links without LLVM.
 //!
-//! Each function is one jump through its own slot, which [`super::open`] fills.
+//! Each function is a trampoline: one jump through its own slot, which [`super::open`] fills.
 
 use std::ffi::c_void;
 use std::sync::atomic::AtomicPtr;

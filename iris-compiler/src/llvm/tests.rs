@@ -53,7 +53,7 @@ fn a_malformed_module_is_an_error() {
     check_error(Target::HOST, "%x = add i32 %y, 1\n%y = add i32 %x, 1", "does not dominate");
 }
 
-/// Why a library with a version, if it is given one, and with these functions, is refused.
+/// Builds a library that defines `names` and reports version `major`, and returns the reason for which it is refused.
 fn refusal(major: Option<u32>, names: &[&str]) -> String {
     let define = |&name: &&str| match (name, major) {
         ("LLVMGetVersion", Some(major)) => function(name, &format!("store i32 {major}, ptr %a")),

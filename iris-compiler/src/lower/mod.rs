@@ -22,15 +22,13 @@ use inkwell::context::Context;
 use inkwell::module::Module;
 
 use crate::ir::Kernel;
-use crate::{Result, Target};
+use crate::{Compiled, Result, Target};
 
-/// A kernel as an LLVM module. The other fields are those of [`Compiled`](crate::Compiled).
+/// A kernel as an LLVM module.
 pub struct Lowered<'c> {
     pub module: Module<'c>,
-    pub entry: String,
-    pub threads: u32,
-    pub scratch_bytes: usize,
-    pub shared_bytes: usize,
+    /// All that the launcher must know. Its `code` is still empty.
+    pub compiled: Compiled,
 }
 
 /// Lowers a kernel that has been through the passes. Its faults will carry `fingerprint`. `stands_for` differs from

@@ -1,5 +1,5 @@
-//! NVIDIA's `cp.async`, at its least convenient: a copy spoils its destination at once, and lands only when its
-//! thread waits for it.
+//! NVIDIA's `cp.async`, with the worst timing that it allows: a copy poisons its destination at once, and completes
+//! only when its thread waits for it.
 
 use std::collections::VecDeque;
 
@@ -11,13 +11,13 @@ const COPY_BYTES: usize = 16;
 /// One thread's copies in flight.
 #[derive(Clone, Default)]
 pub(super) struct Copies {
-    pending: VecDeque<Copy>,
-    /// How many groups it has committed.
+    pending: VecDeque<PendingCopy>,
+    /// How many groups the thread has committed.
     groups: u64,
 }
 
 #[derive(Clone)]
-struct Copy {
+struct PendingCopy {
     group: u64,
     to: *mut u8,
     data: [u8; COPY_BYTES],
@@ -45,7 +45,7 @@ pub(super) unsafe extern "C" fn start(thread: &Thread, to: *mut u8, from: *const
         to.write_bytes(POISON, COPY_BYTES);
         from.cast::<[u8; COPY_BYTES]>().as_ref().copied().unwrap_or_default()
     };
-    thread.with_copies(|copies| copies.pending.push_back(Copy { group: copies.groups, to, data }));
+    thread.with_copies(|copies| copies.pending.push_back(PendingCopy { group: copies.groups, to, data }));
 }
 
 pub(super) extern "C" fn commit(thread: &Thread) {

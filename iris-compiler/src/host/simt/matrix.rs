@@ -16,17 +16,17 @@ pub(crate) struct Registers {
     pub b: [u32; 4],
     /// C, and then the result.
     pub d: [u32; 4],
-    /// The address that it brings to a load.
+    /// The address that the thread passes to `ldmatrix`.
     pub row: usize,
     /// On an MI200, a product of 16-bit floats flushes subnormal inputs and results to zero. One of `f32` does not.
     pub is_mi200: bool,
 }
 
-/// The row and the column of the matrix that a lane of the warp holds as its element of that number.
+/// Maps a lane of the warp and the index of one of its elements to a row and a column of the matrix.
 type Layout = fn(lane: usize, element: usize) -> (usize, usize);
 
 struct Product {
-    /// K. M is 16, and N is what gives each lane four sums.
+    /// K. M is always 16, and N is such that each lane holds four elements of the result.
     depth: usize,
     a: Layout,
     b: Layout,
@@ -56,20 +56,20 @@ const fn mfma<const K: usize>() -> Product {
 
 /// The type of a product's factors.
 struct Format {
-    /// Reads the element of that number from a thread's registers.
+    /// Reads an element, by its index, from a thread's registers.
     read: fn(&[u32; 4], usize) -> f32,
     /// The least normal number of a 16-bit float.
-    least_normal_half: Option<f32>,
+    min_normal_half: Option<f32>,
 }
 
-const F32: Format = Format { read: |registers, i| f32::from_bits(registers[i]), least_normal_half: None };
+const F32: Format = Format { read: |registers, i| f32::from_bits(registers[i]), min_normal_half: None };
 const F16: Format = Format {
     read: |registers, i| f16::from_bits((registers[i / 2] >> (i % 2 * 16)) as u16).to_f32_const(),
-    least_normal_half: Some(f16::MIN_POSITIVE.to_f32_const()),
+    min_normal_half: Some(f16::MIN_POSITIVE.to_f32_const()),
 };
 const BF16: Format = Format {
     read: |registers, i| bf16::from_bits((registers[i / 2] >> (i % 2 * 16)) as u16).to_f32_const(),
-    least_normal_half: Some(bf16::MIN_POSITIVE.to_f32_const()),
+    min_normal_half: Some(bf16::MIN_POSITIVE.to_f32_const()),
 };
 
 /// `value`, or zero if its magnitude is below `least`.
@@ -94,10 +94,10 @@ pub(super) unsafe fn execute(instruction: MatrixInstruction, warp: &mut [Registe
     }
 }
 
-// The loops below are plain ones, since tests run them unoptimised.
+// The loops below avoid iterators, which are slow in the unoptimised builds that tests use.
 
-/// Lanes 0 to 7 have the rows of the first matrix, and so on. Each four lanes receive one row of every matrix, or
-/// if it is transposed, one column.
+/// Runs `ldmatrix`. Lanes 0 to 7 supply the row addresses of the first matrix, and so on. Each group of four lanes
+/// receives one row of every matrix, or one column if the load is transposed.
 unsafe fn load(warp: &mut [Registers], is_transposed: bool) {
     // SAFETY: the promise made to `execute`.
     let rows: [[u16; 8]; 32] = std::array::from_fn(|lane| unsafe { *(warp[lane].row as *const [u16; 8]) });
@@ -116,7 +116,7 @@ unsafe fn load(warp: &mut [Registers], is_transposed: bool) {
 
 fn multiply(warp: &mut [Registers], Product { depth, a, b, d }: Product, format: Format) {
     let (lanes, cols) = (warp.len(), warp.len() * 4 / 16);
-    let (least_factor, least_sum) = match format.least_normal_half {
+    let (min_factor, min_result) = match format.min_normal_half {
         Some(least) if warp[0].is_mi200 => (least, f32::MIN_POSITIVE),
         _ => (0.0, 0.0),
     };
@@ -125,10 +125,10 @@ fn multiply(warp: &mut [Registers], Product { depth, a, b, d }: Product, format:
         let mut i = 0;
         while i < 16 * depth / lanes {
             let (row, k) = a(lane, i);
-            rows_of_a[row][k] = flush((format.read)(&registers.a, i), least_factor);
+            rows_of_a[row][k] = flush((format.read)(&registers.a, i), min_factor);
             if i < depth * cols / lanes {
                 let (k, col) = b(lane, i);
-                columns_of_b[col][k] = flush((format.read)(&registers.b, i), least_factor);
+                columns_of_b[col][k] = flush((format.read)(&registers.b, i), min_factor);
             }
             i += 1;
         }
@@ -137,12 +137,12 @@ fn multiply(warp: &mut [Registers], Product { depth, a, b, d }: Product, format:
     while index < 4 * lanes {
         let ((row, col), register) = (d(index / 4, index % 4), &mut warp[index / 4].d[index % 4]);
         let (row, column) = (&rows_of_a[row], &columns_of_b[col]);
-        let (mut sum, mut k) = (flush(f32::from_bits(*register), least_sum), 0);
+        let (mut sum, mut k) = (flush(f32::from_bits(*register), min_result), 0);
         while k < depth {
             sum += row[k] * column[k];
             k += 1;
         }
-        *register = flush(sum, least_sum).to_bits();
+        *register = flush(sum, min_result).to_bits();
         index += 1;
     }
 }
@@ -151,8 +151,8 @@ fn multiply(warp: &mut [Registers], Product { depth, a, b, d }: Product, format:
 mod tests {
     use super::*;
 
-    /// The first sum of a product whose factors are zero but for the first element of each.
-    fn first_sum(instruction: MatrixInstruction, is_mi200: bool, [a, b, c]: [u32; 3]) -> f32 {
+    /// The first element of a product whose operands are zero except for their first elements.
+    fn first_result(instruction: MatrixInstruction, is_mi200: bool, [a, b, c]: [u32; 3]) -> f32 {
         let mut warp = [Registers { is_mi200, ..Registers::default() }; 64];
         (warp[0].a[0], warp[0].b[0], warp[0].d[0]) = (a, b, c);
         // SAFETY: a product reads no memory.
@@ -164,11 +164,11 @@ mod tests {
     fn only_an_mi200_flushes_subnormals_and_only_in_products_of_halves() {
         let (f16_one, bf16_huge, bf16_tiny) = (0x3c00, 0x7e00, 0x1f00);
         let subnormal_factors = [(Mfma16x16x16F16, [1, f16_one, 0]), (Mfma16x16x16Bf16, [bf16_huge, 1, 0])];
-        let subnormal_sums = [(Mfma16x16x16F16, [0, 0, 1]), (Mfma16x16x16Bf16, [bf16_tiny, bf16_tiny, 0])];
-        for (instruction, operands) in subnormal_factors.into_iter().chain(subnormal_sums) {
-            assert_eq!(first_sum(instruction, true, operands), 0.0, "{instruction:?} of {operands:x?}");
-            assert_ne!(first_sum(instruction, false, operands), 0.0, "{instruction:?} of {operands:x?}");
+        let subnormal_results = [(Mfma16x16x16F16, [0, 0, 1]), (Mfma16x16x16Bf16, [bf16_tiny, bf16_tiny, 0])];
+        for (instruction, operands) in subnormal_factors.into_iter().chain(subnormal_results) {
+            assert_eq!(first_result(instruction, true, operands), 0.0, "{instruction:?} of {operands:x?}");
+            assert_ne!(first_result(instruction, false, operands), 0.0, "{instruction:?} of {operands:x?}");
         }
-        assert_eq!(first_sum(Mfma16x16x4F32, true, [1, 1_f32.to_bits(), 1]).to_bits(), 2);
+        assert_eq!(first_result(Mfma16x16x4F32, true, [1, 1_f32.to_bits(), 1]).to_bits(), 2);
     }
 }

@@ -1,8 +1,8 @@
 //! Runs the GPU lowering on the host, with each thread of a block as a coroutine.
 //!
-//! A thread runs until it reaches a barrier, a shuffle or a matrix instruction, and the next is drawn at random from those that are
-//! ready, so code that lacks a barrier gives wrong results here. What a GPU would answer with a trap or a
-//! hang (a misaligned access, a divergent barrier) is a bug in the compiler, and panics.
+//! A thread runs until it reaches a barrier, a shuffle or a matrix instruction. The next thread is then drawn at random
+//! from those that are ready, so code that lacks a barrier gives wrong results here. Code that would trap or hang on a
+//! GPU (a misaligned access, a divergent barrier) is a bug in the compiler, and panics.
 
 mod copies;
 mod matrix;
@@ -11,7 +11,6 @@ mod scheduler;
 #[cfg(test)]
 mod tests;
 
-use std::ffi::c_void;
 use std::ops::Range;
 
 use crate::abi::Environment;
@@ -19,48 +18,33 @@ pub(crate) use matrix::Registers;
 pub(crate) use primitives::{Primitives, Thread};
 use scheduler::Scheduler;
 
-/// What one thread of one program runs.
-type Entry = unsafe extern "C" fn(*const Environment, *const u64, *const Thread);
+/// The entry function of a simt kernel, which each thread calls once for each program.
+pub(crate) type SimtEntry = unsafe extern "C" fn(*const Environment, *const u64, *const Thread);
 
 /// The size and needs of a kernel's thread block.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Block {
     pub threads: u32,
     pub warp: u32,
-    /// What each thread keeps on its stack.
+    /// The bytes of tiles that each thread keeps on its stack.
     pub scratch_bytes: usize,
     pub shared_bytes: usize,
 }
 
-/// Runs `programs`, one after the other.
+/// Runs `programs`, one after the other. Only tests pass other primitives than [`Primitives::HOST`].
 ///
 /// # Safety
 ///
 /// `entry` is a kernel that was lowered for `block`, and `args` are valid for it.
 pub(crate) unsafe fn run(
-    entry: *const c_void,
-    block: Block,
-    environment: &Environment,
-    args: &[u64],
-    grid: [u32; 3],
-    programs: Range<u64>,
-) {
-    // SAFETY: the caller's promise.
-    unsafe { run_with(Primitives::HOST, entry, block, environment, args, grid, programs) }
-}
-
-/// As [`run`], whose safety conditions it has, on the given primitives.
-unsafe fn run_with(
     primitives: Primitives,
-    entry: *const c_void,
+    entry: SimtEntry,
     block: Block,
     environment: &Environment,
     args: &[u64],
     grid: [u32; 3],
     programs: Range<u64>,
 ) {
-    // SAFETY: the lowering gives every simt kernel this signature.
-    let entry = unsafe { std::mem::transmute::<*const c_void, Entry>(entry) };
     let (environment, args) = (std::ptr::from_ref(environment), args.as_ptr());
     // SAFETY: the arguments suit the kernel, and outlive the scheduler that calls it.
     let kernel = move |thread: &Thread| unsafe { entry(environment, args, thread) };

@@ -1,4 +1,4 @@
-//! What simt code calls where a GPU has an instruction.
+//! The host functions that simt code calls in place of GPU instructions.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use super::copies::{self, Copies};
 use super::matrix::Registers;
 use crate::matrix::MatrixInstruction;
 
-/// What a thread reads where a GPU has a special register.
+/// One thread's state, which generated code reads in place of a GPU's special registers.
 #[repr(C)]
 pub(crate) struct Thread {
     pub index: u32,
@@ -22,7 +22,7 @@ pub(crate) struct Thread {
     pub(super) yielder: *const Yielder<Resume, Event>,
 }
 
-/// The calls that generated code makes. A `site` tells one call in a kernel's text from the others.
+/// The functions that generated code calls. A `site` numbers a call in the kernel, so that divergence can be detected.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub(crate) struct Primitives {
@@ -36,11 +36,11 @@ pub(crate) struct Primitives {
     /// The monotonic clock, in nanoseconds.
     pub clock: extern "C" fn(&Thread) -> u64,
     pub back_off: extern "C" fn(&Thread, polls: u32),
-    /// Never returns to the thread.
+    /// Reports a misaligned access, and never returns.
     pub misaligned: extern "C" fn(&Thread, address: u64, bytes: u32),
 }
 
-/// Why a thread gives way.
+/// Why a thread yields to the scheduler.
 #[derive(Clone, Copy)]
 pub(super) enum Event {
     Barrier { site: u32 },
@@ -60,7 +60,7 @@ pub(super) struct Resume {
 }
 
 impl Primitives {
-    pub(super) const HOST: Self = Self {
+    pub const HOST: Self = Self {
         barrier,
         shuffle,
         matrix,
@@ -93,10 +93,10 @@ extern "C" fn matrix(thread: &Thread, site: u32, instruction: MatrixInstruction)
 }
 
 extern "C" fn clock(_: &Thread) -> u64 {
-    crate::host::monotonic_ns()
+    iris_base::monotonic_ns()
 }
 
-/// Lets other ranks run before the block's other threads, so that a peer sees what is not finished yet.
+/// Yields to other ranks more often than to this block's other threads, so that a peer can observe unfinished work.
 extern "C" fn back_off(thread: &Thread, polls: u32) {
     const POLLS_PER_TURN: u32 = 8;
     const POLLS_BEFORE_SLEEP: u32 = 256;

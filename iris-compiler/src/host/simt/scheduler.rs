@@ -1,9 +1,10 @@
 //! Decides which thread of a block runs next.
 
 use std::cell::{Cell, RefCell};
+use std::slice::from_raw_parts_mut;
 
 use corosensei::stack::DefaultStack;
-use corosensei::{Coroutine, CoroutineResult, Yielder};
+use corosensei::{Coroutine, Yielder};
 
 use super::Block;
 use super::copies::Copies;
@@ -19,11 +20,11 @@ pub(super) const POISON: u8 = 0xa5;
 thread_local! {
     /// Stacks of earlier launches, and their size.
     static STACKS: RefCell<(Vec<DefaultStack>, usize)> = const { RefCell::new((Vec::new(), 0)) };
-    /// Carries on from launch to launch, so that each has its own order and a rerun has the same ones.
+    /// The random generator's state. It persists, so that launches get different orders but a rerun repeats them.
     static RANDOM: Cell<u64> = const { Cell::new(0x9e37_79b9_7f4a_7c15) };
 }
 
-/// What would be a trap or a hang on a GPU.
+/// A mistake in generated code that would trap or hang on a GPU.
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Bug {
     #[error("thread {thread} made a misaligned access of {bytes} bytes at {address:#x}")]
@@ -39,26 +40,26 @@ pub(super) struct Scheduler {
     threads: Vec<Coroutine<Resume, Event, ()>>,
     warp: usize,
     shared: Vec<u128>,
-    /// One of each for each thread, which holds a pointer to it.
+    /// Each thread's registers and pending copies. The thread holds pointers to its own.
     registers: Vec<Registers>,
     copies: Vec<Copies>,
     ready: Vec<usize>,
-    /// The word and the mask that each thread brought to its shuffle.
+    /// The word and the mask that each thread passed to its shuffle.
     offered: Vec<(u32, u32)>,
     received: Vec<u32>,
-    warps: Vec<Meeting>,
+    warps: Vec<Rendezvous>,
     random: u64,
 }
 
-/// Threads that wait at one place for the rest.
+/// The threads that have reached one barrier, shuffle or matrix instruction, and wait there for the rest.
 #[derive(Clone, Copy, Default)]
-struct Meeting {
+struct Rendezvous {
     site: u32,
     arrived: usize,
 }
 
-impl Meeting {
-    /// Whether the thread is the last of `expected`, which ends the meeting.
+impl Rendezvous {
+    /// Counts one arrival, and returns whether it is the last of the `expected` threads.
     fn arrive(&mut self, site: u32, expected: usize) -> Result<bool, Bug> {
         if self.arrived > 0 && self.site != site {
             return Err(Bug::Diverged);
@@ -102,7 +103,7 @@ impl Scheduler {
             ready: Vec::with_capacity(count),
             offered: vec![(0, 0); count],
             received: vec![0; count],
-            warps: vec![Meeting::default(); block.threads.div_ceil(block.warp) as usize],
+            warps: vec![Rendezvous::default(); block.threads.div_ceil(block.warp) as usize],
             random: RANDOM.get(),
         }
     }
@@ -112,47 +113,39 @@ impl Scheduler {
         // SAFETY: in bounds, and through the pointer that the threads hold, none of which is running.
         unsafe { self.shared.as_mut_ptr().write_bytes(POISON, self.shared.len()) };
         self.ready.extend(0..count);
-        let (mut barrier, mut finished) = (Meeting::default(), 0);
+        let (mut barrier, mut finished) = (Rendezvous::default(), 0);
         while let Some(thread) = self.draw() {
             let resume = Resume { program, word: self.received[thread] };
-            match self.threads[thread].resume(resume) {
-                CoroutineResult::Yield(Event::Barrier { site }) => {
+            let event = self.threads[thread].resume(resume).as_yield().unwrap_or(Event::Finished);
+            let (warp, first) = (thread / self.warp, thread - thread % self.warp);
+            match event {
+                Event::Barrier { site } => {
                     if barrier.arrive(site, count)? {
                         self.ready.extend(0..count);
                     }
                 }
-                CoroutineResult::Yield(Event::Shuffle { site, word, mask }) => {
+                Event::Shuffle { site, word, mask } => {
                     self.offered[thread] = (word, mask);
-                    if self.warps[thread / self.warp].arrive(site, self.warp)? {
-                        self.exchange(thread - thread % self.warp);
+                    if self.warps[warp].arrive(site, self.warp)? {
+                        self.exchange(first);
                     }
                 }
-                CoroutineResult::Yield(Event::Matrix { site, instruction }) => {
-                    if self.warps[thread / self.warp].arrive(site, self.warp)? {
-                        let first = thread - thread % self.warp;
-                        // SAFETY: the registers of this warp's threads, which are all suspended. The lowering gives
-                        // a load addresses in shared memory.
-                        unsafe {
-                            let warp = std::slice::from_raw_parts_mut(
-                                self.registers.as_mut_ptr().add(first),
-                                self.warp,
-                            );
-                            matrix::execute(instruction, warp);
-                        }
+                Event::Matrix { site, instruction } => {
+                    if self.warps[warp].arrive(site, self.warp)? {
+                        let registers = self.registers.as_mut_ptr().wrapping_add(first);
+                        // SAFETY: these are the registers of this warp's threads, which are all suspended. The
+                        // lowering passes `ldmatrix` addresses in shared memory.
+                        unsafe { matrix::execute(instruction, from_raw_parts_mut(registers, self.warp)) };
                         self.ready.extend(first..first + self.warp);
                     }
                 }
-                CoroutineResult::Yield(Event::Polling) => self.ready.push(thread),
-                CoroutineResult::Yield(Event::Misaligned { address, bytes }) => {
+                Event::Polling => self.ready.push(thread),
+                Event::Misaligned { address, bytes } => {
                     return Err(Bug::Misaligned { thread, address, bytes });
                 }
-                CoroutineResult::Yield(Event::Finished) | CoroutineResult::Return(()) => {
-                    // SAFETY: in bounds, and its thread is not running.
-                    if !unsafe { &*self.copies.as_ptr().add(thread) }.is_empty() {
-                        return Err(Bug::Unawaited { thread });
-                    }
-                    finished += 1;
-                }
+                // SAFETY: in bounds, and the thread is not running.
+                Event::Finished if unsafe { &*self.copies.as_ptr().add(thread) }.is_empty() => finished += 1,
+                Event::Finished => return Err(Bug::Unawaited { thread }),
             }
         }
         if finished == count { Ok(()) } else { Err(Bug::Diverged) }

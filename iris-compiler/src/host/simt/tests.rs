@@ -1,11 +1,11 @@
-//! simt has teeth: with a barrier taken out or an instruction changed, a correct kernel gives wrong results.
+//! Tests that simt catches mistakes: with a barrier removed or an instruction changed, a correct kernel must fail.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet};
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Block, Primitives, Thread, run_with};
+use super::{Block, Primitives, SimtEntry, Thread};
 use crate::abi::{Environment, Status};
 use crate::host::library::Library;
 use crate::ir::*;
@@ -58,7 +58,8 @@ fn run(primitives: Primitives, warp: Warp, body: impl FnOnce(&mut Builder, [Acce
             let library = Library::load(&compiled.code, None).unwrap();
             let (entry, args) =
                 (library.symbol(&compiled.entry).unwrap(), words.map(|word| word.as_ptr() as u64));
-            run_with(primitives, entry, block, &environment, &args, [1; 3], 0..1);
+            let entry = std::mem::transmute::<*mut std::ffi::c_void, SimtEntry>(entry);
+            super::run(primitives, entry, block, &environment, &args, [1; 3], 0..1);
         }
         memory.flag.load(Relaxed)
     })

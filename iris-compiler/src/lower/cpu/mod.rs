@@ -101,7 +101,17 @@ pub fn lower<'c>(
 
     let scratch_bytes = cpu.slots.bytes() + cpu.spare_bytes;
     drop(cx);
-    Ok(Lowered { module: e.finish()?, entry, threads: 1, scratch_bytes, shared_bytes: 0 })
+    let compiled = crate::Compiled {
+        target,
+        code: Vec::new(),
+        entry,
+        fingerprint,
+        threads: 1,
+        scratch_bytes,
+        shared_bytes: 0,
+        provenance: crate::Provenance::Compiler,
+    };
+    Ok(Lowered { module: e.finish()?, compiled })
 }
 
 /// Where program `number` is in the grid. A call that starts in the first row divides nothing.

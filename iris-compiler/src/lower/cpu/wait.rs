@@ -6,7 +6,7 @@ use inkwell::AtomicOrdering;
 use inkwell::values::{BasicValue, GlobalValue};
 
 use super::Cpu;
-use crate::host::{Backoff, SPINS, Services};
+use crate::host::{Backoff, Services};
 use crate::ir::{Comparison, FaultId, Label, Op, Scalar, SpinStep, Value, walk};
 use crate::lower::emit::{Emitter, Ty, Val};
 use crate::lower::flow::Join;
@@ -36,7 +36,7 @@ impl<'c> Cpu<'_, 'c> {
             seen
         };
 
-        e.repeat([e.u32(SPINS)], |[spins]| {
+        e.repeat([e.u32(iris_base::Pace::MEMORY.spins)], |[spins]| {
             poll();
             e.intrinsic("llvm.x86.sse2.pause", &[], &[]);
             let spins = e.sub(spins, 1);

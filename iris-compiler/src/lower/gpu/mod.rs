@@ -97,13 +97,17 @@ pub fn lower<'c>(
         );
         return Err(unsupported(cause));
     }
-    Ok(Lowered {
-        module: e.finish()?,
+    let compiled = crate::Compiled {
+        target,
+        code: Vec::new(),
         entry: name,
+        fingerprint,
         threads,
         scratch_bytes,
         shared_bytes: shared_bytes as usize,
-    })
+        provenance: crate::Provenance::Compiler,
+    };
+    Ok(Lowered { module: e.finish()?, compiled })
 }
 
 impl<'a, 'c> Lowering<'a, 'c> {

@@ -9,7 +9,7 @@ use super::layout::Plan;
 use super::primitives::load_behind_branch;
 use super::primitives::{Action, Atomic, Entry, Primitives, SharedMemory, Update, begin_kernel, word};
 use crate::Sm;
-use crate::compiled::MOST_STATIC_SHARED_BYTES;
+use crate::compiled::MAX_STATIC_SHARED_BYTES;
 use crate::ir::{self, Kernel, LoadCache, Op, Ordering, Query, Scalar, Scope, StoreCache};
 use crate::lower::emit::{Emitter, Ty, Val, lanes_of};
 use crate::matrix::MatrixInstruction;
@@ -269,7 +269,7 @@ impl<'c> Primitives<'c> for Nvidia<'_, 'c> {
     }
 
     fn finish(&self, shared_bytes: u32) {
-        if shared_bytes as usize > MOST_STATIC_SHARED_BYTES {
+        if shared_bytes as usize > MAX_STATIC_SHARED_BYTES {
             return self.shared.leave_to_launch(self.e);
         }
         self.shared.resize(self.e, shared_bytes);

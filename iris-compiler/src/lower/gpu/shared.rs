@@ -4,23 +4,10 @@ use super::Lowering;
 use super::layout::WIDE_BYTES;
 use crate::ir::Scalar;
 use crate::lower::emit::{Ty, Val};
-use crate::{Gfx, Sm, Target};
 
 /// Two slots that take turns. A thread reads one before it reaches the barrier that follows a write to the
 /// other, so one barrier for each message is enough.
 const MAILBOX_BYTES: u32 = 2 * WIDE_BYTES;
-
-/// The most shared memory that one block can have.
-pub(super) fn most_shared_bytes(target: Target) -> u32 {
-    let kibibytes = match target {
-        Target::Nvidia(Sm::Sm80 | Sm::Sm87) => 163,
-        Target::Nvidia(Sm::Sm90 | Sm::Sm100 | Sm::Sm103 | Sm::Sm110) => 227,
-        Target::Nvidia(_) => 99,
-        Target::Amd(Gfx::Gfx950) => 160,
-        _ => 64,
-    };
-    kibibytes << 10
-}
 
 impl<'c> Lowering<'_, 'c> {
     pub(super) fn barrier(&self) {

@@ -2,7 +2,6 @@
 
 use super::super::Lowering;
 use super::super::layout::{Plan, WIDE_BYTES};
-use super::super::shared::most_shared_bytes;
 use super::super::tiles::Round;
 use super::multiply::Engine;
 use super::tiling::Tiling;
@@ -50,7 +49,7 @@ impl Stage {
         let (element, tiling, engine) =
             (dot.element, Tiling::new(dot.shape(), plan), Engine::new(dot, plan.gpu));
         let (Shape { rows, cols }, step) = (tiling.padded(), engine.step(element));
-        let fitting = most_shared_bytes(plan.gpu) / ((rows + cols) * element.bytes());
+        let fitting = plan.gpu.max_shared_bytes() / ((rows + cols) * element.bytes());
         let slabs = dot.a.shape.cols.div_ceil((fitting.min(MOST_DEPTH) / step).max(1) * step);
         let depth = dot.a.shape.cols.div_ceil(slabs).next_multiple_of(step);
         let a = Panel { element, shape: Shape { rows, cols: depth }, start: 0, is_swizzled: true };

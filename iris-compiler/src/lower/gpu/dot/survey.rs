@@ -3,7 +3,6 @@
 use std::collections::{HashMap, HashSet};
 
 use super::super::layout::Plan;
-use super::super::shared::most_shared_bytes;
 use super::fetch::copies_asynchronously;
 use super::fragments::band_bytes;
 use super::panel::Stage;
@@ -95,7 +94,7 @@ impl Survey {
 }
 
 fn check_size(dot: &Dot, plan: &Plan) -> Result<(), String> {
-    let (stage, limit) = (Stage::new(dot, plan), most_shared_bytes(plan.gpu));
+    let (stage, limit) = (Stage::new(dot, plan), plan.gpu.max_shared_bytes());
     let (bytes, sums) =
         (stage.bytes().max(band_bytes(stage.tiling)), stage.tiling.fragments() * FRAGMENT_LANES);
     let need = if bytes > limit {
@@ -111,7 +110,7 @@ fn check_size(dot: &Dot, plan: &Plan) -> Result<(), String> {
 /// How many stages a pipeline keeps in shared memory. It takes an extra one if two programs still fit together.
 fn stage_count(stage: Stage, target: Target) -> Option<u32> {
     let (least, usual) = if copies_asynchronously(target) { (2, 3) } else { (1, 1) };
-    let fitting = most_shared_bytes(target) / stage.bytes();
+    let fitting = target.max_shared_bytes() / stage.bytes();
     (fitting >= least).then(|| (fitting / 2).clamp(usual, usual + 1).min(fitting))
 }
 
