@@ -4,8 +4,10 @@
 // The macros' paths start with `::iris`.
 extern crate self as iris;
 
+mod element;
 pub mod kernel;
 pub mod lang;
+mod reference;
 pub mod stage;
 
 pub use iris_observe::log;

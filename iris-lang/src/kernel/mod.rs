@@ -3,8 +3,6 @@
 mod comptime;
 mod definition;
 mod parameter;
-pub(crate) mod reference;
-pub(crate) mod spin;
 
 use std::any::Any;
 use std::fmt::{self, Debug};
@@ -12,30 +10,32 @@ use std::panic::Location;
 
 use iris_ir::ir;
 
+pub use crate::reference::ReferenceFault;
 pub use definition::{Definition, Function, StagingError};
+pub(crate) use parameter::Supply;
 pub use parameter::{ByValue, Parameter, WordReader, WordWriter};
-pub use reference::ReferenceFault;
 
 #[doc(inline)]
 pub use crate::__iris_record as record;
 use crate::log;
+use crate::reference::spin;
 
 /// What the expansion of `#[iris_kernel]` uses.
 pub(crate) mod expansion {
     pub use super::comptime::{Comptime, WithoutEq};
     pub use super::parameter::{Passing, Supply, passing};
-    pub use super::spin::Rounds;
+    pub use crate::reference::spin::Rounds;
 }
 
 /// One instantiation of an `#[iris_kernel]` function: its generic arguments and comptime values are fixed.
 /// `NAME::kernel` gives it.
 pub struct Kernel {
     id: usize,
-    ir: ir::Kernel,
+    pub(crate) ir: ir::Kernel,
     variant: log::Variant,
     needs_cooperation: bool,
-    spins: Vec<spin::SpinLines>,
-    definition: Definition,
+    pub(crate) spins: Vec<spin::SpinLines>,
+    pub(crate) definition: Definition,
 }
 
 impl Kernel {

@@ -108,7 +108,7 @@ pub struct Supply<'a>(Option<WordReader<'a>>);
 impl<'a> Supply<'a> {
     pub(super) const DUMMIES: Self = Self(None);
 
-    pub(super) fn launched(words: &'a [u64]) -> Self {
+    pub(crate) fn launched(words: &'a [u64]) -> Self {
         Self(Some(WordReader(words.iter())))
     }
 

@@ -8,7 +8,6 @@ use half::{bf16, f16};
 use iris_ir::ir::{AtomicOp, Op, Ordering, Value};
 use iris_macros::{iris_fn, primitive};
 
-use super::history::History;
 use super::markers::{Form, Plain};
 use super::math::{greater, lesser};
 use super::memory::{Address, live_in, note_read};
@@ -16,9 +15,10 @@ use super::operand::{edges, with_history};
 use super::place::Site;
 use super::sealed::Bits;
 use super::{Broadcast, Integer, Number, Operand, Place, Scope};
-use crate::kernel::reference::{self, Program};
-use crate::kernel::spin;
 use crate::race::{self, Effect};
+use crate::reference::history::History;
+use crate::reference::spin;
+use crate::reference::{self, Program};
 use crate::stage::{IntoNode, Lanes, Node, Recorder, staged};
 
 /// Atomic operations on each live lane of `place`, which may be on another rank. Unless told otherwise they

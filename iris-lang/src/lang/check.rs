@@ -8,7 +8,7 @@ use iris_macros::primitive;
 use super::Operand;
 use super::markers::Form;
 use super::operand::padding;
-use crate::kernel::reference;
+use crate::reference;
 use crate::stage::{Computed, Lanes, end_program, is_staging, staged, with_recorder};
 
 /// Ends the program with a fault if `failed`.

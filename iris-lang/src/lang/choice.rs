@@ -3,11 +3,11 @@
 use iris_ir::ir::Comparison;
 use iris_macros::primitive;
 
-use super::history::{Trace, TraceMut};
 use super::markers::{Form, Join};
 use super::math::Of3;
 use super::operand::{edges, lanewise, with_history};
 use super::{Element, Operand};
+use crate::reference::history::{Trace, TraceMut};
 use crate::stage::{Extent, Lanes, Recorder, staged};
 
 /// `then` where `condition` is true, and `otherwise` where it is false. A lane is live where the condition and the

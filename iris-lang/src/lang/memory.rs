@@ -6,13 +6,14 @@ use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
 use iris_ir::ir::{BinaryOp, Cause, Comparison, Constant, Op, Scalar};
 use iris_macros::primitive;
 
-use super::history::{History, Trace};
 use super::markers::Form;
 use super::operand::{edges, lanewise, padding, with_history};
 use super::{Element, LoadCache, Operand, StoreCache};
-use crate::kernel::reference::{self, Program};
-use crate::kernel::{Parameter, WordReader, WordWriter, spin};
+use crate::kernel::{Parameter, WordReader, WordWriter};
 use crate::race::{Footprint, Kind};
+use crate::reference::history::{History, Trace};
+use crate::reference::spin;
+use crate::reference::{self, Program};
 use crate::stage::{Data, Extent, Lanes, Node, Recorder, staged};
 
 /// An address in the device's memory.

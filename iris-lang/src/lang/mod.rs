@@ -3,14 +3,13 @@
 //! A few primitives have two implementations, one in plain Rust for the reference device and one that records IR.
 //! The rest is written in the language itself.
 
-mod assigned;
+mod access;
+mod address;
 mod atomics;
 mod barrier;
-mod base;
 mod check;
 mod choice;
-mod element;
-pub(crate) mod history;
+pub(crate) mod log;
 mod math;
 mod matrix;
 mod memory;
@@ -23,16 +22,17 @@ mod reduce;
 mod reshape;
 mod signal;
 mod tile;
+mod tracker;
 mod transfer;
 mod view;
 mod world;
 
+pub(crate) use crate::element::sealed;
+pub use crate::element::{Element, Float, Integer, Number};
 pub use atomics::{AcqRel, Acquire, Atomic, AtomicInteger, AtomicNumber, Relaxed, Release, atomic, fence};
 pub use barrier::Barrier;
 pub use check::fault_if;
 pub use choice::select;
-pub(crate) use element::sealed;
-pub use element::{Element, Float, Integer, Number};
 pub use iris_ir::ir::{Comparison, Description, LoadCache, Reduction, Scope, StoreCache};
 pub use math::{abs, exp, fma, ln, max, maximum, min, minimum, rsqrt, sqrt, tanh};
 pub use matrix::{Matrix, SymmetricMatrix};
@@ -60,7 +60,7 @@ pub mod markers {
 
 /// What the macros put in place of Rust's own syntax.
 pub(crate) mod expansion {
-    pub use super::assigned::{Assigned, Assignment};
     pub use super::check::{assert, check_division, check_step, fail, record_failure};
+    pub use super::tracker::{Assigned, Assignment};
     pub use super::transfer::{Indexable, read_element, write_element};
 }

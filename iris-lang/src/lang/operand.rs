@@ -4,8 +4,8 @@ use std::ops::BitAnd;
 
 use iris_ir::ir::Shape;
 
-use super::history::{History, Trace, TraceMut};
 use super::{Element, Tile};
+use crate::reference::history::{History, Trace, TraceMut};
 use crate::stage::Computed;
 
 /// A scalar or a [`Tile`].

@@ -10,7 +10,7 @@ use super::check::division_fault;
 use super::markers::Form;
 use super::operand::{lanewise, map, padding, zip};
 use super::{Broadcast, Element, Integer, Number, Operand, Tile};
-use crate::kernel::reference;
+use crate::reference;
 use crate::stage::staged;
 
 macro_rules! operators {

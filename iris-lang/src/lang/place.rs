@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use iris_macros::iris_fn;
 
-use super::base::Base;
+use super::address::Base;
 use super::markers::{Local, Translatable};
 use super::memory::{self, Address, pin};
 use super::{Broadcast, Element, LoadCache, Operand, Rank, StoreCache, Tile};

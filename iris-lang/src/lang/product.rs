@@ -4,10 +4,10 @@ use half::{bf16, f16};
 use iris_ir::ir::{self, Axis, Comparison, Dot, Op, Permutation, Scalar, Shape, Source, Value};
 use iris_macros::primitive;
 
-use super::history::History;
 use super::operand::{lanewise, padding};
 use super::reduce::lines_with_a_lane;
 use super::{Float, Operand, Tile};
+use crate::reference::history::History;
 use crate::stage::{Extent, Lanes, Recorder, staged};
 
 /// An element type that [`dot`] multiplies: `f32`, `f16` or `bf16`.

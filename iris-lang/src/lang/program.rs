@@ -3,7 +3,7 @@
 use iris_ir::ir::{Op, Query, Scalar};
 use iris_macros::{iris_fn, primitive};
 
-use crate::kernel::reference::Program;
+use crate::reference::Program;
 use crate::stage::staged;
 
 /// This program's number along the grid's first axis.

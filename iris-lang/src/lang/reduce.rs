@@ -5,10 +5,10 @@ use std::ops::Range;
 use iris_ir::ir::{Axis, Comparison, Op, Scalar, Shape, Type, Value};
 use iris_macros::{iris_fn, primitive};
 
-use super::history::Axes;
 use super::math::{greater_or_nan, lesser_or_nan};
 use super::operand::{padding, with_history};
 use super::{Element, Number, Operand, Reduction, Tile};
+use crate::reference::history::Axes;
 use crate::stage::{Extent, Lanes, Recorder, staged};
 
 /// The sum of the live lanes: [`Tile::reduce`] with [`Reduction::Sum`].

@@ -3,9 +3,9 @@
 use iris_ir::ir::{BinaryOp, Op, Permutation, Shape, Value};
 use iris_macros::primitive;
 
-use super::history::Axes;
 use super::tile::Size;
 use super::{Element, Operand, Tile};
+use crate::reference::history::Axes;
 use crate::stage::{Extent, Lanes, Recorder, staged};
 
 #[primitive]

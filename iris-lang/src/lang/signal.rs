@@ -12,7 +12,7 @@ use super::markers::{Plain, Readable, Translatable, Writable};
 use super::memory::{Address, note_read};
 use super::operators::holds;
 use super::{AtomicInteger, Comparison, Operand, Place, Rank, Release, Scope, Symmetric, View, atomic, put};
-use crate::kernel::reference::{self, Program};
+use crate::reference::{self, Program};
 use crate::stage::{record, staged};
 
 /// Counters in the symmetric heap that ranks raise for each other. `Context::signals` allocates them, as zeros.

@@ -6,10 +6,10 @@ use iris_ir::abi::MAX_TILE_LANES;
 use iris_ir::ir::{Axis, Op, Scalar, Shape};
 use iris_macros::{iris_fn, primitive};
 
-use super::assigned::Assignment;
-use super::history::{History, Marks, Trace, TraceMut};
 use super::operand::{edges, lanewise, map, with_history};
+use super::tracker::Assignment;
 use super::{Broadcast, Element, Number, Operand};
+use crate::reference::history::{History, Marks, Trace, TraceMut};
 use crate::stage::{
     Computed, Data, Extent, IntoNode, Lanes, Node, Recorder, refuse, refuse_changed_type, staged,
 };

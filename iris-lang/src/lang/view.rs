@@ -6,7 +6,7 @@ use std::ops::Range;
 use iris_ir::ir::Cause;
 use iris_macros::iris_fn;
 
-use super::base::Base;
+use super::address::Base;
 use super::check::{check, check_start};
 use super::memory::pin;
 use super::place::{Plain, Site};

@@ -6,8 +6,8 @@ use iris_ir::ir::{Op, Query, Scalar};
 use iris_macros::{iris_fn, primitive};
 
 use super::program::query;
-use crate::kernel::reference::Program;
 use crate::kernel::{Parameter, WordReader, WordWriter};
+use crate::reference::Program;
 use crate::stage::{Computed, Data, Node, Recorder, staged};
 
 /// One member of the world. It is a type of its own so that an index or a count cannot be taken for one.

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use iris_ir::ir::{Block, Label, LocationId, Op, Type, Value};
 
-use super::lanes::ir_shape;
+use super::extent::ir_shape;
 use super::origin::Variable;
 use super::recorder::quietly;
 use super::{Data, Node, Recorder, Source, with_recorder};

@@ -5,14 +5,11 @@
 
 #![allow(missing_docs, reason = "public only for the macros' expansions")]
 
-mod access;
-mod built;
 mod control;
 mod data;
+mod extent;
 mod for_loop;
 mod frame;
-mod lanes;
-mod log;
 mod node;
 mod operation;
 mod origin;
@@ -20,21 +17,24 @@ mod recorder;
 mod shortcuts;
 mod sign;
 mod spin;
+mod structs;
 mod update;
 mod variable;
 
-pub use built::{Built, Plain, construct, expect_type};
+pub use crate::lang::log::{Loggable, logs, record_line, write_line};
 pub use control::*;
 pub use data::{Computed, Data};
+pub(crate) use extent::{Extent, Lanes, ir_shape};
 pub use for_loop::{ForLoop, close_for, open_for};
 pub use frame::*;
-pub(crate) use lanes::{Extent, Lanes};
-pub use log::{Loggable, logs, record_line, write_line};
 pub(crate) use node::{IntoNode, refuse_changed_type};
 pub use node::{Node, Source};
 pub use operation::{NEVER, Operation, operate, update};
 pub use recorder::{Recorder, on_host};
-pub(crate) use recorder::{Staged, is_staging, record_kernel, refuse, with_arguments, with_recorder};
+pub(crate) use recorder::{
+    Staged, is_staging, record_kernel, refuse, try_recorder, with_arguments, with_recorder,
+};
+pub use structs::{Built, Plain, construct, expect_type};
 pub use variable::{assign, declare, start_round};
 
 pub use crate::kernel::expansion::*;

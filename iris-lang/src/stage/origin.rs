@@ -1,13 +1,13 @@
 //! Which variables a staged tile was computed from, so that an assignment can tell an update from a replacement.
 //!
-//! [`history`](crate::lang::history) states the rules, and follows them on the reference device. Here each value that
+//! [`history`](crate::reference::history) states the rules, and follows them on the reference device. Here each value that
 //! a variable takes has a *version*. It is an IR value, since it can depend on the path through the kernel; mostly
 //! it is a constant, and leaves no trace in the code.
 
 use iris_ir::ir::{Comparison, Value};
 
 use super::{Extent, Recorder};
-use crate::lang::history::Axes;
+use crate::reference::history::Axes;
 
 /// A tile that a mutable variable holds: the whole variable, or one of its fields.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

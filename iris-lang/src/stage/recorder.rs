@@ -11,8 +11,8 @@ use super::for_loop::Counting;
 use super::frame::{Activation, Call};
 use super::node::Node;
 use super::origin::Origin;
-use crate::kernel::spin::SpinLines;
 use crate::kernel::{panic_message, unwind};
+use crate::reference::spin::SpinLines;
 
 /// The most values, constructs and calls that staging one kernel may record.
 const MAX_KERNEL_SIZE: usize = 250_000;
@@ -111,7 +111,7 @@ pub(crate) fn is_staging() -> bool {
 }
 
 /// Runs `work` on the recorder, if the thread is staging.
-pub(super) fn try_recorder<T>(work: impl FnOnce(&mut Recorder) -> T) -> Option<T> {
+pub(crate) fn try_recorder<T>(work: impl FnOnce(&mut Recorder) -> T) -> Option<T> {
     // Handlers that run at exit use ranks too, after the thread's variables are gone.
     RECORDER.try_with(|recorder| recorder.borrow_mut().as_mut().map(work)).ok()?
 }

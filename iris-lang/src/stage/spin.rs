@@ -12,7 +12,7 @@ use iris_ir::ir::{AtomicOp, Block, Builder, Cause, Inst, Kernel, Label, LoadCach
 use iris_ir::ir::{Op, Reduction, Scalar, SpinStep, Value, walk};
 
 use super::Recorder;
-use crate::kernel::spin::SpinLines;
+use crate::reference::spin::SpinLines;
 
 impl Recorder {
     /// Follows the close of a loop.

@@ -1,6 +1,6 @@
 //! Follows the assignments to a variable when a kernel runs as plain Rust.
 
-use super::history::{Trace, TraceMut, free_place, take_place};
+use crate::reference::history::{Trace, TraceMut, free_place, take_place};
 use crate::stage::Data;
 
 /// Stands beside each variable that a kernel assigns to, when the kernel runs as plain Rust.

@@ -20,7 +20,7 @@ pub(crate) struct Extent {
     pub rows: Value,
     pub cols: Value,
     pub mask: Value,
-    /// These three are as in [`History`](crate::lang::history::History).
+    /// These three are as in [`History`](crate::reference::history::History).
     pub reached: [Value; 2],
     pub gaps: Value,
     pub is_patterned: Value,

@@ -7,7 +7,7 @@ use iris_ir::ir::Shape;
 
 use super::Loggable;
 use crate::lang::{Element, Operand, Tile};
-use crate::stage::lanes::ir_shape;
+use crate::stage::ir_shape;
 use crate::stage::{Node, Recorder};
 
 /// Prints as `[1, _, 3]` or `[[1, 2], [3, 4]]`, with the format's options applied to each lane. `_` is a dead lane

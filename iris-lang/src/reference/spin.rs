@@ -7,7 +7,7 @@ use std::panic;
 use iris_compiler::host::Stall;
 use iris_ir::ir::{Cause, Location};
 
-use super::reference::{self, Program};
+use crate::reference::{self, Program};
 
 thread_local! {
     /// The spins that this thread's program is in, the innermost last.

@@ -1,5 +1,8 @@
 //! Runs a kernel's function as rustc compiled it.
 
+pub(crate) mod history;
+pub(crate) mod spin;
+
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
@@ -8,9 +11,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use iris_ir::abi::Environment;
 use iris_ir::ir::{Cause, Location};
 
-use super::parameter::Supply;
-use super::spin::SpinLines;
-use super::{Launch, panic_message, unwind};
+use self::spin::SpinLines;
+use crate::kernel::{Launch, Supply, panic_message, unwind};
 use crate::race::{Actor, Running};
 
 thread_local! {
@@ -66,7 +68,7 @@ impl Launch<'_> {
     ///
     /// # Safety
     /// The arguments' memory must be mapped in this process, and `environment` must describe it. The thread needs
-    /// [`STACK_BYTES`](super::STACK_BYTES) of stack.
+    /// [`STACK_BYTES`](crate::kernel::STACK_BYTES) of stack.
     pub unsafe fn run_reference(
         &self,
         environment: &Environment,

@@ -28,11 +28,11 @@ pub struct Marks {
     /// The variables that a `mask` has cut off from it.
     blocked: Blocked,
     /// Whether it is padding because the masks of a `dot`'s factors left out its row or its column.
-    pub(super) is_gap: bool,
+    pub(crate) is_gap: bool,
 }
 
 impl Marks {
-    pub(super) const NONE: Self = Self { blocked: 0, is_gap: false };
+    pub(crate) const NONE: Self = Self { blocked: 0, is_gap: false };
 }
 
 /// For the rows and for the columns of a reshaped tile, the axis of its source that they follow, if any.
@@ -101,16 +101,16 @@ fn fold(variables: Variables) -> Blocked {
 #[derive(Clone, Copy)]
 pub struct History {
     /// The rows and the columns past which every lane is dead, because a view ended there.
-    pub(super) edges: [usize; 2],
+    pub(crate) edges: [usize; 2],
     /// The rows and the columns that data from memory has reached. Live lanes past these are padding. Zero means that
     /// no data lies along that axis, as in a splat or after an empty load, and then no lane is padding.
-    pub(super) reached: [usize; 2],
+    pub(crate) reached: [usize; 2],
     /// Whether its lanes may differ though no data has reached them, as in an `iota`. Such lanes never become padding.
-    pub(super) is_patterned: bool,
+    pub(crate) is_patterned: bool,
     /// Whether a lane may be a [gap](Marks::is_gap).
     has_gaps: bool,
     /// Whether `dot` has just given it.
-    pub(super) is_product: bool,
+    pub(crate) is_product: bool,
     /// The variables that the tile was computed from: as they are, and with their axes exchanged.
     variables: [Variables; 2],
     /// For each of them, what `reached` would be without its own data.
@@ -124,15 +124,15 @@ pub struct History {
 /// A tile's history, and that of each lane.
 #[doc(hidden)]
 #[derive(Clone, Copy)]
-pub struct Trace<'a>(pub(super) &'a History, pub(super) &'a [Marks]);
+pub struct Trace<'a>(pub(crate) &'a History, pub(crate) &'a [Marks]);
 
 /// As [`Trace`], for a tile that is being made.
 #[doc(hidden)]
-pub struct TraceMut<'a>(pub(super) &'a mut History, pub(super) &'a mut [Marks]);
+pub struct TraceMut<'a>(pub(crate) &'a mut History, pub(crate) &'a mut [Marks]);
 
 impl History {
     /// That of a tile that comes from nothing but scalars.
-    pub(super) const fn whole(size: [usize; 2]) -> Self {
+    pub(crate) const fn whole(size: [usize; 2]) -> Self {
         Self {
             edges: size,
             reached: [0; 2],
@@ -147,12 +147,12 @@ impl History {
     }
 
     /// That of a tile that was just read from memory.
-    pub(super) fn loaded(edges: [usize; 2]) -> Self {
+    pub(crate) fn loaded(edges: [usize; 2]) -> Self {
         Self { reached: edges, ..Self::whole(edges) }
     }
 
     /// The rows and the columns that count in a reduction.
-    pub(super) fn counted(&self) -> [usize; 2] {
+    pub(crate) fn counted(&self) -> [usize; 2] {
         counted(self.edges, self.reached)
     }
 
@@ -175,7 +175,7 @@ impl History {
     }
 
     /// Notes new data, which reaches so far.
-    pub(super) fn add_data(&mut self, reached: [usize; 2]) {
+    pub(crate) fn add_data(&mut self, reached: [usize; 2]) {
         self.reached = farther(self.reached, reached);
         self.sources().for_each(|source| {
             self.set_reached_without(source, farther(self.reached_without(source), reached))
@@ -190,7 +190,7 @@ impl History {
 
     /// That of a tile whose lanes have been moved or combined. A mask's lanes do not move with them, so a variable
     /// that reached this tile only through a mask is dropped.
-    pub(super) fn moved(&self, edges: [usize; 2], axes: Axes) -> Self {
+    pub(crate) fn moved(&self, edges: [usize; 2], axes: Axes) -> Self {
         CLOCK.with_borrow_mut(|clock| {
             let mut from = self.current(clock);
             from.variables[0] &= !from.masked;
@@ -214,7 +214,7 @@ impl History {
 
 impl TraceMut<'_> {
     /// Makes it that of a tile which is computed lane by lane from these operands. A scalar has no trace.
-    pub(super) fn join(&mut self, operands: &[Option<Trace<'_>>]) {
+    pub(crate) fn join(&mut self, operands: &[Option<Trace<'_>>]) {
         let Self(history, marks) = self;
         CLOCK.with_borrow_mut(|clock| {
             let operands: Vec<_> = operands
@@ -250,7 +250,7 @@ impl TraceMut<'_> {
     }
 
     /// Cuts every variable off from the lanes that are not spared.
-    pub(super) fn mask(&mut self, is_spared: &dyn Fn(usize) -> bool) {
+    pub(crate) fn mask(&mut self, is_spared: &dyn Fn(usize) -> bool) {
         let Self(history, marks) = self;
         history.variables[1] = 0;
         history.masked = history.variables[0];
@@ -263,7 +263,7 @@ impl TraceMut<'_> {
 }
 
 /// Takes the first free place for a tile in a variable.
-pub(super) fn take_place() -> usize {
+pub(crate) fn take_place() -> usize {
     CLOCK.with_borrow_mut(|clock| {
         let free = clock.in_use.trailing_ones() as usize;
         assert!(free < MAX_VARIABLES, "more than {MAX_VARIABLES} tiles are in mutable variables at once");
@@ -272,7 +272,7 @@ pub(super) fn take_place() -> usize {
     })
 }
 
-pub(super) fn free_place(place: usize) {
+pub(crate) fn free_place(place: usize) {
     CLOCK.with_borrow_mut(|clock| clock.in_use &= !(1 << place));
 }
 
@@ -281,7 +281,7 @@ impl TraceMut<'_> {
     ///
     /// In an update, `choose` is called for each lane. It is told whether the update counts there, and whether the old
     /// lane may be kept, which a `mask` can forbid. It says whether it took the update.
-    pub(super) fn assign(
+    pub(crate) fn assign(
         self,
         place: usize,
         old: Option<Trace<'_>>,

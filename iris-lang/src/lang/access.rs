@@ -2,7 +2,7 @@
 
 use iris_ir::ir::{self, Access, Addressing, Axis, BinaryOp, Op, Scalar, Type};
 
-use super::{Extent, Lanes, Recorder};
+use crate::stage::{Extent, Lanes, Recorder};
 
 impl Recorder {
     /// The lanes that are live and true in `selection`.

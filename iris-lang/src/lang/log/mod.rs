@@ -1,5 +1,7 @@
 //! Both sides of a log line in a kernel: the IR that records it, and what the reference device does.
 
+#![allow(missing_docs)]
+
 mod tile;
 
 use std::any::type_name;
@@ -9,11 +11,10 @@ use iris_ir::abi::Environment;
 use iris_ir::instrument::{Field, Record};
 use tracing::level_filters::STATIC_MAX_LEVEL;
 
-use super::recorder::try_recorder;
-use super::{Node, Recorder, Source, on_host, with_recorder};
-use crate::kernel::reference::Program;
 use crate::lang::{Element, Rank};
 use crate::log::{self, Level, Origin, Place};
+use crate::reference::Program;
+use crate::stage::{Node, Recorder, Source, on_host, try_recorder, with_recorder};
 
 /// Whether a line at `level` is kept, in the kernel that is being staged or else on the reference device.
 #[inline(always)]
