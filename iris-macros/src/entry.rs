@@ -1,13 +1,15 @@
-//! `#[entry]`: opens a hook at the start of a function, and closes it at the end.
+//! `#[entry]`: gives a host function a log line and a range on the timeline, by opening a hook for its duration.
 
 use proc_macro2::{Span, TokenStream};
 use quote::{ToTokens, quote};
 use syn::ext::IdentExt;
 use syn::parse::Parser;
 use syn::punctuated::Punctuated;
-use syn::{Error, Expr, FnArg, Ident, ItemFn, LitStr, Pat, Result, Token, parse_quote};
+use syn::{Error, Expr, Ident, ItemFn, LitStr, Result, Token, parse_quote};
 
-/// After a mistake the function is left as it was, so that the mistake gives one error.
+use crate::function::parameter_name;
+
+/// After an error the function is emitted unchanged, so that its callers give no further errors.
 pub fn expand(args: TokenStream, item: TokenStream) -> TokenStream {
     instrument(args, item.clone()).unwrap_or_else(|error| {
         let error = error.into_compile_error();
@@ -65,16 +67,6 @@ fn instrument(args: TokenStream, item: TokenStream) -> Result<TokenStream> {
     }
     function.block.stmts.insert(0, hook);
     Ok(function.into_token_stream())
-}
-
-fn parameter_name(parameter: &FnArg) -> Option<Ident> {
-    match parameter {
-        FnArg::Receiver(receiver) => Some(Ident::new("self", receiver.self_token.span)),
-        FnArg::Typed(typed) => match &*typed.pat {
-            Pat::Ident(pattern) => Some(pattern.ident.clone()),
-            _ => None,
-        },
-    }
 }
 
 fn parse_options(args: TokenStream) -> Result<Options> {

@@ -2,106 +2,91 @@
 
 use proc_macro2::TokenStream;
 use quote::{ToTokens, format_ident, quote};
-use syn::{Attribute, Block, Error, FnArg, ImplItem, Item, ItemFn, Result, Signature, TraitItem, Visibility};
+use syn::{
+    Attribute, Block, Error, FnArg, ImplItem, Item, ItemFn, Result, Signature, TraitItem, Visibility,
+    parse_quote,
+};
 
 use crate::body;
 
-/// How a function records itself.
+/// Which attribute a device function has.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Staging {
-    /// Through a twin of its body.
-    Twin,
-    /// By its own code, as the language's primitives do.
-    ByHand,
+pub enum Kind {
+    User,
+    Builtin,
+    Primitive,
 }
 
-pub fn expand(arguments: TokenStream, item: TokenStream, staging: Staging) -> TokenStream {
+pub fn expand(arguments: TokenStream, item: TokenStream, kind: Kind) -> TokenStream {
     let mut item = match syn::parse2::<Item>(item) {
         Ok(item) => item,
         Err(error) => return error.into_compile_error(),
     };
-    let mut errors = Errors::default();
+    let (mut errors, mut marker) = (Errors::default(), TokenStream::new());
     if !arguments.is_empty() {
-        errors.add(Error::new_spanned(arguments, "`#[iris_fn]` takes no arguments"));
+        errors.add(arguments, "`#[iris_fn]` takes no arguments");
     }
-    let mut marker = TokenStream::new();
     match &mut item {
-        Item::Fn(function) => {
-            let ItemFn { sig, block, vis, attrs } = function;
-            errors.keep(convert(sig, Some(block), staging));
-            let (conditions, name) = (conditions(attrs), &sig.ident);
-            marker = type_of_function(quote!(#(#conditions)* #[doc(hidden)]), vis, name, &conditions);
+        Item::Fn(ItemFn { sig, block, vis, attrs }) => {
+            errors.keep(convert(attrs, sig, Some(block), kind));
+            match sig.receiver() {
+                Some(it) => errors.add(it, "put `#[iris_fn]` on the whole `impl` block, not on its method"),
+                None => marker = marker_type(quote!(#[doc(hidden)]), attrs, vis, &sig.ident),
+            }
         }
         Item::Trait(definition) => {
-            let mut markers = Vec::new();
+            let mut markers = vec![quote! { #[doc(hidden)] const IRIS_FN_ATTRIBUTE: (); }];
             for member in &mut definition.items {
-                if let TraitItem::Fn(method) = member {
-                    errors.keep(convert(&mut method.sig, method.default.as_mut(), staging));
-                    markers.extend(errors.keep(markers_of(
-                        &method.attrs,
-                        &Visibility::Inherited,
-                        &method.sig,
-                    )));
+                if let TraitItem::Fn(syn::TraitItemFn { attrs, sig, default, .. }) = member {
+                    errors.keep(convert(attrs, sig, default.as_mut(), kind));
+                    markers.extend(errors.keep(marker_members(attrs, &Visibility::Inherited, sig)));
                 }
             }
-            markers.push(quote!(
-                #[doc(hidden)]
-                const IRIS_FN_ATTRIBUTE: ();
-            ));
             definition.items.extend(markers.into_iter().map(TraitItem::Verbatim));
         }
-        Item::Impl(block) => {
-            let mut markers = Vec::new();
-            for member in &mut block.items {
-                if let ImplItem::Fn(method) = member {
-                    errors.keep(convert(&mut method.sig, Some(&mut method.block), staging));
-                    if block.trait_.is_none() {
-                        markers.extend(errors.keep(markers_of(&method.attrs, &method.vis, &method.sig)));
+        Item::Impl(implementation) => {
+            // If only one of a trait and its impl has the attribute, this constant is missing, which is an error.
+            let of_trait = implementation.trait_.is_some();
+            let mut markers = Vec::from_iter(of_trait.then(|| quote! { const IRIS_FN_ATTRIBUTE: () = (); }));
+            for member in &mut implementation.items {
+                if let ImplItem::Fn(syn::ImplItemFn { attrs, vis, sig, block, .. }) = member {
+                    errors.keep(convert(attrs, sig, Some(block), kind));
+                    if !of_trait {
+                        markers.extend(errors.keep(marker_members(attrs, vis, sig)));
                     }
                 }
             }
-            // A trait and its impls need the attribute together, or one of them is short of this constant.
-            markers.extend(block.trait_.is_some().then(|| {
-                quote!(
-                    const IRIS_FN_ATTRIBUTE: () = ();
-                )
-            }));
-            block.items.extend(markers.into_iter().map(ImplItem::Verbatim));
+            implementation.items.extend(markers.into_iter().map(ImplItem::Verbatim));
         }
-        other => errors
-            .add(Error::new_spanned(other, "`#[iris_fn]` goes on a function, a trait or an `impl` block")),
-    }
-    if let Item::Fn(function) = &item
-        && let Some(receiver) = function.sig.receiver()
-    {
-        errors.add(Error::new_spanned(
-            receiver,
-            "put `#[iris_fn]` on the whole `impl` block, not on its method",
-        ));
-        marker = TokenStream::new();
+        other => errors.add(other, "`#[iris_fn]` goes on a function, a trait or an `impl` block"),
     }
     quote!(#item #marker #errors)
 }
 
-/// Gives a function its twin, and says which of its inputs are `#[comptime]`. The attributes go either way, and
-/// after an error the body is dropped, so that one mistake gives one message.
-pub fn convert(signature: &mut Signature, body: Option<&mut Block>, staging: Staging) -> Result<Vec<bool>> {
+/// Adds the twin to a function's body, and strips `#[comptime]` from its parameters.
+pub fn convert(
+    attributes: &mut Vec<Attribute>,
+    signature: &mut Signature,
+    body: Option<&mut Block>,
+    kind: Kind,
+) -> Result<()> {
+    attributes.extend((kind != Kind::User).then(|| parse_quote!(#[track_caller])));
     let comptime: Vec<_> = signature.inputs.iter_mut().map(take_comptime).collect();
-    let Some(body) = body.filter(|_| staging == Staging::Twin) else { return Ok(comptime) };
-    let mut converted = body.clone();
-    let outcome = validate(signature).and_then(|()| body::add_twin(signature, &comptime, &mut converted));
-    *body = match outcome {
-        Ok(()) => converted,
-        // It may hold what only a twin's macro understands, such as `view[i]`.
-        Err(_) => {
-            let inputs = signature.inputs.iter().filter_map(|input| match input {
-                FnArg::Typed(typed) if let syn::Pat::Ident(variable) = &*typed.pat => Some(&variable.ident),
-                _ => None,
-            });
-            syn::parse_quote!({ #(let _ = &#inputs;)* ::core::unreachable!() })
-        }
-    };
-    outcome.map(|()| comptime)
+    let Some(body) = body.filter(|_| kind != Kind::Primitive) else { return Ok(()) };
+    // After an error the body is dropped. It may hold syntax such as `view[i]`, which would give a second error.
+    validate(signature).and_then(|()| body::add_twin(signature, &comptime, body)).inspect_err(|_| {
+        let inputs = signature.inputs.iter().filter_map(parameter_name);
+        *body = parse_quote!({ #(let _ = &#inputs;)* ::core::unreachable!() });
+    })
+}
+
+/// The name of a parameter, unless it is a pattern.
+pub fn parameter_name(parameter: &FnArg) -> Option<syn::Ident> {
+    match parameter {
+        FnArg::Receiver(receiver) => Some(receiver.self_token.into()),
+        FnArg::Typed(typed) if let syn::Pat::Ident(variable) = &*typed.pat => Some(variable.ident.clone()),
+        FnArg::Typed(_) => None,
+    }
 }
 
 fn validate(signature: &Signature) -> Result<()> {
@@ -122,35 +107,33 @@ pub fn is_comptime(attribute: &Attribute) -> bool {
     attribute.path().is_ident("comptime")
 }
 
-/// The `#[cfg]`s of an item, which whatever is generated from it needs too.
-pub fn conditions(attributes: &[Attribute]) -> Vec<&Attribute> {
+/// The `#[cfg]` attributes of an item, which the items generated from it need too.
+pub fn cfgs(attributes: &[Attribute]) -> Vec<&Attribute> {
     attributes.iter().filter(|attribute| attribute.path().is_ident("cfg")).collect()
 }
 
-/// A type with the function's name, so that one `use` brings both. It shows that kernels can call the function.
-pub fn type_of_function(
-    attributes: TokenStream,
-    visibility: &Visibility,
+/// The type that marks a free function as a device function. It has the function's name, so one `use` imports both.
+pub fn marker_type(
+    doc: TokenStream,
+    attributes: &[Attribute],
+    vis: &Visibility,
     name: &syn::Ident,
-    conditions: &[&Attribute],
 ) -> TokenStream {
+    let cfgs = cfgs(attributes);
     quote! {
-        #attributes
+        #(#cfgs)* #doc
         #[allow(non_camel_case_types, dead_code)]
-        #visibility enum #name {}
-        #(#conditions)*
-        impl ::iris::stage::DeviceFunction for #name {}
+        #vis enum #name {}
+        #(#cfgs)*
+        impl ::iris::__private::DeviceFunction for #name {}
     }
 }
 
-/// The hidden members that show that kernels can call a member function, in either syntax.
-fn markers_of(
-    attributes: &[Attribute],
-    visibility: &Visibility,
-    signature: &Signature,
-) -> Result<TokenStream> {
-    let conditions = conditions(attributes);
-    let head = quote!(#(#conditions)* #[doc(hidden)] #[allow(warnings, clippy::all)]);
+/// The hidden members that mark an associated function as a device function: one for calls of the form
+/// `Type::function()`, and one for `value.method()`.
+fn marker_members(attributes: &[Attribute], vis: &Visibility, signature: &Signature) -> Result<TokenStream> {
+    let cfgs = cfgs(attributes);
+    let head = quote!(#(#cfgs)* #[doc(hidden)] #[allow(warnings, clippy::all)] #[inline(always)] #vis);
     let mut forwarder = Signature { ident: body::associated_marker(&signature.ident), ..signature.clone() };
     let mut arguments = Vec::new();
     for (position, input) in forwarder.inputs.iter_mut().enumerate() {
@@ -158,24 +141,21 @@ fn markers_of(
             FnArg::Receiver(receiver) => receiver.self_token.into_token_stream(),
             FnArg::Typed(typed) => {
                 let name = format_ident!("argument{position}");
-                *typed.pat = syn::parse_quote!(#name);
+                *typed.pat = parse_quote!(#name);
                 name.into_token_stream()
             }
         });
     }
     let (name, generics) = (&signature.ident, turbofish(&signature.generics));
-    let mut markers =
-        quote!(#head #[track_caller] #visibility #forwarder { Self::#name #generics(#(#arguments),*) });
+    let mut markers = quote!(#[track_caller] #head #forwarder { Self::#name #generics(#(#arguments),*) });
     if signature.receiver().is_some() {
-        let marker = body::method_marker(name)?;
-        markers.extend(
-            quote!(#head #visibility fn #marker(&self) -> ::iris::stage::Device { ::iris::stage::Device }),
-        );
+        let (marker, device) = (body::method_marker(name)?, quote!(::iris::__private::Device));
+        markers.extend(quote!(#head fn #marker(&self) -> #device { #device }));
     }
     Ok(markers)
 }
 
-/// Passes on a function's type and const parameters.
+/// `::<A, B>`, which passes a function's type and const parameters on to a call.
 pub fn turbofish(generics: &syn::Generics) -> TokenStream {
     let names = generics.params.iter().filter_map(|parameter| match parameter {
         syn::GenericParam::Type(parameter) => Some(&parameter.ident),
@@ -185,17 +165,17 @@ pub fn turbofish(generics: &syn::Generics) -> TokenStream {
     quote!(::<#(#names),*>)
 }
 
-/// The mistakes found so far. The expansion goes on without them, so that they cause no others.
+/// The errors found so far. Expansion continues after one, so that missing items cause no further errors.
 #[derive(Default)]
 pub struct Errors(Vec<Error>);
 
 impl Errors {
-    pub fn add(&mut self, error: Error) {
-        self.0.push(error);
+    fn add(&mut self, code: impl ToTokens, message: &str) {
+        self.0.push(Error::new_spanned(code, message));
     }
 
     pub fn keep<T>(&mut self, outcome: Result<T>) -> Option<T> {
-        outcome.map_err(|error| self.add(error)).ok()
+        outcome.map_err(|error| self.0.push(error)).ok()
     }
 }
 

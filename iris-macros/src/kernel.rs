@@ -1,12 +1,12 @@
 //! `#[iris_kernel]`: a device function, and the host functions that instantiate and launch it.
 
 use proc_macro2::{Span, TokenStream};
-use quote::{ToTokens, quote, quote_spanned};
+use quote::{ToTokens, format_ident, quote, quote_spanned};
 use syn::parse::Parser;
 use syn::spanned::Spanned;
-use syn::{Error, FnArg, GenericParam, Ident, ItemFn, Pat, Result, ReturnType, Signature, Type, parse_quote};
+use syn::{Error, FnArg, GenericParam, Ident, ItemFn, Result, ReturnType, Signature, Type, parse_quote};
 
-use crate::function::{self, Errors, Staging};
+use crate::function::{self, Errors, Kind};
 
 pub fn expand(arguments: TokenStream, item: TokenStream) -> TokenStream {
     let Ok(mut function) = syn::parse2::<ItemFn>(item.clone()) else {
@@ -15,20 +15,24 @@ pub fn expand(arguments: TokenStream, item: TokenStream) -> TokenStream {
     };
     let mut errors = Errors::default();
     let parameters = errors.keep(parameters(&function.sig));
-    errors.keep(function::convert(&mut function.sig, Some(&mut function.block), Staging::Twin));
+    errors.keep(function::convert(
+        &mut function.attrs,
+        &mut function.sig,
+        Some(&mut function.block),
+        Kind::User,
+    ));
     let Some(parameters) = parameters else { return quote!(#function #errors) };
     let options = errors.keep(Options::parse(arguments, &parameters)).unwrap_or_default();
 
     let ItemFn { attrs, vis, sig, .. } = &function;
-    let (name, conditions) = (&sig.ident, function::conditions(attrs));
+    let (name, cfgs) = (&sig.ident, function::cfgs(attrs));
     let summary = format!("Launches the kernel [`{name}()`].");
-    let host_type =
-        function::type_of_function(quote!(#(#conditions)* #[doc = #summary]), vis, name, &conditions);
+    let host_type = function::marker_type(quote!(#[doc = #summary]), attrs, vis, name);
     let (instantiate, launch) = (instantiate(sig, &parameters), launch(sig, &parameters, &options));
     quote! {
         #function
         #host_type
-        #(#conditions)*
+        #(#cfgs)*
         #[allow(dead_code, clippy::too_many_arguments, clippy::multiple_bound_locations)]
         impl #name {
             /// The instantiation for these generic arguments and comptime values, to prepare it or read its IR.
@@ -44,15 +48,10 @@ pub fn expand(arguments: TokenStream, item: TokenStream) -> TokenStream {
     }
 }
 
+#[derive(Default)]
 struct Options {
-    level: Ident,
+    level: Option<Ident>,
     skipped: Vec<Ident>,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self { level: parse_quote!(DEBUG), skipped: Vec::new() }
-    }
 }
 
 impl Options {
@@ -60,15 +59,13 @@ impl Options {
         let mut options = Self::default();
         let parser = syn::meta::parser(|argument| {
             if argument.path.is_ident("level") {
-                options.level = crate::entry::level(&argument.value()?.parse()?)?;
+                options.level = Some(crate::entry::level(&argument.value()?.parse()?)?);
                 Ok(())
             } else if argument.path.is_ident("skip") {
                 argument.parse_nested_meta(|skipped| {
-                    let parameter =
-                        parameters.iter().find(|parameter| skipped.path.is_ident(&parameter.name));
-                    let parameter =
-                        parameter.ok_or_else(|| skipped.error("the kernel has no such parameter"))?;
-                    options.skipped.push(parameter.name.clone());
+                    let name = parameters.iter().map(|it| &it.name).find(|name| skipped.path.is_ident(*name));
+                    let name = name.ok_or_else(|| skipped.error("the kernel has no such parameter"))?;
+                    options.skipped.push(name.clone());
                     Ok(())
                 })
             } else {
@@ -87,10 +84,10 @@ struct Parameter {
 }
 
 impl Parameter {
-    /// The one place where the type is required to be a parameter type, however often it is expanded.
-    fn passing(&self) -> TokenStream {
+    /// The only expression that needs the type to be a `Parameter`. Its copies share a span, so rustc reports one error.
+    fn fns(&self) -> TokenStream {
         let ty = &self.ty;
-        quote_spanned!(ty.span()=> ::iris::stage::passing::<#ty>())
+        quote_spanned!(ty.span()=> ::iris::__private::parameter_fns::<#ty>())
     }
 }
 
@@ -109,10 +106,7 @@ fn parameters(signature: &Signature) -> Result<Vec<Parameter>> {
             Err(Error::new_spanned(ty, "a kernel cannot take `impl Trait`; name the type parameter"))
         }
         FnArg::Typed(typed) => Ok(Parameter {
-            name: match &*typed.pat {
-                Pat::Ident(variable) => variable.ident.clone(),
-                _ => quote::format_ident!("argument{position}"),
-            },
+            name: function::parameter_name(input).unwrap_or_else(|| format_ident!("argument{position}")),
             ty: (*typed.ty).clone(),
             is_comptime: typed.attrs.iter().any(function::is_comptime),
         }),
@@ -120,19 +114,18 @@ fn parameters(signature: &Signature) -> Result<Vec<Parameter>> {
     signature.inputs.iter().enumerate().map(parameter).collect()
 }
 
-/// The kernel's generics, fit to key a table of its instantiations.
+/// The kernel's generics and `where` clause for its host functions. Types must be `'static` to key the instantiations.
 fn host_generics(signature: &Signature) -> (TokenStream, TokenStream) {
     let mut generics = signature.generics.clone();
     generics.type_params_mut().for_each(|parameter| parameter.bounds.push(parse_quote!('static)));
-    let (declaration, _, conditions) = generics.split_for_impl();
-    (declaration.into_token_stream(), conditions.into_token_stream())
+    (generics.split_for_impl().0.into_token_stream(), generics.where_clause.into_token_stream())
 }
 
-/// The name of each generic parameter, and an expression that shows its argument.
+/// The name of each generic parameter, and an expression whose `Debug` output is its argument.
 fn generic_arguments(signature: &Signature) -> impl Iterator<Item = (String, TokenStream)> {
     signature.generics.params.iter().filter_map(|parameter| match parameter {
         GenericParam::Type(syn::TypeParam { ident, .. }) => {
-            Some((ident.to_string(), quote!(::iris::stage::TypeName::of::<#ident>())))
+            Some((ident.to_string(), quote!(::iris::__private::TypeName::of::<#ident>())))
         }
         GenericParam::Const(syn::ConstParam { ident, .. }) => Some((ident.to_string(), quote!(#ident))),
         GenericParam::Lifetime(_) => None,
@@ -140,45 +133,45 @@ fn generic_arguments(signature: &Signature) -> impl Iterator<Item = (String, Tok
 }
 
 fn instantiate(signature: &Signature, parameters: &[Parameter]) -> TokenStream {
-    let ((generics, conditions), turbofish) =
-        (host_generics(signature), function::turbofish(&signature.generics));
+    let (generics, where_clause) = host_generics(signature);
+    let turbofish = function::turbofish(&signature.generics);
     let comptime: Vec<_> = parameters.iter().filter(|parameter| parameter.is_comptime).collect();
     let inputs = comptime.iter().map(|Parameter { name, ty, .. }| quote!(#name: #ty));
     let key = comptime.iter().fold(quote!(()), |rest, Parameter { name, ty, .. }| {
-        quote_spanned!(ty.span()=> (::iris::stage::Comptime::new(#name).key(), #rest))
+        quote_spanned!(ty.span()=> (::iris::__private::Comptime::new(#name).key(), #rest))
     });
     let named = comptime.iter().map(|Parameter { name, .. }| (name.to_string(), quote!(#name)));
     let shown = generic_arguments(signature).chain(named).map(|(name, value)| quote!((#name, &#value)));
 
-    let supply = Ident::new("supply", Span::mixed_site());
+    let source = Ident::new("source", Span::mixed_site());
     let arguments = parameters.iter().map(|parameter @ Parameter { name, .. }| {
-        let (passing, text) = (parameter.passing(), name.to_string());
+        let (fns, text) = (parameter.fns(), name.to_string());
         if parameter.is_comptime {
-            quote!(#supply.comptime(#name))
+            quote!(#source.comptime(#name))
         } else {
-            quote!(#supply.next(#passing, #text))
+            quote!(#source.next(#fns, #text))
         }
     });
     let (name, text) = (&signature.ident, signature.ident.to_string());
     let (file, line) =
         (quote_spanned!(name.span()=> ::core::file!()), quote_spanned!(name.span()=> ::core::line!()));
     quote! {
-        fn kernel #generics(#(#inputs),*) -> ::iris::Result<&'static ::iris::kernel::Kernel> #conditions {
+        fn kernel #generics(#(#inputs),*) -> ::iris::Result<&'static ::iris::kernel::Kernel> #where_clause {
             #[allow(unused_imports)]
-            use ::iris::stage::WithoutEq as _;
-            static INSTANCES: ::iris::stage::Instances = ::iris::stage::Instances::new(#text, #file, #line);
+            use ::iris::__private::WithoutEq as _;
+            static INSTANCES: ::iris::__private::Instances = ::iris::__private::Instances::new(#text, #file, #line);
             INSTANCES.get(
                 #key,
-                move |#supply| #name #turbofish(#(#arguments),*),
-                move || ::iris::stage::specialization(&[#(#shown),*]),
+                move |#source| #name #turbofish(#(#arguments),*),
+                move || ::iris::__private::specialization(&[#(#shown),*]),
             )
         }
     }
 }
 
 fn launch(signature: &Signature, parameters: &[Parameter], options: &Options) -> TokenStream {
-    let ((generics, conditions), turbofish) =
-        (host_generics(signature), function::turbofish(&signature.generics));
+    let (generics, where_clause) = host_generics(signature);
+    let turbofish = function::turbofish(&signature.generics);
     let [queue, grid, kernel, words] =
         ["queue", "grid", "kernel", "words"].map(|name| Ident::new(name, Span::mixed_site()));
     let inputs = parameters.iter().map(|Parameter { name, ty, is_comptime }| match is_comptime {
@@ -188,25 +181,26 @@ fn launch(signature: &Signature, parameters: &[Parameter], options: &Options) ->
     let (comptime, passed): (Vec<_>, Vec<_>) = parameters.iter().partition(|parameter| parameter.is_comptime);
     let comptime = comptime.iter().map(|parameter| &parameter.name);
     let (count, names) = (passed.len(), passed.iter().map(|parameter| &parameter.name));
-    let passing = passed.iter().map(|parameter| parameter.passing());
+    let fns = passed.iter().map(|parameter| parameter.fns());
 
     let logged =
         parameters.iter().map(|parameter| &parameter.name).filter(|name| !options.skipped.contains(name));
     let logged = generic_arguments(signature).chain(logged.map(|name| (name.to_string(), quote!(#name))));
     let logged = logged.map(|(name, value)| quote!(#name => #value));
-    let (level, text) = (&options.level, signature.ident.to_string());
+    let level = options.level.clone().unwrap_or_else(|| parse_quote!(DEBUG));
+    let text = signature.ident.to_string();
     quote! {
         fn launch #generics(
             #queue: &impl ::iris::kernel::Queue,
             #grid: impl ::core::convert::Into<::iris::kernel::Grid>,
             #(#inputs),*
-        ) -> ::iris::Result<()> #conditions {
-            let #grid = ::iris::stage::Extents::of(#grid.into(), #text)?;
-            let _hook = ::iris::log::hook!(launch, #level, #queue, #text, #grid.programs() #(, #logged)*);
+        ) -> ::iris::Result<()> #where_clause {
+            let #grid = ::iris::__private::Extents::of(#grid.into(), #text)?;
+            let _hook = ::iris::__private::hook!(launch, #level, #queue, #text, #grid.programs() #(, #logged)*);
             let #kernel = Self::kernel #turbofish(#(#comptime),*)?;
             #[allow(unused_mut)]
-            let mut #words = ::iris::stage::Words::<#count>::EMPTY;
-            #(#words.push(#passing, #queue, &#names)?;)*
+            let mut #words = ::iris::__private::Words::<#count>::EMPTY;
+            #(#words.push(#fns, #queue, &#names)?;)*
             // SAFETY: the words are those of this kernel's parameters, in order.
             unsafe { #words.launch(#queue, #kernel, #grid) }
         }

@@ -8,7 +8,7 @@ mod test;
 
 use proc_macro::TokenStream;
 
-use function::Staging;
+use function::Kind;
 
 /// Makes a function a kernel, which each program of a launch's grid runs on the device.
 ///
@@ -38,14 +38,21 @@ pub fn iris_kernel(args: TokenStream, item: TokenStream) -> TokenStream {
 /// Kernels inline what they call, so recursion must end on a comptime value.
 #[proc_macro_attribute]
 pub fn iris_fn(args: TokenStream, item: TokenStream) -> TokenStream {
-    function::expand(args.into(), item.into(), Staging::Twin).into()
+    function::expand(args.into(), item.into(), Kind::User).into()
 }
 
-/// As `#[iris_fn]`, for the language's own functions that record their IR by hand.
+/// `#[iris_fn]` for the language's own functions. It adds `#[track_caller]`, so that faults name the user's line.
+#[doc(hidden)]
+#[proc_macro_attribute]
+pub fn builtin(args: TokenStream, item: TokenStream) -> TokenStream {
+    function::expand(args.into(), item.into(), Kind::Builtin).into()
+}
+
+/// As `#[builtin]`, for a function that gets no twin because its body records the IR itself.
 #[doc(hidden)]
 #[proc_macro_attribute]
 pub fn primitive(args: TokenStream, item: TokenStream) -> TokenStream {
-    function::expand(args.into(), item.into(), Staging::ByHand).into()
+    function::expand(args.into(), item.into(), Kind::Primitive).into()
 }
 
 /// It expands to a call of `iris::log`'s hook.

@@ -8,12 +8,12 @@ use syn::parse::{Parse, ParseStream, Parser};
 use syn::spanned::Spanned;
 use syn::{Attribute, Error, Ident, ItemFn, LitInt, LitStr, Result, Token, bracketed, token};
 
-/// As `iris_compiler::abi::MAX_RANKS`, which the run-time library enforces.
+/// A copy of `iris_ir::abi::MAX_RANKS`, which the runtime enforces.
 const MAX_RANKS: usize = 256;
 
 const DEFAULT_RANKS: [usize; 3] = [1, 2, 4];
 
-/// What `devices = all` means: those that every machine has. `IRIS_DEVICE` reaches the others.
+/// The devices of `devices = all`: those that every machine has. `IRIS_DEVICE` moves a test to a GPU.
 const DEVICES: [&str; 4] = ["reference", "cpu", "simt32", "simt64"];
 const GPUS: [&str; 2] = ["cuda", "hip"];
 const FORMS: [&str; 2] = ["threads", "processes"];
@@ -68,7 +68,7 @@ fn world_size(input: ParseStream) -> Result<usize> {
     size.ok_or_else(|| Error::new(literal.span(), format!("a world has 1 to {MAX_RANKS} ranks")))
 }
 
-/// The word `all`, or a list of names from `all` and `others`.
+/// Parses the word `all`, or a list of names from `all` and `others`.
 fn names(input: ParseStream, all: &[&'static str], others: &[&'static str]) -> Result<Vec<&'static str>> {
     if input.fork().parse::<Ident>().is_ok_and(|word| word == "all") {
         return input.parse::<Ident>().map(|_| all.to_vec());
@@ -82,7 +82,7 @@ fn names(input: ParseStream, all: &[&'static str], others: &[&'static str]) -> R
     })
 }
 
-/// One item, or several different ones in brackets.
+/// Parses one item, or several distinct items in brackets.
 fn list<T: PartialEq + Display>(
     input: ParseStream,
     item: impl Fn(ParseStream) -> Result<T>,
@@ -126,8 +126,7 @@ fn generate(options: &Options, mut function: ItemFn) -> TokenStream {
     };
     let test_attributes: Vec<_> = function.attrs.extract_if(.., is_for_tests).collect();
     let name = &function.sig.ident;
-    let body =
-        quote_spanned!(function.sig.span()=> |ctx| ::iris::testing::Verdict::into_result(super::#name(ctx)));
+    let body = quote_spanned!(function.sig.span()=> |ctx| ::iris::__private::Verdict::into_result(super::#name(ctx)));
     let sizes = options.ranks.as_deref().unwrap_or(&DEFAULT_RANKS);
     let (heap_size, timeout) = (optional(options.heap_size.as_ref()), optional(options.timeout.as_ref()));
 
@@ -147,7 +146,7 @@ fn generate(options: &Options, mut function: ItemFn) -> TokenStream {
                         #[::core::prelude::v1::test]
                         #(#test_attributes)*
                         fn #test() {
-                            ::iris::testing::Case {
+                            ::iris::__private::Case {
                                 module: ::core::module_path!(),
                                 name: #test_name,
                                 body: #body,

@@ -2,15 +2,12 @@
 
 use std::any::{Any, type_name};
 use std::fmt::{self, Debug};
-use std::iter;
 use std::marker::PhantomData;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use iris_compiler::{Stage, Target};
 use iris_ir::ir::{self, Location};
-use iris_lang::kernel::{Definition, Function, StagingError};
-use iris_lang::stage::Supply;
+use iris_lang::kernel::{ArgumentSource, Definition, Function, StagingError};
 use iris_observe::log::{self, Variant};
 use parking_lot::Mutex;
 
@@ -18,11 +15,11 @@ use crate::error::{KernelError, Result};
 use crate::settings::Settings;
 
 /// One instantiation of an `#[iris_kernel]` function: its generic arguments and comptime values are fixed.
-/// `NAME::kernel` gives it.
+/// `NAME::kernel` returns it.
 pub struct Kernel(pub(crate) iris_lang::kernel::Kernel);
 
 impl Kernel {
-    /// What it does, before any pass has run.
+    /// The IR, before any pass has run.
     #[doc(hidden)]
     pub fn ir(&self) -> &ir::Kernel {
         self.0.ir()
@@ -40,8 +37,7 @@ impl Debug for Kernel {
     }
 }
 
-/// One `static` serves all of a kernel's generic arguments.
-#[doc(hidden)]
+/// The instantiations of one kernel, for all its generic arguments, as a linked list that only grows.
 pub struct Instances {
     name: &'static str,
     file: &'static str,
@@ -75,96 +71,63 @@ impl Instances {
         specialization: impl FnOnce() -> Vec<(String, String)>,
     ) -> Result<&'static Kernel>
     where
-        F: Fn(&mut Supply<'_>) + Send + Sync + 'static,
+        F: Fn(&mut ArgumentSource<'_>) + Send + Sync + 'static,
         Values: PartialEq + Send + Sync + 'static,
     {
         let key: Key<F, Values> = (PhantomData, log::variant(), comptime);
-        match self.find(&key) {
-            Some(kernel) => Ok(kernel),
-            None => {
-                std::hint::cold_path();
-                self.add(Box::new(key), Box::new(function), specialization())
-            }
-        }
+        self.find(|instance| instance.key.downcast_ref() == Some(&key)).or_else(|_| {
+            std::hint::cold_path();
+            let (variant, is_same) = (Variant(key.1), |a: &dyn Any, b: &dyn Any| {
+                a.downcast_ref::<Key<F, Values>>() == b.downcast_ref()
+            });
+            self.add(Box::new(key), is_same, variant, Box::new(function), specialization())
+        })
     }
 
+    /// The first kernel whose instance matches, or else the empty link at the end of the list.
     #[inline]
-    fn find<K: PartialEq + 'static>(&'static self, key: &K) -> Option<&'static Kernel> {
+    fn find(&self, matches: impl Fn(&Instance) -> bool) -> Result<&Kernel, &Link> {
         let mut link = &self.first;
         while let Some(instance) = link.get() {
-            if is_key(key, &*instance.key) {
-                return Some(&instance.kernel);
+            if matches(instance) {
+                return Ok(&instance.kernel);
             }
             link = &instance.next;
         }
-        None
+        Err(link)
     }
 
+    /// Stages a new instantiation. It is not generic, so that it is compiled only once.
     #[cold]
     fn add(
-        &'static self,
-        key: Box<dyn AnyKey>,
+        &self,
+        key: Box<dyn Any + Send + Sync>,
+        is_same: fn(&dyn Any, &dyn Any) -> bool,
+        variant: Variant,
         function: Function,
         specialization: Vec<(String, String)>,
-    ) -> Result<&'static Kernel> {
-        static COUNT: AtomicUsize = AtomicUsize::new(0);
-
+    ) -> Result<&Kernel> {
         let _adding = self.adding.lock();
-        if let Some(instance) = self.instances().find(|instance| key.is(&*instance.key)) {
-            return Ok(&instance.kernel);
+        if let Ok(kernel) = self.find(|other| is_same(&*key, &*other.key)) {
+            return Ok(kernel);
         }
-        let (location, variant) = (Location { file: self.file.into(), line: self.line }, key.variant());
+        let location = Location { file: self.file.into(), line: self.line };
         let definition = Definition { name: self.name, location, specialization, function };
+        let staged = iris_lang::kernel::Kernel::stage(definition, variant).map_err(
+            |StagingError { kernel, location, cause }| KernelError::Staging { kernel, location, cause },
+        )?;
         // Some keys never equal themselves, such as one that holds a NaN. The staged IR then shows that it is known.
-        let (ty, mut known) = ((&*key as &dyn Any).type_id(), None);
-        let staged = iris_lang::kernel::Kernel::stage(definition, variant, |ir| {
-            known = self.instances().find(|Instance { key, kernel, .. }| {
-                (**key).type_id() == ty && kernel.0.variant().0 == variant.0 && kernel.ir() == ir
-            });
-            known.is_none().then(|| COUNT.fetch_add(1, Relaxed))
+        let known = self.find(|Instance { key: other, kernel: Kernel(kernel), .. }| {
+            (**other).type_id() == (*key).type_id()
+                && kernel.variant().0 == variant.0
+                && kernel.ir() == staged.ir()
         });
-        let staged = staged.map_err(|StagingError { kernel, location, cause }| KernelError::Staging {
-            kernel,
-            location,
-            cause,
-        })?;
-        let end = self.instances().last().map_or(&self.first, |last| &last.next);
-        let added = staged.map(|kernel| {
-            &**end.get_or_init(|| Box::new(Instance { key, kernel: Kernel(kernel), next: Link::new() }))
-        });
-        Ok(&added.or(known).expect("a kernel is either new or known").kernel)
+        let new = || Box::new(Instance { key, kernel: Kernel(staged.numbered()), next: Link::new() });
+        Ok(known.unwrap_or_else(|end| &end.get_or_init(new).kernel))
     }
-
-    #[inline]
-    fn instances(&self) -> impl Iterator<Item = &Instance> {
-        iter::successors(self.first.get(), |instance| instance.next.get()).map(|instance| &**instance)
-    }
-}
-
-/// A [`Key`] of any type, so that adding one is compiled once and not for each instantiation.
-trait AnyKey: Any + Send + Sync {
-    fn is(&self, other: &dyn Any) -> bool;
-
-    fn variant(&self) -> Variant;
-}
-
-impl<F: Send + Sync + 'static, Values: PartialEq + Send + Sync + 'static> AnyKey for Key<F, Values> {
-    fn is(&self, other: &dyn Any) -> bool {
-        is_key(self, other)
-    }
-
-    fn variant(&self) -> Variant {
-        Variant(self.1)
-    }
-}
-
-#[inline]
-fn is_key<K: PartialEq + 'static>(key: &K, other: &dyn Any) -> bool {
-    other.downcast_ref() == Some(key)
 }
 
 /// Prints as a type's name, without its module.
-#[doc(hidden)]
 pub struct TypeName(&'static str);
 
 impl TypeName {
@@ -180,7 +143,7 @@ impl Debug for TypeName {
     }
 }
 
-#[doc(hidden)]
+/// Prints the generic and comptime arguments of an instantiation.
 pub fn specialization(arguments: &[(&str, &dyn Debug)]) -> Vec<(String, String)> {
     arguments.iter().map(|(name, value)| (name.to_string(), format!("{value:?}"))).collect()
 }

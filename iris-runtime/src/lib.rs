@@ -37,7 +37,7 @@ pub use error::{BufferError, Error, HeapFull, KernelError, Result};
 pub use half::{bf16, f16};
 pub use heap::HeapUsage;
 pub use iris_device::{Allocator, DeviceError, DeviceKind};
-pub use iris_lang::lang;
+pub use iris_lang::lang::{self, DType};
 pub use iris_macros::{iris_fn, iris_kernel, test};
 pub use iris_observe::log::set_logs;
 pub use iris_world::{JobFailure, WorldError};
@@ -70,13 +70,10 @@ pub mod timeline {
 /// What the macros' expansions use. It can change in any release.
 #[doc(hidden)]
 pub mod __private {
-    pub use iris_lang::stage::*;
-    pub use iris_observe::log::__private::*;
+    pub use iris_lang::__private::*;
     pub use iris_observe::log::hook;
 
     pub use crate::instances::{Instances, TypeName, specialization};
     pub use crate::stream::{Extents, Words};
     pub use crate::testing::{Case, Verdict};
 }
-#[doc(hidden)]
-pub use __private as stage;

@@ -64,7 +64,7 @@ mod changed_type {
 
     /// Passes on a view of wider elements than the kernel's.
     fn get(_: View<u8>) -> usize {
-        let words: View<u64> = iris::stage::Data::dummy();
+        let words: View<u64> = iris::__private::Data::dummy();
         words.len()
     }
 
@@ -75,7 +75,7 @@ mod changed_type {
 
     /// Passes on a larger tile than the kernel's.
     fn sum(_: Tile<u8, 2>) -> u8 {
-        iris::prelude::sum::<u8, 64, 1>(iris::stage::Data::dummy())
+        iris::prelude::sum::<u8, 64, 1>(iris::__private::Data::dummy())
     }
 
     #[derive(Clone, Copy)]
@@ -97,7 +97,7 @@ mod changed_type {
 
             fn deref(&self) -> &Words {
                 let _ = self.view;
-                Box::leak(Box::new(Words { view: iris::stage::Data::dummy() }))
+                Box::leak(Box::new(Words { view: iris::__private::Data::dummy() }))
             }
         }
 

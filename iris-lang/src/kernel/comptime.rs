@@ -1,14 +1,15 @@
 //! Comptime values as keys of a kernel's instantiations.
 //!
-//! Two values are one key only if their bits are the same, at any depth. `==` does not say that of floats: it takes
-//! -0.0 for 0.0, and no NaN for itself.
+//! Two values are the same key only if their bits are the same, at any depth. `==` is not enough for floats: -0.0
+//! equals 0.0, and a NaN does not equal itself.
+
+#![allow(missing_docs, reason = "public only for the macros' expansions")]
 
 use std::fmt::Debug;
 use std::mem::MaybeUninit;
 use std::slice;
 
-/// `Comptime::new(value).key()` finds the inherent method if the type is `Eq`, and otherwise that of [`WithoutEq`].
-#[doc(hidden)]
+/// `Comptime::new(value).key()` calls the inherent method if the type is `Eq`, and otherwise that of [`WithoutEq`].
 pub struct Comptime<T>(T);
 
 impl<T: Copy + PartialEq + Debug + Send + Sync + 'static> Comptime<T> {
@@ -25,8 +26,7 @@ impl<T: Eq> Comptime<T> {
     }
 }
 
-/// A value that is `Eq`. Most have no float, but a wrapper that orders floats may take -0.0 for 0.0.
-#[doc(hidden)]
+/// The key of a value that is `Eq`. It still needs care, since a wrapper that orders floats may equate -0.0 and 0.0.
 pub struct ByEq<T>(T);
 
 impl<T: Copy + Eq + Debug> PartialEq for ByEq<T> {
@@ -40,7 +40,6 @@ impl<T: Copy + Eq + Debug> PartialEq for ByEq<T> {
     }
 }
 
-#[doc(hidden)]
 pub trait WithoutEq<T> {
     fn key(self) -> ByBits<T>;
 }
@@ -52,8 +51,7 @@ impl<T> WithoutEq<T> for Comptime<T> {
     }
 }
 
-/// A value that may hold floats. Two are equal only if they are certain to have the same bits.
-#[doc(hidden)]
+/// The key of a value that may hold floats. Two are equal only if they are certain to have the same bits.
 pub struct ByBits<T>(T);
 
 impl<T: Copy + PartialEq + Debug> PartialEq for ByBits<T> {
@@ -61,7 +59,7 @@ impl<T: Copy + PartialEq + Debug> PartialEq for ByBits<T> {
     fn eq(&self, other: &Self) -> bool {
         let [mut left, mut right] = [self.0, other.0].map(MaybeUninit::new);
         let (left, right) = (bytes(&mut left), bytes(&mut right));
-        // Equal values with other bytes differ in padding, in the sign of a zero, or in where a reference points.
+        // Equal values whose bytes differ do so in padding, in the sign of a zero, or in where a reference points.
         // `Debug` shows the signs behind a reference.
         left == right
             || self.0 == other.0 && !may_differ_in_a_zero(left, right) && print_alike(&self.0, &other.0)
@@ -80,7 +78,7 @@ fn bytes<T>(value: &mut MaybeUninit<T>) -> &[u8] {
     }
 }
 
-/// The highest byte of a zero is 0x00 or 0x80, in every float type.
+/// Whether the bytes could hold zeros of opposite sign. In every float type a zero ends in 0x00, then 0x00 or 0x80.
 fn may_differ_in_a_zero(left: &[u8], right: &[u8]) -> bool {
     let is_zero = |bytes: &[u8]| matches!(bytes, [0, 0 | 0x80]);
     left.windows(2)

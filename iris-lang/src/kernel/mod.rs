@@ -1,85 +1,137 @@
 //! A kernel as the devices see it: its IR, its plain function and its launches.
 
+mod arguments;
 mod comptime;
-mod definition;
-mod parameter;
 
-use std::any::Any;
 use std::fmt::{self, Debug};
-use std::panic::Location;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::{panic, ptr, thread};
 
-use iris_ir::ir;
-
-pub use crate::reference::ReferenceFault;
-pub use definition::{Definition, Function, StagingError};
-pub(crate) use parameter::Supply;
-pub use parameter::{ByValue, Parameter, WordReader, WordWriter};
+pub use arguments::{ArgumentSource, ByValue, ParameterFns};
+use iris_ir::abi::Environment;
+use iris_ir::ir::{self, Builder, Location};
+use iris_observe::log::{self, Variant};
+use iris_race::Running;
 
 #[doc(inline)]
 pub use crate::__iris_record as record;
-use crate::log;
-use crate::reference::spin;
+use crate::reference::Program;
+pub use crate::reference::ReferenceFault;
+use crate::reference::spin::SpinLines;
+use crate::stage::{Recorder, record_kernel};
+
+/// How the runtime makes the values that it passes to kernels. These are not methods, so that users do not see them.
+pub mod raw {
+    pub use crate::lang::barrier::{BARRIER_WORDS, barrier, barrier_initial_words};
+    pub use crate::lang::matrix::matrix;
+    pub use crate::lang::signal::{WORDS_PER_SIGNAL, signals};
+    pub use crate::lang::view::view;
+}
 
 /// What the expansion of `#[iris_kernel]` uses.
 pub(crate) mod expansion {
+    pub use super::arguments::parameter_fns;
     pub use super::comptime::{Comptime, WithoutEq};
-    pub use super::parameter::{Passing, Supply, passing};
-    pub use crate::reference::spin::Rounds;
 }
 
-/// One instantiation of an `#[iris_kernel]` function: its generic arguments and comptime values are fixed.
-/// `NAME::kernel` gives it.
+/// The stack of a thread that runs a twin or a plain function. Tiles are arrays, and a debug build makes many copies
+/// of them. Pages that are never touched cost nothing.
+pub const STACK_BYTES: usize = 1 << 30;
+
+/// Calls a kernel's function with arguments from the given source.
+pub type Function = Box<dyn Fn(&mut ArgumentSource<'_>) + Send + Sync>;
+
+/// A kernel's function with its generic and comptime arguments fixed.
+#[allow(missing_docs)]
+pub struct Definition {
+    pub name: &'static str,
+    pub location: Location,
+    /// The name and the printed value of each of those arguments.
+    pub specialization: Vec<(String, String)>,
+    pub function: Function,
+}
+
+/// The function is valid Rust, but not a valid kernel with these generic arguments and comptime values.
+#[derive(Debug)]
+#[allow(missing_docs)]
+pub struct StagingError {
+    pub kernel: &'static str,
+    pub location: Location,
+    pub cause: String,
+}
+
+impl Definition {
+    /// Runs the twin, on a thread with enough stack.
+    fn record(&self, Variant(variant): Variant) -> Result<Recorder, StagingError> {
+        let mut builder = Builder::new(self.name, self.location.clone());
+        builder.kernel.specialization = self.specialization.clone();
+        let recorded = thread::scope(|scope| {
+            let record = || record_kernel(builder, variant, || (self.function)(&mut ArgumentSource(None)));
+            let thread = thread::Builder::new().name("iris-stage".into()).stack_size(STACK_BYTES);
+            match thread.spawn_scoped(scope, record) {
+                Ok(thread) => thread.join().unwrap_or_else(|payload| panic::resume_unwind(payload)),
+                Err(error) => Err((self.location.clone(), format!("no thread to stage it on: {error}"))),
+            }
+        });
+        recorded.map_err(|(location, cause)| StagingError { kernel: self.name, location, cause })
+    }
+}
+
+/// One instantiation of an `#[iris_kernel]` function, with its IR.
 pub struct Kernel {
     id: usize,
-    pub(crate) ir: ir::Kernel,
-    variant: log::Variant,
+    ir: ir::Kernel,
+    variant: Variant,
     needs_cooperation: bool,
-    pub(crate) spins: Vec<spin::SpinLines>,
-    pub(crate) definition: Definition,
+    spins: Vec<SpinLines>,
+    definition: Definition,
 }
 
 impl Kernel {
-    /// Stages `definition`. `number` gets the IR, and gives the kernel's [`id`](Self::id) or `None` to drop it.
-    pub fn stage(
-        definition: Definition,
-        variant: log::Variant,
-        number: impl FnOnce(&ir::Kernel) -> Option<usize>,
-    ) -> Result<Option<Self>, StagingError> {
-        let crate::stage::Staged { ir, needs_cooperation, spins } = definition.stage(variant)?;
-        Ok(number(&ir).map(|id| Self { id, ir, variant, needs_cooperation, spins, definition }))
+    /// Stages `definition` with the log lines and probes of `variant`. Call [`Self::numbered`] before launching it.
+    pub fn stage(definition: Definition, variant: Variant) -> Result<Self, StagingError> {
+        let Recorder { builder, needs_cooperation, spins, .. } = definition.record(variant)?;
+        let ir = log::finish_staging(builder.finish(), variant.0);
+        Ok(Self { id: usize::MAX, ir, variant, needs_cooperation, spins, definition })
     }
 
-    /// Whether its programs wait for each other, and so must all run at once.
-    #[inline]
-    pub fn needs_cooperation(&self) -> bool {
-        self.needs_cooperation
+    /// Gives the kernel the next [`id`](Self::id).
+    pub fn numbered(self) -> Self {
+        static COUNT: AtomicUsize = AtomicUsize::new(0);
+        Self { id: COUNT.fetch_add(1, Relaxed), ..self }
     }
 
-    /// Its number among this process's kernels, counted from zero with no gaps.
+    /// The kernel's number in this process, counted from zero with no gaps.
     #[inline]
     pub fn id(&self) -> usize {
         self.id
     }
 
-    /// What it does, before any pass has run.
-    #[doc(hidden)]
+    /// Whether the kernel's programs wait for each other, and so must all run at once.
+    #[inline]
+    pub fn needs_cooperation(&self) -> bool {
+        self.needs_cooperation
+    }
+
+    /// The IR, before any pass has run.
     pub fn ir(&self) -> &ir::Kernel {
         &self.ir
     }
 
-    /// Whether it has a hand-written loop that only another program can end.
+    /// Whether the kernel has a hand-written loop that only another program can end.
     pub fn spins(&self) -> bool {
         !self.spins.is_empty()
     }
 
-    /// The log lines and probes that it was staged with.
-    pub fn variant(&self) -> log::Variant {
+    /// The log lines and probes that the kernel was staged with.
+    pub fn variant(&self) -> Variant {
         self.variant
     }
 
-    /// What it would be with other log settings.
-    pub fn staged_as(&self, variant: log::Variant) -> Result<ir::Kernel, StagingError> {
-        Ok(self.definition.stage(variant)?.ir)
+    /// The IR that the kernel would have with other log settings.
+    pub fn staged_as(&self, variant: Variant) -> Result<ir::Kernel, StagingError> {
+        Ok(log::finish_staging(self.definition.record(variant)?.builder.finish(), variant.0))
     }
 }
 
@@ -89,12 +141,9 @@ impl Debug for Kernel {
     }
 }
 
-/// Native tiles are arrays, and a debug build copies them freely. Pages that are never touched cost nothing.
-pub const STACK_BYTES: usize = 1 << 30;
-
 /// A kernel with its grid and arguments, ready to be queued.
-#[doc(hidden)]
 #[derive(Clone, Copy)]
+#[allow(missing_docs)]
 pub struct Launch<'a> {
     pub kernel: &'static Kernel,
     /// Within [`MAX_GRID`](iris_ir::abi::MAX_GRID). It may be empty.
@@ -102,22 +151,40 @@ pub struct Launch<'a> {
     pub cooperative: bool,
     /// One word for each of the IR's parameters.
     pub args: &'a [u64],
-    /// The line that launched it.
-    pub caller: &'static Location<'static>,
+    /// The line that launched the kernel.
+    pub caller: &'static panic::Location<'static>,
 }
 
-/// Leaves a twin or a native program for the `catch_unwind` around it, without the noise of a panic.
-pub(crate) fn unwind(cause: String) -> ! {
-    if cfg!(panic = "abort") {
-        panic!("{cause}");
+impl Launch<'_> {
+    /// Runs the plain function for `programs` of the grid, up to the first that faults.
+    ///
+    /// # Safety
+    /// The arguments' memory must be mapped in this process, and `environment` must describe it. The thread needs
+    /// [`STACK_BYTES`] of stack.
+    pub unsafe fn run_reference(
+        &self,
+        environment: &Environment,
+        running: &Running<'_>,
+        mut programs: Range<u64>,
+    ) -> Result<(), ReferenceFault> {
+        static RUNS: AtomicU64 = AtomicU64::new(1);
+        let (Self { kernel: Kernel { ir, spins, definition, .. }, grid, args, .. }, run) =
+            (*self, RUNS.fetch_add(1, Relaxed));
+        let [width, height, _] = grid.map(u64::from);
+        programs.try_for_each(|number| {
+            let id = [number % width, number / width % height, number / width / height].map(|it| it as u32);
+            let actor = running.actor(number);
+            let program = Program {
+                environment,
+                actor: ptr::from_ref(&actor).cast(),
+                run,
+                kernel: ir,
+                spins,
+                id,
+                grid,
+            };
+            // SAFETY: the environment and the actor are borrowed for the whole call.
+            unsafe { program.run(|| (definition.function)(&mut ArgumentSource::words(args))) }
+        })
     }
-    std::panic::resume_unwind(Box::new(cause))
-}
-
-pub fn panic_message(payload: &(dyn Any + Send)) -> String {
-    let text = payload
-        .downcast_ref::<String>()
-        .map(String::as_str)
-        .or_else(|| payload.downcast_ref::<&str>().copied());
-    text.unwrap_or("a panic").into()
 }

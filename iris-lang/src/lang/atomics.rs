@@ -6,20 +6,16 @@ use std::sync::atomic as native;
 
 use half::{bf16, f16};
 use iris_ir::ir::{AtomicOp, Op, Ordering, Value};
-use iris_macros::{iris_fn, primitive};
+use iris_macros::{builtin, primitive};
+use iris_race::Effect;
 
-use super::markers::{Form, Plain};
+use super::lanewise::output;
+use super::markers::{Local, Plain};
 use super::math::{greater, lesser};
-use super::memory::{Address, live_in, note_read};
-use super::operand::{edges, with_history};
-use super::place::Site;
-use super::sealed::Bits;
+use super::memory::AnyPlace;
 use super::{Broadcast, Integer, Number, Operand, Place, Scope};
-use crate::race::{self, Effect};
-use crate::reference::history::History;
-use crate::reference::spin;
-use crate::reference::{self, Program};
-use crate::stage::{IntoNode, Lanes, Node, Recorder, staged};
+use crate::reference::{self, AnyOperand, History, Program, spin};
+use crate::stage::{Node, Recorder, Staged, staged};
 
 /// Atomic operations on each live lane of `place`, which may be on another rank. Unless told otherwise they
 /// acquire and release, at [`Scope::System`], which is right between ranks.
@@ -27,67 +23,57 @@ use crate::stage::{IntoNode, Lanes, Node, Recorder, staged};
 /// A release covers every earlier access of the whole program, and an acquire every later one.
 ///
 /// Between GPUs whose link does not carry atomics, every operation but `load` and `store` faults.
-#[iris_fn]
+#[builtin]
 pub fn atomic<V: Operand<Element: AtomicNumber>, Home, Offsets: Operand<Element = usize>>(
     place: Place<V, Home, Plain, Offsets>,
 ) -> Atomic<V, AcqRel, Offsets> {
-    Atomic { site: place.site, scope: Scope::System, ordering: PhantomData }
+    let window = place.window;
+    Atomic { place: place.with_window(window), scope: Scope::System, ordering: PhantomData }
 }
 
-/// What [`atomic()`] gives. Each update returns what was there before it.
+/// The result of [`atomic()`]. Each update returns the value that was there before.
 #[derive(Clone, Copy)]
 #[must_use = "nothing happens until one of its operations is called"]
 pub struct Atomic<V: Operand, Order = AcqRel, Offsets = usize> {
-    site: Site<V, Offsets>,
+    place: Place<V, Local, Plain, Offsets>,
     scope: Scope,
     ordering: PhantomData<Order>,
 }
 
-#[iris_fn]
+#[builtin]
 impl<V: Operand<Element: AtomicNumber>, Order: MemoryOrdering, Offsets: Operand<Element = usize>>
     Atomic<V, Order, Offsets>
 {
     /// Sets the ordering: [`Relaxed`], [`Acquire`], [`Release`] or [`AcqRel`].
     pub fn ordering<New: MemoryOrdering>(self, _: New) -> Atomic<V, New, Offsets> {
-        Atomic { site: self.site, scope: self.scope, ordering: PhantomData }
+        Atomic { place: self.place, scope: self.scope, ordering: PhantomData }
     }
 
-    /// Narrows whom the operation synchronises with.
+    /// Narrows the set of programs that the operation synchronises with.
     pub fn scope(self, #[comptime] scope: Scope) -> Self {
         Self { scope, ..self }
     }
 
     /// Adds. Integers wrap.
-    #[track_caller]
     pub fn fetch_add(self, value: impl Broadcast<V>) -> V {
-        self.site.require_atomics("fetch_add");
+        self.place.window.base.require_atomics("fetch_add");
         self.apply(value, value, Update::Add, Order::ORDERING)
     }
 
-    #[track_caller]
     fn apply(
         self,
         first: impl Broadcast<V>,
         second: impl Broadcast<V>,
         update: Update,
-        ordering: Ordering,
+        order: Ordering,
     ) -> V {
-        let selection = self.site.selection(live_in(live_in(self.site.mask, first), second));
-        update_lanes(
-            self.site.address(),
-            self.site.offsets,
-            selection,
-            first,
-            second,
-            (update, ordering, self.scope),
-        )
+        update_place(self.place, first, second, (update, order, self.scope))
     }
 }
 
-#[iris_fn]
+#[builtin]
 impl Atomic<u64> {
-    /// Lowers a signal that was `seen` to be `rest`. It gives `seen` if it did.
-    #[track_caller]
+    /// Lowers a signal from the value that was `seen` to `rest`. Returns `seen` on success.
     pub(super) fn take(self, seen: u64, rest: u64) -> u64 {
         self.apply(seen, rest, Update::Take, Ordering::AcqRel)
     }
@@ -95,39 +81,35 @@ impl Atomic<u64> {
 
 macro_rules! integer_operations {
     ($($(#[$doc:meta])* $method:ident $update:ident)*) => {
-        #[iris_fn]
+        #[builtin]
         impl<V: Operand<Element: AtomicInteger>, Order: MemoryOrdering, Offsets: Operand<Element = usize>> Atomic<V, Order, Offsets> {
             /// Reads. With the default ordering it acquires.
-            #[track_caller]
             pub fn load(self) -> V
             where
                 Order: LoadOrdering,
             {
-                self.apply(V::Element::ZERO, V::Element::ZERO, Update::Load, Order::LOAD)
+                self.apply(V::Element::ZERO, V::Element::ZERO, Update::Load, Order::ORDERING)
             }
 
             /// Writes. With the default ordering it releases.
-            #[track_caller]
             pub fn store(self, value: impl Broadcast<V>)
             where
                 Order: StoreOrdering,
             {
-                self.apply(value, value, Update::Store, Order::STORE);
+                self.apply(value, value, Update::Store, Order::ORDERING);
             }
 
             /// Writes `new` where `expected` is found, which is where the result equals `expected`.
             #[doc(alias = "cas")]
-            #[track_caller]
             pub fn compare_exchange(self, expected: impl Broadcast<V>, new: impl Broadcast<V>) -> V {
-                self.site.require_atomics("compare_exchange");
+                self.place.window.base.require_atomics("compare_exchange");
                 self.apply(expected, new, Update::CompareExchange, Order::ORDERING)
             }
 
             $(
                 $(#[$doc])*
-                #[track_caller]
                 pub fn $method(self, value: impl Broadcast<V>) -> V {
-                    self.site.require_atomics(comptime!(stringify!($method)));
+                    self.place.window.base.require_atomics(comptime!(stringify!($method)));
                     self.apply(value, value, Update::$update, Order::ORDERING)
                 }
             )*
@@ -155,18 +137,18 @@ integer_operations! {
 
 /// Orders this program's accesses around its relaxed atomic operations, for everyone in `scope`.
 #[primitive]
-#[track_caller]
 pub fn fence<Order: FenceOrdering>(_: Order, scope: Scope) {
+    let ordering = Order::ORDERING;
     staged!(|recorder| {
-        record_release(recorder, Order::ORDERING);
-        recorder.builder.effect(Op::Fence { ordering: Order::ORDERING, scope });
+        record_release(recorder, ordering);
+        recorder.builder.effect(Op::Fence { ordering, scope });
     });
-    check_release(Order::ORDERING);
+    check_release(ordering);
     native::fence(native::Ordering::SeqCst);
-    Program::current().actor().fence(Order::ORDERING, scope);
+    Program::current().actor().fence(ordering, scope);
 }
 
-/// A program that has faulted releases nothing: whoever acquired it would take wrong data for right.
+/// Ends a program that has faulted before it releases anything. Its peers would otherwise acquire incomplete data.
 fn record_release(recorder: &mut Recorder, ordering: Ordering) {
     if ordering.releases() {
         recorder.builder.effect(Op::LeaveIfFaulted);
@@ -176,7 +158,7 @@ fn record_release(recorder: &mut Recorder, ordering: Ordering) {
 /// As [`record_release`], on the reference device.
 fn check_release(ordering: Ordering) {
     if ordering.releases() {
-        reference::leave_if_faulted();
+        reference::exit_if_faulted();
     }
 }
 
@@ -193,7 +175,7 @@ enum Update {
     Max,
     Exchange,
     CompareExchange,
-    /// A compare-and-swap that lowers a signal. The reference device needs only enough there, not the same value.
+    /// A compare-and-swap that lowers a signal. On the reference device it succeeds whenever enough is left.
     Take,
 }
 
@@ -214,105 +196,107 @@ impl Update {
         }
     }
 
-    /// The bits that take the place of `old`.
-    fn result<T: Number>(self, old: T, first: T, second: T) -> u128 {
-        let (old_bits, bits) = (old.to_raw(), first.to_raw());
+    /// The bits that replace the element `old`, or `None` if a compare-and-swap fails.
+    fn apply<T: Number>(self, old: u128, first: u128, second: u128) -> Option<u128> {
+        let (old_value, value) = (T::from_raw(old), T::from_raw(first));
         match self {
-            Self::Load => old_bits,
-            Self::Store | Self::Exchange => bits,
-            Self::Add if T::SCALAR.is_float() => (old + first).to_raw(),
-            Self::Add => old_bits.wrapping_add(bits),
-            Self::Sub => old_bits.wrapping_sub(bits),
-            Self::And => old_bits & bits,
-            Self::Or => old_bits | bits,
-            Self::Xor => old_bits ^ bits,
-            Self::Min => lesser(old, first).to_raw(),
-            Self::Max => greater(old, first).to_raw(),
-            Self::CompareExchange => if old == first { second } else { old }.to_raw(),
-            Self::Take => old_bits.checked_sub(bits - second.to_raw()).unwrap_or(old_bits),
-        }
-    }
-
-    /// Whether it finds `old` and so writes nothing.
-    fn misses<T: Number>(self, old: T, first: T, second: T) -> bool {
-        match self {
-            Self::CompareExchange => old != first,
-            Self::Take => old.to_raw() < first.to_raw() - second.to_raw(),
-            _ => false,
-        }
-    }
-
-    fn effect(self) -> Effect {
-        match self {
-            Self::Load => Effect::Load,
-            Self::Store => Effect::Store,
-            _ => Effect::Update,
+            Self::Load => Some(old),
+            Self::Store | Self::Exchange => Some(first),
+            Self::Add if T::SCALAR.is_float() => Some((old_value + value).to_raw()),
+            Self::Add => Some(old.wrapping_add(first)),
+            Self::Sub => Some(old.wrapping_sub(first)),
+            Self::And => Some(old & first),
+            Self::Or => Some(old | first),
+            Self::Xor => Some(old ^ first),
+            Self::Min => Some(lesser(old_value, value).to_raw()),
+            Self::Max => Some(greater(old_value, value).to_raw()),
+            Self::CompareExchange => (old_value == value).then_some(second),
+            Self::Take => old.checked_sub(first - second),
         }
     }
 }
 
 #[primitive]
-#[track_caller]
-fn update_lanes<V: Operand<Element: Number>, O: Operand<Element = usize>>(
-    base: Address,
-    offsets: O,
-    selection: V::Mask,
+fn update_place<V: Operand<Element: Number>, Offsets: Operand>(
+    place: Place<V, Local, Plain, Offsets>,
     first: impl Broadcast<V>,
     second: impl Broadcast<V>,
-    (update, ordering, scope): (Update, Ordering, Scope),
+    operation: (Update, Ordering, Scope),
 ) -> V {
-    staged!(|recorder, base, offsets, selection, first, second| {
+    output!(update_lanes(place.erased(), [&first, &second], operation, Update::apply::<V::Element>))
+}
+
+#[track_caller]
+fn update_lanes(
+    result: &mut dyn AnyOperand,
+    place: AnyPlace<'_>,
+    operands @ [first, second]: [&dyn AnyOperand; 2],
+    (update, ordering, scope): (Update, Ordering, Scope),
+    apply: fn(Update, u128, u128, u128) -> Option<u128>,
+) {
+    // The default ordering only acquires in a load, and only releases in a store.
+    let ordering = match (update, ordering) {
+        (Update::Load, Ordering::AcqRel) => Ordering::Acquire,
+        (Update::Store, Ordering::AcqRel) => Ordering::Release,
+        _ => ordering,
+    };
+    staged!(|recorder, place, first, second| {
+        let live = recorder.intersect(&[place.mask.extent, first.extent, second.extent]);
+        let (selection, base) = (place.select(recorder, live), place.address(recorder));
         let extent = recorder.loaded(selection);
-        let (access, ty) = recorder.access(V::ELEMENT, base, offsets, extent);
+        let (access, ty) = place.access(recorder, base, extent);
         record_release(recorder, ordering);
         let op = Op::Atomic { access, op: update.op(first.data, second.data), ordering, scope };
-        match update {
-            Update::Store => {
-                recorder.builder.effect(op);
-                Node::Known
-            }
-            _ => Lanes { data: recorder.builder.value(op, ty), extent }.into_node(recorder),
+        if update == Update::Store {
+            recorder.builder.effect(op);
+            return Node::Known;
         }
+        Staged { data: recorder.builder.value(op, ty), extent }
     });
+    let selection = place.select(&operands);
     check_release(ordering);
-    let atomic = race::Atomic { effect: update.effect(), ordering, scope };
-    let (program, base, caller) = (Program::current(), base.mapped(), Location::caller());
-    if update == Update::Load && V::Mask::SHAPE.is_none() {
-        let cell = base.of_lane::<V::Element, V::Mask, O>(&offsets, 0);
-        let (element, load) =
-            ((cell.address as u64, cell.bytes as u64), || cell.load(native::Ordering::SeqCst) as u64);
+    let effect = match update {
+        Update::Load => Effect::Load,
+        Update::Store => Effect::Store,
+        _ => Effect::Update,
+    };
+    let (atomic, is_scalar) = (iris_race::Atomic { effect, ordering, scope }, !result.is_tile());
+    let (program, cell_of, caller) = (Program::current(), place.cells(), Location::caller());
+    if update == Update::Load && is_scalar {
+        let cell = cell_of(0);
+        let element = (cell.address as u64, cell.bytes as u64);
+        let load = || cell.load(native::Ordering::SeqCst) as u64;
         let next = |last| program.actor().load_next(atomic, element, &load, last, caller);
-        if let Some(raw) = spin::poll_with(caller, cell.address, next) {
-            spin::note_read(caller, &|| raw);
-            return V::from_lanes(|_| Some(Bits::from_raw(raw.into())));
+        if let Some(bits) = spin::poll_with(caller, cell.address, next) {
+            result.set_lane(0, Some(bits.into()));
+            return spin::note_read(result);
         }
     }
-    let old = program.actor().atomic(atomic, caller, |updates| {
-        V::from_lanes(|lane| {
-            let (first, second) =
-                (first.lane(lane)?, second.lane(lane).filter(|_| selection.lane(lane) == Some(true))?);
-            let cell = base.of_lane::<V::Element, V::Mask, O>(&offsets, lane);
-            let old = Bits::from_raw(match update {
+    program.actor().atomic(atomic, caller, |updates| {
+        result.set_lanes(|lane| {
+            selection.lanes[lane].filter(|&is_selected| is_selected)?;
+            let (cell, first, second) = (cell_of(lane), first.lane(lane)?, second.lane(lane)?);
+            let old = match update {
                 Update::Load => cell.load(native::Ordering::SeqCst),
-                _ => cell.update(&|old| update.result(Bits::from_raw(old), first, second)),
-            });
-            if update.misses(old, first, second) {
+                _ => cell.update(&|old| apply(update, old, first, second).unwrap_or(old)),
+            };
+            if apply(update, old, first, second).is_none() {
                 updates.missed.add(cell.address, cell.bytes);
                 return Some(old);
             }
             updates.made.add(cell.address, cell.bytes);
             if update == Update::Take {
-                updates.took((first.to_raw() - second.to_raw()) as u64);
+                updates.took((first - second) as u64);
                 return Some(first);
             }
-            if V::Mask::SHAPE.is_none() {
-                updates.changed(old.to_raw() as u64, cell.load(native::Ordering::SeqCst) as u64);
+            if is_scalar {
+                updates.changed(old as u64, cell.load(native::Ordering::SeqCst) as u64);
             }
             Some(old)
-        })
+        });
     });
-    note_read(&old);
-    with_history(old, |history| *history = History::loaded(edges(&selection)))
+    spin::note_read(result);
+    result.edit_history(|history| *history = History::loaded(selection.edges));
 }
 
 /// A type with atomic addition: a 32- or 64-bit integer, or any float.
@@ -345,10 +329,6 @@ implement! {
 pub trait MemoryOrdering: Copy {
     #[doc(hidden)]
     const ORDERING: Ordering;
-    #[doc(hidden)]
-    const LOAD: Ordering;
-    #[doc(hidden)]
-    const STORE: Ordering;
 }
 
 /// An ordering that a load can have.
@@ -364,26 +344,24 @@ pub trait StoreOrdering: MemoryOrdering {}
 pub trait FenceOrdering: MemoryOrdering {}
 
 macro_rules! orderings {
-    ($($(#[$doc:meta])* $name:ident: $load:ident, $store:ident;)*) => {$(
+    ($($(#[$doc:meta])* $name:ident)*) => {$(
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
         pub struct $name;
 
         impl MemoryOrdering for $name {
             const ORDERING: Ordering = Ordering::$name;
-            const LOAD: Ordering = Ordering::$load;
-            const STORE: Ordering = Ordering::$store;
         }
     )*};
 }
 
 orderings! {
     /// Atomic, but orders nothing else.
-    Relaxed: Relaxed, Relaxed;
+    Relaxed
     /// Later accesses see what was written before the release that this one reads from.
-    Acquire: Acquire, Relaxed;
+    Acquire
     /// Earlier accesses are seen by whoever acquires this one.
-    Release: Relaxed, Release;
+    Release
     /// Both, as far as the operation reads and writes. The default.
-    AcqRel: Acquire, Release;
+    AcqRel
 }

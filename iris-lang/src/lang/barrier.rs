@@ -1,7 +1,7 @@
 //! A barrier across ranks, inside a kernel.
 
 use iris_ir::abi::MAX_RANKS;
-use iris_macros::{iris_fn, primitive};
+use iris_macros::{builtin, primitive};
 
 use super::signal::{Deadline, poll};
 use super::{
@@ -21,42 +21,42 @@ pub struct Barrier {
 record!([] Barrier { data });
 
 impl Barrier {
-    /// The most that one needs.
-    pub const WORDS: usize = Self::RANKS + MAX_RANKS;
-
-    /// Two words, used in turn, to which every rank adds its [`mark`] in each round. They wrap around, so nothing
-    /// needs a reset. With one word a rank that is a round ahead would release its next writes to a slow one, and hide
-    /// their races from the checker.
+    /// Two words, which alternate between rounds. In each round every rank adds its [`mark`] to one of them. They wrap
+    /// around, so they need no reset. With a single word, a rank that is one round ahead would release its next writes
+    /// to a slow rank, and the race checker would miss races between the two.
     const RANKS_ARRIVED: usize = 0;
-    /// This rank's own words, on another cache line than the one that peers write.
+    /// The words from here on are this rank's own, so they avoid the cache line that peers write.
     const PROGRAMS_ARRIVED: usize = 16;
     const ROUNDS_DONE: usize = 17;
     /// The sum of all ranks' marks.
     const ALL_MARKS: usize = 18;
-    /// The list of the host's ranks, which ends where the words do.
+    /// The list of the host's ranks, which takes all the remaining words.
     const RANKS: usize = 32;
-
-    /// What the words of a barrier among `ranks` start as.
-    pub fn initial_words(ranks: &[Rank]) -> Vec<u64> {
-        let ranks = ranks.iter().map(|rank| rank.index() as u64);
-        let mut words = [0; Self::RANKS];
-        words[Self::ALL_MARKS] = ranks.clone().map(mark).sum();
-        words.into_iter().chain(ranks).collect()
-    }
-
-    /// `words` must start as [`initial_words`](Self::initial_words) on every rank.
-    pub fn new(words: Symmetric<u64>) -> Self {
-        Self { data: words }
-    }
 }
 
-#[iris_fn]
+/// The most words that a barrier needs.
+pub const BARRIER_WORDS: usize = Barrier::RANKS + MAX_RANKS;
+
+/// The initial words of a barrier among `ranks`.
+pub fn barrier_initial_words(ranks: &[Rank]) -> Vec<u64> {
+    let ranks = ranks.iter().map(|rank| rank.index() as u64);
+    let mut words = [0; Barrier::RANKS];
+    words[Barrier::ALL_MARKS] = ranks.clone().map(mark).sum();
+    words.into_iter().chain(ranks).collect()
+}
+
+/// The barrier in `words`, which must start as [`barrier_initial_words`] on every rank.
+#[inline]
+pub fn barrier(words: Symmetric<u64>) -> Barrier {
+    Barrier { data: words }
+}
+
+#[builtin]
 impl Barrier {
     /// Waits until every program of every rank of this host has come here. Each then sees what all have written before it.
     ///
     /// A grid of more than one program must be cooperative, or the launch is refused. Past the deadline, the program
     /// faults and names the late ranks.
-    #[track_caller]
     pub fn wait(self) {
         require_cooperation();
         let (x, y, z) = program_counts();
@@ -70,28 +70,28 @@ impl Barrier {
             rounds_done.store(round);
             for place in Self::RANKS..self.data.len() {
                 let theirs = ranks_arrived.on(Rank::new(self.data[place] as usize));
-                theirs.site.require_atomics("Barrier::wait");
+                theirs.window.base.require_atomics("Barrier::wait");
                 atomic(theirs).ordering(Release).fetch_add(mark(rank().index() as u64));
             }
         }
         // The word cannot pass this value before the program has seen it: no rank can be two rounds ahead.
         let complete = ((round + 1) >> 1).wrapping_mul(self.data[Self::ALL_MARKS]);
-        poll(ranks_arrived.site.address(), complete, Comparison::Eq, NAMES_LATE_RANKS);
+        poll(ranks_arrived, complete, Comparison::Eq, NAMES_LATE_RANKS);
     }
 }
 
 /// The low bits of a sum of marks count its ranks.
 const COUNT_BITS: u64 = MAX_RANKS.ilog2() as u64 + 1;
 
-/// Each rank below this has one of the next bits to itself. The numbers of higher ranks add up above those bits.
+/// Above the count, each rank below this has a bit of its own. The numbers of higher ranks are summed above those bits.
 const RANKS_WITH_A_BIT: u64 = 32;
 
 const NAMES_LATE_RANKS: Deadline =
     Deadline::Described(Description { name: "barrier", describe: name_late_ranks });
 
-/// What a rank adds when it arrives. Marks differ, so what a barrier's word lacks tells who is late, at no cost to a
-/// barrier that succeeds.
-#[iris_fn]
+/// The number that a rank adds when it arrives. Marks differ, so after a timeout the amount that is missing from the
+/// barrier's word identifies the late ranks. A barrier that succeeds pays nothing for this.
+#[builtin]
 fn mark(rank: u64) -> u64 {
     let identity = if rank < RANKS_WITH_A_BIT { 1_u64 << rank } else { rank << RANKS_WITH_A_BIT };
     (identity << COUNT_BITS) + 1

@@ -2,129 +2,112 @@
 
 use std::panic::Location;
 
-use iris_ir::ir::{Cause, Comparison, Description, UnaryOp};
+use iris_ir::ir::{Cause, Comparison, Constant, Description, Scalar, UnaryOp};
 use iris_macros::primitive;
 
 use super::Operand;
-use super::markers::Form;
-use super::operand::padding;
-use crate::reference;
-use crate::stage::{Computed, Lanes, end_program, is_staging, staged, with_recorder};
+use crate::reference::{self, AnyOperand};
+use crate::stage::{Computed, Staged, end_program, is_staging, record_at_caller, staged};
 
 /// Ends the program with a fault if `failed`.
 #[primitive]
-#[track_caller]
 pub(super) fn check(failed: bool, first: usize, second: usize, cause: Cause) {
-    staged!(|recorder, failed, first, second| recorder.check(
-        failed.data,
-        cause.clone(),
-        Some([first.data, second.data])
-    ));
+    staged!(|recorder, failed, first, second| {
+        recorder.check(failed.data, cause.clone(), Some([first.data, second.data]));
+    });
     if failed {
-        reference::leave(cause, [first as u64, second as u64]);
+        reference::exit_with_fault(cause, [first as u64, second as u64]);
     }
 }
 
 /// Ends the program with a fault if a tile of `size` lanes at `start` would begin below zero and end above it.
 #[primitive]
-#[track_caller]
 pub(super) fn check_start(start: usize, size: usize) {
     let last_allowed = size.wrapping_neg();
-    staged!(|recorder, start| if size > 1 && !recorder.cannot_be_negative(start.data) {
+    staged!(|recorder, start| if size > 1 && !recorder.is_non_negative(start.data) {
         let last_allowed = recorder.builder.constant(last_allowed as u64);
         let failed = recorder.builder.compare(Comparison::Gt, start.data, last_allowed);
         let distance = recorder.builder.unary(UnaryOp::Neg, start.data);
         recorder.check(failed, Cause::TileBeforeStart, Some([distance; 2]));
     });
     if start > last_allowed {
-        reference::leave(Cause::TileBeforeStart, [start.wrapping_neg() as u64; 2]);
+        reference::exit_with_fault(Cause::TileBeforeStart, [start.wrapping_neg() as u64; 2]);
     }
 }
 
 /// Ends the program with a fault if `failed`. Unlike `assert!` it keeps two values, which the host turns into the
 /// message with `description`.
 #[primitive]
-#[track_caller]
 pub fn fault_if(failed: bool, first: u64, second: u64, description: Description) {
-    let cause = Cause::Described(description);
-    staged!(|recorder, failed, first, second| recorder.check(
-        failed.data,
-        cause.clone(),
-        Some([first.data, second.data])
-    ));
-    if failed {
-        reference::leave(cause, [first, second]);
-    }
+    check(failed, first as usize, second as usize, Cause::Described(description));
 }
 
-/// `assert!`. On a tile it checks the live lanes, and the program carries on.
-#[doc(hidden)]
+/// What `assert!` expands to. On a tile it checks the live lanes, and the program continues after a fault.
 #[primitive]
-#[track_caller]
 pub fn assert<M: Operand<Element = bool>>(holds: M, message: &str) {
+    assert_lanes(&holds, message);
+}
+
+#[track_caller]
+fn assert_lanes(holds: &dyn AnyOperand, message: &str) {
     let cause = || Cause::Assertion(message.into());
     staged!(|recorder, holds| {
         let data = recorder.not(holds.data);
-        recorder.guard(Lanes { data, ..holds }, cause(), None);
+        recorder.guard(Staged { data, ..holds }, cause(), None);
     });
-    let is_padding = padding(&holds);
-    if (0..M::Mask::LANES).any(|lane| holds.lane(lane) == Some(false) && !is_padding(lane)) {
-        match M::Mask::SHAPE {
-            Some(_) => reference::report(cause(), [0; 2], Location::caller()),
-            None => reference::leave(cause(), [0; 2]),
+    if holds.counted_lanes().contains(&Some(0)) {
+        match holds.is_tile() {
+            true => reference::report(cause(), [0; 2], Location::caller()),
+            false => reference::exit_with_fault(cause(), [0; 2]),
         }
     }
 }
 
-/// `panic!`, on the reference device.
-#[doc(hidden)]
+/// What `panic!` expands to in the plain function.
 #[track_caller]
 pub fn fail(message: &str) -> ! {
-    reference::leave(Cause::Assertion(message.into()), [0; 2])
+    reference::exit_with_fault(Cause::Assertion(message.into()), [0; 2])
 }
 
-/// `panic!`, in a twin.
-#[doc(hidden)]
+/// What `panic!` expands to in the twin.
 #[track_caller]
 pub fn record_failure(message: &str) {
-    always_fault(Cause::Assertion(message.into()));
+    record_at_caller(|recorder| recorder.always_fault(Cause::Assertion(message.into())));
     end_program();
 }
 
-/// A twin computes comptime values itself, even in an arm that never runs, so there it only records the fault.
-#[track_caller]
-fn always_fault(cause: Cause) {
-    if !is_staging() {
-        reference::leave(cause, [0; 2]);
-    }
-    with_recorder(|recorder| recorder.always_fault(cause));
-}
-
-/// Comes before a division of scalars. Tiles check their own lanes.
-#[doc(hidden)]
+/// Faults before a division of scalars that would panic. A division of tiles checks its own lanes.
 #[track_caller]
 pub fn check_division(dividend: &impl Computed, divisor: &mut impl Computed) {
-    if let Some(cause) = division_fault(dividend, divisor) {
-        always_fault(cause);
-        divisor.defuse();
-    }
+    check_scalar_division(dividend, divisor);
 }
 
-pub(super) fn division_fault<A: Computed, B: Computed>(dividend: &A, divisor: &B) -> Option<Cause> {
-    let (dividend, divisor, width) = (dividend.bits()?, divisor.bits()?, 8 * B::ELEMENT.bytes());
-    let overflows = B::ELEMENT.is_signed() && dividend == 1 << (width - 1) && divisor.count_ones() == width;
-    match divisor {
-        0 if B::ELEMENT.is_integer() => Some(Cause::DivisionByZero),
-        _ => overflows.then_some(Cause::DivisionOverflow),
+#[track_caller]
+fn check_scalar_division(dividend: &dyn AnyOperand, divisor: &mut dyn AnyOperand) {
+    let scalars = dividend.lane(0).zip(divisor.lane(0)).filter(|_| !dividend.is_tile() && !divisor.is_tile());
+    let Some(cause) = scalars.and_then(|(x, y)| division_fault(divisor.element(), x, y)) else { return };
+    if !is_staging() {
+        reference::exit_with_fault(cause, [0; 2]);
     }
+    // A twin divides comptime values itself, even in an arm that never runs. So it records the fault, and divides by one.
+    record_at_caller(|recorder| recorder.always_fault(cause));
+    divisor.set_lane(0, Some(1));
 }
 
-/// Wraps the argument of `step_by`, on the reference device.
-#[doc(hidden)]
+/// The fault, if any, from dividing two elements with these bits.
+pub(super) fn division_fault(element: Scalar, dividend: u128, divisor: u128) -> Option<Cause> {
+    if !element.is_integer() {
+        return None;
+    }
+    let ([dividend, divisor], width) =
+        ([dividend, divisor].map(|bits| Constant::new(element, bits).bits), 8 * element.bytes());
+    let overflows = element.is_signed() && dividend == 1 << (width - 1) && divisor.count_ones() == width;
+    if divisor == 0 { Some(Cause::DivisionByZero) } else { overflows.then_some(Cause::DivisionOverflow) }
+}
+
+/// Wraps the argument of `step_by` in the plain function.
 #[track_caller]
 pub fn check_step(step: usize) -> usize {
-    if step == 0 {
-        reference::leave(Cause::ZeroStep, [0; 2]);
-    }
+    check(step == 0, 0, 0, Cause::ZeroStep);
     step
 }

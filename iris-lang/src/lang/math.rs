@@ -1,16 +1,17 @@
 //! Functions of a scalar, or of each lane of a tile. They give the same bits on every device.
 
-use iris_ir::ir::{BinaryOp, Op, UnaryOp};
+use iris_ir::ir::{BinaryOp, Op, Scalar, UnaryOp};
 use iris_ir::math;
-use iris_macros::{iris_fn, primitive};
+use iris_macros::{builtin, primitive};
 
+use super::lanewise::{BinaryFn, UnaryFn, binary_fn, map, output, unary_fn, zip};
 use super::markers::{Form, Join, Joined};
-use super::operand::{lanewise, map, zip};
-use super::sealed::{Arithmetic, Real};
-use super::{Float, Number, Operand, Reduction};
-use crate::stage::staged;
+use super::{Element, Float, Number, Operand, Reduction};
+use crate::element::sealed::Magnitude;
+use crate::reference::AnyOperand;
+use crate::stage::{Operation, Staged, staged};
 
-/// What holds `T` in the shape that `A` and `B` join to.
+/// The scalar or tile of `T` whose shape is the join of the operands' shapes.
 type Of2<A, B, T> = <Joined<A, B> as Form>::Of<T>;
 pub(super) type Of3<A, B, C, T> = <<Joined<A, B> as Join<<C as Operand>::Mask>>::Output as Form>::Of<T>;
 
@@ -18,10 +19,11 @@ macro_rules! float_functions {
     ($($(#[$doc:meta])* $name:ident: $op:ident, $single:path, $double:path;)*) => {$(
         $(#[$doc])*
         #[primitive]
-        #[track_caller]
         pub fn $name<X: Operand<Element: Float>>(x: X) -> X {
-            staged!(|recorder, x| recorder.zip([x], |recorder, [x]| recorder.builder.unary(UnaryOp::$op, x)));
-            map(x, |x| Real::compute([x], |[x]| $single(x), |[x]| $double(x)))
+            fn of_lane<T: Float>(x: T) -> T {
+                if T::SCALAR == Scalar::F64 { $double(x.cast()).cast() } else { $single(x.cast()).cast() }
+            }
+            output!(unary(&x, UnaryOp::$op, &unary_fn(of_lane::<X::Element>)))
         }
     )*};
 }
@@ -39,39 +41,56 @@ float_functions! {
 }
 
 /// `1 / sqrt(x)`, rounded after each of the two steps: within 1.5 units in the last place.
-#[iris_fn]
-#[track_caller]
+#[builtin]
 pub fn rsqrt<X: Operand<Element: Float>>(x: X) -> X {
     reciprocal(sqrt(x))
 }
 
 #[primitive]
-#[track_caller]
 fn reciprocal<X: Operand<Element: Float>>(x: X) -> X {
-    staged!(|recorder, x| recorder.operate(crate::stage::Operation::recip, &[x], X::ELEMENT));
-    map(x, |x| X::Element::ONE / x)
+    output!(invert(&x, &unary_fn(|x: X::Element| X::Element::ONE / x)))
+}
+
+#[track_caller]
+fn invert(result: &mut dyn AnyOperand, x: &dyn AnyOperand, of_lane: UnaryFn<'_>) {
+    staged!(|recorder, x| recorder.operate(Operation::recip, &[x], result.element()));
+    map(result, x, of_lane);
 }
 
 /// The magnitude.
 #[primitive]
-#[track_caller]
 pub fn abs<X: Operand<Element: Number>>(x: X) -> X {
-    staged!(|recorder, x| recorder.zip([x], |recorder, [x]| recorder.builder.unary(UnaryOp::Abs, x)));
-    map(x, Arithmetic::magnitude)
+    output!(unary(&x, UnaryOp::Abs, &unary_fn(X::Element::magnitude)))
+}
+
+#[track_caller]
+fn unary(result: &mut dyn AnyOperand, x: &dyn AnyOperand, op: UnaryOp, of_lane: UnaryFn<'_>) {
+    staged!(|recorder, x| Staged { data: recorder.builder.unary(op, x.data), ..x });
+    map(result, x, of_lane);
+}
+
+#[track_caller]
+fn binary(
+    result: &mut dyn AnyOperand,
+    a: &dyn AnyOperand,
+    b: &dyn AnyOperand,
+    op: BinaryOp,
+    of_lane: BinaryFn<'_>,
+) {
+    staged!(|recorder, a, b| recorder.zip([a, b], |recorder, [a, b]| recorder.builder.binary(op, a, b)));
+    zip(result, a, b, of_lane);
 }
 
 macro_rules! extremes {
     ($($(#[$doc:meta])* $name:ident: $op:expr, $pick:ident;)*) => {$(
         $(#[$doc])*
         #[primitive]
-        #[track_caller]
         pub fn $name<T: Number, A, B>(a: A, b: B) -> Of2<A, B, T>
         where
             A: Operand<Element = T, Mask: Join<B::Mask>>,
             B: Operand<Element = T>,
         {
-            staged!(|recorder, a, b| recorder.zip([a, b], |recorder, [a, b]| recorder.builder.binary($op, a, b)));
-            zip(a, b, $pick)
+            output!(binary(&a, &b, $op, &binary_fn($pick::<T>)))
         }
     )*};
 }
@@ -105,18 +124,30 @@ pub(super) fn greater<T: Number>(a: T, b: T) -> T {
 
 /// `a * b + c`, rounded once; for `f16` and `bf16`, to `f32` and then to the type. Iris contracts nothing else.
 #[primitive]
-#[track_caller]
 pub fn fma<T: Float, A, B, C>(a: A, b: B, c: C) -> Of3<A, B, C, T>
 where
     A: Operand<Element = T, Mask: Join<B::Mask, Output: Join<C::Mask>>>,
     B: Operand<Element = T>,
     C: Operand<Element = T>,
 {
-    staged!(|recorder, a, b, c| {
-        recorder.zip([a, b, c], |recorder, [a, b, c]| recorder.builder.lanewise(Op::Fma(a, b, c), T::SCALAR))
-    });
-    lanewise(&[a.trace(), b.trace(), c.trace()], |lane| {
-        let operands = [a.lane(lane)?, b.lane(lane)?, c.lane(lane)?];
-        Some(T::compute(operands, |[a, b, c]| a.mul_add(b, c), |[a, b, c]| a.mul_add(b, c)))
-    })
+    fn of_lane<T: Float>(a: u128, b: u128, c: u128) -> u128 {
+        let (a, b, c) = (T::from_raw(a), T::from_raw(b), T::from_raw(c));
+        match T::SCALAR {
+            Scalar::F64 => f64::mul_add(a.cast(), b.cast(), c.cast()).cast::<T>().to_raw(),
+            _ => f32::mul_add(a.cast(), b.cast(), c.cast()).cast::<T>().to_raw(),
+        }
+    }
+    output!(multiply_add([&a, &b, &c], of_lane::<T>))
+}
+
+#[track_caller]
+fn multiply_add(
+    result: &mut dyn AnyOperand,
+    [a, b, c]: [&dyn AnyOperand; 3],
+    of_lane: fn(u128, u128, u128) -> u128,
+) {
+    staged!(|recorder, a, b, c| recorder.zip([a, b, c], |recorder, [a, b, c]| {
+        recorder.builder.lanewise(Op::Fma(a, b, c), result.element())
+    }));
+    result.compute(&[a, b, c], |lane| Some(of_lane(a.lane(lane)?, b.lane(lane)?, c.lane(lane)?)));
 }

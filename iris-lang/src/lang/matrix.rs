@@ -4,12 +4,12 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use iris_ir::ir::Cause;
-use iris_macros::iris_fn;
+use iris_macros::builtin;
 
 use super::address::Base;
 use super::check::{check, check_start};
 use super::markers::{Heap, Local, Translatable};
-use super::place::Site;
+use super::place::Window;
 use super::tile::Size;
 use super::view::check_range;
 use super::{Element, Place, Rank, Tile, View};
@@ -32,16 +32,16 @@ pub type SymmetricMatrix<T> = Matrix<T, Heap>;
 
 record!([T: Element, Home: Copy] Matrix<T, Home> { data, rows, cols, stride; marker });
 
-impl<T, Home> Matrix<T, Home> {
-    /// # Safety
-    /// As for [`View::from_raw_parts`], for each row. `stride` counts elements, and is at least `cols`.
-    #[inline]
-    pub unsafe fn from_raw_parts(address: u64, rows: usize, cols: usize, stride: usize) -> Self {
-        Self { data: Base::new(address), rows, cols, stride, marker: PhantomData }
-    }
+/// The matrix at `address`.
+///
+/// # Safety
+/// As for [`view`](super::view::view), for each row. `stride` counts elements, and must be at least `cols`.
+#[inline]
+pub unsafe fn matrix<T, Home>(address: u64, rows: usize, cols: usize, stride: usize) -> Matrix<T, Home> {
+    Matrix { data: Base::new(address), rows, cols, stride, marker: PhantomData }
 }
 
-#[iris_fn]
+#[builtin]
 impl<T: Element, Home: Copy> Matrix<T, Home> {
     /// The number of rows.
     pub fn rows(self) -> usize {
@@ -55,45 +55,32 @@ impl<T: Element, Home: Copy> Matrix<T, Home> {
 
     /// The `R` by `C` elements whose first is at `row` and `col`. Those past an edge are dead lanes. A
     /// `row` or a `col` below zero is treated as in [`View::tile`].
-    #[track_caller]
     pub fn tile<const R: usize, const C: usize>(self, row: usize, col: usize) -> Place<Tile<T, R, C>, Home> {
         let () = Size::<R, C>::IS_ALLOWED;
-        check_start(row, R);
-        check_start(col, C);
-        let (rows, cols) = (self.rows.saturating_sub(row).min(R), self.cols.saturating_sub(col).min(C));
-        Place::new(Site::rows(
-            self.data,
-            row.wrapping_mul(self.stride).wrapping_add(col),
-            self.stride,
-            rows,
-            cols,
-        ))
+        let window = tile_window(self.data, self.stride, (self.rows, self.cols), (row, col), R, C);
+        Place::new(window, 0, Tile::splat(true))
     }
 
     /// One element. A row or a column out of range faults.
-    #[track_caller]
     pub fn at(self, row: usize, col: usize) -> Place<T, Home> {
         self.row(row).at(col)
     }
 
     /// One row. A row out of range faults.
-    #[track_caller]
     pub fn row(self, row: usize) -> View<T, Home> {
         check(row >= self.rows, row, self.rows, Cause::IndexOutOfRange);
-        View { data: self.data.offset::<T>(row * self.stride), len: self.cols, marker: PhantomData }
+        View { data: self.data.offset(row * self.stride, T::SCALAR), len: self.cols, marker: PhantomData }
     }
 
     /// The rectangle of these rows and columns. A range that does not fit faults.
-    #[track_caller]
     pub fn block(self, rows: Range<usize>, cols: Range<usize>) -> Self {
         check_range(rows.start, rows.end, self.rows);
         check_range(cols.start, cols.end, self.cols);
-        let data = self.data.offset::<T>(rows.start * self.stride + cols.start);
+        let data = self.data.offset(rows.start * self.stride + cols.start, T::SCALAR);
         Self { data, rows: rows.end - rows.start, cols: cols.end - cols.start, ..self }
     }
 
     /// The same elements on `peer`. A rank outside the world faults.
-    #[track_caller]
     pub fn on(self, peer: Rank) -> Matrix<T>
     where
         Home: Translatable,
@@ -105,4 +92,20 @@ impl<T: Element, Home: Copy> Matrix<T, Home> {
     pub fn local(self) -> Matrix<T> {
         Matrix { data: self.data, rows: self.rows, cols: self.cols, stride: self.stride, marker: PhantomData }
     }
+}
+
+#[builtin]
+fn tile_window(
+    base: Base,
+    stride: usize,
+    size: (usize, usize),
+    (row, col): (usize, usize),
+    #[comptime] height: usize,
+    #[comptime] width: usize,
+) -> Window {
+    check_start(row, height);
+    check_start(col, width);
+    let (rows, cols) = (size.0.saturating_sub(row).min(height), size.1.saturating_sub(col).min(width));
+    let start = row.wrapping_mul(stride).wrapping_add(col);
+    Window::new(base, start, stride, rows, cols)
 }

@@ -6,12 +6,13 @@
 mod access;
 mod address;
 mod atomics;
-mod barrier;
+pub(crate) mod barrier;
 mod check;
 mod choice;
-pub(crate) mod log;
+mod lanewise;
+mod log;
 mod math;
-mod matrix;
+pub(crate) mod matrix;
 mod memory;
 mod operand;
 mod operators;
@@ -20,15 +21,14 @@ mod product;
 mod program;
 mod reduce;
 mod reshape;
-mod signal;
+pub(crate) mod signal;
 mod tile;
 mod tracker;
 mod transfer;
-mod view;
+pub(crate) mod view;
 mod world;
 
-pub(crate) use crate::element::sealed;
-pub use crate::element::{Element, Float, Integer, Number};
+pub use crate::element::{DType, Element, Float, Integer, Number};
 pub use atomics::{AcqRel, Acquire, Atomic, AtomicInteger, AtomicNumber, Relaxed, Release, atomic, fence};
 pub use barrier::Barrier;
 pub use check::fault_if;
@@ -61,6 +61,7 @@ pub mod markers {
 /// What the macros put in place of Rust's own syntax.
 pub(crate) mod expansion {
     pub use super::check::{assert, check_division, check_step, fail, record_failure};
-    pub use super::tracker::{Assigned, Assignment};
-    pub use super::transfer::{Indexable, read_element, write_element};
+    pub use super::log::{Loggable, logs, record_line, write_line};
+    pub use super::tracker::Tracker;
+    pub use super::transfer::{read_element, write_element};
 }

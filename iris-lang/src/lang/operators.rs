@@ -1,4 +1,6 @@
 //! Operators and comparisons on tiles. The right operand is a tile of the same type, or one element.
+//!
+//! Only the reference device runs the operators. The twin records them with `stage::operate`.
 
 use std::ops::*;
 use std::panic::Location;
@@ -7,10 +9,10 @@ use iris_ir::ir::Comparison;
 use iris_macros::primitive;
 
 use super::check::division_fault;
-use super::markers::Form;
-use super::operand::{lanewise, map, padding, zip};
-use super::{Broadcast, Element, Integer, Number, Operand, Tile};
-use crate::reference;
+use super::lanewise::{BinaryFn, binary_fn, map, output, unary_fn, zip};
+use super::math::{greater, lesser};
+use super::{Broadcast, Element, Integer, Number, Tile};
+use crate::reference::{self, AnyOperand};
 use crate::stage::staged;
 
 macro_rules! operators {
@@ -20,7 +22,7 @@ macro_rules! operators {
 
             #[track_caller]
             fn $method(self, right: X) -> Self {
-                $apply(self, right, <T as $op<$right>>::$method)
+                output!($apply(&self, &right, &binary_fn(<T as $op<$right>>::$method)))
             }
         }
 
@@ -46,34 +48,29 @@ operators! {
     Shr shr, ShrAssign shr_assign, u32, [Integer], zip;
 }
 
-/// A lane that Rust could not divide faults and dies.
+/// As [`zip`], but a lane whose division would panic in Rust faults and dies.
 #[track_caller]
-fn divide<T: Number, V: Operand<Element = T>>(
-    left: V,
-    right: impl Operand<Element = T>,
-    op: fn(T, T) -> T,
-) -> V {
-    let caller = Location::caller();
-    let fault = |lane| division_fault(&left.lane(lane)?, &right.lane(lane)?);
-    let quotients: V = lanewise(&[left.trace(), right.trace()], |lane| {
+fn divide(result: &mut dyn AnyOperand, left: &dyn AnyOperand, right: &dyn AnyOperand, op: BinaryFn<'_>) {
+    let (element, mut faults) = (result.element(), Vec::new());
+    result.compute(&[left, right], |lane| {
         let (dividend, divisor) = (left.lane(lane)?, right.lane(lane)?);
-        fault(lane).is_none().then(|| op(dividend, divisor))
+        let Some(cause) = division_fault(element, dividend, divisor) else {
+            return Some(op(dividend, divisor));
+        };
+        faults.push((lane, cause));
+        None
     });
-    let first = {
-        let is_padding = padding(&quotients);
-        (0..V::Mask::LANES).filter(|&lane| !is_padding(lane)).find_map(fault)
-    };
-    if let Some(cause) = first {
-        reference::report(cause, [0; 2], caller);
+    let is_padding = result.padding();
+    if let Some((_, cause)) = faults.into_iter().find(|(lane, _)| !is_padding(*lane)) {
+        reference::report(cause, [0; 2], Location::caller());
     }
-    quotients
 }
 
 impl<T: Number + Neg<Output = T>, const R: usize, const C: usize> Neg for Tile<T, R, C> {
     type Output = Self;
 
     fn neg(self) -> Self {
-        map(self, T::neg)
+        output!(map(&self, &unary_fn(T::neg)))
     }
 }
 
@@ -81,22 +78,22 @@ impl<T: Element + Not<Output = T>, const R: usize, const C: usize> Not for Tile<
     type Output = Self;
 
     fn not(self) -> Self {
-        map(self, T::not)
+        output!(map(&self, &unary_fn(T::not)))
     }
 }
 
-/// Rust lets a scalar stand on the left only for types that are named one by one.
+/// Rust's orphan rule forbids a generic scalar on the left, so each type needs impls of its own.
 macro_rules! scalars_on_the_left {
     ($($ty:ty)*) => {$(
-        scalars_on_the_left!($ty: Add add, Sub sub, Mul mul, Div div, Rem rem);
+        scalars_on_the_left!($ty: Add add zip, Sub sub zip, Mul mul zip, Div div divide, Rem rem divide);
     )*};
-    ($ty:ty: $($op:ident $method:ident),*) => {$(
+    ($ty:ty: $($op:ident $method:ident $apply:ident),*) => {$(
         impl<const R: usize, const C: usize> $op<Tile<$ty, R, C>> for $ty {
             type Output = Tile<$ty, R, C>;
 
             #[track_caller]
             fn $method(self, right: Self::Output) -> Self::Output {
-                $op::$method(Tile::from_lanes(|_| Some(self)), right)
+                output!($apply(&self, &right, &binary_fn(<$ty as $op>::$method)))
             }
         }
     )*};
@@ -107,9 +104,9 @@ scalars_on_the_left!(i8 i16 i32 i64 i128 isize u8 u16 u32 u64 u128 usize half::f
 macro_rules! wrapping {
     ($($method:ident)*) => {
         impl<T: Integer, const R: usize, const C: usize> Tile<T, R, C> {$(
-            /// As the operator, but overflow is meant, so the reference device does not report it.
+            /// As the operator, but the reference device does not report an overflow.
             pub fn $method(self, right: impl Broadcast<Self>) -> Self {
-                zip(self, right, T::$method)
+                output!(zip(&self, &right, &binary_fn(T::$method)))
             }
         )*}
     };
@@ -120,12 +117,12 @@ wrapping!(wrapping_add wrapping_sub wrapping_mul);
 impl<T: Number, const R: usize, const C: usize> Tile<T, R, C> {
     /// As the function [`min`](super::min).
     pub fn min(self, right: impl Broadcast<Self>) -> Self {
-        zip(self, right, super::math::lesser)
+        output!(zip(&self, &right, &binary_fn(lesser::<T>)))
     }
 
     /// As the function [`max`](super::max).
     pub fn max(self, right: impl Broadcast<Self>) -> Self {
-        zip(self, right, super::math::greater)
+        output!(zip(&self, &right, &binary_fn(greater::<T>)))
     }
 }
 
@@ -135,13 +132,8 @@ macro_rules! comparisons {
         #[allow(clippy::should_implement_trait, reason = "Rust's comparison operators can only give one `bool`")]
         impl<T: Element, const R: usize, const C: usize> Tile<T, R, C> {$(
             #[doc = concat!("`", $sign, "` in each lane.")]
-            #[track_caller]
             pub fn $method(self, right: impl Broadcast<Self>) -> Tile<bool, R, C> {
-                let left = self;
-                staged!(|recorder, left, right| recorder.zip([left, right], |recorder, [left, right]| {
-                    recorder.builder.compare(Comparison::$comparison, left, right)
-                }));
-                zip(left, right, |left, right| holds(Comparison::$comparison, left, right))
+                output!(compare(&self, &right, Comparison::$comparison, holds::<T>))
             }
         )*}
     };
@@ -149,13 +141,22 @@ macro_rules! comparisons {
 
 comparisons!(eq Eq "==", ne Ne "!=", lt Lt "<", le Le "<=", gt Gt ">", ge Ge ">=",);
 
-pub(super) fn holds<T: PartialOrd>(comparison: Comparison, left: T, right: T) -> bool {
-    match comparison {
-        Comparison::Eq => left == right,
-        Comparison::Ne => left != right,
-        Comparison::Lt => left < right,
-        Comparison::Le => left <= right,
-        Comparison::Gt => left > right,
-        Comparison::Ge => left >= right,
-    }
+/// [`holds`] for some element type.
+pub(super) type CompareFn = fn(Comparison, u128, u128) -> bool;
+
+/// Compares two elements, given their bits.
+pub(super) fn holds<T: Element>(comparison: Comparison, left: u128, right: u128) -> bool {
+    comparison.holds(T::from_raw(left), T::from_raw(right))
+}
+
+#[track_caller]
+fn compare(
+    result: &mut dyn AnyOperand,
+    x: &dyn AnyOperand,
+    y: &dyn AnyOperand,
+    how: Comparison,
+    holds: CompareFn,
+) {
+    staged!(|recorder, x, y| recorder.zip([x, y], |recorder, [x, y]| recorder.builder.compare(how, x, y)));
+    zip(result, x, y, &|x, y| holds(how, x, y).into());
 }

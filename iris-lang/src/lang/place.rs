@@ -2,12 +2,14 @@
 
 use std::marker::PhantomData;
 
-use iris_macros::iris_fn;
+use iris_ir::ir::Cause;
+use iris_macros::{builtin, primitive};
 
 use super::address::Base;
 use super::markers::{Local, Translatable};
-use super::memory::{self, Address, pin};
+use super::memory::AnyPlace;
 use super::{Broadcast, Element, LoadCache, Operand, Rank, StoreCache, Tile};
+use crate::stage::staged;
 
 /// Memory that holds a `V`, which is a scalar or a tile. Views and matrices give places; nothing is accessed until
 /// one is passed to [`load`](super::load), [`store`](super::store), [`put`](super::put) and the like.
@@ -16,44 +18,93 @@ use super::{Broadcast, Element, LoadCache, Operand, Rank, StoreCache, Tile};
 #[derive(Clone, Copy)]
 #[must_use = "a place does nothing until it is loaded from or stored to"]
 pub struct Place<V: Operand, Home = Local, Use = Plain, Offsets = usize> {
-    pub(super) site: Site<V, Offsets>,
+    pub(super) window: Window,
+    /// The index of each lane if the place is indexed, and otherwise an unused `usize`.
+    indices: Offsets,
+    mask: V::Mask,
+    fill: V::Element,
     marker: PhantomData<(Home, Use)>,
 }
 
-/// A place without the markers in its type.
+/// The part of a place that does not depend on its types.
 #[derive(Clone, Copy)]
-pub(super) struct Site<V: Operand, Offsets> {
+pub(super) struct Window {
     /// The view's own address, so that all its places on one peer share a translation.
-    base: Base,
-    start: usize,
-    /// The stride between rows, or a tile of indices that must be below `len`.
-    pub offsets: Offsets,
-    len: usize,
-    /// Whether those indices were of a signed type.
-    is_signed: bool,
-    /// How much of the tile lies inside the view.
+    pub base: Base,
+    /// The index of the first lane in the view.
+    pub start: usize,
+    pub stride: usize,
+    /// How many rows and columns of the tile lie inside the view.
     pub rows: usize,
     pub cols: usize,
-    pub mask: V::Mask,
-    fill: V::Element,
-    is_filled: bool,
-    load_cache: LoadCache,
-    store_cache: StoreCache,
+    /// For an indexed place, the bound on its indices, and whether they were of a signed type.
+    pub len: usize,
+    pub is_signed: bool,
+    pub is_filled: bool,
+    pub load_cache: LoadCache,
+    pub store_cache: StoreCache,
 }
 
-#[iris_fn]
+#[builtin]
+impl Window {
+    pub fn new(base: Base, start: usize, stride: usize, rows: usize, cols: usize) -> Self {
+        Self {
+            base,
+            start: pin(start),
+            stride: pin(stride),
+            rows: pin(rows),
+            cols: pin(cols),
+            len: 0,
+            is_signed: false,
+            is_filled: false,
+            load_cache: LoadCache::Default,
+            store_cache: StoreCache::Default,
+        }
+    }
+}
+
+impl Window {
+    /// The fault for an index that is out of range.
+    pub fn out_of_range(&self) -> Cause {
+        if self.is_signed { Cause::SignedIndexOutOfRange } else { Cause::IndexOutOfRange }
+    }
+}
+
+/// Turns a comptime value into an IR constant.
+///
+/// A twin reads a comptime value from the dummy that holds it, and host code could swap that dummy for another. So
+/// every number that bounds an access is pinned where it is checked.
+#[primitive]
+pub(super) fn pin(value: usize) -> usize {
+    staged!(|_recorder, value| value);
+    value
+}
+
+impl<V: Operand, Home, Use, Offsets: Operand> Place<V, Home, Use, Offsets> {
+    pub(super) fn erased(&self) -> AnyPlace<'_> {
+        let Self { window, indices, mask, fill, .. } = self;
+        AnyPlace { ty: typeid::of::<Self>(), window, indices, mask, fill }
+    }
+}
+
+#[builtin]
 impl<V: Operand, Home, Use, Offsets: Operand<Element = usize>> Place<V, Home, Use, Offsets> {
-    pub(super) fn new(site: Site<V, Offsets>) -> Self {
-        Self { site, marker: PhantomData }
+    pub(super) fn new(window: Window, indices: Offsets, mask: V::Mask) -> Self {
+        Self { window, indices, mask, fill: comptime!(Default::default()), marker: PhantomData }
+    }
+
+    /// The same lanes with another window, and with other markers in the type.
+    pub(super) fn with_window<NewHome, NewUse>(self, window: Window) -> Place<V, NewHome, NewUse, Offsets> {
+        Place { window, indices: self.indices, mask: self.mask, fill: self.fill, marker: PhantomData }
     }
 
     /// The same place on `peer`. A rank outside the world faults.
-    #[track_caller]
     pub fn on(self, peer: Rank) -> Place<V, Local, Use, Offsets>
     where
         Home: Translatable,
     {
-        Place::new(Site { base: self.site.base.on(peer), ..self.site })
+        let window = Window { base: self.window.base.on(peer), ..self.window };
+        self.with_window(window)
     }
 
     /// Sets a [`LoadCache`] for reading the place, or a [`StoreCache`] for writing it. It never changes a result.
@@ -62,18 +113,18 @@ impl<V: Operand, Home, Use, Offsets: Operand<Element = usize>> Place<V, Home, Us
         Use: Allows<M::Use>,
     {
         let (load_cache, store_cache) = comptime!(modifier.for_each_use());
-        Place::new(Site { load_cache, store_cache, ..self.site })
+        let window = Window { load_cache, store_cache, ..self.window };
+        self.with_window(window)
     }
 }
 
-#[iris_fn]
+#[builtin]
 impl<T: Element, const R: usize, const C: usize, Home, Use, Offsets: Operand<Element = usize>>
     Place<Tile<T, R, C>, Home, Use, Offsets>
 {
     /// Leaves out the lanes where `keep` is false or dead.
-    #[track_caller]
     pub fn mask(self, keep: impl Broadcast<Tile<bool, R, C>>) -> Self {
-        Self::new(Site { mask: self.site.mask & keep, ..self.site })
+        Self { mask: self.mask & keep, ..self }
     }
 
     /// Reading gives `value` in the lanes that are masked or out of bounds, in place of dead lanes.
@@ -82,88 +133,8 @@ impl<T: Element, const R: usize, const C: usize, Home, Use, Offsets: Operand<Ele
     where
         Use: Allows<Reading>,
     {
-        Place::new(Site { fill: value, is_filled: true, ..self.site })
-    }
-}
-
-#[iris_fn]
-impl<V: Operand, Offsets: Operand<Element = usize>> Site<V, Offsets> {
-    fn new(
-        base: Base,
-        start: usize,
-        offsets: Offsets,
-        len: usize,
-        (rows, cols): (usize, usize),
-        mask: V::Mask,
-    ) -> Self {
-        let (fill, load_cache, store_cache) = comptime!(Default::default());
-        Self {
-            base,
-            start: pin(start),
-            offsets: pin(offsets),
-            len: pin(len),
-            is_signed: false,
-            rows: pin(rows),
-            cols: pin(cols),
-            mask,
-            fill,
-            is_filled: false,
-            load_cache,
-            store_cache,
-        }
-    }
-
-    /// The address of the first lane.
-    #[track_caller]
-    pub fn address(self) -> Address {
-        self.base.data.offset::<V::Element>(self.start)
-    }
-
-    /// Faults, naming `operation`, if the place is behind a link that could lose an atomic update.
-    #[track_caller]
-    pub fn require_atomics(self, operation: &'static str) {
-        self.base.require_atomics(operation);
-    }
-
-    /// The lanes that an access touches, given that those dead in `operand` are left out.
-    #[track_caller]
-    pub fn selection(self, operand: impl Operand) -> V::Mask {
-        let wanted = memory::live_in(memory::within(self.mask, self.rows, self.cols), operand);
-        memory::in_range(wanted, self.offsets, self.len, self.is_signed)
-    }
-
-    #[track_caller]
-    pub fn read(self, selection: V::Mask) -> V {
-        memory::read(self.address(), self.offsets, selection, self.fill, self.is_filled, self.load_cache)
-    }
-
-    #[track_caller]
-    pub fn write(self, value: impl Operand<Element = V::Element>) {
-        memory::write(self.address(), self.offsets, self.selection(value), value, self.store_cache);
-    }
-}
-
-#[iris_fn]
-impl<T: Element> Site<T, usize> {
-    pub fn element(base: Base, index: usize) -> Self {
-        Self::new(base, index, 0, 0, (1, 1), true)
-    }
-}
-
-#[iris_fn]
-impl<T: Element, const R: usize, const C: usize> Site<Tile<T, R, C>, usize> {
-    #[track_caller]
-    pub fn rows(base: Base, start: usize, stride: usize, rows: usize, cols: usize) -> Self {
-        Self::new(base, start, stride, 0, (rows, cols), Tile::splat(true))
-    }
-}
-
-#[iris_fn]
-impl<T: Element, const R: usize, const C: usize> Site<Tile<T, R, C>, Tile<usize, R, C>> {
-    #[track_caller]
-    pub fn indexed<I: Element>(base: Base, len: usize, indices: Tile<I, R, C>) -> Self {
-        let site = Self::new(base, 0, indices.cast(), len, (R, C), Tile::splat(true));
-        Self { is_signed: comptime!(I::SCALAR.is_signed()), ..site }
+        let window = Window { is_filled: true, ..self.window };
+        Place { window, indices: self.indices, mask: self.mask, fill: value, marker: PhantomData }
     }
 }
 
@@ -220,6 +191,7 @@ pub trait CacheModifier: Copy {
     /// [`Reading`] or [`Writing`].
     type Use;
 
+    /// The modifier for a load and the one for a store. One of them is the default.
     #[doc(hidden)]
     fn for_each_use(self) -> (LoadCache, StoreCache);
 }

@@ -1,45 +1,40 @@
 //! Where a program is in its grid.
 
 use iris_ir::ir::{Op, Query, Scalar};
-use iris_macros::{iris_fn, primitive};
+use iris_macros::{builtin, primitive};
 
 use crate::reference::Program;
 use crate::stage::staged;
 
 /// This program's number along the grid's first axis.
-#[iris_fn]
-#[track_caller]
+#[builtin]
 pub fn program_id() -> usize {
     query(Query::ProgramId(0))
 }
 
 /// This program's number along each of the grid's three axes.
-#[iris_fn]
-#[track_caller]
+#[builtin]
 pub fn program_ids() -> (usize, usize, usize) {
     (program_id(), query(Query::ProgramId(1)), query(Query::ProgramId(2)))
 }
 
 /// The number of programs along the grid's first axis.
-#[iris_fn]
-#[track_caller]
+#[builtin]
 pub fn program_count() -> usize {
     query(Query::ProgramCount(0))
 }
 
 /// The number of programs along each of the grid's three axes.
-#[iris_fn]
-#[track_caller]
+#[builtin]
 pub fn program_counts() -> (usize, usize, usize) {
     (program_count(), query(Query::ProgramCount(1)), query(Query::ProgramCount(2)))
 }
 
 #[primitive]
-#[track_caller]
 pub(super) fn query(query: Query) -> usize {
     staged!(|recorder| {
         let answer = recorder.builder.value(Op::Query(query), Scalar::U64);
-        recorder.note_count(answer);
+        recorder.mark_non_negative(answer);
         answer
     });
     let program = Program::current();

@@ -5,14 +5,17 @@ use std::sync::atomic::Ordering;
 
 use iris_compiler::host::Backoff;
 use iris_ir::ir::{Cause, Description, Op};
-use iris_macros::{iris_fn, primitive};
+use iris_macros::{builtin, primitive};
 
 use super::check::check;
+use super::lanewise::output;
 use super::markers::{Plain, Readable, Translatable, Writable};
-use super::memory::{Address, note_read};
-use super::operators::holds;
-use super::{AtomicInteger, Comparison, Operand, Place, Rank, Release, Scope, Symmetric, View, atomic, put};
-use crate::reference::{self, Program};
+use super::memory::AnyPlace;
+use super::operators::{CompareFn, holds};
+use super::{
+    AtomicInteger, Comparison, Element, Operand, Place, Rank, Release, Scope, Symmetric, View, atomic, put,
+};
+use crate::reference::{self, AnyOperand, Program, spin};
 use crate::stage::{record, staged};
 
 /// Counters in the symmetric heap that ranks raise for each other. `Context::signals` allocates them, as zeros.
@@ -30,61 +33,50 @@ pub struct Signal {
 record!([] Signals { data });
 record!([] Signal { data });
 
-impl Signals {
-    /// Each slot has two cache lines to itself, so that waiting on one does not slow its neighbours.
-    pub const WORDS_PER_SLOT: usize = 16;
+/// Each signal has two cache lines to itself, so that waiting on one does not slow its neighbours.
+pub const WORDS_PER_SIGNAL: usize = 16;
 
-    /// `words` must start as zeros on every rank.
-    pub fn new(words: Symmetric<u64>) -> Self {
-        Self { data: words }
-    }
+/// The signals in `words`, which must start as zeros on every rank.
+#[inline]
+pub fn signals(words: Symmetric<u64>) -> Signals {
+    Signals { data: words }
 }
 
-#[iris_fn]
+#[builtin]
 impl Signals {
     /// The number of slots.
-    #[track_caller]
     #[allow(clippy::len_without_is_empty)]
     pub fn len(self) -> usize {
-        self.data.len / Self::WORDS_PER_SLOT
+        self.data.len / WORDS_PER_SIGNAL
     }
 
     /// One slot. A slot out of range faults.
-    #[track_caller]
     pub fn at(self, slot: usize) -> Signal {
         check(slot >= self.len(), slot, self.len(), Cause::SignalOutOfRange);
-        Signal {
-            data: View {
-                data: self.data.data.offset::<u64>(slot * Self::WORDS_PER_SLOT),
-                len: 1,
-                ..self.data
-            },
-        }
+        let data = self.data.data.offset(slot * WORDS_PER_SIGNAL, u64::SCALAR);
+        Signal { data: View { data, len: 1, ..self.data } }
     }
 }
 
 /// Adds `count` to `peer`'s signal. Whoever takes it sees all that this program has written.
-#[iris_fn]
-#[track_caller]
+#[builtin]
 pub fn signal_add(signal: Signal, count: u64, peer: Rank) {
     let word = signal.data.at(0).on(peer);
-    word.site.require_atomics("signal_add");
+    word.window.base.require_atomics("signal_add");
     atomic(word).ordering(Release).fetch_add(count);
 }
 
 /// Sets `peer`'s signal, in place of anything not taken yet. Whoever takes it sees all that this program has written.
-#[iris_fn]
-#[track_caller]
+#[builtin]
 pub fn signal_set(signal: Signal, value: u64, peer: Rank) {
     let word = signal.data.at(0).on(peer);
-    // The owner takes a signal by compare-and-swap, which such a link does not make atomic with this store.
-    word.site.require_atomics("signal_set");
+    // The owner takes a signal by compare-and-swap. Over a link without atomics, that could race with this store.
+    word.window.base.require_atomics("signal_set");
     atomic(word).store(value);
 }
 
 /// [`put()`], then adds one to `peer`'s signal.
-#[iris_fn]
-#[track_caller]
+#[builtin]
 pub fn put_signal<V: Operand, From>(
     src: Place<V, From, impl Readable, impl Operand<Element = usize>>,
     dst: Place<V, impl Translatable, impl Writable, impl Operand<Element = usize>>,
@@ -95,38 +87,34 @@ pub fn put_signal<V: Operand, From>(
     signal_add(signal, 1, peer);
 }
 
-/// Waits until this rank's signal has reached `count`, and takes that much from it. What has come early for a later
-/// wait stays. Past the deadline, the program faults.
-#[iris_fn]
-#[track_caller]
+/// Waits until this rank's signal has reached `count`, and subtracts `count` from it. Any surplus stays for a later
+/// wait. Past the deadline, the program faults.
+#[builtin]
 pub fn wait(signal: Signal, count: u64) {
     take(signal, count, Deadline::Usual);
 }
 
 /// As [`wait`], for a signal that may take any time, such as a server's next request. There is no deadline and no
 /// warning. The wait still ends if the world fails.
-#[iris_fn]
-#[track_caller]
+#[builtin]
 pub fn wait_without_deadline(signal: Signal, count: u64) {
     take(signal, count, Deadline::None);
 }
 
-#[iris_fn]
-#[track_caller]
+#[builtin]
 fn take(signal: Signal, count: u64, #[comptime] deadline: Deadline) {
     let word = signal.data.at(0);
     loop {
-        let seen = poll(word.site.address(), count, Comparison::Ge, deadline);
+        let seen = poll(word, count, Comparison::Ge, deadline);
         if atomic(word).take(seen, seen - count) == seen {
             break;
         }
     }
 }
 
-/// Waits until this rank's signal compares so with `value`. Takes and gives all of it, which leaves zero. Past the
-/// deadline, the program faults.
-#[iris_fn]
-#[track_caller]
+/// Waits until `comparison` holds between this rank's signal and `value`. Returns the signal and resets it to zero.
+/// Past the deadline, the program faults.
+#[builtin]
 pub fn wait_until(signal: Signal, #[comptime] comparison: Comparison, value: u64) -> u64 {
     let word = signal.data.at(0);
     loop {
@@ -137,33 +125,31 @@ pub fn wait_until(signal: Signal, #[comptime] comparison: Comparison, value: u64
     }
 }
 
-/// Waits until an element compares so with `value`, acquires, and gives what it saw. Past the deadline, the program
-/// faults.
+/// Waits until `comparison` holds between an element and `value`, acquires, and returns the element. Past the
+/// deadline, the program faults.
 ///
-/// It takes nothing, so any number of programs can watch one flag, and telling one launch's flag from the next is
-/// up to the kernel: compare with a round number.
-#[iris_fn]
-#[track_caller]
+/// It does not change the element, so any number of programs can watch one flag. The kernel must tell one launch's
+/// flag from the next, for example by comparing with a round number.
+#[builtin]
 pub fn watch<T: AtomicInteger, Home>(
     place: Place<T, Home, Plain>,
     #[comptime] comparison: Comparison,
     value: T,
 ) -> T {
-    poll(place.site.address(), value, comparison, Deadline::Usual)
+    poll(place, value, comparison, Deadline::Usual)
 }
 
 /// As [`watch`], with no deadline and no warning. The wait still ends if the world fails.
-#[iris_fn]
-#[track_caller]
+#[builtin]
 pub fn watch_without_deadline<T: AtomicInteger, Home>(
     place: Place<T, Home, Plain>,
     #[comptime] comparison: Comparison,
     value: T,
 ) -> T {
-    poll(place.site.address(), value, comparison, Deadline::None)
+    poll(place, value, comparison, Deadline::None)
 }
 
-/// Whether a wait gives up at `IRIS_TIMEOUT`, and what it then says.
+/// Whether a wait faults after `IRIS_TIMEOUT`, and with which message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Deadline {
     Usual,
@@ -172,40 +158,50 @@ pub(super) enum Deadline {
     None,
 }
 
-impl Deadline {
-    fn cause(self) -> Cause {
-        match self {
-            Self::Usual => Cause::Timeout,
-            Self::Described(description) => Cause::DescribedTimeout(description),
-            Self::None => Cause::WaitAborted,
-        }
-    }
+#[primitive]
+pub(super) fn poll<T: AtomicInteger, Home>(
+    place: Place<T, Home>,
+    value: T,
+    until: Comparison,
+    deadline: Deadline,
+) -> T {
+    output!(poll_element(place.erased(), &value, until, deadline, holds::<T>))
 }
 
-#[primitive]
 #[track_caller]
-pub(super) fn poll<T: AtomicInteger>(address: Address, value: T, until: Comparison, deadline: Deadline) -> T {
-    staged!(|recorder, address, value| {
-        let timeout = recorder.builder.fault_site(deadline.cause());
-        let op = Op::Wait { address: address.data, until, value: value.data, scope: Scope::System, timeout };
-        recorder.builder.value(op, T::SCALAR)
+fn poll_element(
+    seen: &mut dyn AnyOperand,
+    place: AnyPlace<'_>,
+    value: &dyn AnyOperand,
+    until: Comparison,
+    deadline: Deadline,
+    holds: CompareFn,
+) {
+    let cause = || match deadline {
+        Deadline::Usual => Cause::Timeout,
+        Deadline::Described(description) => Cause::DescribedTimeout(description),
+        Deadline::None => Cause::WaitAborted,
+    };
+    staged!(|recorder, place, value| {
+        let (address, timeout) = (place.address(recorder), recorder.builder.fault_site(cause()));
+        let op = Op::Wait { address, until, value: value.data, scope: Scope::System, timeout };
+        recorder.builder.value(op, place.element)
     });
-    let (cell, mut seen) = (address.mapped().of_lane::<T, bool, usize>(&0, 0), value);
+    let (cell, value) = (place.cells()(0), value.lane(0).unwrap_or_default());
     let (program, caller) = (Program::current(), Location::caller());
-    let load = || cell.load(Ordering::Acquire) as u64;
-    let satisfies = |raw: u64| holds(until, T::from_raw(raw.into()), value);
+    let (load, element) = (|| cell.load(Ordering::Acquire) as u64, (cell.address as u64, cell.bytes as u64));
+    let satisfies = |bits: u64| holds(until, bits.into(), value);
     let is_done = || {
-        seen = T::from_raw(load().into());
-        let element = (cell.address as u64, cell.bytes as u64);
+        let newest = load();
         let ended =
-            holds(until, seen, value).then(|| program.actor().end_wait(element, &load, &satisfies, caller));
-        ended.flatten().map(|raw| seen = T::from_raw(raw.into())).is_some()
+            satisfies(newest).then(|| program.actor().end_wait(element, &load, &satisfies, caller)).flatten();
+        seen.set_lane(0, Some(ended.unwrap_or(newest).into()));
+        ended.is_some()
     };
     let backoff = Backoff::new(deadline != Deadline::None);
     // SAFETY: a running program's environment points at its rank's status.
     if !unsafe { backoff.wait_until(program.environment(), is_done) } {
-        reference::leave(deadline.cause(), [seen, value].map(|word| word.to_raw() as u64));
+        reference::exit_with_fault(cause(), [seen.lane(0).unwrap_or_default() as u64, value as u64]);
     }
-    note_read(&seen);
-    seen
+    spin::note_read(seen);
 }

@@ -1,46 +1,72 @@
 //! Loads, stores and transfers. Each completes before the next, and a source may overlap its destination.
 
-use iris_macros::iris_fn;
+use iris_macros::{builtin, primitive};
 
+use super::lanewise::output;
 use super::markers::{Index, Readable, Translatable, Writable};
-use super::memory::report_overrun;
+use super::memory::AnyPlace;
 use super::{Broadcast, Element, Matrix, Operand, Place, Rank, Tile, View};
+use crate::reference::AnyOperand;
+use crate::stage::{Data, staged};
 
 /// Reads a place, on this rank or, after [`View::on`], on another.
-#[iris_fn]
-#[track_caller]
+#[primitive]
 pub fn load<V: Operand, Home>(place: Place<V, Home, impl Readable, impl Operand<Element = usize>>) -> V {
-    place.site.read(place.site.selection(true))
+    output!(load_lanes(place.erased()))
+}
+
+#[track_caller]
+fn load_lanes(result: &mut dyn AnyOperand, place: AnyPlace<'_>) {
+    staged!(|recorder, place| {
+        let selection = place.select(recorder, None);
+        place.read(recorder, selection)
+    });
+    place.read(&place.select(&[]), result);
 }
 
 /// Writes the lanes that are live in both `place` and `value`. One element may stand for a whole tile.
-#[iris_fn]
-#[track_caller]
+#[primitive]
 pub fn store<V: Operand, Home>(
     place: Place<V, Home, impl Writable, impl Operand<Element = usize>>,
     value: impl Broadcast<V>,
 ) {
-    place.site.write(value);
+    store_lanes(place.erased(), &value);
+}
+
+#[track_caller]
+fn store_lanes(place: AnyPlace<'_>, value: &dyn AnyOperand) {
+    staged!(|recorder, place, value| place.write(recorder, value));
+    place.write(value);
 }
 
 /// Copies `src` to `dst`. Either or both may be on other ranks.
 ///
 /// If `src` has an element for which `dst`'s view has no room, the rest are copied and the kernel faults.
-#[iris_fn]
-#[track_caller]
+#[primitive]
 pub fn copy<V: Operand, From, To>(
     src: Place<V, From, impl Readable, impl Operand<Element = usize>>,
     dst: Place<V, To, impl Writable, impl Operand<Element = usize>>,
 ) {
-    let (from, to) = (src.site, dst.site);
-    let selection = from.selection(true);
-    report_overrun(selection & to.mask, to.rows, to.cols);
-    to.write(from.read(selection));
+    copy_lanes(src.erased(), dst.erased(), &mut V::dummy());
+}
+
+/// The reference device holds the lanes in `values` between reading and writing them.
+#[track_caller]
+fn copy_lanes(src: AnyPlace<'_>, dst: AnyPlace<'_>, values: &mut dyn AnyOperand) {
+    staged!(|recorder, src, dst| {
+        let selection = src.select(recorder, None);
+        dst.check_room(recorder, selection);
+        let values = src.read(recorder, selection);
+        dst.write(recorder, values);
+    });
+    let selection = src.select(&[]);
+    dst.check_room(&selection);
+    src.read(&selection, values);
+    dst.write(values);
 }
 
 /// Copies `src` to `peer`'s `dst`.
-#[iris_fn]
-#[track_caller]
+#[builtin]
 pub fn put<V: Operand, From>(
     src: Place<V, From, impl Readable, impl Operand<Element = usize>>,
     dst: Place<V, impl Translatable, impl Writable, impl Operand<Element = usize>>,
@@ -50,8 +76,7 @@ pub fn put<V: Operand, From>(
 }
 
 /// Copies `peer`'s `src` to `dst`.
-#[iris_fn]
-#[track_caller]
+#[builtin]
 pub fn get<V: Operand, To>(
     src: Place<V, impl Translatable, impl Readable, impl Operand<Element = usize>>,
     dst: Place<V, To, impl Writable, impl Operand<Element = usize>>,
@@ -61,8 +86,7 @@ pub fn get<V: Operand, To>(
 }
 
 /// Loads [`View::indexed`].
-#[iris_fn]
-#[track_caller]
+#[builtin]
 pub fn gather<T: Element, const R: usize, const C: usize>(
     view: View<T, impl Copy>,
     indices: Tile<impl Index, R, C>,
@@ -71,8 +95,7 @@ pub fn gather<T: Element, const R: usize, const C: usize>(
 }
 
 /// Stores to [`View::indexed`]. Of lanes with the same index, any one may win.
-#[iris_fn]
-#[track_caller]
+#[builtin]
 pub fn scatter<T: Element, const R: usize, const C: usize>(
     view: View<T, impl Copy>,
     indices: Tile<impl Index, R, C>,
@@ -81,9 +104,8 @@ pub fn scatter<T: Element, const R: usize, const C: usize>(
     store(view.indexed(indices), value);
 }
 
-/// What `[…]` works on at run time.
-#[doc(hidden)]
-#[iris_fn]
+/// A type that a kernel can index with `[…]` at run time.
+#[builtin]
 #[diagnostic::on_unimplemented(
     message = "a kernel cannot index `{Self}` with a run-time value",
     note = "it indexes a view with a `usize`, and a matrix with `(row, col)`"
@@ -95,40 +117,34 @@ pub trait Indexable: Copy {
     fn place(self, index: Self::Index) -> Place<Self::Element>;
 }
 
-#[iris_fn]
+#[builtin]
 impl<T: Element, Home: Copy> Indexable for View<T, Home> {
     type Index = usize;
     type Element = T;
 
-    #[track_caller]
     fn place(self, index: usize) -> Place<T> {
         self.local().at(index)
     }
 }
 
-#[iris_fn]
+#[builtin]
 impl<T: Element, Home: Copy> Indexable for Matrix<T, Home> {
     type Index = (usize, usize);
     type Element = T;
 
-    #[track_caller]
     fn place(self, (row, col): (usize, usize)) -> Place<T> {
         self.local().at(row, col)
     }
 }
 
 /// `base[index]`
-#[doc(hidden)]
-#[iris_fn]
-#[track_caller]
+#[builtin]
 pub fn read_element<B: Indexable>(base: B, index: B::Index) -> B::Element {
     load(base.place(index))
 }
 
 /// `base[index] = value`. Rust evaluates the value first.
-#[doc(hidden)]
-#[iris_fn]
-#[track_caller]
+#[builtin]
 pub fn write_element<B: Indexable>(value: B::Element, base: B, index: B::Index) {
     store(base.place(index), value);
 }

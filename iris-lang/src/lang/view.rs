@@ -4,12 +4,11 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use iris_ir::ir::Cause;
-use iris_macros::iris_fn;
+use iris_macros::builtin;
 
 use super::address::Base;
 use super::check::{check, check_start};
-use super::memory::pin;
-use super::place::{Plain, Site};
+use super::place::{Plain, Window, pin};
 use super::tile::Size;
 use super::{Element, Integer, Matrix, Place, Rank, Tile};
 use crate::stage::record;
@@ -60,16 +59,16 @@ indices!(i8 i16 i32 i64 isize u8 u16 u32 u64 usize);
 
 record!([T: Element, Home: Copy] View<T, Home> { data, len; marker });
 
-impl<T, Home> View<T, Home> {
-    /// # Safety
-    /// `len` aligned elements at `address` must stay mapped for the device until the launch is done.
-    #[inline]
-    pub unsafe fn from_raw_parts(address: u64, len: usize) -> Self {
-        Self { data: Base::new(address), len, marker: PhantomData }
-    }
+/// The view of `len` elements at `address`.
+///
+/// # Safety
+/// The elements must be aligned, and stay mapped for the device until the launch is done.
+#[inline]
+pub unsafe fn view<T, Home>(address: u64, len: usize) -> View<T, Home> {
+    View { data: Base::new(address), len, marker: PhantomData }
 }
 
-#[iris_fn]
+#[builtin]
 impl<T: Element, Home: Copy> View<T, Home> {
     /// The number of elements.
     pub fn len(self) -> usize {
@@ -77,46 +76,44 @@ impl<T: Element, Home: Copy> View<T, Home> {
     }
 
     /// Whether there are none.
-    #[track_caller]
     pub fn is_empty(self) -> bool {
         self.len == 0
     }
 
     /// The `N` elements from `start` on. Those past the end are dead lanes. A `start` that has wrapped
     /// below zero faults, unless the whole tile lies before the view.
-    #[track_caller]
     pub fn tile<const N: usize>(self, start: usize) -> Place<Tile<T, N>, Home> {
         let () = Size::<N, 1>::IS_ALLOWED;
-        check_start(start, N);
-        let rows = self.len.saturating_sub(start).min(N);
-        Place::new(Site::rows(self.data, start, 1, rows, 1))
+        Place::new(tile_window(self.data, self.len, start, N), 0, Tile::splat(true))
     }
 
     /// One element. An index out of range faults.
-    #[track_caller]
     pub fn at(self, index: usize) -> Place<T, Home> {
         check(index >= self.len, index, self.len, Cause::IndexOutOfRange);
-        Place::new(Site::element(self.data, index))
+        Place::new(Window::new(self.data, index, 0, 1, 1), 0, true)
     }
 
     /// For each live lane, the element that it indexes. A lane that is accessed out of range faults, and is skipped.
-    #[track_caller]
     pub fn indexed<I: Index, const R: usize, const C: usize>(
         self,
         indices: Tile<I, R, C>,
     ) -> Place<Tile<T, R, C>, Home, Plain, Tile<usize, R, C>> {
-        Place::new(Site::indexed(self.data, self.len, indices))
+        let (len, is_signed) = (pin(self.len), comptime!(I::SCALAR.is_signed()));
+        let window = Window { len, is_signed, ..Window::new(self.data, 0, 0, R, C) };
+        Place::new(window, indices.cast(), Tile::splat(true))
     }
 
     /// The elements in `range`. A range that does not fit faults.
-    #[track_caller]
     pub fn slice(self, range: Range<usize>) -> Self {
         check_range(range.start, range.end, self.len);
-        Self { data: self.data.offset::<T>(range.start), len: range.end - range.start, marker: PhantomData }
+        Self {
+            data: self.data.offset(range.start, T::SCALAR),
+            len: range.end - range.start,
+            marker: PhantomData,
+        }
     }
 
-    /// The first `rows * cols` elements as a matrix. If there are not so many, it faults.
-    #[track_caller]
+    /// The first `rows * cols` elements as a matrix. If the view is shorter, it faults.
     pub fn matrix(self, rows: usize, cols: usize) -> Matrix<T, Home> {
         let len = (rows as u128 * cols as u128).min(usize::MAX as u128) as usize;
         check(len > self.len, len, self.len, Cause::SliceOutOfRange);
@@ -125,14 +122,12 @@ impl<T: Element, Home: Copy> View<T, Home> {
     }
 
     /// The same bytes as elements of a type that is no wider.
-    #[track_caller]
     pub fn reinterpret<U: Element>(self) -> View<U, Home> {
         View { data: self.data, len: self.len * Split::<T, U>::PARTS, marker: PhantomData }
     }
 
     /// The same elements on `peer`. A rank outside the world faults.
     #[doc(alias = "translate")]
-    #[track_caller]
     pub fn on(self, peer: Rank) -> View<T>
     where
         Home: Translatable,
@@ -146,8 +141,14 @@ impl<T: Element, Home: Copy> View<T, Home> {
     }
 }
 
-#[iris_fn]
-#[track_caller]
+#[builtin]
+fn tile_window(base: Base, len: usize, start: usize, #[comptime] size: usize) -> Window {
+    check_start(start, size);
+    let rows = len.saturating_sub(start).min(size);
+    Window::new(base, start, 1, rows, 1)
+}
+
+#[builtin]
 pub(super) fn check_range(start: usize, end: usize, len: usize) {
     check(end > len, end, len, Cause::SliceOutOfRange);
     check(start > end, start, end, Cause::SliceOutOfRange);
@@ -156,8 +157,8 @@ pub(super) fn check_range(start: usize, end: usize, len: usize) {
 struct Split<T, U>(PhantomData<(T, U)>);
 
 impl<T, U> Split<T, U> {
-    /// How many `U`s one `T` holds. A wider `U` could be misaligned. `reinterpret` names this itself, so that rustc
-    /// shows the user's call.
+    /// How many `U`s one `T` holds. A wider `U` is refused because it could be misaligned. `reinterpret` uses
+    /// this constant directly, so that rustc's error shows the user's call.
     const PARTS: usize = {
         assert!(size_of::<U>() <= size_of::<T>(), "`reinterpret` cannot widen the elements");
         size_of::<T>() / size_of::<U>()

@@ -2,13 +2,12 @@
 
 use std::fmt;
 
-use iris_ir::ir::{Op, Query, Scalar};
-use iris_macros::{iris_fn, primitive};
+use iris_ir::ir::{Op, Query, Scalar, Type};
+use iris_macros::{builtin, primitive};
 
 use super::program::query;
-use crate::kernel::{Parameter, WordReader, WordWriter};
-use crate::reference::Program;
-use crate::stage::{Computed, Data, Node, Recorder, staged};
+use crate::reference::{AnyOperand, Program};
+use crate::stage::{Computed, LoopRange, Parameter, WordReader, WordWriter, staged};
 
 /// One member of the world. It is a type of its own so that an index or a count cannot be taken for one.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -18,7 +17,6 @@ pub struct Rank(usize);
 impl Rank {
     /// The rank with this number. A kernel that reaches for a rank outside the world, or on another host, faults.
     #[inline]
-    #[track_caller]
     pub fn new(index: usize) -> Self {
         staged!(|_recorder, index| index);
         Self(index)
@@ -26,7 +24,6 @@ impl Rank {
 
     /// Its number, from zero.
     #[inline]
-    #[track_caller]
     pub fn index(self) -> usize {
         let rank = self;
         staged!(|_recorder, rank| rank);
@@ -35,72 +32,62 @@ impl Rank {
 }
 
 /// The rank that runs this program.
-#[iris_fn]
-#[track_caller]
+#[builtin]
 pub fn rank() -> Rank {
     Rank::new(query(Query::Rank))
 }
 
 /// The number of ranks.
-#[iris_fn]
-#[track_caller]
+#[builtin]
 pub fn world_size() -> usize {
     query(Query::WorldSize)
 }
 
 /// Whether `rank` is on this host, so that kernels can reach its memory.
-#[iris_fn]
-#[track_caller]
+#[builtin]
 pub fn is_on_this_host(rank: Rank) -> bool {
     rank.index() < reach(rank.index())
 }
 
-/// A number that is greater than `rank` only if that is on this host.
+/// A number that is greater than `rank` if, and only if, that rank is on this host.
 #[primitive]
-#[track_caller]
 pub(super) fn reach(rank: usize) -> usize {
     staged!(|recorder, rank| recorder.builder.value(Op::Reach(rank.data), Scalar::U64));
     Program::current().environment().peers.get(rank).map_or(0, |peer| peer.reach())
 }
 
 /// The rank after this one, in a ring.
-#[iris_fn]
-#[track_caller]
+#[builtin]
 pub fn next_rank() -> Rank {
     let next = rank().index() + 1;
     Rank::new(if next == world_size() { 0 } else { next })
 }
 
 /// The rank before this one, in a ring.
-#[iris_fn]
-#[track_caller]
+#[builtin]
 pub fn previous_rank() -> Rank {
     let own = rank().index();
     Rank::new(if own == 0 { world_size() } else { own } - 1)
 }
 
 /// Every rank in order, for a `for` loop.
-#[iris_fn]
-#[track_caller]
+#[builtin]
 pub fn ranks() -> Ranks {
     Ranks { start: 0, end: world_size() }
 }
 
-/// What [`ranks()`] gives.
+/// The result of [`ranks()`].
 #[derive(Clone, Debug)]
 pub struct Ranks {
-    pub(crate) start: usize,
-    pub(crate) end: usize,
+    start: usize,
+    end: usize,
 }
 
 impl Iterator for Ranks {
     type Item = Rank;
 
     fn next(&mut self) -> Option<Rank> {
-        (self.start < self.end).then(|| {
-            self.start += 1;
-            Rank(self.start - 1)
-        })
+        (self.start..self.end).next().inspect(|_| self.start += 1).map(Rank)
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {
@@ -110,10 +97,7 @@ impl Iterator for Ranks {
 
 impl DoubleEndedIterator for Ranks {
     fn next_back(&mut self) -> Option<Rank> {
-        (self.start < self.end).then(|| {
-            self.end -= 1;
-            Rank(self.end)
-        })
+        (self.start..self.end).next_back().inspect(|_| self.end -= 1).map(Rank)
     }
 }
 
@@ -131,25 +115,32 @@ impl fmt::Debug for Rank {
     }
 }
 
-impl Data for Rank {
-    fn dummy() -> Self {
-        Self(0)
-    }
+impl LoopRange for Ranks {
+    type Item = Rank;
 
-    fn settle(&self, node: Node, recorder: &mut Recorder) -> Node {
-        self.0.settle(node, recorder)
+    fn ends(&self) -> [&dyn AnyOperand; 2] {
+        [&self.start, &self.end]
     }
 }
 
-impl Computed for Rank {
-    const ELEMENT: Scalar = Scalar::U64;
+impl AnyOperand for Rank {
+    fn erased_type(&self) -> Type {
+        self.0.erased_type()
+    }
+
+    fn lane(&self, number: usize) -> Option<u128> {
+        self.0.lane(number)
+    }
+
+    fn set_lane(&mut self, number: usize, bits: Option<u128>) {
+        self.0.set_lane(number, bits);
+    }
 }
+
+// SAFETY: a rank is a `usize`.
+unsafe impl Computed for Rank {}
 
 impl Parameter for Rank {
-    fn declare(&self, name: &str, recorder: &mut Recorder) -> Node {
-        self.0.declare(name, recorder)
-    }
-
     #[inline]
     fn write(self, words: &mut WordWriter<'_>) {
         self.0.write(words);

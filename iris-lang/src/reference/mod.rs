@@ -1,27 +1,32 @@
-//! Runs a kernel's function as rustc compiled it.
+//! What a kernel's plain function needs when the reference device runs it: its program, and a way to fault.
 
-pub(crate) mod history;
+mod cell;
+mod history;
+mod operand;
 pub(crate) mod spin;
+mod update;
 
-use std::cell::{Cell, RefCell};
-use std::ops::Range;
+use std::any::Any;
+use std::cell::RefCell;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+pub(crate) use cell::Cell;
+pub(crate) use history::{Axes, History, Marks, Trace, TraceMut, max_each, min_each};
 use iris_ir::abi::Environment;
-use iris_ir::ir::{Cause, Location};
-
-use self::spin::SpinLines;
-use crate::kernel::{Launch, Supply, panic_message, unwind};
-use crate::race::{Actor, Running};
+use iris_ir::ir::{self, Cause, Location};
+use iris_race::Actor;
+pub(crate) use operand::AnyOperand;
+pub(crate) use update::TileSlots;
 
 thread_local! {
-    static PROGRAM: Cell<Option<Program>> = const { Cell::new(None) };
+    static PROGRAM: std::cell::Cell<Option<Program>> = const { std::cell::Cell::new(None) };
+    /// The first fault of this thread's program.
     static FAULT: RefCell<Option<ReferenceFault>> = const { RefCell::new(None) };
 }
 
-/// A fault on the reference device. It has no site in the IR, because Rust's own panics are faults too.
+/// A fault on the reference device. Unlike a compiled kernel's it has no site in the IR, since Rust's panics fault too.
 #[derive(Clone, Debug)]
+#[allow(missing_docs)]
 pub struct ReferenceFault {
     pub cause: Cause,
     pub details: [u64; 2],
@@ -31,12 +36,12 @@ pub struct ReferenceFault {
 /// The program that this thread runs.
 #[derive(Clone, Copy)]
 pub(crate) struct Program {
-    environment: *const Environment,
-    actor: *const Actor<'static>,
-    /// Tells this call of [`Launch::run_reference`] from every other. It is never zero.
+    pub environment: *const Environment,
+    pub actor: *const Actor<'static>,
+    /// Identifies the call of `Launch::run_reference`. It is never zero.
     pub run: u64,
-    pub kernel: &'static str,
-    pub spins: &'static [SpinLines],
+    pub kernel: &'static ir::Kernel,
+    pub spins: &'static [spin::SpinLines],
     pub id: [u32; 3],
     pub grid: [u32; 3],
 }
@@ -52,68 +57,37 @@ impl Program {
     }
 
     pub fn environment(&self) -> &Environment {
-        // SAFETY: `run_reference` borrows it for as long as the program is current, and a `Program` is never kept.
+        // SAFETY: it is valid while the program runs, as `run` requires, and nothing keeps a `Program` for longer.
         unsafe { &*self.environment }
     }
 
-    /// What tells the race checker of the program's accesses.
+    /// The program's connection to the race checker.
     pub fn actor(&self) -> Actor<'_> {
         // SAFETY: as for the environment.
         unsafe { *self.actor }
     }
-}
 
-impl Launch<'_> {
-    /// Runs `programs` of the grid as rustc compiled the function, up to the first that faults.
+    /// Calls `function` as this program.
     ///
     /// # Safety
-    /// The arguments' memory must be mapped in this process, and `environment` must describe it. The thread needs
-    /// [`STACK_BYTES`](crate::kernel::STACK_BYTES) of stack.
-    pub unsafe fn run_reference(
-        &self,
-        environment: &Environment,
-        running: &Running<'_>,
-        mut programs: Range<u64>,
-    ) -> Result<(), ReferenceFault> {
-        static RUNS: AtomicU64 = AtomicU64::new(1);
-        let (Self { kernel, grid, args, .. }, run) = (*self, RUNS.fetch_add(1, Relaxed));
-        let [width, height, _] = grid.map(u64::from);
-        programs.try_for_each(|number| {
-            let id =
-                [number % width, number / width % height, number / width / height].map(|index| index as u32);
-            let actor = running.actor(number);
-            let actor = std::ptr::from_ref(&actor).cast();
-            PROGRAM.set(Some(Program {
-                environment,
-                actor,
-                run,
-                kernel: &kernel.ir.name,
-                spins: &kernel.spins,
-                id,
-                grid,
-            }));
-            let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
-                (kernel.definition.function)(&mut Supply::launched(args))
-            }));
-            PROGRAM.set(None);
-            if let Some(fault) = FAULT.take() {
-                return Err(fault);
-            }
-            // The panic hook has printed the exact line; the payload does not hold it.
-            outcome.map(|()| running.actor(number).finish()).map_err(|payload| {
-                running.actor(number).fault();
-                ReferenceFault {
-                    cause: Cause::Assertion(panic_message(&*payload)),
-                    details: [0; 2],
-                    location: kernel.ir.locations[0].clone(),
-                }
-            })
+    /// `environment` and `actor` must be valid during the call.
+    pub unsafe fn run(self, function: impl FnOnce()) -> Result<(), ReferenceFault> {
+        PROGRAM.set(Some(self));
+        let outcome = panic::catch_unwind(AssertUnwindSafe(function));
+        PROGRAM.set(None);
+        FAULT.take().map_or(Ok(()), Err)?;
+        outcome.map(|()| self.actor().finish()).map_err(|payload| {
+            self.actor().fault();
+            // The payload has no line, so this names the kernel's. The panic hook has printed the exact one.
+            let (cause, location) =
+                (Cause::Assertion(panic_message(&*payload)), self.kernel.locations[0].clone());
+            ReferenceFault { cause, details: [0; 2], location }
         })
     }
 }
 
-/// Records a fault at `caller`, unless there is one already, and carries on. Outside a kernel it panics.
-pub fn report(cause: Cause, details: [u64; 2], caller: &panic::Location<'_>) {
+/// Records a fault at `caller`, unless there is one already. The program continues. Outside a kernel it panics.
+pub(crate) fn report(cause: Cause, details: [u64; 2], caller: &panic::Location<'_>) {
     assert!(PROGRAM.get().is_some(), "{} at {caller}", cause.describe(details));
     let location = Location { file: caller.file().into(), line: caller.line() };
     FAULT.with_borrow_mut(|fault| {
@@ -126,22 +100,32 @@ pub fn report(cause: Cause, details: [u64; 2], caller: &panic::Location<'_>) {
 
 /// Records a fault at the caller's line, and ends the program.
 #[track_caller]
-pub fn leave(cause: Cause, details: [u64; 2]) -> ! {
-    leave_from(cause, details, panic::Location::caller())
+pub(crate) fn exit_with_fault(cause: Cause, details: [u64; 2]) -> ! {
+    exit_with_fault_at(cause, details, panic::Location::caller())
 }
 
-/// As [`leave`], at the line of `caller`.
-pub(crate) fn leave_from(cause: Cause, details: [u64; 2], caller: &panic::Location<'_>) -> ! {
+fn exit_with_fault_at(cause: Cause, details: [u64; 2], caller: &panic::Location<'_>) -> ! {
     let message = cause.describe(details);
     report(cause, details, caller);
     unwind(message)
 }
 
 /// Ends the program if one of its lanes has faulted.
-pub(crate) fn leave_if_faulted() {
-    if let Some(message) =
-        FAULT.with_borrow(|fault| fault.as_ref().map(|fault| fault.cause.describe(fault.details)))
-    {
-        unwind(message);
+pub(crate) fn exit_if_faulted() {
+    if let Some(ReferenceFault { cause, details, .. }) = FAULT.with_borrow(Clone::clone) {
+        unwind(cause.describe(details));
     }
+}
+
+/// Unwinds a twin or a plain function to the `catch_unwind` around it, without printing a panic.
+pub(crate) fn unwind(cause: String) -> ! {
+    if cfg!(panic = "abort") {
+        panic!("{cause}");
+    }
+    panic::resume_unwind(Box::new(cause))
+}
+
+pub(crate) fn panic_message(payload: &(dyn Any + Send)) -> String {
+    let text = payload.downcast_ref::<String>().map(String::as_str);
+    text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("a panic").into()
 }

@@ -1,4 +1,6 @@
-//! Loops that spin, on the reference device. Staging has found their lines, and they end as on the other devices.
+//! The deadline of a loop that spins, on the reference device.
+//!
+//! `stage/spin.rs` finds these loops in the IR. The plain function is not IR, so it finds them again by their source lines.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -7,24 +9,24 @@ use std::panic;
 use iris_compiler::host::Stall;
 use iris_ir::ir::{Cause, Location};
 
-use crate::reference::{self, Program};
+use super::{AnyOperand, Program};
 
 thread_local! {
     /// The spins that this thread's program is in, the innermost last.
     static SPINS: RefCell<Vec<Spin>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Where one loop that spins is written.
+/// The source lines of one loop that spins.
 pub(crate) struct SpinLines {
     repeat: Location,
-    /// The reads that decide whether it goes on.
+    /// The reads that decide whether the loop exits.
     pub reads: Vec<Location>,
-    /// Where it takes a signal, which is progress.
+    /// The operations that take a signal, which counts as progress.
     pub takes: Vec<Location>,
 }
 
 impl SpinLines {
-    pub fn of_loop(repeat: Location) -> Self {
+    pub fn new(repeat: Location) -> Self {
         Self { repeat, reads: Vec::new(), takes: Vec::new() }
     }
 }
@@ -34,9 +36,10 @@ type Caller = &'static panic::Location<'static>;
 struct Spin {
     /// Loops of several instantiations, or of functions that track their caller, can share a line.
     lines: Vec<&'static SpinLines>,
+    /// The wrapping sum of what this iteration has read.
     digest: u64,
     stall: Stall,
-    /// What its atomic loads last gave, by address.
+    /// The latest result of each of its atomic loads, by address.
     loaded: HashMap<usize, u64>,
 }
 
@@ -50,13 +53,14 @@ fn is_at(line: &Location, caller: Caller) -> bool {
     line.line == caller.line() && line.file == caller.file()
 }
 
-/// One run of a `while` or a `loop`. It does nothing unless that spins.
-#[doc(hidden)]
-pub struct Rounds(Option<Caller>);
+/// Guards one run of a `while` or a `loop`. It does nothing unless the loop spins.
+pub struct SpinGuard(Option<Caller>);
 
-impl Rounds {
+impl SpinGuard {
+    /// Enters the loop on the caller's line.
     #[track_caller]
-    pub fn begin() -> Self {
+    #[allow(clippy::new_without_default)]
+    pub fn new() -> Self {
         let (caller, spins) = (panic::Location::caller(), Program::running().map(|program| program.spins));
         let lines: Vec<_> =
             spins.into_iter().flatten().filter(|lines| is_at(&lines.repeat, caller)).collect();
@@ -68,9 +72,8 @@ impl Rounds {
         Self(Some(caller))
     }
 
-    /// Starts a round.
-    #[inline]
-    pub fn count(&self) {
+    /// Starts an iteration, or faults if the loop has made no progress by its deadline.
+    pub fn check(&self) {
         let Some(caller) = self.0 else { return };
         let program = Program::current();
         let may_go_on = SPINS.with_borrow_mut(|spins| {
@@ -80,12 +83,12 @@ impl Rounds {
             })
         });
         if !may_go_on {
-            reference::leave_from(Cause::Stalled, [0; 2], caller);
+            super::exit_with_fault_at(Cause::Stalled, [0; 2], caller);
         }
     }
 }
 
-impl Drop for Rounds {
+impl Drop for SpinGuard {
     fn drop(&mut self) {
         if self.0.is_some() {
             SPINS.with_borrow_mut(Vec::pop);
@@ -93,11 +96,14 @@ impl Drop for Rounds {
     }
 }
 
-/// An operation at `caller` has read values, whose wrapping sum `digest` gives.
-pub(crate) fn note_read(caller: Caller, digest: &dyn Fn() -> u64) {
+/// Adds the `values` that the calling operation has read to the digest of each loop that polls with it.
+#[track_caller]
+pub(crate) fn note_read(values: &dyn AnyOperand) {
+    let caller = panic::Location::caller();
     SPINS.with_borrow_mut(|spins| {
         for spin in spins.iter_mut().filter(|spin| spin.reads_at(caller)) {
-            spin.digest = spin.digest.wrapping_add(digest());
+            let live = (0..values.lane_count()).filter_map(|lane| values.lane(lane));
+            spin.digest = live.fold(spin.digest, |sum, bits| sum.wrapping_add(bits as u64));
             if spin.lines.iter().any(|lines| lines.takes.iter().any(|line| is_at(line, caller))) {
                 spin.stall = Stall::default();
             }
@@ -105,7 +111,7 @@ pub(crate) fn note_read(caller: Caller, digest: &dyn Fn() -> u64) {
     });
 }
 
-/// If a spin polls with the atomic load at `caller`, makes it with `load`, which takes what it last found at `address`.
+/// If a loop polls with the atomic load at `caller`, calls `load` with that load's previous result at `address`.
 pub(crate) fn poll_with(
     caller: Caller,
     address: usize,

@@ -1,52 +1,52 @@
 //! Records structured control flow, and turns the variables that it assigns to into SSA values.
 
-use std::marker::PhantomData;
+use iris_ir::ir::{Block, Label, LocationId, Op, Shape, Type, Value};
 
-use iris_ir::ir::{Block, Label, LocationId, Op, Type, Value};
-
-use super::extent::ir_shape;
 use super::origin::Variable;
-use super::recorder::quietly;
-use super::{Data, Node, Recorder, Source, with_recorder};
+use super::{AnyData, Data, Node, Recorder, Source, record_at_caller, with_recorder};
 
 /// A scope, branch or loop that is being recorded.
 pub(super) struct Construct {
-    /// The register that names it and holds its value, if jumps can name it.
+    /// The register that holds the construct's value, and by which jumps name it.
     name: Option<u32>,
     kind: Kind,
     label: Label,
     location: LocationId,
-    /// The registers that differ by the path taken through it.
+    /// The registers whose values depend on the path through the construct.
     slots: Vec<u32>,
-    /// Their nodes on entry.
+    /// The nodes in those registers on entry.
     entry: Vec<Node>,
-    /// Their nodes at each `Break` to it, in order.
+    /// The nodes in those registers at each `Break` out of the construct, in order.
     exits: Vec<Vec<Node>>,
-    /// The values before this one were defined outside it.
+    /// IR values with a lower index were defined outside the construct.
     first_value: usize,
+    /// How many calls had been announced on entry.
     outer_calls: usize,
 }
 
 enum Kind {
     Scope,
-    /// A branch on a constant is a scope with one arm.
-    Decided {
-        is_true: bool,
-        has_run: bool,
-    },
-    Branch {
-        condition: Value,
-        arms: Vec<Block>,
-        has_run: bool,
-    },
-    /// `carried` says which slots are loop parameters: those that have a value on entry.
-    Loop {
-        params: Vec<Value>,
-        inits: Vec<Value>,
-        carried: Vec<u32>,
-        /// The keys of the origins that their tiles carry.
-        origins: Vec<(Variable, bool)>,
-    },
+    /// A branch on this constant, before its one arm starts. It then becomes a scope.
+    Decided(bool),
+    /// A branch on this condition, and the arm that is being recorded.
+    Branch(Value, Arm),
+    Loop(Loop),
+}
+
+enum Arm {
+    NotStarted,
+    Then,
+    /// It keeps the finished `then` arm.
+    Else(Block),
+}
+
+struct Loop {
+    params: Vec<Value>,
+    inits: Vec<Value>,
+    /// The registers that become loop parameters: those that have a value on entry.
+    carried: Vec<u32>,
+    /// The keys of the origins that the tiles in those registers carry.
+    origins: Vec<(Variable, bool)>,
 }
 
 impl Recorder {
@@ -78,41 +78,30 @@ impl Recorder {
     }
 
     pub(super) fn open_branch(&mut self, name: u32, assigned: &[u32], condition: Value) {
-        let kind = match self.builder.kernel.constant_of(condition) {
-            Some(constant) => Kind::Decided { is_true: constant.bits != 0, has_run: false },
-            None => Kind::Branch { condition, arms: Vec::new(), has_run: false },
-        };
-        self.open(Some(name), assigned, kind);
+        let decided = self.builder.kernel.constant_of(condition).map(|it| Kind::Decided(it.bits != 0));
+        self.open(Some(name), assigned, decided.unwrap_or(Kind::Branch(condition, Arm::NotStarted)));
     }
 
-    /// Ends the arm that has run, if any. Says whether the next is the `then` arm, or closes the branch.
+    /// Ends the arm that has run, if any. Returns whether the next is the `then` arm, or `None` once the branch is closed.
     pub(super) fn next_arm(&mut self) -> Option<bool> {
-        match &mut self.innermost().kind {
-            Kind::Decided { is_true, has_run: has_run @ false } => {
-                *has_run = true;
-                Some(*is_true)
-            }
-            Kind::Branch { has_run: has_run @ false, .. } => {
-                *has_run = true;
-                Some(true)
-            }
-            Kind::Branch { arms, .. } if arms.is_empty() => {
+        let (kind, is_then) = match self.innermost().kind {
+            Kind::Decided(is_true) => (Kind::Scope, is_true),
+            Kind::Branch(condition, Arm::NotStarted) => (Kind::Branch(condition, Arm::Then), true),
+            Kind::Branch(condition, Arm::Then) => {
                 self.fall_through();
                 let then = self.builder.close_block();
                 self.builder.open_block();
-                let Construct { kind, slots, entry, .. } = self.innermost();
-                let restored: Vec<_> = slots.iter().copied().zip(entry.iter().cloned()).collect();
-                if let Kind::Branch { arms, .. } = kind {
-                    arms.push(then);
-                }
-                restored.into_iter().for_each(|(slot, node)| self.set(slot, node));
-                Some(false)
+                let Construct { slots, entry, .. } = self.innermost();
+                slots.clone().into_iter().zip(entry.clone()).for_each(|(slot, node)| self.set(slot, node));
+                (Kind::Branch(condition, Arm::Else(then)), false)
             }
             _ => {
                 self.close();
-                None
+                return None;
             }
-        }
+        };
+        self.innermost().kind = kind;
+        Some(is_then)
     }
 
     pub(super) fn open_loop(&mut self, name: Option<u32>, assigned: &[u32]) {
@@ -130,13 +119,13 @@ impl Recorder {
             });
             self.set(slot, node);
         }
-        self.renew(assigned);
-        self.innermost().kind = Kind::Loop { params, inits, carried, origins };
+        self.new_versions(assigned);
+        self.innermost().kind = Kind::Loop(Loop { params, inits, carried, origins });
     }
 
-    /// A new value that takes the place, type and name of `value`.
-    fn successor(&mut self, value: Value, shape: Option<iris_ir::ir::Shape>) -> Value {
-        let ty = Type { scalar: self.builder.scalar_of(value), shape: shape.map(ir_shape) };
+    /// A new value with the element type and the name of `value`, to stand for it in or after a construct.
+    fn successor(&mut self, value: Value, shape: Option<Shape>) -> Value {
+        let ty = Type { scalar: self.builder.scalar_of(value), shape: shape.map(Shape::laid_out) };
         let kernel = &mut self.builder.kernel;
         let successor = kernel.new_value(ty);
         kernel.values[successor.index()].name = kernel.values[value.index()].name.clone();
@@ -156,7 +145,7 @@ impl Recorder {
     }
 
     pub(super) fn jump_if(&mut self, name: u32, condition: Value, expected: bool) {
-        self.open(None, &[], Kind::Branch { condition, arms: Vec::new(), has_run: false });
+        self.open(None, &[], Kind::Branch(condition, Arm::NotStarted));
         while let Some(arm) = self.next_arm() {
             if arm == expected {
                 self.jump(name);
@@ -164,13 +153,13 @@ impl Recorder {
         }
     }
 
-    /// Forgets the calls that a jump has passed over.
+    /// Forgets the announced calls that a jump has skipped.
     fn abandon_calls(&mut self) {
         let of_construct = self.constructs.last().map_or(0, |construct| construct.outer_calls);
         self.calls.truncate(of_construct);
     }
 
-    /// Ends the open block, if nothing has.
+    /// Gives the open block a terminator, unless it has one.
     fn fall_through(&mut self) {
         let outer_calls = self.innermost().outer_calls;
         self.expect_no_calls_past(outer_calls);
@@ -178,7 +167,7 @@ impl Recorder {
             return;
         }
         let Construct { kind, label, .. } = self.innermost();
-        if let (Kind::Loop { carried, origins, .. }, label) = (kind, *label) {
+        if let (Kind::Loop(Loop { carried, origins, .. }), label) = (kind, *label) {
             let (carried, origins, mut values) = (carried.clone(), origins.clone(), Vec::new());
             for slot in carried {
                 let mut node = self.get(slot);
@@ -196,10 +185,8 @@ impl Recorder {
         self.fall_through();
         let mut body = self.builder.close_block();
         let Some(construct) = self.constructs.pop() else { return };
-        if runs_to_its_end
-            && construct.exits.len() == 1
-            && matches!(construct.kind, Kind::Scope | Kind::Decided { .. })
-        {
+        // A scope that no jump leaves is inlined.
+        if runs_to_its_end && construct.exits.len() == 1 && matches!(construct.kind, Kind::Scope) {
             body.pop();
             self.builder.kernel.body.append(&mut body);
             return;
@@ -207,23 +194,21 @@ impl Recorder {
         let (results, passed) = self.merge(&construct);
         let label = construct.label;
         let mut op = match construct.kind {
-            Kind::Scope | Kind::Decided { .. } => Op::Scope { label, body },
-            Kind::Branch { condition, mut arms, .. } => {
-                Op::If { label, condition, then: arms.remove(0), otherwise: body }
-            }
-            Kind::Loop { params, inits, .. } => Op::Loop { label, params, inits, body },
+            Kind::Branch(condition, Arm::Else(then)) => Op::If { label, condition, then, otherwise: body },
+            Kind::Loop(Loop { params, inits, .. }) => Op::Loop { label, params, inits, body },
+            _ => Op::Scope { label, body },
         };
         fill_breaks(&mut op, label, &mut passed.into_iter());
         self.builder.location = construct.location;
         self.builder.push(op, results);
     }
 
-    /// Sets each slot to what it holds after `construct`. Gives its results, and the values that each exit passes.
+    /// Sets each slot to its value after `construct`. Returns the construct's results, and what each exit passes to them.
     fn merge(&mut self, construct: &Construct) -> (Vec<Value>, Vec<Vec<Value>>) {
         let (mut results, mut passed) = (Vec::new(), vec![Vec::new(); construct.exits.len()]);
         for (index, &slot) in construct.slots.iter().enumerate() {
             let mut incoming: Vec<_> = construct.exits.iter().map(|exit| exit[index].clone()).collect();
-            // With no exit, nothing after it runs. If a path leaves a variable unset, Rust lets nothing read it.
+            // The slot cannot be read later: either the construct never ends, or some path leaves the variable unset.
             if incoming.is_empty() || incoming.contains(&Node::Known) {
                 self.set(slot, construct.entry[index].clone());
                 continue;
@@ -254,88 +239,90 @@ fn fill_breaks(op: &mut Op, target: Label, passed: &mut impl Iterator<Item = Vec
     }
 }
 
-/// Gives the values of a construct's exits one type.
+/// The value of a construct. It makes rustc infer one type for all of the construct's exits.
 pub struct Outcome<T> {
     register: u32,
-    settle: fn(&T, Node, &mut Recorder) -> Node,
+    erase: fn(&T) -> &dyn AnyData,
     dummy: fn() -> T,
-    invariant: PhantomData<fn(T) -> T>,
 }
 
 impl<T> Outcome<T> {
-    /// The only place that asks for `Data`, so that a type without it gives one error.
+    /// Only this function needs `Data`, so that a type without it gives one error and not one for each exit.
     pub fn new(register: u32) -> Self
     where
         T: Data,
     {
-        Self { register, settle: T::settle, dummy: T::dummy, invariant: PhantomData }
+        Self { register, erase: |value| value, dummy: T::dummy }
     }
 
-    pub fn give(&self, source: &Source, value: T) {
-        quietly(|recorder| {
-            let node = recorder.node(source);
-            let node = (self.settle)(&value, node, recorder);
-            recorder.set(self.register, node);
-        });
+    /// Sets the construct's value on the current path.
+    pub fn set(&self, source: &Source, value: T) {
+        fn set(register: u32, source: &Source, value: &dyn AnyData) {
+            with_recorder(|recorder| {
+                let node = value.materialize_any(&recorder.node(source), recorder);
+                recorder.set(register, node);
+            });
+        }
+        set(self.register, source, (self.erase)(&value));
     }
 
-    pub fn take(&self) -> T {
+    pub fn dummy(&self) -> T {
         (self.dummy)()
     }
 }
 
 pub fn open_scope(name: u32, assigned: &[u32]) {
-    quietly(|recorder| recorder.open_scope(name, assigned));
+    with_recorder(|recorder| recorder.open_scope(name, assigned));
 }
 
 pub fn close_scope() {
-    quietly(Recorder::close);
+    with_recorder(Recorder::close);
 }
 
 #[track_caller]
 pub fn open_branch(name: u32, assigned: &[u32], source: &Source, condition: bool) {
-    with_recorder(|recorder| {
-        let condition = recorder.lanes_at(&condition, source).data;
+    record_at_caller(|recorder| {
+        let condition = recorder.operand(&condition, source).data;
         recorder.open_branch(name, assigned, condition);
     });
 }
 
 pub fn next_arm() -> Option<bool> {
-    quietly(Recorder::next_arm)
+    with_recorder(Recorder::next_arm)
 }
 
-/// `exit` names the loop, for `break`, and `round` its body, for `continue`.
+/// Opens a `while` or a `loop`. A `break` jumps to the register `exit`, and a `continue` to `iteration`.
 #[track_caller]
-pub fn open_loop(exit: u32, round: u32, assigned: &[u32]) {
-    with_recorder(|recorder| {
+pub fn open_loop(exit: u32, iteration: u32, assigned: &[u32]) {
+    record_at_caller(|recorder| {
         recorder.open_loop(Some(exit), assigned);
-        recorder.open_scope(round, assigned);
+        recorder.open_scope(iteration, assigned);
     });
 }
 
 pub fn close_loop() {
     close_scope();
     close_scope();
-    quietly(Recorder::bound_spin);
+    with_recorder(Recorder::bound_spin);
 }
 
 pub fn jump(name: u32) {
-    quietly(|recorder| {
+    with_recorder(|recorder| {
         recorder.jump(name);
         recorder.abandon_calls();
     });
 }
 
 pub fn jump_unless(name: u32, source: &Source, condition: bool) {
-    quietly(|recorder| {
-        let condition = recorder.lanes_at(&condition, source).data;
+    with_recorder(|recorder| {
+        let condition = recorder.operand(&condition, source).data;
         recorder.jump_if(name, condition, false);
     });
 }
 
-/// Ends a block whose end is never reached.
+/// Ends the open block with a `Return`, where the code that follows is unreachable.
 pub fn end_program() {
-    quietly(|recorder| {
+    with_recorder(|recorder| {
         recorder.builder.effect(Op::Return);
         recorder.abandon_calls();
     });

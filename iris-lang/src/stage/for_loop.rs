@@ -1,17 +1,17 @@
-//! Records `for` loops. They test at the bottom, so a range may end at its type's limit.
+//! Records `for` loops. The exit test is at the end of the body, so a range may end at its type's maximum.
 
 use std::ops::{Range, RangeInclusive};
 
 use iris_ir::ir::{BinaryOp, Cause, Comparison, Scalar, Value};
 
-use super::recorder::quietly;
-use super::{Data, Node, Recorder, Source, with_recorder};
-use crate::lang::{Integer, Rank, Ranks};
+use super::{Data, Node, Recorder, Source, Stage, record_at_caller, with_recorder};
+use crate::element::Integer;
+use crate::reference::AnyOperand;
 
-/// `for item in range.rev().step_by(step).rev()`, with any of the calls left out.
+/// The header `for item in range.rev().step_by(step).rev()`, where each call is optional. Numbers are registers.
 pub struct ForLoop {
     pub exit: u32,
-    pub round: u32,
+    pub iteration: u32,
     pub item: u32,
     pub assigned: &'static [u32],
     pub range: Source,
@@ -24,47 +24,42 @@ pub struct ForLoop {
     message = "a kernel cannot loop over `{Self}`",
     note = "it loops over a range of integers or `ranks()`, with `rev` and `step_by`, and unrolls `comptime!(…)`"
 )]
-pub trait Counted {
+pub trait LoopRange {
     type Item: Data;
-    const IS_INCLUSIVE: bool;
+    const IS_INCLUSIVE: bool = false;
+
     /// The dummies of the fields `start` and `end`.
-    fn ends(&self) -> [impl Integer; 2];
+    fn ends(&self) -> [&dyn AnyOperand; 2];
 }
 
-impl<T: Integer> Counted for Range<T> {
+impl<T: Integer> LoopRange for Range<T> {
     type Item = T;
-    const IS_INCLUSIVE: bool = false;
-    fn ends(&self) -> [impl Integer; 2] {
-        [self.start, self.end]
+
+    fn ends(&self) -> [&dyn AnyOperand; 2] {
+        [&self.start, &self.end]
     }
 }
 
-impl<T: Integer> Counted for RangeInclusive<T> {
+impl<T: Integer> LoopRange for RangeInclusive<T> {
     type Item = T;
     const IS_INCLUSIVE: bool = true;
-    fn ends(&self) -> [impl Integer; 2] {
-        [*self.start(), *self.end()]
+
+    fn ends(&self) -> [&dyn AnyOperand; 2] {
+        [self.start(), self.end()]
     }
 }
 
-impl Counted for Ranks {
-    type Item = Rank;
-    const IS_INCLUSIVE: bool = false;
-    fn ends(&self) -> [impl Integer; 2] {
-        [self.start, self.end]
-    }
-}
-
-/// A loop that is being recorded.
-pub(super) struct Counting {
+/// A `for` loop that is being recorded.
+pub(super) struct CountedLoop {
     header: &'static ForLoop,
+    /// The bound that the item moves towards, inclusive.
     last: Value,
-    /// Unsigned, and wide enough for any distance.
+    /// Its type is unsigned, and wide enough for any distance.
     step: Value,
     is_downward: bool,
 }
 
-impl Counting {
+impl CountedLoop {
     fn distance_to_last(&self, from: Value, recorder: &mut Recorder) -> Value {
         let builder = &mut recorder.builder;
         let (low, high) = if self.is_downward { (self.last, from) } else { (from, self.last) };
@@ -81,25 +76,25 @@ impl Counting {
 }
 
 #[track_caller]
-pub fn open_for<I: Counted>(header: &'static ForLoop, range: I, step: usize) -> I::Item {
-    with_recorder(|recorder| {
-        let (node, [start, end]) = (recorder.node(&header.range), range.ends());
-        let ends = [(start, "start"), (end, "end")]
-            .map(|(end, name)| recorder.lanes_of(&end, node.field(name)).data);
-        let step = recorder.lanes_at(&step, &header.step).data;
-        recorder.open_for(header, ends, I::IS_INCLUSIVE, step);
-    });
+pub fn open_for<I: LoopRange>(header: &'static ForLoop, range: I, step: usize) -> I::Item {
+    open_counted_loop(header, range.ends(), I::IS_INCLUSIVE, step);
     Data::dummy()
 }
 
+#[track_caller]
+fn open_counted_loop(header: &'static ForLoop, ends: [&dyn AnyOperand; 2], is_inclusive: bool, step: usize) {
+    record_at_caller(|recorder| {
+        let range = recorder.node(&header.range);
+        let ends = [(ends[0], "start"), (ends[1], "end")]
+            .map(|(end, name)| end.stage(&range.field(name), recorder).data);
+        let step = recorder.operand(&step, &header.step).data;
+        recorder.open_for(header, ends, is_inclusive, step);
+    });
+}
+
 impl Recorder {
-    fn open_for(
-        &mut self,
-        header: &'static ForLoop,
-        [start, end]: [Value; 2],
-        is_inclusive: bool,
-        step: Value,
-    ) {
+    fn open_for(&mut self, header: &'static ForLoop, ends: [Value; 2], is_inclusive: bool, step: Value) {
+        let [start, end] = ends;
         if self.builder.kernel.constant_of(step).is_none_or(|step| step.bits == 0) {
             let is_zero = self.compare_with(Comparison::Eq, step, 0);
             self.check(is_zero, Cause::ZeroStep, None);
@@ -111,40 +106,40 @@ impl Recorder {
         let wide = if self.builder.scalar_of(start).bytes() > 8 { Scalar::U128 } else { Scalar::U64 };
         let (step, is_downward) = (self.builder.cast(step, wide), header.reversed_before_step);
         let (mut first, last) = if is_downward { (top, start) } else { (start, top) };
-        let mut counting = Counting { header, last, step, is_downward };
+        let mut counted = CountedLoop { header, last, step, is_downward };
         if header.reversed_after_step {
-            let span = counting.distance_to_last(first, self);
+            let span = counted.distance_to_last(first, self);
             let leftover = self.builder.binary(BinaryOp::Rem, span, step);
             let whole_steps = self.builder.binary(BinaryOp::Sub, span, leftover);
-            (first, counting.last) = (counting.advance(first, whole_steps, self), first);
-            counting.is_downward ^= true;
+            (first, counted.last) = (counted.advance(first, whole_steps, self), first);
+            counted.is_downward ^= true;
         }
-        self.countings.push(counting);
+        self.counted_loops.push(counted);
 
         self.open_branch(header.exit, header.assigned, has_items);
         self.next_arm();
-        self.set(header.item, Node::Leaf(first));
+        self.set(header.item, Node::Scalar(first));
         self.open_loop(None, &[header.assigned, &[header.item]].concat());
-        if self.cannot_be_negative(start)
-            && let Node::Leaf(item) = self.get(header.item)
+        if self.is_non_negative(start)
+            && let Node::Scalar(item) = self.get(header.item)
         {
-            self.note_count(item);
+            self.mark_non_negative(item);
         }
-        self.open_scope(header.round, header.assigned);
+        self.open_scope(header.iteration, header.assigned);
     }
 }
 
 pub fn close_for() {
-    quietly(|recorder| {
+    with_recorder(|recorder| {
         recorder.close();
-        let Some(counting) = recorder.countings.pop() else { return };
-        let ForLoop { exit, item, .. } = *counting.header;
-        let Node::Leaf(current) = recorder.get(item) else { return };
-        let left = counting.distance_to_last(current, recorder);
-        let is_done = recorder.builder.compare(Comparison::Lt, left, counting.step);
+        let Some(counted) = recorder.counted_loops.pop() else { return };
+        let ForLoop { exit, item, .. } = *counted.header;
+        let Node::Scalar(current) = recorder.get(item) else { return };
+        let left = counted.distance_to_last(current, recorder);
+        let is_done = recorder.builder.compare(Comparison::Lt, left, counted.step);
         recorder.jump_if(exit, is_done, true);
-        let next = counting.advance(current, counting.step, recorder);
-        recorder.set(item, Node::Leaf(next));
+        let next = counted.advance(current, counted.step, recorder);
+        recorder.set(item, Node::Scalar(next));
         recorder.close();
         while recorder.next_arm().is_some() {}
     });

@@ -1,10 +1,9 @@
-//! Calls between twins, and each one's registers.
+//! Calls between twins, and the registers of each twin.
+//!
+//! A twin passes dummies when it calls another. It *announces* each call beforehand, with the sources of the arguments,
+//! and the callee takes that announcement on entry. An announcement that is never taken reveals a host function.
 
-use std::panic::Location;
-
-use super::data::Settle;
-use super::recorder::{quietly, try_recorder};
-use super::{Lanes, Node, Recorder, Source, refuse};
+use super::{Node, Recorder, Source, is_staging, record_at_caller, refuse, with_recorder};
 
 /// Kernels inline every call, so only a recursion that never ends gets this deep.
 const MAX_CALL_DEPTH: usize = 64;
@@ -19,7 +18,7 @@ pub struct Call {
 
 /// One run of one twin.
 pub(super) struct Activation {
-    /// Tells it from every other of the kernel.
+    /// Unique within the kernel.
     pub number: u32,
     function: &'static str,
     arguments: Vec<Node>,
@@ -34,12 +33,12 @@ pub(super) struct Activation {
 #[derive(Clone)]
 enum Register {
     Holds(Node),
-    /// An arm names the source of its value before it has run.
+    /// A source that is read lazily. An arm sets it before running, when its value does not exist yet.
     Alias(&'static Source),
 }
 
 impl Activation {
-    /// Its arguments, and what its registers hold.
+    /// The nodes in its arguments and registers.
     pub fn nodes(&self) -> Vec<Node> {
         let held = self.registers.iter().filter_map(|register| match register {
             Register::Holds(node) => Some(node),
@@ -54,7 +53,7 @@ impl Recorder {
         self.activations.last_mut().expect("registers exist only inside a twin")
     }
 
-    /// What `source` stands for now.
+    /// The current node at `source`.
     pub(crate) fn node(&mut self, source: &Source) -> Node {
         match source {
             Source::Known => Node::Known,
@@ -65,7 +64,7 @@ impl Recorder {
             },
             Source::Field(record, name) => self.node(record).field(name),
             Source::Record(fields, rest) => {
-                let mut record = self.node(rest).untyped();
+                let mut record = self.node(rest);
                 for (name, source) in *fields {
                     *record.field_mut(&[name]) = self.node(source);
                 }
@@ -82,14 +81,16 @@ impl Recorder {
         self.activation().registers[register as usize] = Register::Holds(node);
     }
 
+    /// Names the IR values in `node` after the user's variable.
     pub(super) fn name(&mut self, node: &mut Node, name: &str) {
-        // The macros' own temporaries have no name, or one that starts so.
+        // The macros' own temporaries have no name, or one that starts with `__`.
         if !name.is_empty() && !name.starts_with("__") {
             node.for_each_leaf(name, &mut |path, value, _| self.builder.name(*value, path));
         }
     }
 
-    /// Takes the next announced call, and gives its arguments and the register for its result.
+    /// Takes the next announced call, and returns its arguments and the register for its result. `callee` is the name
+    /// and the number of parameters of the twin that takes it.
     fn take_call(&mut self, callee: Option<(&str, usize)>) -> (Vec<Node>, u32) {
         if let Some(arguments) = self.arguments.take() {
             return (arguments, 0);
@@ -98,7 +99,7 @@ impl Recorder {
         let Some((&next, later)) = self.calls[outer..].split_last() else {
             refuse("a host function called a device function".into())
         };
-        // `use … as` can rename a function, so another name alone proves nothing.
+        // `use … as` can rename a function, so a different name is an error only if a later call has the callee's.
         let was_skipped = callee.is_some_and(|(name, inputs)| {
             inputs != next.arguments.len()
                 || (next.callee != name && later.iter().any(|call| call.callee == name))
@@ -110,7 +111,7 @@ impl Recorder {
         (next.arguments.iter().map(|source| self.node(source)).collect(), next.result)
     }
 
-    /// A device function would have taken its call.
+    /// Refuses the kernel if an announced call was not taken, which means that its callee is a host function.
     pub(super) fn expect_no_calls_past(&self, outer_calls: usize) {
         self.calls.get(outer_calls).inspect(|call| refuse_host_call(call));
     }
@@ -122,7 +123,7 @@ fn refuse_host_call(Call { callee, line, .. }: &Call) -> ! {
 
 /// Announces the calls of one statement, in the order in which they will be made.
 pub fn announce(calls: &'static [Call]) {
-    quietly(|recorder| recorder.calls.extend(calls.iter().rev()));
+    with_recorder(|recorder| recorder.calls.extend(calls.iter().rev()));
 }
 
 /// Hands the twin's result to its caller when dropped.
@@ -130,7 +131,10 @@ pub struct Frame(());
 
 /// Starts the twin of `function`, if a kernel is being staged.
 pub fn enter(function: &'static str, inputs: usize, registers: u32) -> Option<Frame> {
-    try_recorder(|recorder| {
+    if !is_staging() {
+        return None;
+    }
+    with_recorder(|recorder| {
         if recorder.activations.len() == MAX_CALL_DEPTH {
             refuse(format!(
                 "calls of `{function}` nest more than {MAX_CALL_DEPTH} deep. A kernel inlines every call, so a \
@@ -141,10 +145,9 @@ pub fn enter(function: &'static str, inputs: usize, registers: u32) -> Option<Fr
         recorder.check_size();
         let (arguments, result) = recorder.take_call(Some((function, inputs)));
         let registers = vec![Register::Holds(Node::Known); registers as usize];
-        let outer_calls = recorder.calls.len();
-        let returned = &Source::Known;
+        let (number, returned, outer_calls) = (recorder.entries, &Source::Known, recorder.calls.len());
         recorder.activations.push(Activation {
-            number: recorder.entries,
+            number,
             function,
             arguments,
             registers,
@@ -152,13 +155,13 @@ pub fn enter(function: &'static str, inputs: usize, registers: u32) -> Option<Fr
             result,
             outer_calls,
         });
-        Frame(())
+        Some(Frame(()))
     })
 }
 
 impl Frame {
     pub fn returns(&self, source: &'static Source) {
-        quietly(|recorder| recorder.activation().returned = source);
+        with_recorder(|recorder| recorder.activation().returned = source);
     }
 }
 
@@ -167,7 +170,7 @@ impl Drop for Frame {
         if std::thread::panicking() {
             return;
         }
-        quietly(|recorder| {
+        with_recorder(|recorder| {
             let Activation { number, returned, result, outer_calls, .. } = *recorder.activation();
             recorder.expect_no_calls_past(outer_calls);
             let mut node = recorder.node(returned);
@@ -182,34 +185,22 @@ impl Drop for Frame {
     }
 }
 
-/// The staged side of a function that has no twin. It is false unless a kernel is being staged.
+/// Records a call of a primitive. `record` takes the nodes of the arguments, and returns the node of the result.
 #[track_caller]
-pub(crate) fn primitive(record: &dyn Fn(&mut Recorder, &mut Arguments) -> Node) -> bool {
-    let caller = Location::caller();
-    let staged = try_recorder(|recorder| {
-        recorder.builder.locate(caller.file(), caller.line());
+pub(crate) fn primitive(record: &dyn Fn(&mut Recorder, &mut std::vec::IntoIter<Node>) -> Node) {
+    record_at_caller(|recorder| {
         let (arguments, result) = recorder.take_call(None);
-        let node = record(recorder, &mut Arguments(arguments.into_iter()));
+        let node = record(recorder, &mut arguments.into_iter());
         recorder.set(result, node);
     });
-    staged.is_some()
 }
 
-/// The arguments of a [`primitive`], in order.
-pub(crate) struct Arguments(std::vec::IntoIter<Node>);
-
-impl Arguments {
-    /// What the next one, a scalar or a tile, stands for.
-    pub fn take(&mut self, dummy: &dyn Settle, recorder: &mut Recorder) -> Lanes {
-        recorder.lanes_of(dummy, self.0.next().unwrap_or_default())
-    }
-}
-
-/// A caller cannot see `#[comptime]` on a function's parameter, so this is checked while staging.
+/// Refuses a run-time value for a `#[comptime]` parameter. The caller's macro cannot see that attribute, so the check
+/// has to wait for staging.
 pub fn require_comptime(position: usize, parameter: &str) {
-    quietly(|recorder| {
+    with_recorder(|recorder| {
         let Activation { function, arguments, .. } = recorder.activation();
-        if !arguments[position].is_known() {
+        if !arguments[position].leaves().is_empty() {
             refuse(format!(
                 "`{parameter}` of `{function}` is `#[comptime]`, but it was given a run-time value"
             ));
@@ -217,23 +208,24 @@ pub fn require_comptime(position: usize, parameter: &str) {
     });
 }
 
-/// `let name = …`
+/// Records `let name = …`.
 pub fn bind(register: u32, name: &str, source: &Source) {
-    quietly(|recorder| {
+    with_recorder(|recorder| {
         let mut node = recorder.node(source);
         recorder.name(&mut node, name);
         recorder.set(register, node);
     });
 }
 
+/// Makes `register` stand for `source`, which is not read yet.
 pub fn alias(register: u32, source: &'static Source) {
-    quietly(|recorder| recorder.activation().registers[register as usize] = Register::Alias(source));
+    with_recorder(|recorder| recorder.activation().registers[register as usize] = Register::Alias(source));
 }
 
-/// What a call finds when the function or method has `#[iris_fn]`.
+/// The marker of a method that has `#[iris_fn]`.
 pub struct Device;
 
-/// What it finds when not.
+/// The marker of any other method or function.
 pub struct Host;
 
 #[diagnostic::on_unimplemented(
@@ -243,7 +235,7 @@ pub struct Host;
 )]
 pub trait DeviceFunction {}
 
-/// A bound on the call's result, so that rustc says nothing more of a method that does not exist at all.
+/// Holds only for [`Device`]. It is a bound on the call's result, so a misspelt method gives no second error.
 #[diagnostic::on_unimplemented(
     message = "a kernel cannot call a host method",
     label = "this method is not in a trait or `impl` marked `#[iris_fn]`",

@@ -1,7 +1,10 @@
-//! Staging: running a kernel's twin once, to record its IR. Only the macros' expansions use what is public here.
+//! Staging: running a kernel's twin once, to record its IR.
 //!
-//! A twin computes with dummy values of the kernel's own types. What each dummy stands for is a [`Node`], kept in
-//! a register of the thread's [`Recorder`]. The twin says where to look with a [`Source`].
+//! A twin computes with dummy values of the kernel's own types. The IR values that a dummy stands for form a [`Node`],
+//! which is kept in a register of the thread's [`Recorder`]. The twin names the register with a [`Source`].
+//!
+//! Users' crates call these functions for every type in their kernels. Keep the generic ones to a line or two, and do
+//! the work in non-generic ones: `benches/build_time` measures the cost.
 
 #![allow(missing_docs, reason = "public only for the macros' expansions")]
 
@@ -13,6 +16,7 @@ mod frame;
 mod node;
 mod operation;
 mod origin;
+mod parameter;
 mod recorder;
 mod shortcuts;
 mod sign;
@@ -21,35 +25,31 @@ mod structs;
 mod update;
 mod variable;
 
-pub use crate::lang::log::{Loggable, logs, record_line, write_line};
 pub use control::*;
-pub use data::{Computed, Data};
-pub(crate) use extent::{Extent, Lanes, ir_shape};
-pub use for_loop::{ForLoop, close_for, open_for};
+pub use data::*;
+pub(crate) use extent::{Extent, Staged};
+pub use for_loop::*;
 pub use frame::*;
-pub(crate) use node::{IntoNode, refuse_changed_type};
-pub use node::{Node, Source};
-pub use operation::{NEVER, Operation, operate, update};
-pub use recorder::{Recorder, on_host};
-pub(crate) use recorder::{
-    Staged, is_staging, record_kernel, refuse, try_recorder, with_arguments, with_recorder,
-};
-pub use structs::{Built, Plain, construct, expect_type};
-pub use variable::{assign, declare, start_round};
+pub use node::*;
+pub use operation::*;
+pub use parameter::*;
+pub use recorder::*;
+pub use structs::*;
+pub use variable::*;
 
-pub use crate::kernel::expansion::*;
-pub(crate) use crate::kernel::record;
-pub use crate::lang::expansion::*;
+pub(crate) use crate::__iris_record as record;
 
-/// In a primitive: if a twin is calling, records IR and returns a dummy. The closure takes the recorder and the
-/// primitive's leading parameters, each as [`Lanes`], and gives [`Lanes`] or `()`.
+/// Starts a primitive: if a twin is calling it, records IR and returns a dummy. The closure takes the recorder and the
+/// primitive's leading parameters, which it sees [staged](Stage). Its result is an [`IntoNode`].
 macro_rules! staged {
     (|$recorder:ident $(, $argument:ident)*| $body:expr) => {
-        if $crate::stage::primitive(&|$recorder, _arguments| {
-            $(let $argument = _arguments.take(&$argument, $recorder);)*
-            let result = $body;
-            $crate::stage::IntoNode::into_node(result, $recorder)
-        }) {
+        if $crate::stage::is_staging() {
+            $crate::stage::primitive(&|$recorder, _arguments| {
+                #[allow(unused_imports)]
+                use $crate::stage::Stage as _;
+                $(let $argument = $argument.stage(&_arguments.next().unwrap_or_default(), $recorder);)*
+                $crate::stage::IntoNode::into_node($body, $recorder)
+            });
             return $crate::stage::Data::dummy();
         }
     };

@@ -1,40 +1,32 @@
-//! What a dummy value stands for.
+//! The IR values that a dummy stands for.
 
 use std::any::TypeId;
 
-use iris_ir::ir::{Scalar, Shape, Value};
+use iris_ir::ir::{Shape, Value};
 
 use super::origin::{Origin, Origins};
-use super::{Extent, Lanes, Recorder, refuse};
+use super::{Extent, Recorder, Staged, refuse};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Node {
-    /// Nothing but itself: the dummy is the true value, known at compile time.
+    /// A comptime value: the dummy is the real value.
     #[default]
     Known,
-    /// A scalar of the IR.
-    Leaf(Value),
+    /// A parameter of the kernel with this name, which materializing will declare.
+    Parameter(String),
+    Scalar(Value),
     Tile(Box<TileNode>),
-    /// A tuple or a struct. A field that is not listed is `Known`.
-    Record(Vec<(&'static str, Node)>),
-    /// A struct with named fields, and its type.
-    Typed(TypeId, Box<Node>),
+    /// A tuple or a struct. A struct with named fields has its type. A field that is not listed is `Known`.
+    Record(Option<TypeId>, Vec<(&'static str, Node)>),
 }
 
-/// A tile with its origins spelled out, so that control flow can carry every value in it.
+/// A tile that owns its list of origins, so that branches and loops can replace the values in that list.
 #[derive(Clone, Debug, PartialEq)]
 pub struct TileNode {
-    /// It may be the scalar that fills the tile.
-    pub(super) data: Value,
-    pub(super) extent: Extent,
+    /// A tile, or the scalar that fills the tile.
+    pub(crate) data: Value,
+    pub(crate) extent: Extent,
     pub(super) origins: Vec<Origin>,
-}
-
-impl TileNode {
-    /// Whether it has this type.
-    pub(crate) fn is(&self, element: Scalar, shape: Shape, recorder: &Recorder) -> bool {
-        recorder.builder.scalar_of(self.data) == element && self.extent.shape == shape
-    }
 }
 
 /// Where a twin finds a [`Node`].
@@ -49,93 +41,58 @@ pub enum Source {
 }
 
 impl Node {
-    pub fn field(&self, name: &str) -> Self {
+    pub(crate) fn field(&self, name: &str) -> Self {
         match self {
-            Self::Record(fields) => fields.iter().find(|field| field.0 == name).map(|field| field.1.clone()),
-            Self::Typed(_, record) => Some(record.field(name)),
-            _ => None,
+            Self::Record(_, fields) if let Some((_, field)) = fields.iter().find(|it| it.0 == name) => {
+                field.clone()
+            }
+            Self::Parameter(path) => Self::Parameter(format!("{path}.{name}")),
+            _ => Self::Known,
         }
-        .unwrap_or_default()
     }
 
-    /// The field at the end of `path`, which is made if it is not there.
+    /// The field at the end of `path`, which is created if it is missing.
     pub(super) fn field_mut(&mut self, path: &[&'static str]) -> &mut Self {
         let [name, rest @ ..] = path else { return self };
-        if !matches!(self, Self::Record(_) | Self::Typed(..)) {
-            *self = Self::Record(Vec::new());
+        if !matches!(self, Self::Record(..)) {
+            *self = Self::Record(None, Vec::new());
         }
-        match self {
-            Self::Typed(_, record) => record.field_mut(path),
-            Self::Record(fields) => {
-                let position = fields.iter().position(|field| field.0 == *name).unwrap_or_else(|| {
-                    fields.push((name, Self::Known));
-                    fields.len() - 1
-                });
-                fields[position].1.field_mut(rest)
-            }
-            other => other,
-        }
+        let Self::Record(_, fields) = self else { unreachable!() };
+        let position = fields.iter().position(|field| field.0 == *name).unwrap_or_else(|| {
+            fields.push((name, Self::Known));
+            fields.len() - 1
+        });
+        fields[position].1.field_mut(rest)
     }
 
-    /// Marks a record as a `T`.
-    pub fn typed<T>(self) -> Self {
-        Self::Typed(typeid::of::<T>(), Box::new(self))
-    }
-
-    /// The fields of a struct, whatever its type.
-    pub(super) fn untyped(self) -> Self {
-        match self {
-            Self::Typed(_, record) => *record,
-            other => other,
-        }
-    }
-
-    /// Refuses a struct that is not a `T`.
-    pub fn expect<T>(&self) {
-        self.expect_id(typeid::of::<T>());
-    }
-
-    pub(super) fn expect_id(&self, expected: TypeId) {
-        if matches!(self, Self::Typed(actual, _) if *actual != expected) {
+    /// Refuses the kernel if this is a struct of another type.
+    pub(crate) fn expect_type(&self, expected: TypeId) {
+        if matches!(self, Self::Record(Some(actual), _) if *actual != expected) {
             refuse_changed_type();
         }
     }
 
-    pub(super) fn is_known(&self) -> bool {
-        match self {
-            Self::Known => true,
-            Self::Leaf(_) | Self::Tile(_) => false,
-            Self::Record(fields) => fields.iter().all(|field| field.1.is_known()),
-            Self::Typed(_, record) => record.is_known(),
-        }
-    }
-
-    /// Its tiles, in order.
+    /// The tiles in this node, in order.
     pub(super) fn tiles_mut(&mut self) -> Vec<&mut TileNode> {
         match self {
-            Self::Known | Self::Leaf(_) => Vec::new(),
             Self::Tile(tile) => vec![tile],
-            Self::Record(fields) => fields.iter_mut().flat_map(|field| field.1.tiles_mut()).collect(),
-            Self::Typed(_, record) => record.tiles_mut(),
+            Self::Record(_, fields) => fields.iter_mut().flat_map(|field| field.1.tiles_mut()).collect(),
+            _ => Vec::new(),
         }
     }
 
-    /// Visits each IR value with its path, in order. With a shape it is a tile, or the scalar that fills one.
+    /// Visits each IR value in order, with its path. A value that is given a shape is a tile, or a scalar that fills one.
     pub(super) fn for_each_leaf(
         &mut self,
         path: &str,
-        visit: &mut impl FnMut(&str, &mut Value, Option<Shape>),
+        visit: &mut dyn FnMut(&str, &mut Value, Option<Shape>),
     ) {
         match self {
-            Self::Known => {}
-            Self::Leaf(value) => visit(path, value, None),
+            Self::Known | Self::Parameter(_) => {}
+            Self::Scalar(value) => visit(path, value, None),
             Self::Tile(tile) => {
-                let TileNode {
-                    data,
-                    extent: Extent { shape, rows, cols, mask, reached, gaps, is_patterned, .. },
-                    origins,
-                } = &mut **tile;
-                visit(path, data, Some(*shape));
+                let Extent { shape, rows, cols, mask, reached, gaps, is_patterned, .. } = &mut tile.extent;
+                visit(path, &mut tile.data, Some(*shape));
                 let mut part =
                     |name: &str, value: &mut Value, shape| visit(&format!("{path}.{name}"), value, shape);
                 part("rows", rows, None);
@@ -144,21 +101,20 @@ impl Node {
                 reached.iter_mut().for_each(|count| part("reached", count, None));
                 part("gaps", gaps, Some(*shape));
                 part("is_patterned", is_patterned, None);
-                for Origin { version, lanes, is_masked, reached_by_others, .. } in origins {
+                for Origin { version, lanes, is_masked, reached_by_others, .. } in &mut tile.origins {
                     part("is_masked", is_masked, None);
                     reached_by_others.iter_mut().for_each(|count| part("reached_by_others", count, None));
                     part("version", version, None);
                     part("unmasked", lanes, Some(*shape));
                 }
             }
-            Self::Record(fields) => {
+            Self::Record(_, fields) => {
                 for (name, field) in fields {
-                    // A view's address goes by the view's own name.
+                    // A view's address has the view's own name.
                     let path = if *name == "data" { path.to_owned() } else { format!("{path}.{name}") };
                     field.for_each_leaf(&path, visit);
                 }
             }
-            Self::Typed(_, record) => record.for_each_leaf(path, visit),
         }
     }
 
@@ -169,37 +125,35 @@ impl Node {
     }
 }
 
-/// A twin finds a value's node by names and positions. Host code in between can pair a node with a value of another
-/// type, and a kernel that took a view for another would access memory outside it.
-pub(crate) fn refuse_changed_type() -> ! {
-    refuse(
-        "a value has changed its type in host code; a kernel can call only `#[iris_fn]` functions, and cannot use \
-         `Deref` on run-time values"
-            .into(),
-    )
+/// Refuses a node that does not have its dummy's type. Host code between two twins can cause that, and a kernel that
+/// took one view for another would access memory outside it.
+pub(super) fn refuse_changed_type() -> ! {
+    let cause = "a value has changed its type in host code; a kernel can call only `#[iris_fn]` functions, and cannot \
+                 use `Deref` on run-time values";
+    refuse(cause.into())
 }
 
 impl Recorder {
-    pub(super) fn pack(&self, Lanes { data, extent }: Lanes) -> Node {
-        let Some(extent) = extent else { return Node::Leaf(data) };
+    pub(super) fn pack(&self, Staged { data, extent }: Staged) -> Node {
+        let Some(extent) = extent else { return Node::Scalar(data) };
         let (origins, extent) = (self.origins(extent.origins), Extent { origins: Origins::NONE, ..extent });
         Node::Tile(Box::new(TileNode { data, extent, origins }))
     }
 
-    pub(super) fn unpack(&mut self, TileNode { data, extent, origins }: TileNode) -> Lanes {
-        Extent { origins: self.list_origins(origins), ..extent }.with(data)
+    pub(super) fn unpack(&mut self, node: Node) -> Staged {
+        match node {
+            Node::Scalar(data) => data.into(),
+            Node::Tile(tile) => {
+                Extent { origins: self.list_origins(tile.origins), ..tile.extent }.with(tile.data)
+            }
+            _ => refuse("an operand came from a host function".into()),
+        }
     }
 }
 
-/// What a primitive can give.
+/// The result of a primitive.
 pub(crate) trait IntoNode {
     fn into_node(self, recorder: &Recorder) -> Node;
-}
-
-impl IntoNode for Node {
-    fn into_node(self, _: &Recorder) -> Node {
-        self
-    }
 }
 
 impl IntoNode for () {
@@ -208,14 +162,8 @@ impl IntoNode for () {
     }
 }
 
-impl IntoNode for Value {
-    fn into_node(self, _: &Recorder) -> Node {
-        Node::Leaf(self)
-    }
-}
-
-impl IntoNode for Lanes {
+impl<T: Into<Staged>> IntoNode for T {
     fn into_node(self, recorder: &Recorder) -> Node {
-        recorder.pack(self)
+        recorder.pack(self.into())
     }
 }

@@ -1,13 +1,16 @@
 //! Records operators, casts and the methods of numbers.
 
+use std::iter::zip;
+
 use iris_ir::ir::{BinaryOp, Cause, Comparison, Constant, Op, Scalar, UnaryOp, Value};
 
-use super::{Computed, Lanes, Recorder, Source, refuse, with_recorder};
+use super::{Computed, Data, Recorder, Source, Staged, record_at_caller, refuse};
+use crate::reference::AnyOperand;
 
-/// Guards the native form of an operation in a twin, which is there only to be type-checked.
+/// The condition of the branch in which a twin keeps the plain form of an operation, only to have it type-checked.
 pub const NEVER: bool = false;
 
-/// Each has the name of the method that does it in Rust.
+/// An operation on numbers. Each variant has the name of the Rust method, so the macros need no table to map them.
 #[derive(Clone, Copy, Debug)]
 #[allow(non_camel_case_types)]
 #[rustfmt::skip]
@@ -20,63 +23,53 @@ pub enum Operation {
     wrapping_sub,
 }
 
-/// A tuple of an operation's dummy operands.
-pub trait Operands {
-    fn settle(&self, sources: &[Source], recorder: &mut Recorder) -> Settled;
+/// Erases the type of an operand's dummy.
+#[inline(always)]
+pub fn operand(dummy: &impl Computed) -> &dyn AnyOperand {
+    dummy
 }
 
-pub struct Settled(Vec<Lanes>);
-
-macro_rules! operands {
-    ($(($($field:tt $ty:ident)*))*) => {$(
-        impl<$($ty: Computed),*> Operands for ($($ty,)*) {
-            fn settle(&self, sources: &[Source], recorder: &mut Recorder) -> Settled {
-                Settled(vec![$(recorder.lanes_at(&self.$field, &sources[$field])),*])
-            }
-        }
-    )*};
-}
-operands!((0 A) (0 A 1 B) (0 A 1 B 2 C));
-
-/// Records `operation` into the register `result`.
+/// Records `operation` into the register `result`, and returns a dummy.
 #[track_caller]
-pub fn operate<X: Operands, Output: Computed>(
+pub fn operate<Output: Computed>(
     operation: Operation,
     result: u32,
     sources: &[Source],
-    operands: X,
+    dummies: &[&dyn AnyOperand],
 ) -> Output {
-    record(operation, result, Output::ELEMENT, &|recorder| operands.settle(sources, recorder));
-    Output::dummy()
+    let output = Output::dummy();
+    record(operation, result, sources, dummies, &output);
+    output
 }
 
-/// As [`operate`], for a compound assignment.
+/// As [`operate`], for a compound assignment. The result has the type of the first operand.
 #[track_caller]
-pub fn update<A: Computed, B: Computed>(
+pub fn update(operation: Operation, result: u32, sources: &[Source], dummies: &[&dyn AnyOperand]) {
+    record(operation, result, sources, dummies, dummies[0]);
+}
+
+#[track_caller]
+fn record(
     operation: Operation,
     result: u32,
     sources: &[Source],
-    operands: (A, B),
+    dummies: &[&dyn AnyOperand],
+    like: &dyn AnyOperand,
 ) {
-    operate::<_, A>(operation, result, sources, operands);
-}
-
-#[track_caller]
-fn record(operation: Operation, result: u32, element: Scalar, operands: &dyn Fn(&mut Recorder) -> Settled) {
-    with_recorder(|recorder| {
-        let Settled(operands) = operands(recorder);
-        let lanes = recorder.operate(operation, &operands, element);
-        let node = recorder.pack(lanes);
-        recorder.set(result, node);
+    record_at_caller(|recorder| {
+        let operands: Vec<_> =
+            zip(dummies, sources).map(|(dummy, source)| recorder.operand(*dummy, source)).collect();
+        let staged = recorder.operate(operation, &operands, like.element());
+        recorder.set(result, recorder.pack(staged));
     });
 }
 
 impl Recorder {
-    /// `operation` on scalars or tiles, giving elements of type `element`.
-    pub(crate) fn operate(&mut self, operation: Operation, operands: &[Lanes], element: Scalar) -> Lanes {
+    /// Records `operation` on scalars or tiles. The result's elements have the type `element`.
+    pub(crate) fn operate(&mut self, operation: Operation, operands: &[Staged], element: Scalar) -> Staged {
         use Operation::*;
-        let mut extent = self.intersect(operands);
-        let values: Vec<_> = operands.iter().map(|operand| operand.data).collect();
+        let (values, extents): (Vec<_>, Vec<_>) = operands.iter().map(|it| (it.data, it.extent)).unzip();
+        let mut extent = self.intersect(&extents);
         let scalar = self.builder.scalar_of(values[0]);
         if let (div | rem | div_ceil | div_euclid | rem_euclid | next_multiple_of, &[dividend, divisor]) =
             (operation, &values[..])
@@ -85,7 +78,7 @@ impl Recorder {
             let by = self.builder.kernel.constant_of(divisor).map(|divisor| divisor.bits);
             if by.is_none_or(|by| by == 0) {
                 let data = self.compare_with(Comparison::Eq, divisor, 0);
-                extent = self.guard(Lanes { data, extent }, Cause::DivisionByZero, None);
+                extent = self.guard(Staged { data, extent }, Cause::DivisionByZero, None);
             }
             if scalar.is_signed() && by.is_none_or(|by| by == Constant::new(scalar, u128::MAX).bits) {
                 let least = self.builder.constant(Constant::new(scalar, 1 << (8 * scalar.bytes() - 1)));
@@ -93,25 +86,25 @@ impl Recorder {
                 let by_minus_one = self.compare_with(Comparison::Eq, divisor, -1);
                 let data = self.and(is_least, by_minus_one);
                 match extent {
-                    Some(_) => self.report(Lanes { data, extent }, Cause::DivisionOverflow, None),
+                    Some(_) => self.report(Staged { data, extent }, Cause::DivisionOverflow, None),
                     None => self.check(data, Cause::DivisionOverflow, None),
                 }
             }
         }
         let data = match values[..] {
-            [x] => self.on_one(operation, x, element),
-            [x, y] => self.on_two(operation, x, y),
-            [x, y, z] => self.on_three(operation, x, y, z),
+            [x] => self.unary(operation, x, element),
+            [x, y] => self.binary(operation, x, y),
+            [x, y, z] => self.ternary(operation, x, y, z),
             _ => None,
         };
         let data =
             data.unwrap_or_else(|| refuse(format!("numbers have no `{operation:?}` with these operands")));
         let data = self.builder.cast(data, element);
-        self.note_sign(operation, &values, data);
-        Lanes { data, extent }
+        self.infer_sign(operation, &values, data);
+        Staged { data, extent }
     }
 
-    fn on_one(&mut self, operation: Operation, x: Value, element: Scalar) -> Option<Value> {
+    fn unary(&mut self, operation: Operation, x: Value, element: Scalar) -> Option<Value> {
         use Operation::*;
         let op = match operation {
             cast | from | from_f32 | to_f32 => return Some(x),
@@ -148,10 +141,10 @@ impl Recorder {
         Some(self.builder.unary(op, x))
     }
 
-    fn on_two(&mut self, operation: Operation, x: Value, y: Value) -> Option<Value> {
+    fn binary(&mut self, operation: Operation, x: Value, y: Value) -> Option<Value> {
         use Operation::*;
         let scalar = self.builder.scalar_of(x);
-        // Only the amount of a shift or a rotation has a type of its own.
+        // This converts the amount of a shift or a rotation. Other right operands already have the left one's type.
         let y = self.builder.cast(y, scalar);
         let mut compare = |comparison| Some(self.builder.compare(comparison, x, y));
         let op = match operation {
@@ -198,7 +191,7 @@ impl Recorder {
         self.builder.binary(BinaryOp::Or, moved, wrapped)
     }
 
-    /// The operations that adjust a quotient or a remainder, as the standard library defines them.
+    /// Records the operations that adjust a quotient or a remainder, as the standard library defines them.
     fn with_remainder(&mut self, operation: Operation, x: Value, y: Value) -> Option<Value> {
         use Operation::*;
         let remainder = self.builder.binary(BinaryOp::Rem, x, y);
@@ -229,17 +222,14 @@ impl Recorder {
         Some(self.builder.select(needs_adjusting, adjusted, plain))
     }
 
-    fn on_three(&mut self, operation: Operation, x: Value, y: Value, z: Value) -> Option<Value> {
+    fn ternary(&mut self, operation: Operation, x: Value, y: Value, z: Value) -> Option<Value> {
         match operation {
             Operation::mul_add => Some(self.builder.lanewise(Op::Fma(x, y, z), self.builder.scalar_of(x))),
             Operation::clamp => {
                 let is_ordered = self.builder.compare(Comparison::Le, y, z);
                 let failed = self.not(is_ordered);
-                self.check(
-                    failed,
-                    Cause::Assertion("`clamp` was given a minimum above its maximum".into()),
-                    None,
-                );
+                let message = "`clamp` was given a minimum above its maximum";
+                self.check(failed, Cause::Assertion(message.into()), None);
                 let (is_low, is_high) =
                     (self.builder.compare(Comparison::Lt, x, y), self.builder.compare(Comparison::Gt, x, z));
                 let capped = self.builder.select(is_high, z, x);

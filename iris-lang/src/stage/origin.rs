@@ -1,20 +1,19 @@
 //! Which variables a staged tile was computed from, so that an assignment can tell an update from a replacement.
 //!
-//! [`history`](crate::reference::history) states the rules, and follows them on the reference device. Here each value that
-//! a variable takes has a *version*. It is an IR value, since it can depend on the path through the kernel; mostly
-//! it is a constant, and leaves no trace in the code.
+//! `reference/history.rs` states the rules. Here each value that a variable takes has a *version*. A version is an IR
+//! value, because it can depend on the path through the kernel. Usually it is a constant, and adds no code.
 
 use iris_ir::ir::{Comparison, Value};
 
 use super::{Extent, Recorder};
-use crate::reference::history::Axes;
+use crate::reference::Axes;
 
 /// A tile that a mutable variable holds: the whole variable, or one of its fields.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Variable {
     pub activation: u32,
     pub register: u32,
-    /// Counts the tiles in a tuple.
+    /// Which of the variable's tiles, if it is a tuple.
     pub tile: u32,
 }
 
@@ -24,15 +23,15 @@ pub(super) struct Origin {
     pub variable: Variable,
     /// Whether the variable's rows have become the tile's columns.
     pub is_transposed: bool,
-    /// Which of the variable's values it was. Later ones are greater, and zero is none.
+    /// The version of the variable that was read. Later versions are greater, and zero means that none was read.
     pub version: Value,
-    /// The lanes in which the variable reaches the tile past every `mask`.
+    /// The lanes in which no `mask` has cut the variable off from the tile.
     pub lanes: Value,
-    /// Whether every way from the variable to the tile goes through a `mask`.
+    /// Whether every path from the variable to the tile goes through a `mask`.
     pub is_masked: Value,
     /// How far the tile's data would reach without the variable's own.
     pub reached_by_others: [Value; 2],
-    /// Whether the tile is certain to be dead wherever that value is.
+    /// Whether the tile is certain to be dead wherever that version of the variable is dead.
     pub is_narrower: bool,
 }
 
@@ -42,7 +41,11 @@ impl Origin {
     }
 }
 
-/// A list of origins that the recorder keeps, in the order of their keys.
+pub(super) fn find(origins: &[Origin], key: (Variable, bool)) -> Option<Origin> {
+    origins.iter().copied().find(|origin| origin.key() == key)
+}
+
+/// The index of a list of origins in the recorder, which is sorted by key. An index lets [`Extent`] be `Copy`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Origins(Option<usize>);
 
@@ -73,25 +76,28 @@ impl Recorder {
         self.list_origins(changed)
     }
 
-    /// The origin of the value that `variable` takes now.
+    /// The origin of a new version of `variable`.
     pub(super) fn new_version(&mut self, variable: Variable) -> Origin {
         self.versions += 1;
-        Origin { version: self.builder.constant(self.versions), ..self.no_version((variable, false)) }
+        Origin { version: self.builder.constant(self.versions), ..self.origin_in(&[], (variable, false)) }
     }
 
-    /// An origin that says that a tile was not computed from a variable.
-    pub(super) fn no_version(&mut self, (variable, is_transposed): (Variable, bool)) -> Origin {
-        let (version, [lanes, is_masked]) =
-            (self.builder.constant(0_u64), [true, false].map(|it| self.builder.constant(it)));
-        Origin {
-            variable,
-            is_transposed,
-            version,
-            lanes,
-            is_masked,
-            reached_by_others: [version; 2],
-            is_narrower: true,
-        }
+    /// The origin in `origins` that has this key, or else one with version zero.
+    pub(super) fn origin_in(&mut self, origins: &[Origin], key: (Variable, bool)) -> Origin {
+        find(origins, key).unwrap_or_else(|| {
+            let ((variable, is_transposed), version) = (key, self.builder.constant(0_u64));
+            let [lanes, is_masked] = [true, false].map(|it| self.builder.constant(it));
+            let reached_by_others = [version; 2];
+            Origin {
+                variable,
+                is_transposed,
+                version,
+                lanes,
+                is_masked,
+                reached_by_others,
+                is_narrower: true,
+            }
+        })
     }
 
     /// The origins of a tile that is live where both of its operands are.
@@ -99,26 +105,24 @@ impl Recorder {
         let [of_left, of_right] = [left, right].map(|operand| self.origins(operand.origins));
         let mut all = Vec::new();
         for origin in &of_left {
-            all.push(match of_right.iter().find(|other| other.key() == origin.key()) {
-                Some(other) => self.later([(*origin, left), (*other, right)]),
-                None => self.beside(*origin, right.reached),
+            all.push(match find(&of_right, origin.key()) {
+                Some(other) => self.join_origin([(*origin, left), (other, right)]),
+                None => self.add_other_data(*origin, right.reached),
             });
         }
-        for origin in
-            of_right.into_iter().filter(|origin| of_left.iter().all(|other| other.key() != origin.key()))
-        {
-            all.push(self.beside(origin, left.reached));
+        for origin in of_right.into_iter().filter(|origin| find(&of_left, origin.key()).is_none()) {
+            all.push(self.add_other_data(origin, left.reached));
         }
         self.list_origins(all)
     }
 
-    /// `origin`, in a tile that also has other data, which reaches so far.
-    fn beside(&mut self, origin: Origin, reached: [Value; 2]) -> Origin {
-        Origin { reached_by_others: self.farther(origin.reached_by_others, reached), ..origin }
+    /// Updates `origin` for a tile that has gained other data, which reaches as far as `reached`.
+    fn add_other_data(&mut self, origin: Origin, reached: [Value; 2]) -> Origin {
+        Origin { reached_by_others: self.max_each(origin.reached_by_others, reached), ..origin }
     }
 
-    /// Joins two operands' origins in one variable. Only the later of its values can be the one that it holds.
-    fn later(&mut self, [(a, in_a), (b, in_b)]: [(Origin, Extent); 2]) -> Origin {
+    /// Joins two operands' origins in the same variable. The later version wins, since only it can still be current.
+    fn join_origin(&mut self, [(a, in_a), (b, in_b)]: [(Origin, Extent); 2]) -> Origin {
         let [a, b] = [(a, in_a, b), (b, in_b, a)].map(|(this, operand, other)| {
             let counts = self.compare(Comparison::Ge, this.version, other.version);
             let is_stale = self.not(counts);
@@ -126,25 +130,25 @@ impl Recorder {
                 lanes: self.and(counts, this.lanes),
                 is_masked: self.or(is_stale, this.is_masked),
                 reached_by_others: [0, 1]
-                    .map(|axis| self.choose(counts, this.reached_by_others[axis], operand.reached[axis])),
-                is_narrower: this.is_narrower && (self.is(counts, 1) || other.is_narrower),
+                    .map(|axis| self.select(counts, this.reached_by_others[axis], operand.reached[axis])),
+                is_narrower: this.is_narrower && (self.is_constant(counts, 1) || other.is_narrower),
                 ..this
             }
         });
         Origin {
-            version: self.greater(a.version, b.version),
+            version: self.max(a.version, b.version),
             lanes: self.or(a.lanes, b.lanes),
             is_masked: self.and(a.is_masked, b.is_masked),
             is_narrower: a.is_narrower || b.is_narrower,
-            ..self.beside(a, b.reached_by_others)
+            ..self.add_other_data(a, b.reached_by_others)
         }
     }
 
-    /// `tile`, once it has also got data that reaches so far.
+    /// Updates the extent of a tile that has gained data, which reaches as far as `reached`.
     pub(crate) fn with_data(&mut self, tile: Extent, reached: [Value; 2]) -> Extent {
         let origins =
-            self.map_origins(tile.origins, |recorder, origin| Some(recorder.beside(origin, reached)));
-        Extent { reached: self.farther(tile.reached, reached), origins, ..tile }
+            self.map_origins(tile.origins, |recorder, origin| Some(recorder.add_other_data(origin, reached)));
+        Extent { reached: self.max_each(tile.reached, reached), origins, ..tile }
     }
 
     /// The origins of a tile that may be live where its operand is not.
@@ -167,21 +171,26 @@ impl Recorder {
         })
     }
 
-    /// `to`, with the history of `from`, whose lanes have been moved or combined to make it. A mask's lanes do not
-    /// move with them, so a variable that reached `from` only through a mask is dropped.
+    /// Gives `to` the history of `from`, whose lanes were moved or combined to make it. A mask does not move with the
+    /// lanes, so a variable that reached `from` only through a mask is dropped.
     pub(crate) fn moved(&mut self, from: Extent, to: Extent, axes: Axes) -> Extent {
         let (none, everywhere) = (self.builder.constant(0_u64), self.builder.constant(true));
         let origins = self.map_origins(from.origins, |recorder, origin| {
             Some(Origin {
                 is_transposed: origin.is_transposed != axes.transposes(),
-                version: recorder.choose(origin.is_masked, none, origin.version),
+                version: recorder.select(origin.is_masked, none, origin.version),
                 lanes: everywhere,
                 is_masked: recorder.builder.constant(false),
-                reached_by_others: axes.apply(origin.reached_by_others, none),
+                reached_by_others: axes.apply(origin.reached_by_others, [none; 2]),
                 is_narrower: false,
                 ..origin
             })
         });
-        Extent { reached: axes.apply(from.reached, none), is_patterned: from.is_patterned, origins, ..to }
+        Extent {
+            reached: axes.apply(from.reached, [none; 2]),
+            is_patterned: from.is_patterned,
+            origins,
+            ..to
+        }
     }
 }

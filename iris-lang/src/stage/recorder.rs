@@ -1,55 +1,60 @@
 //! The state of the kernel that this thread is staging.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet};
 use std::panic::{self, AssertUnwindSafe, Location};
 
 use iris_ir::ir::{self, Builder, Value};
 
+use super::Node;
 use super::control::Construct;
-use super::for_loop::Counting;
+use super::for_loop::CountedLoop;
 use super::frame::{Activation, Call};
-use super::node::Node;
 use super::origin::Origin;
-use crate::kernel::{panic_message, unwind};
+use crate::reference::panic_message;
 use crate::reference::spin::SpinLines;
+pub(crate) use crate::reference::unwind as refuse;
 
 /// The most values, constructs and calls that staging one kernel may record.
 const MAX_KERNEL_SIZE: usize = 250_000;
 
 thread_local! {
     static RECORDER: RefCell<Option<Recorder>> = const { RefCell::new(None) };
+    /// False inside `comptime!`, too. It has no destructor, so exit handlers can still read it.
+    static IS_STAGING: Cell<bool> = const { Cell::new(false) };
 }
 
 pub struct Recorder {
     pub(crate) builder: Builder,
-    /// The [`log::variant`](crate::log::variant) that is being staged.
+    /// Which log lines and probes the kernel gets.
     pub(crate) log_variant: u32,
     /// Whether the kernel's programs wait for each other.
     pub(crate) needs_cooperation: bool,
     /// The kernel's own arguments, until its twin takes them.
-    pub(super) arguments: Option<Vec<Node>>,
+    pub(crate) arguments: Option<Vec<Node>>,
+    /// The twins that are running, the innermost last.
     pub(super) activations: Vec<Activation>,
     /// The calls that have been announced and not made yet, the next one last.
     pub(super) calls: Vec<&'static Call>,
+    /// The open scopes, branches and loops, the innermost last.
     pub(super) constructs: Vec<Construct>,
-    pub(super) countings: Vec<Counting>,
-    pub(super) spins: Vec<SpinLines>,
+    pub(super) counted_loops: Vec<CountedLoop>,
+    pub(crate) spins: Vec<SpinLines>,
     /// How many twins have been entered.
     pub(super) entries: u32,
-    /// How many versions of variables there have been.
+    /// The latest version that any variable was given.
     pub(super) versions: u64,
     pub(super) origin_lists: Vec<Vec<Origin>>,
-    /// The operands of each minimum of two counts of lanes.
+    /// The operands of each minimum of two lane counts, by its result.
     pub(super) minima: HashMap<Value, [Value; 2]>,
     /// The accumulator of each `dot`, by its result.
     pub(crate) accumulators: HashMap<Value, Value>,
-    /// The numbers that cannot have wrapped below zero.
-    pub(super) counts: HashSet<Value>,
+    /// The `usize` values that cannot have wrapped below zero.
+    pub(super) non_negative: HashSet<Value>,
 }
 
 impl Recorder {
-    /// Only calls and unrolled loops let a kernel outgrow its source, so each of them comes here.
+    /// Refuses a kernel that has grown too large. Every call and construct checks, since they are what can multiply code.
     pub(super) fn check_size(&self) {
         let kernel = &self.builder.kernel;
         if kernel.values.len() + kernel.labels as usize + self.entries as usize > MAX_KERNEL_SIZE {
@@ -61,18 +66,12 @@ impl Recorder {
     }
 }
 
-pub(crate) struct Staged {
-    pub ir: ir::Kernel,
-    pub needs_cooperation: bool,
-    pub spins: Vec<SpinLines>,
-}
-
-/// Records what `call_kernel` does. An error gives the last line that was reached, and the cause.
+/// Records what `call_kernel` does. An error has the last line that was reached, and the cause.
 pub(crate) fn record_kernel(
     builder: Builder,
     log_variant: u32,
     call_kernel: impl FnOnce(),
-) -> Result<Staged, (ir::Location, String)> {
+) -> Result<Recorder, (ir::Location, String)> {
     RECORDER.set(Some(Recorder {
         builder,
         log_variant,
@@ -81,81 +80,63 @@ pub(crate) fn record_kernel(
         activations: Vec::new(),
         calls: Vec::new(),
         constructs: Vec::new(),
-        countings: Vec::new(),
+        counted_loops: Vec::new(),
         spins: Vec::new(),
         entries: 0,
         versions: 0,
         origin_lists: Vec::new(),
         minima: HashMap::new(),
         accumulators: HashMap::new(),
-        counts: HashSet::new(),
+        non_negative: HashSet::new(),
     }));
+    let _staging = StagingGuard(IS_STAGING.replace(true));
     let outcome = panic::catch_unwind(AssertUnwindSafe(call_kernel));
-    let Recorder { builder, needs_cooperation, spins, .. } =
-        RECORDER.take().expect("`on_host` puts the recorder back");
-    match outcome {
-        Ok(()) => Ok(Staged { ir: builder.finish(), needs_cooperation, spins }),
-        Err(payload) => {
-            Err((builder.kernel.locations[builder.location.index()].clone(), panic_message(&*payload)))
-        }
-    }
+    let recorder = RECORDER.take().expect("nothing else removes the recorder");
+    let location = recorder.builder.kernel.locations[recorder.builder.location.index()].clone();
+    outcome.map(|()| recorder).map_err(|payload| (location, panic_message(&*payload)))
 }
 
-/// Ends the staging with an error.
-pub(crate) fn refuse(cause: String) -> ! {
-    unwind(cause)
-}
-
+#[inline]
 pub(crate) fn is_staging() -> bool {
-    RECORDER.with_borrow(Option::is_some)
+    IS_STAGING.get()
 }
 
-/// Runs `work` on the recorder, if the thread is staging.
-pub(crate) fn try_recorder<T>(work: impl FnOnce(&mut Recorder) -> T) -> Option<T> {
-    // Handlers that run at exit use ranks too, after the thread's variables are gone.
-    RECORDER.try_with(|recorder| recorder.borrow_mut().as_mut().map(work)).ok()?
+/// Runs `work` on the recorder. What it records is attributed to the line that was recorded last.
+pub(crate) fn with_recorder<T>(work: impl FnOnce(&mut Recorder) -> T) -> T {
+    RECORDER.with_borrow_mut(|recorder| {
+        work(recorder.as_mut().filter(|_| is_staging()).expect("only a twin that is being staged calls this"))
+    })
 }
 
 /// Runs `work` on the recorder. What it records is attributed to the caller's line.
 #[track_caller]
-pub(crate) fn with_recorder<T>(work: impl FnOnce(&mut Recorder) -> T) -> T {
+pub(crate) fn record_at_caller<T>(work: impl FnOnce(&mut Recorder) -> T) -> T {
     let caller = Location::caller();
-    quietly(|recorder| {
+    with_recorder(|recorder| {
         recorder.builder.locate(caller.file(), caller.line());
         work(recorder)
     })
 }
 
-/// As [`with_recorder`], for bookkeeping that has no line of its own.
-pub(super) fn quietly<T>(work: impl FnOnce(&mut Recorder) -> T) -> T {
-    try_recorder(work).expect("only a twin calls this, and only while a kernel is staged")
-}
-
-/// `comptime!(…)`: any device function that `work` calls runs as plain Rust.
+/// What `comptime!` expands to. Any device function that `work` calls runs as plain Rust.
 pub fn on_host<T>(work: impl FnOnce() -> T) -> T {
-    let _pause = Pause::new();
+    let _paused = StagingGuard::pause();
     work()
 }
 
-/// Holds the thread's recorder aside until it is dropped.
-struct Pause(Option<Recorder>);
+/// Restores [`IS_STAGING`] when dropped.
+struct StagingGuard(bool);
 
-impl Pause {
-    fn new() -> Self {
-        Self(RECORDER.take())
+impl StagingGuard {
+    #[inline(never)]
+    fn pause() -> Self {
+        Self(IS_STAGING.replace(false))
     }
 }
 
-impl Drop for Pause {
+impl Drop for StagingGuard {
+    #[inline(never)]
     fn drop(&mut self) {
-        RECORDER.set(self.0.take());
+        IS_STAGING.set(self.0);
     }
-}
-
-/// Adds what `declare` gives to the kernel's own arguments.
-pub(crate) fn with_arguments(declare: &dyn Fn(&mut Recorder) -> Node) {
-    quietly(|recorder| {
-        let node = declare(recorder);
-        recorder.arguments.get_or_insert_default().push(node);
-    });
 }

@@ -1,13 +1,13 @@
-//! Records the small operations of the bookkeeping of lanes, unless their result is known already.
+//! Records arithmetic on lane counts and masks, and folds it where the result is already known.
 //!
-//! The passes would fold them too. But the front end itself chooses by what is constant, such as a mask that is true.
+//! The passes would fold it too, but too late: staging chooses what to record by which values are constant.
 
 use iris_ir::ir::{BinaryOp, Comparison, Constant, Scalar, UnaryOp, Value};
 
 use super::Recorder;
 
-/// How many minima deep [`Recorder::is_at_most`] looks.
-const BOUND_DEPTH: u32 = 4;
+/// How many levels of nested minima [`Recorder::is_at_most`] looks through.
+const MAX_BOUND_DEPTH: u32 = 4;
 
 impl Recorder {
     fn bits_of(&self, value: Value) -> Option<u128> {
@@ -15,7 +15,7 @@ impl Recorder {
     }
 
     /// Whether `value` is the constant with these bits.
-    pub(crate) fn is(&self, value: Value, bits: u128) -> bool {
+    pub(crate) fn is_constant(&self, value: Value, bits: u128) -> bool {
         self.bits_of(value) == Some(bits)
     }
 
@@ -42,7 +42,7 @@ impl Recorder {
 
     /// Whether one unsigned integer is certain not to be above another.
     pub(crate) fn is_at_most(&self, left: Value, right: Value) -> bool {
-        self.is_bounded(left, right, BOUND_DEPTH)
+        self.is_bounded(left, right, MAX_BOUND_DEPTH)
     }
 
     fn is_bounded(&self, left: Value, right: Value, depth: u32) -> bool {
@@ -55,7 +55,7 @@ impl Recorder {
     }
 
     /// The lesser of two unsigned integers.
-    pub(crate) fn lesser(&mut self, left: Value, right: Value) -> Value {
+    pub(crate) fn min(&mut self, left: Value, right: Value) -> Value {
         match () {
             () if self.is_at_most(left, right) => left,
             () if self.is_at_most(right, left) => right,
@@ -68,7 +68,7 @@ impl Recorder {
     }
 
     /// The greater of two unsigned integers.
-    pub(crate) fn greater(&mut self, left: Value, right: Value) -> Value {
+    pub(crate) fn max(&mut self, left: Value, right: Value) -> Value {
         match () {
             () if self.is_at_most(left, right) => right,
             () if self.is_at_most(right, left) => left,
@@ -77,25 +77,25 @@ impl Recorder {
     }
 
     /// The greater of two counts, along each axis.
-    pub(crate) fn farther(&mut self, left: [Value; 2], right: [Value; 2]) -> [Value; 2] {
-        [0, 1].map(|axis| self.greater(left[axis], right[axis]))
+    pub(crate) fn max_each(&mut self, left: [Value; 2], right: [Value; 2]) -> [Value; 2] {
+        [0, 1].map(|axis| self.max(left[axis], right[axis]))
     }
 
     /// The lesser of two counts that are both at most `limit`.
-    pub(crate) fn fewer(&mut self, left: Value, right: Value, limit: u32) -> Value {
+    pub(crate) fn min_within(&mut self, left: Value, right: Value, limit: u32) -> Value {
         match () {
-            () if self.is(right, limit.into()) => left,
-            () if self.is(left, limit.into()) => right,
-            () => self.lesser(left, right),
+            () if self.is_constant(right, limit.into()) => left,
+            () if self.is_constant(left, limit.into()) => right,
+            () => self.min(left, right),
         }
     }
 
     /// The greater of two counts that are both at most `limit`.
-    pub(crate) fn more(&mut self, left: Value, right: Value, limit: u32) -> Value {
+    pub(crate) fn max_within(&mut self, left: Value, right: Value, limit: u32) -> Value {
         match () {
-            () if self.is(left, limit.into()) => left,
-            () if self.is(right, limit.into()) => right,
-            () => self.greater(left, right),
+            () if self.is_constant(left, limit.into()) => left,
+            () if self.is_constant(right, limit.into()) => right,
+            () => self.max(left, right),
         }
     }
 
@@ -107,11 +107,16 @@ impl Recorder {
         self.logical(BinaryOp::Or, 0, left, right)
     }
 
-    /// `op` on two `bool`s. An operand that is `neutral` leaves the result to the other.
+    /// Applies `op`, whose identity is `neutral`, to two `bool`s.
     fn logical(&mut self, op: BinaryOp, neutral: u128, left: Value, right: Value) -> Value {
         match () {
-            () if left == right || self.is(right, neutral) || self.is(left, 1 - neutral) => left,
-            () if self.is(left, neutral) || self.is(right, 1 - neutral) => right,
+            () if left == right
+                || self.is_constant(right, neutral)
+                || self.is_constant(left, 1 - neutral) =>
+            {
+                left
+            }
+            () if self.is_constant(left, neutral) || self.is_constant(right, 1 - neutral) => right,
             () => self.builder.binary(op, left, right),
         }
     }
@@ -123,10 +128,10 @@ impl Recorder {
         }
     }
 
-    pub(crate) fn choose(&mut self, condition: Value, then: Value, otherwise: Value) -> Value {
+    pub(crate) fn select(&mut self, condition: Value, then: Value, otherwise: Value) -> Value {
         match () {
-            () if then == otherwise || self.is(condition, 1) => then,
-            () if self.is(condition, 0) => otherwise,
+            () if then == otherwise || self.is_constant(condition, 1) => then,
+            () if self.is_constant(condition, 0) => otherwise,
             () => self.builder.select(condition, then, otherwise),
         }
     }

@@ -1,28 +1,28 @@
-//! Which `usize`s cannot have wrapped below zero. A tile that starts at one needs no check of its start.
+//! Finds the `usize` values that cannot have wrapped below zero. A tile that starts at such a value needs no check.
 
 use iris_ir::ir::{Scalar, Value};
 
 use super::{Operation, Recorder};
 
 impl Recorder {
-    pub(crate) fn cannot_be_negative(&self, value: Value) -> bool {
+    pub(crate) fn is_non_negative(&self, value: Value) -> bool {
         match self.builder.kernel.constant_of(value) {
             Some(constant) => constant.scalar == Scalar::U64 && constant.bits <= i64::MAX as u128,
-            None => self.counts.contains(&value),
+            None => self.non_negative.contains(&value),
         }
     }
 
-    /// Notes a number that counts up from zero.
-    pub(crate) fn note_count(&mut self, value: Value) {
-        self.counts.insert(value);
+    pub(crate) fn mark_non_negative(&mut self, value: Value) {
+        self.non_negative.insert(value);
     }
 
-    pub(super) fn note_sign(&mut self, operation: Operation, operands: &[Value], result: Value) {
+    /// Marks `result` as non-negative if that follows from the operation and its operands.
+    pub(super) fn infer_sign(&mut self, operation: Operation, operands: &[Value], result: Value) {
         use Operation::*;
-        let mut signs = operands.iter().map(|&operand| self.cannot_be_negative(operand));
-        let is_count = match operation {
-            add | mul | max | next_multiple_of => signs.all(|is_count| is_count),
-            min | bitand | rem => signs.any(|is_count| is_count),
+        let mut signs = operands.iter().map(|&operand| self.is_non_negative(operand));
+        let is_known = match operation {
+            add | mul | max | next_multiple_of => signs.all(|is_known| is_known),
+            min | bitand | rem => signs.any(|is_known| is_known),
             div | div_ceil | shr | saturating_sub => signs.next() == Some(true),
             cast | from => matches!(
                 self.builder.scalar_of(operands[0]),
@@ -30,8 +30,8 @@ impl Recorder {
             ),
             _ => false,
         };
-        if is_count && self.builder.scalar_of(result) == Scalar::U64 {
-            self.note_count(result);
+        if is_known && self.builder.scalar_of(result) == Scalar::U64 {
+            self.mark_non_negative(result);
         }
     }
 }

@@ -1,10 +1,10 @@
 //! Finds the `while` and `loop` loops that only another program can end, and gives them a deadline.
 //!
-//! Such a loop *spins*: whether it goes on depends on a read that *polls*. These do not poll:
+//! Such a loop *spins*: its exit depends on a read that *polls* memory. The following reads do not count as polling:
 //!
-//! * Adding a constant to a counter that the loop never puts back, since each round gets a new ticket.
+//! * Adding a constant to a counter that the loop never decrements, since each iteration gets a new ticket.
 //! * A compare-and-swap that expects what was last seen, since it fails only if another succeeded.
-//! * A plain load in a loop that acquires nothing and steps a variable, since that is a search.
+//! * A plain load in a loop that acquires nothing and marks a variable, since that is a search.
 
 use std::collections::{HashMap, HashSet};
 
@@ -15,17 +15,17 @@ use super::Recorder;
 use crate::reference::spin::SpinLines;
 
 impl Recorder {
-    /// Follows the close of a loop.
+    /// Gives the loop that was just closed a deadline, if it spins.
     pub(super) fn bound_spin(&mut self) {
         let Some(mut repeat) = self.builder.kernel.body.pop() else { return };
-        if let Some(steps) = Survey::of(&repeat).steps(&repeat, &self.builder.kernel)
+        if let Some(marks) = Dependences::of(&repeat).marks(&repeat, &self.builder.kernel)
             && let Op::Loop { label, body, .. } = &mut repeat.op
         {
             let (builder, repeated) = (&mut self.builder, *label);
-            let mut lines = SpinLines::of_loop(builder.kernel.locations[repeat.location.index()].clone());
+            let mut lines = SpinLines::new(builder.kernel.locations[repeat.location.index()].clone());
             let timeout = builder.fault_site(Cause::Stalled);
             builder.effect(Op::Spin { repeated, step: SpinStep::Enter });
-            Marker { builder, repeated, steps, lines: &mut lines }.block(body);
+            Marker { builder, repeated, marks, lines: &mut lines }.block(body);
             let op = Op::Spin { repeated, step: SpinStep::Repeat(timeout) };
             body.insert(body.len() - 1, Inst { op, results: Vec::new(), location: repeat.location });
             self.builder.location = repeat.location;
@@ -35,37 +35,39 @@ impl Recorder {
     }
 }
 
-/// What follows an operation of a loop that spins.
+/// What an operation means to the deadline of the loop around it.
 #[derive(Clone, Copy)]
-enum Step {
+enum Mark {
+    /// The deadline restarts if the value that it reads has changed.
     Read,
+    /// The deadline restarts.
     Progress,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Item {
+enum Dependence {
     Value(Value),
     /// Which way control goes through a construct.
     Path(Label),
 }
 
-/// What depends on what, inside one loop.
+/// The data and control dependences inside one loop.
 #[derive(Default)]
-struct Survey<'a> {
-    inputs: HashMap<Item, Vec<Item>>,
-    /// What jumps pass to each result and each parameter of a construct.
+struct Dependences<'a> {
+    inputs: HashMap<Dependence, Vec<Dependence>>,
+    /// For each result or parameter of a construct, the values that jumps pass to it.
     passed: HashMap<Value, Vec<Value>>,
     /// The operations that read memory, by their results.
     reads: HashMap<Value, &'a Op>,
-    /// The constructs around the instruction at hand. The loop is the first.
+    /// The constructs around the current instruction, starting with the loop itself.
     open: Vec<&'a Inst>,
 }
 
-impl<'a> Survey<'a> {
+impl<'a> Dependences<'a> {
     fn of(repeat: &'a Inst) -> Self {
-        let mut survey = Self::default();
-        survey.visit(repeat);
-        survey
+        let mut dependences = Self::default();
+        dependences.visit(repeat);
+        dependences
     }
 
     fn visit(&mut self, inst: &'a Inst) {
@@ -82,11 +84,13 @@ impl<'a> Survey<'a> {
             Op::Return => self.jump(0),
             op if let Some(label) = op.label() => {
                 for &result in &inst.results {
-                    self.depend(Item::Value(result), [Item::Path(label)]);
+                    self.depend(Dependence::Value(result), [Dependence::Path(label)]);
                 }
                 match op {
                     Op::Loop { params, inits, .. } => self.pass(inits, params),
-                    _ => self.depend(Item::Path(label), op.operands().into_iter().map(Item::Value)),
+                    _ => {
+                        self.depend(Dependence::Path(label), op.operands().into_iter().map(Dependence::Value))
+                    }
                 }
                 self.open.push(inst);
                 op.blocks().into_iter().flatten().for_each(|inner| self.visit(inner));
@@ -94,7 +98,7 @@ impl<'a> Survey<'a> {
             }
             op => {
                 let Some(&result) = inst.results.first() else { return };
-                self.depend(Item::Value(result), op.operands().into_iter().map(Item::Value));
+                self.depend(Dependence::Value(result), op.operands().into_iter().map(Dependence::Value));
                 if matches!(op, Op::Atomic { .. } | Op::Load { .. } | Op::Wait { .. }) {
                     self.reads.insert(result, op);
                 }
@@ -102,29 +106,30 @@ impl<'a> Survey<'a> {
         }
     }
 
-    fn depend(&mut self, item: Item, on: impl IntoIterator<Item = Item>) {
+    fn depend(&mut self, item: Dependence, on: impl IntoIterator<Item = Dependence>) {
         self.inputs.entry(item).or_default().extend(on);
     }
 
     fn pass(&mut self, values: &[Value], takers: &[Value]) {
         for (&value, &taker) in values.iter().zip(takers) {
             self.passed.entry(taker).or_default().push(value);
-            self.depend(Item::Value(taker), [Item::Value(value)]);
+            self.depend(Dependence::Value(taker), [Dependence::Value(value)]);
         }
     }
 
-    /// The path through the construct at `depth` depends on those through all that a jump to it leaves.
+    /// Notes a jump out of the construct at `depth`. Its path depends on the path through every construct that is left.
     fn jump(&mut self, depth: usize) {
-        let paths: Vec<_> = self.open[depth..].iter().filter_map(|c| c.op.label().map(Item::Path)).collect();
+        let paths: Vec<_> =
+            self.open[depth..].iter().filter_map(|c| c.op.label().map(Dependence::Path)).collect();
         self.depend(paths[0], paths);
     }
 
-    /// `None` unless the loop spins.
-    fn steps(&self, repeat: &Inst, kernel: &Kernel) -> Option<HashMap<Value, Step>> {
+    /// The operations to mark, by their results, or `None` if the loop does not spin.
+    fn marks(&self, repeat: &Inst, kernel: &Kernel) -> Option<HashMap<Value, Mark>> {
         let Op::Loop { label, params, body, .. } = &repeat.op else { return None };
         body.last().filter(|last| matches!(last.op, Op::Continue { .. }))?;
-        let deciders = closure(Item::Path(*label), &self.inputs);
-        let decides = |value: Value| deciders.contains(&Item::Value(value));
+        let deciders = closure(Dependence::Path(*label), &self.inputs);
+        let decides = |value: Value| deciders.contains(&Dependence::Value(value));
 
         let (mut directions, mut acquires) = (HashSet::new(), false);
         walk(body, &mut |inst| match inst.op {
@@ -150,9 +155,9 @@ impl<'a> Survey<'a> {
 
         let step = |(&result, op): (&Value, &&Op)| match **op {
             Op::Atomic { op: AtomicOp::CompareExchange { expected, .. }, .. } if self.is_wait(expected) => {
-                Some((result, Step::Progress))
+                Some((result, Mark::Progress))
             }
-            _ => (self.is_wait(result) || decides(result)).then_some((result, Step::Read)),
+            _ => (self.is_wait(result) || decides(result)).then_some((result, Mark::Read)),
         };
         Some(self.reads.iter().filter_map(step).collect())
     }
@@ -161,14 +166,14 @@ impl<'a> Survey<'a> {
         matches!(self.reads.get(&value), Some(Op::Wait { .. }))
     }
 
-    /// Whether `op`, which gives `result`, expects just what it, or a wait, last saw.
+    /// Whether `op` is a compare-and-swap that expects either its own previous `result` or the result of a wait.
     fn is_retry(&self, result: Option<&Value>, op: AtomicOp) -> bool {
         let (AtomicOp::CompareExchange { expected, .. }, Some(result)) = (op, result) else { return false };
         self.is_wait(expected) || closure(expected, &self.passed).contains(result)
     }
 }
 
-/// All that `edges` lead to from `start`, and itself.
+/// The nodes that `edges` reach from `start`, including `start`.
 fn closure<T: Copy + Eq + std::hash::Hash>(start: T, edges: &HashMap<T, Vec<T>>) -> HashSet<T> {
     let (mut reached, mut frontier) = (HashSet::new(), vec![start]);
     while let Some(next) = frontier.pop() {
@@ -179,7 +184,7 @@ fn closure<T: Copy + Eq + std::hash::Hash>(start: T, edges: &HashMap<T, Vec<T>>)
     reached
 }
 
-/// `None` unless `op` moves its counter by a constant.
+/// Whether `op` raises or lowers its counter, or `None` if it does not change it by a constant.
 fn counts_up(op: AtomicOp, kernel: &Kernel) -> Option<bool> {
     let (AtomicOp::Add(amount) | AtomicOp::Sub(amount)) = op else { return None };
     let amount = kernel.constant_of(amount).filter(|amount| amount.bits != 0)?;
@@ -187,11 +192,11 @@ fn counts_up(op: AtomicOp, kernel: &Kernel) -> Option<bool> {
     Some(matches!(op, AtomicOp::Add(_)) != is_negative)
 }
 
-/// Puts each step after its operation.
+/// Inserts an `Op::Spin` after each marked operation.
 struct Marker<'a> {
     builder: &'a mut Builder,
     repeated: Label,
-    steps: HashMap<Value, Step>,
+    marks: HashMap<Value, Mark>,
     lines: &'a mut SpinLines,
 }
 
@@ -200,7 +205,7 @@ impl Marker<'_> {
         self.builder.open_block();
         for mut inst in std::mem::take(block) {
             inst.op.blocks_mut().into_iter().for_each(|inner| self.block(inner));
-            let step = inst.results.first().and_then(|result| self.steps.get(result)).copied();
+            let step = inst.results.first().and_then(|result| self.marks.get(result)).copied();
             let marked = step.map(|step| (step, inst.clone()));
             self.builder.kernel.body.push(inst);
             marked.inspect(|(step, inst)| self.mark(*step, inst));
@@ -208,19 +213,19 @@ impl Marker<'_> {
         *block = self.builder.close_block();
     }
 
-    fn mark(&mut self, step: Step, inst: &Inst) {
+    fn mark(&mut self, step: Mark, inst: &Inst) {
         self.builder.location = inst.location;
         let line: Location = self.builder.kernel.locations[inst.location.index()].clone();
         let (lines, step) = match step {
-            Step::Read => (&mut self.lines.reads, SpinStep::Read(digest(self.builder, inst))),
-            Step::Progress => (&mut self.lines.takes, SpinStep::Progress),
+            Mark::Read => (&mut self.lines.reads, SpinStep::Read(digest(self.builder, inst))),
+            Mark::Progress => (&mut self.lines.takes, SpinStep::Progress),
         };
         lines.push(line);
         self.builder.effect(Op::Spin { repeated: self.repeated, step });
     }
 }
 
-/// A `u64` that changes when what `read` gives does.
+/// Records a `u64` that changes when the result of `read` does.
 fn digest(builder: &mut Builder, read: &Inst) -> Value {
     let mut value = read.results[0];
     let scalar = builder.scalar_of(value);

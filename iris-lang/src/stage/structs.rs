@@ -1,67 +1,67 @@
-//! Checks a struct that a kernel builds from run-time values, and that it keeps its type.
+//! Checks the structs that a kernel builds from run-time values.
 //!
-//! Rust calls `drop` and `deref` where no call is written, so the twin cannot follow them: they would compute with
-//! dummies, and on the reference device could keep a view past its launch.
+//! Rust calls `drop` and `deref` implicitly, so the twin cannot record them. They would compute with dummies, and on
+//! the reference device they could keep a view past its launch. A struct with either is therefore refused.
 
 use std::any::{TypeId, type_name};
 use std::ops::Deref;
 
-use super::recorder::quietly;
-use super::{Node, Source, refuse, with_recorder};
+use super::{Node, Source, record_at_caller, refuse, with_recorder};
 
-/// Puts the struct at `source` in `register`, marked with the type of `value`.
+/// Copies the struct at `source` to `register`, and tags it with the type of `value`.
+#[inline(always)]
 pub fn construct<T>(register: u32, source: &Source, value: T) -> T {
-    construct_as(register, source, typeid::of::<T>());
+    fn tag(register: u32, source: &Source, ty: TypeId) {
+        with_recorder(|recorder| {
+            let fields =
+                if let Node::Record(_, fields) = recorder.node(source) { fields } else { Vec::new() };
+            recorder.set(register, Node::Record(Some(ty), fields));
+        });
+    }
+    tag(register, source, typeid::of::<T>());
     value
 }
 
-fn construct_as(register: u32, source: &Source, ty: TypeId) {
-    quietly(|recorder| {
-        let record = recorder.node(source);
-        recorder.set(register, Node::Typed(ty, Box::new(record)));
-    });
-}
-
-/// Refuses a struct at `source` that has not the type of `value`.
+/// Refuses the kernel if the struct at `source` is tagged with another type than that of `value`.
+#[inline(always)]
 pub fn expect_type<T>(source: &Source, _value: &T) {
-    // A method that takes `&self` has the struct's node for the reference.
-    if !type_name::<T>().starts_with('&') {
-        expect_id(source, typeid::of::<T>());
+    fn check(source: &Source, name: &str, ty: TypeId) {
+        // In a method that takes `&self`, the reference shares the node of the struct itself.
+        if !name.starts_with('&') {
+            with_recorder(|recorder| recorder.node(source).expect_type(ty));
+        }
     }
+    check(source, type_name::<T>(), typeid::of::<T>());
 }
 
-fn expect_id(source: &Source, ty: TypeId) {
-    quietly(|recorder| recorder.node(source).expect_id(ty));
-}
+/// `StructCheck(value).checked()` calls the inherent method if the type has `Deref`, and else that of [`WithoutDeref`].
+pub struct StructCheck<T>(pub T);
 
-/// `Built(value).checked()` finds the inherent method if the type has `Deref`, and otherwise that of [`Plain`].
-pub struct Built<T>(pub T);
-
-impl<T: Deref> Built<T> {
+impl<T: Deref> StructCheck<T> {
     #[track_caller]
     pub fn checked(self) -> T {
-        refuse_for("`Deref`", type_name::<T>())
+        refuse_struct("`Deref`", type_name::<T>())
     }
 }
 
-pub trait Plain<T> {
+pub trait WithoutDeref<T> {
     fn checked(self) -> T;
 }
 
-impl<T> Plain<T> for Built<T> {
+impl<T> WithoutDeref<T> for StructCheck<T> {
+    #[inline(always)]
     #[track_caller]
     fn checked(self) -> T {
-        if std::mem::needs_drop::<T>() {
-            refuse_for("`Drop`, or a field with it", type_name::<T>());
+        if const { std::mem::needs_drop::<T>() } {
+            refuse_struct("`Drop`, or a field with it", type_name::<T>());
         }
         self.0
     }
 }
 
 #[track_caller]
-fn refuse_for(feature: &str, name: &str) -> ! {
-    with_recorder(|_| ());
-    refuse(format!(
-        "`{name}` has {feature}, which is host code, so a kernel cannot keep run-time values in it"
-    ))
+fn refuse_struct(feature: &str, name: &str) -> ! {
+    let cause =
+        format!("`{name}` has {feature}, which is host code, so a kernel cannot keep run-time values in it");
+    record_at_caller(|_| refuse(cause))
 }

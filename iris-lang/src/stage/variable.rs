@@ -2,36 +2,34 @@
 
 use std::collections::BTreeSet;
 
-use super::data::Settle;
-use super::origin::Variable;
-use super::recorder::quietly;
-use super::{Data, Node, Recorder, Source};
+use super::origin::{Origin, Variable};
+use super::{AnyData, Data, Node, Recorder, Source, TileNode, with_recorder};
 
-/// `let mut name = …`, where `value` is what it was given.
-pub fn declare<T: Data>(register: u32, name: &str, source: &Source, value: &T) {
-    quietly(|recorder| recorder.set(register, Node::Known));
+/// Records `let mut name = value`.
+pub fn declare(register: u32, name: &str, source: &Source, value: &impl Data) {
+    super::bind(register, "", &Source::Known);
     assign_any(register, name, &[], source, value);
 }
 
-/// `name.path = …`, where `value` is what was just assigned.
-pub fn assign<T: Data>(register: u32, name: &str, path: &[&'static str], source: &Source, value: &T) {
+/// Records `name.path = value`.
+pub fn assign(register: u32, name: &str, path: &[&'static str], source: &Source, value: &impl Data) {
     assign_any(register, name, path, source, value);
 }
 
-fn assign_any(register: u32, name: &str, path: &[&'static str], source: &Source, value: &dyn Settle) {
-    quietly(|recorder| {
+fn assign_any(register: u32, name: &str, path: &[&'static str], source: &Source, value: &dyn AnyData) {
+    with_recorder(|recorder| {
         let (node, mut before) = (recorder.node(source), recorder.get(register));
         let mut after = before.clone();
-        *after.field_mut(path) = value.settled(node, recorder);
+        *after.field_mut(path) = value.materialize_any(&node, recorder);
         let mut held = before.tiles_mut().into_iter();
         for (new, number) in after.tiles_mut().into_iter().zip(0..) {
             let old = held.next();
             if old.as_deref() != Some(new) {
                 let variable = recorder.variable(register, number);
-                let (old, lanes) =
-                    (old.map(|old| recorder.unpack(old.clone())), recorder.unpack(new.clone()));
-                let lanes = recorder.assigned(variable, old, lanes);
-                if let Node::Tile(tile) = recorder.pack(lanes) {
+                let mut unpack = |tile: &TileNode| recorder.unpack(Node::Tile(Box::new(tile.clone())));
+                let (old, staged) = (old.map(|old| unpack(old)), unpack(new));
+                let staged = recorder.assigned(variable, old, staged);
+                if let Node::Tile(tile) = recorder.pack(staged) {
                     *new = *tile;
                 }
             }
@@ -41,9 +39,9 @@ fn assign_any(register: u32, name: &str, path: &[&'static str], source: &Source,
     });
 }
 
-/// Starts a round of an unrolled loop that assigns to these registers.
-pub fn start_round(assigned: &[u32]) {
-    quietly(|recorder| recorder.renew(assigned));
+/// Starts an iteration of an unrolled loop that assigns to these registers.
+pub fn start_iteration(assigned: &[u32]) {
+    with_recorder(|recorder| recorder.new_versions(assigned));
 }
 
 impl Recorder {
@@ -52,7 +50,7 @@ impl Recorder {
     }
 
     /// Gives the tiles in these registers new versions, so that nothing computed before counts as their update.
-    pub(super) fn renew(&mut self, registers: &[u32]) {
+    pub(super) fn new_versions(&mut self, registers: &[u32]) {
         for &register in registers {
             let mut node = self.get(register);
             for (tile, number) in node.tiles_mut().into_iter().zip(0..) {
@@ -65,8 +63,8 @@ impl Recorder {
         }
     }
 
-    /// The origins that a tile can bring into the next round of a loop: any variable that is in use here, and that
-    /// the loop does not assign to.
+    /// The keys of the origins that a tile can carry into the next iteration of a loop: those of the variables that are
+    /// in use here and that the loop does not assign to.
     pub(super) fn lasting_origins(&mut self, assigned: &[u32]) -> Vec<(Variable, bool)> {
         let activation = self.activation().number;
         let mut nodes = self.activation().nodes();
@@ -74,25 +72,18 @@ impl Recorder {
         let variables: BTreeSet<_> = origins.map(|origin| origin.variable).collect();
         let lasts =
             |variable: &Variable| variable.activation != activation || !assigned.contains(&variable.register);
-        variables
-            .into_iter()
-            .filter(lasts)
-            .flat_map(|variable| [(variable, false), (variable, true)])
-            .collect()
+        variables.into_iter().filter(lasts).flat_map(|it| [(it, false), (it, true)]).collect()
     }
 
-    /// Gives each tile of `node` exactly the origins with these keys, which are in order.
+    /// Gives each tile of `node` exactly the origins with these keys, which must be sorted.
     pub(super) fn carry_origins(&mut self, node: &mut Node, keys: &[(Variable, bool)]) {
         for tile in node.tiles_mut() {
-            let find = |key| tile.origins.iter().copied().find(|origin| origin.key() == key);
-            let mut origins: Vec<_> =
-                keys.iter().map(|&key| find(key).unwrap_or_else(|| self.no_version(key))).collect();
-            origins.iter_mut().for_each(|origin| origin.is_narrower = false);
-            tile.origins = origins;
+            let carried = |&key| Origin { is_narrower: false, ..self.origin_in(&tile.origins, key) };
+            tile.origins = keys.iter().map(carried).collect();
         }
     }
 
-    /// Gives the nodes that meet after a construct the same lists of origins, so that their values pair up.
+    /// Gives the nodes from all exits of a construct the same keys of origins, so that their values can be merged in order.
     pub(super) fn align_origins(&mut self, nodes: &mut [Node]) {
         let mut paths: Vec<_> = nodes.iter_mut().map(|node| node.tiles_mut().into_iter()).collect();
         while let Some(mut tiles) = paths.iter_mut().map(Iterator::next).collect::<Option<Vec<_>>>() {
@@ -100,10 +91,8 @@ impl Recorder {
             let keys: BTreeSet<_> = all.iter().map(|origin| origin.key()).collect();
             for tile in &mut tiles {
                 let aligned = keys.iter().map(|&key| {
-                    let own = tile.origins.iter().copied().find(|origin| origin.key() == key);
-                    let mut origin = own.unwrap_or_else(|| self.no_version(key));
-                    origin.is_narrower = all.iter().all(|other| other.key() != key || other.is_narrower);
-                    origin
+                    let is_narrower = all.iter().all(|other| other.key() != key || other.is_narrower);
+                    Origin { is_narrower, ..self.origin_in(&tile.origins, key) }
                 });
                 tile.origins = aligned.collect();
             }

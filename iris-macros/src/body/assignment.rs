@@ -8,7 +8,7 @@ use syn::{Expr, ExprAssign, ExprBinary, ExprField, Result, parse_quote};
 use super::expression::element_call;
 use super::operator::{can_fault, division_check, is_compound, operation_name};
 use super::source::{Register, Source, member_name};
-use super::spans::Extent;
+use super::spans::SpanRange;
 use super::{Translator, Twin, unsupported};
 
 /// A variable, or a field of one.
@@ -31,21 +31,21 @@ impl Translator {
         // `(a, b) = (b, a)` must read both before it writes either.
         let held = self.new_register();
         let (first, writes) = (self.assigned.len(), self.write(left, &Source::Register(held))?);
-        let twin = quote!({ #left #eq_token #tokens; ::iris::stage::bind(#held, "", &#source); #writes });
-        self.follow(expression, first);
+        let twin = quote!({ #left #eq_token #tokens; ::iris::__private::bind(#held, "", &#source); #writes });
+        self.track(expression, first);
         Ok(Twin::effect(twin))
     }
 
-    /// Makes the plain function tell the companions of the variables that `assignment` writes.
-    fn follow(&self, assignment: &mut Expr, first: usize) {
-        let (extent, after) = (Extent::of(assignment), self.after_assignments(first));
+    /// Makes the plain `assignment` notify the trackers of its variables, which `self.assigned` lists from `first` on.
+    fn track(&self, assignment: &mut Expr, first: usize) {
+        let (spans, after) = (SpanRange::of(assignment), self.after_assignments(first));
         if !after.is_empty() {
-            *assignment = Expr::Verbatim(extent.cover(quote!({ #assignment; #after })));
+            *assignment = Expr::Verbatim(spans.cover(quote!({ #assignment; #after })));
         }
     }
 
     pub(super) fn compound_assignment(&mut self, expression: &mut Expr) -> Result<Twin> {
-        let extent = Extent::of(expression);
+        let spans = SpanRange::of(expression);
         let Expr::Binary(binary) = expression else { return self.expression(expression) };
         if let Expr::Index(_) = without_groups(&binary.left) {
             *expression = update_element(binary);
@@ -53,47 +53,47 @@ impl Translator {
         }
         let can_fault = can_fault(binary);
         let ExprBinary { left, op, right, .. } = binary;
-        let (variable, value) = Extent::of(right).operand(1);
+        let (variable, value) = SpanRange::of(right).operand(1);
         let Twin { tokens, source, .. } = self.expression(right)?;
         let (current, result) = (self.expression(left)?.source, self.new_register());
         let (first, write) = (self.assigned.len(), self.write(left, &Source::Register(result))?);
         let name = format_ident!("{}", operation_name(*op));
-        let record = quote_spanned! {extent.first=>
-            ::iris::stage::update(::iris::stage::Operation::#name, #result, &[#current, #source], (#left, #value));
+        let operand = quote_spanned!(spans.first=> ::iris::__private::operand);
+        let record = quote_spanned! {spans.first=>
+            ::iris::__private::update(::iris::__private::Operation::#name, #result, &[#current, #source], &[#operand(&#left), #operand(&#value)]);
         };
-        let twin = quote!(match (#tokens,) { #variable => { if ::iris::stage::NEVER { #left #op #value; } #record #write } });
+        let twin = quote!(match (#tokens,) { #variable => { if ::iris::__private::NEVER { #left #op #value; } #record #write } });
         if can_fault {
-            let check = division_check(extent, left, &value);
+            let check = division_check(spans, left, &value);
             *expression =
                 Expr::Verbatim(quote!(match (#right,) { mut #variable => { #check #left #op #value; } }));
         }
-        self.follow(expression, first);
+        self.track(expression, first);
         Ok(Twin::effect(twin))
     }
 
-    /// The statements that record `target` as holding what `source` does.
+    /// The statements that record the assignment of `source` to `target`.
     fn write(&mut self, target: &Expr, source: &Source) -> Result<TokenStream> {
         match target {
             Expr::Infer(_) => Ok(TokenStream::new()),
-            Expr::Tuple(parts) => parts
-                .elems
-                .iter()
-                .enumerate()
-                .map(|(index, part)| self.write(part, &source.field(index)))
-                .collect(),
+            Expr::Tuple(tuple) => {
+                let parts = tuple.elems.iter().enumerate();
+                parts.map(|(index, part)| self.write(part, &source.field(index))).collect()
+            }
             _ => {
                 let Slot { register, name, path } = self.slot(target)?;
                 self.assigned.push(register);
-                let span = Extent::of(target).first;
+                let span = SpanRange::of(target).first;
                 let owner = match without_groups(target) {
                     Expr::Field(ExprField { base, .. }) => {
                         let source = self.expression(&mut base.clone())?.source;
-                        Some(quote_spanned!(span=> ::iris::stage::expect_type(&#source, &#base);))
+                        Some(quote_spanned!(span=> ::iris::__private::expect_type(&#source, &#base);))
                     }
                     _ => None,
                 };
+                let assign = quote_spanned!(span=> ::iris::__private::assign);
                 Ok(
-                    quote_spanned!(span=> #owner ::iris::stage::assign(#register, #name, &[#(#path),*], &#source, &#target);),
+                    quote_spanned!(span=> #owner #assign(#register, #name, &[#(#path),*], &#source, &#target);),
                 )
             }
         }
@@ -110,12 +110,9 @@ impl Translator {
                 if let Some(name) = path.path.get_ident()
                     && let Some(variable) = self.lookup(name) =>
             {
-                // Assigning to a comptime value is rustc's error to report: it is never `mut`.
-                Ok(Slot {
-                    register: variable.register.unwrap_or_default(),
-                    name: name.to_string(),
-                    path: Vec::new(),
-                })
+                // A comptime value has no register. It is never `mut`, so rustc reports the assignment.
+                let register = variable.register.unwrap_or_default();
+                Ok(Slot { register, name: name.to_string(), path: Vec::new() })
             }
             other => Err(unsupported(
                 other,
@@ -134,11 +131,11 @@ fn without_groups(expression: &Expr) -> &Expr {
     }
 }
 
-/// `view[i] += x` as a load, the operation and a store. As in Rust, `x`, `view` and `i` are evaluated once, in that
+/// Rewrites `view[i] += x` as a load, the operation and a store. As in Rust, `x`, `view` and `i` are evaluated once, in that
 /// order.
 fn update_element(ExprBinary { left, op, right, .. }: &ExprBinary) -> Expr {
     let Expr::Index(indexing) = without_groups(left) else { return (**left).clone() };
-    let (base, index, first) = (&indexing.expr, &indexing.index, Extent::of(left).first);
+    let (base, index, first) = (&indexing.expr, &indexing.index, SpanRange::of(left).first);
     let [operand, view, position, element] =
         ["operand", "view", "position", "element"].map(|name| format_ident!("__{name}", span = first));
     let indexing =

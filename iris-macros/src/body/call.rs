@@ -1,4 +1,5 @@
-//! Calls. The twin makes them as written; the callee takes its arguments' sources from an announcement.
+//! Calls. The twin makes a call as written, with dummies. It first *announces* the call to the recorder, which tells
+//! the callee in which registers the real arguments are.
 
 use proc_macro2::TokenStream;
 use quote::{ToTokens, format_ident, quote, quote_spanned};
@@ -6,12 +7,12 @@ use syn::{Expr, ExprCall, ExprMethodCall, ExprPath, PathArguments, Result};
 
 use super::expression::{checked, parenthesized};
 use super::source::Source;
-use super::spans::Extent;
+use super::spans::SpanRange;
 use super::{Translator, Twin, unsupported, vocabulary};
 
 impl Translator {
     pub(super) fn call(&mut self, call: &mut ExprCall) -> Result<Twin> {
-        let extent = Extent::of(call);
+        let spans = SpanRange::of(call);
         let callee = self.callee(&call.func)?;
         let mut segments = callee.path.segments.iter().rev().map(|segment| &segment.ident);
         let (Some(name), owner) = (segments.next(), segments.next()) else { return Ok(Twin::constant(call)) };
@@ -26,7 +27,7 @@ impl Translator {
         if of_number && vocabulary::is_number_function(name) && !call.args.is_empty() {
             let operands = call.args.iter_mut().collect();
             return self
-                .operation(&name.to_string(), extent, operands, |x| written(&callee, x.iter().collect()));
+                .operation(&name.to_string(), spans, operands, |x| written(&callee, x.iter().collect()));
         }
 
         let arguments = self.operands(&mut call.args)?;
@@ -38,14 +39,14 @@ impl Translator {
         if vocabulary::is_capitalized(name) {
             let fields =
                 arguments.iter().enumerate().map(|(index, field)| (index.to_string(), field.source.clone()));
-            // Only a constructor is also a pattern, so a host function cannot pass for one by its name.
+            // The pattern compiles only for a constructor, and not for a host function with a capitalized name.
             let value = written(&callee, tokens);
             let value = quote!(match #value { __built => { let _ = ::core::matches!(&__built, #callee(..)); __built } });
-            return Ok(Twin::new(checked(extent, value), Source::record(fields)));
+            return Ok(Twin::new(checked(spans, value), Source::record(fields)));
         }
         let mut path = callee.clone();
         if !is_associated {
-            self.proofs.push(proof_of_device_function(&callee));
+            self.call_checks.push(device_function_check(&callee));
         } else if let Some(last) = path.path.segments.last_mut() {
             last.ident = vocabulary::associated_marker(name);
         }
@@ -65,7 +66,7 @@ impl Translator {
     }
 
     pub(super) fn method_call(&mut self, call: &mut ExprMethodCall) -> Result<Twin> {
-        let (extent, receiver_extent) = (Extent::of(call), Extent::of(&call.receiver));
+        let (spans, receiver_spans) = (SpanRange::of(call), SpanRange::of(&call.receiver));
         let ExprMethodCall { receiver, dot_token, method, turbofish, paren_token, args, .. } = call;
         let written = |receiver: &TokenStream, arguments: Vec<&TokenStream>| {
             let arguments = parenthesized(*paren_token, quote!(#(#arguments),*));
@@ -75,7 +76,7 @@ impl Translator {
         let is_self = matches!(&**receiver, Expr::Path(path) if path.path.is_ident("self"));
         let operands: Vec<_> = std::iter::once(&mut **receiver).chain(args).collect();
         if vocabulary::is_number_method(method) {
-            return self.operation(&method.to_string(), extent, operands, |x| {
+            return self.operation(&method.to_string(), spans, operands, |x| {
                 written(&x[0], x[1..].iter().collect())
             });
         }
@@ -84,43 +85,43 @@ impl Translator {
             return Ok(Twin::constant(&TokenStream::new()));
         }
 
-        let (variable, value) = receiver_extent.operand(0);
+        let (variable, value) = receiver_spans.operand(0);
         let object = &twins[0].tokens;
         let receiver = if is_place { object } else { &value };
         let marker = vocabulary::method_marker(method)?;
         self.methods.insert(marker.to_string());
-        // `self` may be a reference already, and the fallback would match a second one first.
+        // `self` may be a reference already. With a second `&`, the fallback of `method_markers` would always win.
         let probe = if is_self { quote!(#receiver.#marker()) } else { quote!((&#receiver).#marker()) };
         let made = written(receiver, twins[1..].iter().map(|twin| &twin.tokens).collect());
-        let proof = quote_spanned!(method.span()=> ::iris::stage::device_method(&__marker, &__result););
+        let check = quote_spanned!(method.span()=> ::iris::__private::device_method(&__marker, &__result););
         let marker = format_ident!("__marker", span = method.span());
         let result = format_ident!("__result", span = method.span());
-        let proven = quote!({ let #marker = #probe; let #result = #made; #proof #result });
-        let tokens = if is_place { proven } else { quote!(match (#object,) { #variable => #proven }) };
-        Ok(Twin::new(extent.cover(tokens), self.announce(method, &twins)))
+        let checked = quote!({ let #marker = #probe; let #result = #made; #check #result });
+        let tokens = if is_place { checked } else { quote!(match (#object,) { #variable => #checked }) };
+        Ok(Twin::new(spans.cover(tokens), self.announce(method, &twins)))
     }
 
-    /// Tells the callee where its arguments are, and gives the source of its result.
+    /// Adds a call to the current statement's announcement, and returns the source of its result.
     pub(super) fn announce(&mut self, name: &syn::Ident, arguments: &[Twin]) -> Source {
         let (result, sources) = (self.new_register(), arguments.iter().map(|argument| &argument.source));
         let (name, line) = (name.to_string(), quote_spanned!(name.span()=> ::core::line!()));
-        self.calls.push(quote!(::iris::stage::Call { callee: #name, line: #line, arguments: &[#(#sources),*], result: #result }));
+        self.calls.push(quote!(::iris::__private::Call { callee: #name, line: #line, arguments: &[#(#sources),*], result: #result }));
         Source::Register(result)
     }
 
-    /// Makes every method that the body calls count as the host's, unless its type has a marker of its own.
+    /// A fallback that marks every method in the body as a host method. A type's own marker takes precedence.
     pub(super) fn method_markers(&self) -> TokenStream {
         let markers = self.methods.iter().map(|name| format_ident!("{name}"));
         quote! {
             trait __HostMethods {
-                #(fn #markers(&self) -> ::iris::stage::Host { ::iris::stage::Host })*
+                #(fn #markers(&self) -> ::iris::__private::Host { ::iris::__private::Host })*
             }
             impl<T: ?::core::marker::Sized> __HostMethods for &T {}
         }
     }
 }
 
-/// Whether naming `expression` twice is the same as naming it once.
+/// Whether `expression` is a variable or a field of one, and so can be evaluated twice.
 fn is_place(expression: &Expr) -> bool {
     match expression {
         Expr::Path(path) => path.path.get_ident().is_some_and(|name| !vocabulary::is_capitalized(name)),
@@ -129,20 +130,20 @@ fn is_place(expression: &Expr) -> bool {
     }
 }
 
-/// A device function comes with a type of the same name. Importing a host function brings no type, so the outer
-/// one shows through, and the error is about that.
-fn proof_of_device_function(callee: &ExprPath) -> TokenStream {
+/// A statement that compiles only if `callee` is a device function. Importing a device function also imports its
+/// marker type. Importing a host function does not, so `__Callee` remains `Host`, whose error explains the mistake.
+fn device_function_check(callee: &ExprPath) -> TokenStream {
     let mut path = callee.path.clone();
     path.segments.iter_mut().for_each(|segment| segment.arguments = PathArguments::None);
     if path.get_ident().is_some_and(vocabulary::may_be_shadowed) {
         return TokenStream::new();
     }
-    let span = path.segments.last().map_or(Extent::of(&path).last, |segment| segment.ident.span());
+    let span = path.segments.last().map_or(SpanRange::of(&path).last, |segment| segment.ident.span());
     let path = path.into_token_stream();
     quote_spanned! {span=>
         {
-            use ::iris::stage::Host as __Callee;
-            { use #path as __Callee; ::iris::stage::device_function::<__Callee>(); }
+            use ::iris::__private::Host as __Callee;
+            { use #path as __Callee; ::iris::__private::device_function::<__Callee>(); }
         }
     }
 }

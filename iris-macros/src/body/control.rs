@@ -8,12 +8,24 @@ use syn::{
 
 use super::expression::delimited;
 use super::source::{Register, Source};
-use super::spans::Extent;
+use super::spans::SpanRange;
 use super::{Demand, Target, TargetKind, Translator, Twin, unsupported};
+
+/// The translated body of a loop or a labeled block.
+pub(super) struct Region<T> {
+    pub label: Lifetime,
+    pub body: T,
+    /// The registers of the outer variables that the body assigns to.
+    pub assigned: TokenStream,
+    /// Whether a `break` leaves the construct.
+    pub has_exit: bool,
+    /// The statements that start each iteration of a loop in the plain function.
+    pub prologue: Vec<Stmt>,
+}
 
 impl Translator {
     pub(super) fn branch(&mut self, branch: &mut ExprIf, demand: Demand) -> Result<Twin> {
-        let (extent, result) = (Extent::of(branch), self.new_register());
+        let (spans, result) = (SpanRange::of(branch), self.new_register());
         let demand = if branch.else_branch.is_some() { demand } else { Demand::Effect };
         let outer_variables = self.variables.len();
         let condition = self.condition(&mut branch.cond)?;
@@ -40,21 +52,21 @@ impl Translator {
             let twin = Twin::new(quote!(#keyword #test #then #otherwise), Source::Register(chosen));
             return Ok(Twin { constant, diverges, ..twin });
         };
-        self.close_region();
+        self.regions -= 1;
         let demand = if diverges { Demand::Effect } else { demand };
         let give =
             give(result, demand, &quote!(#keyword __is_first #then #otherwise), &Source::Register(chosen));
-        let open = quote_spanned!(extent.first=> ::iris::stage::open_branch(#result, #assigned, &#source, __condition););
-        let condition = syn::Ident::new("__condition", extent.first);
+        let open = quote_spanned!(spans.first=> ::iris::__private::open_branch(#result, #assigned, &#source, __condition););
+        let condition = syn::Ident::new("__condition", spans.first);
         let construct = quote! {
             let #condition = if #test { true } else { false };
             #open
-            while let ::core::option::Option::Some(__is_first) = ::iris::stage::next_arm() { #region: { #give } }
+            while let ::core::option::Option::Some(__is_first) = ::iris::__private::next_arm() { #region: { #give } }
         };
-        Ok(self.conclude(construct, result, extent, demand, diverges))
+        Ok(self.conclude(construct, result, spans, demand, diverges))
     }
 
-    /// A condition, which may bind comptime values with `let`.
+    /// Translates the condition of an `if`, which may bind comptime values with `let`.
     fn condition(&mut self, condition: &mut Expr) -> Result<Twin> {
         let Expr::Let(test) = condition else { return self.expression(condition) };
         self.require_comptime(&mut test.expr, "`if let`")?;
@@ -62,21 +74,22 @@ impl Translator {
         Ok(Twin::constant(test))
     }
 
-    /// `a && b` is `if a { b } else { false }`.
+    /// Translates `a && b` as `if a { b } else { false }`, and `a || b` likewise.
     pub(super) fn short_circuit(&mut self, binary: &mut ExprBinary) -> Result<Twin> {
         let ExprBinary { left, op, right, .. } = binary;
-        let (truth, is_and) = (quote_spanned!(Extent::of(op).first=> bool), matches!(op, BinOp::And(_)));
+        let (truth, is_and) = (quote_spanned!(SpanRange::of(op).first=> bool), matches!(op, BinOp::And(_)));
         let (settled, second) = (!is_and, quote!({ let __second: #truth = #right; __second }));
         let (then, otherwise) =
             if is_and { (second, quote!({ #settled })) } else { (quote!({ #settled }), second) };
         let mut branch: ExprIf = parse_quote!(if true #then else #otherwise);
-        branch.if_token.span = Extent::of(left).first;
+        branch.if_token.span = SpanRange::of(left).first;
         if let Expr::Let(test) = &**left {
             return Err(unsupported(test, "a chain of `let`", "nest the `if`s"));
         }
         std::mem::swap(&mut branch.cond, left);
         let twin = self.branch(&mut branch, Demand::Value);
         std::mem::swap(&mut branch.cond, left);
+        // Translating has edited the plain form of the right operand, which must go back into `binary`.
         let arm = match &branch.else_branch {
             Some((_, otherwise)) if !is_and && let Expr::Block(arm) = &**otherwise => &arm.block,
             _ => &branch.then_branch,
@@ -84,7 +97,7 @@ impl Translator {
         if let Some(Stmt::Local(syn::Local { init: Some(init), .. })) = arm.stmts.first() {
             right.clone_from(&init.expr);
         }
-        twin.map(|twin| Twin { tokens: Extent::of(binary).cover(twin.tokens), ..twin })
+        twin.map(|twin| Twin { tokens: SpanRange::of(binary).cover(twin.tokens), ..twin })
     }
 
     pub(super) fn comptime_match(&mut self, choice: &mut ExprMatch, demand: Demand) -> Result<Twin> {
@@ -124,7 +137,7 @@ impl Translator {
         Err(unsupported(pattern, "`mut` in this pattern", "copy the value with `let mut`"))
     }
 
-    /// An arm that leaves the source of its value in `chosen`.
+    /// Translates an arm. When it runs, it points the register `chosen` at its value.
     fn arm(&mut self, block: &mut Block, chosen: Register, demand: Demand) -> Result<Twin> {
         self.block_then(block, demand, |source| choose(chosen, source, demand))
     }
@@ -140,64 +153,64 @@ impl Translator {
     }
 
     pub(super) fn labeled_block(&mut self, labeled: &mut ExprBlock, demand: Demand) -> Result<Twin> {
-        let (extent, result) = (Extent::of(labeled), self.new_register());
+        let (spans, result) = (SpanRange::of(labeled), self.new_register());
         let target = Target::new(TargetKind::Block, &labeled.label, result, demand);
-        let (assigned, region, body, is_left) =
+        let Region { label, body, assigned, has_exit, .. } =
             self.inside(target, |this| this.block(&mut labeled.block, demand))?;
         let give = give(result, demand, &body.tokens, &body.source);
         let construct = quote! {
-            ::iris::stage::open_scope(#result, #assigned);
-            #region: { #give }
-            ::iris::stage::close_scope();
+            ::iris::__private::open_scope(#result, #assigned);
+            #label: { #give }
+            ::iris::__private::close_scope();
         };
-        Ok(self.conclude(construct, result, extent, demand, body.diverges && !is_left))
+        Ok(self.conclude(construct, result, spans, demand, body.diverges && !has_exit))
     }
 
-    /// Translates the body of `target` as a region. Also gives the variables that it assigns to, the region's
-    /// label and whether a `break` leaves the target.
+    /// Translates the body of a loop or a labeled block, as a region.
     pub(super) fn inside<T>(
         &mut self,
         target: Target,
         body: impl FnOnce(&mut Self) -> Result<T>,
-    ) -> Result<(TokenStream, Lifetime, T, bool)> {
+    ) -> Result<Region<T>> {
         self.targets.push(target);
-        let region = self.open_region();
+        let (label, first) = (self.open_region(), self.assigned.len());
         let (assigned, body) = self.with_assigned(|this| this.scoped(body))?;
-        self.close_region();
-        Ok((assigned, region, body, self.targets.pop().is_some_and(|target| target.is_left)))
+        self.regions -= 1;
+        let has_exit = self.targets.pop().is_some_and(|target| target.has_exit);
+        Ok(Region { label, body, assigned, has_exit, prologue: self.iteration_prologue(first) })
     }
 
-    /// Wraps the statements of a construct as an expression of its type.
+    /// Wraps the statements that record a construct in an expression of the construct's type.
     pub(super) fn conclude(
         &mut self,
         construct: TokenStream,
         result: Register,
-        extent: Extent,
+        spans: SpanRange,
         demand: Demand,
         diverges: bool,
     ) -> Twin {
         let outcome = result.outcome();
-        let new = quote_spanned!(extent.first=> ::iris::stage::Outcome::new(#result));
+        let new = quote_spanned!(spans.first=> ::iris::__private::Outcome::new(#result));
         match demand {
             _ if diverges => {
                 let leave = self.leave_region();
                 let declare = (demand == Demand::Value)
-                    .then(|| quote!(let #outcome = ::iris::stage::Outcome::<()>::new(#result);));
-                Twin::effect(quote!({ #declare #construct ::iris::stage::end_program(); #leave }))
+                    .then(|| quote!(let #outcome = ::iris::__private::Outcome::<()>::new(#result);));
+                Twin::effect(quote!({ #declare #construct ::iris::__private::end_program(); #leave }))
                     .diverging(true)
             }
             Demand::Effect => Twin::effect(quote!({ #construct })),
             Demand::Value => Twin::new(
-                extent.cover(quote!({ let #outcome = #new; #construct #outcome.take() })),
+                spans.cover(quote!({ let #outcome = #new; #construct #outcome.dummy() })),
                 Source::Register(result),
             ),
         }
     }
 
-    /// Skips the dead code after a jump.
+    /// The `break` that skips the dead code after a jump.
     pub(super) fn leave_region(&mut self) -> TokenStream {
         // The function's own region exists only if something leaves it.
-        self.returns.is_left |= self.regions == 1;
+        self.returns.has_exit |= self.regions == 1;
         let region = self.region();
         quote!(break #region)
     }
@@ -207,15 +220,15 @@ impl Translator {
         let (register, demand, value) = match jump {
             Expr::Break(exit) => {
                 let target = self.target(&exit.label).ok_or(stray)?;
-                target.is_left = true;
+                target.has_exit = true;
                 (target.register, target.demand, exit.expr.as_deref_mut())
             }
             Expr::Continue(next) => match self.target(&next.label) {
-                Some(Target { kind: TargetKind::Loop { round }, .. }) => (*round, Demand::Effect, None),
+                Some(Target { kind: TargetKind::Loop(iteration), .. }) => (*iteration, Demand::Effect, None),
                 _ => return Err(stray),
             },
             Expr::Return(exit) => {
-                self.returns.is_left = true;
+                self.returns.has_exit = true;
                 (self.returns.register, Demand::Value, exit.expr.as_deref_mut())
             }
             other => return self.expression(other),
@@ -229,7 +242,7 @@ impl Translator {
             None => TokenStream::new(),
         };
         let leave = self.leave_region();
-        Ok(Twin::effect(quote!({ #give ::iris::stage::jump(#register); #leave })).diverging(true))
+        Ok(Twin::effect(quote!({ #give ::iris::__private::jump(#register); #leave })).diverging(true))
     }
 
     fn target(&mut self, label: &Option<Lifetime>) -> Option<&mut Target> {
@@ -242,16 +255,16 @@ impl Translator {
 
 fn choose(chosen: Register, source: &Source, demand: Demand) -> TokenStream {
     match demand {
-        Demand::Value => quote!(::iris::stage::alias(#chosen, &#source);),
+        Demand::Value => quote!(::iris::__private::alias(#chosen, &#source);),
         Demand::Effect => TokenStream::new(),
     }
 }
 
-/// Evaluates `value` as what the construct that is named by `result` gives.
+/// The statements that evaluate `value` and make it the value of the construct whose register is `result`.
 fn give(result: Register, demand: Demand, value: &TokenStream, source: &Source) -> TokenStream {
     let outcome = result.outcome();
     match demand {
-        Demand::Value => quote!(let __value = #value; #outcome.give(&#source, __value);),
+        Demand::Value => quote!(let __value = #value; #outcome.set(&#source, __value);),
         Demand::Effect => quote!(#value;),
     }
 }

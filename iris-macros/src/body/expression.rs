@@ -1,14 +1,14 @@
-//! Sorts expressions by kind, and translates those that keep their shape.
+//! Dispatches on the kind of an expression, and translates the kinds whose twin has the same syntax.
 
-use proc_macro2::{Delimiter, Group, TokenStream};
+use proc_macro2::{Delimiter, Group, TokenStream, TokenTree};
 use quote::{ToTokens, quote};
 use syn::visit::Visit;
-use syn::{Expr, ExprIndex, ExprRange, ExprStruct, ExprTuple, RangeLimits, Result};
+use syn::{Expr, ExprIndex, ExprRange, ExprStruct, ExprTuple, Result};
 
 use super::assignment::assigns;
-use super::loops::count_rounds;
+use super::loops::guard_spin;
 use super::source::{Source, member_name};
-use super::spans::Extent;
+use super::spans::SpanRange;
 use super::{Demand, Translator, Twin, unsupported};
 
 const COMPTIME_ADVICE: &str = "`comptime!(…)` runs any Rust on comptime values";
@@ -18,7 +18,7 @@ impl Translator {
         self.expression_for(expression, Demand::Value)
     }
 
-    /// Gives the twin, and leaves in `expression` what the reference device runs.
+    /// Returns the twin of `expression`, and edits `expression` into its plain form.
     pub(super) fn expression_for(&mut self, expression: &mut Expr, demand: Demand) -> Result<Twin> {
         let twin = self.by_kind(expression, demand)?;
         Ok(if twin.constant { Twin::constant(expression) } else { twin })
@@ -63,8 +63,8 @@ impl Translator {
             Expr::Block(block) => self.labeled_block(block, demand),
             Expr::If(branch) => self.branch(branch, demand),
             Expr::Match(choice) => self.comptime_match(choice, demand),
-            Expr::Loop(repeat) => self.endless_loop(repeat, demand).inspect(|_| count_rounds(expression)),
-            Expr::While(repeat) => self.while_loop(repeat).inspect(|_| count_rounds(expression)),
+            Expr::Loop(repeat) => self.endless_loop(repeat, demand).inspect(|_| guard_spin(expression)),
+            Expr::While(repeat) => self.while_loop(repeat).inspect(|_| guard_spin(expression)),
             Expr::ForLoop(repeat) => self.for_loop(repeat),
             Expr::Break(_) | Expr::Continue(_) | Expr::Return(_) => self.jump(expression),
 
@@ -78,7 +78,7 @@ impl Translator {
         }
     }
 
-    /// Translates expressions that run in this order.
+    /// Translates expressions that are evaluated in the given order.
     pub(super) fn operands<'e>(
         &mut self,
         operands: impl IntoIterator<Item = &'e mut Expr>,
@@ -88,11 +88,11 @@ impl Translator {
         let mut twins = Vec::new();
         for (position, operand) in operands.into_iter().enumerate() {
             let mut twin = self.expression(operand)?;
-            // A source is read when it is used, which is too late if an operand after it changes the variable.
+            // Sources are read lazily. If a later operand assigns to a variable, this one needs a register of its own.
             if position < last_assignment && !twin.constant {
                 let (held, tokens, source) = (self.new_register(), &twin.tokens, &twin.source);
-                let holding = quote!((#tokens, ::iris::stage::bind(#held, "", &#source)));
-                twin = Twin::new(Extent::of(operand).first_of(holding), Source::Register(held));
+                let holding = quote!((#tokens, ::iris::__private::bind(#held, "", &#source)));
+                twin = Twin::new(SpanRange::of(operand).first_of(holding), Source::Register(held));
             }
             twins.push(twin);
         }
@@ -116,14 +116,18 @@ impl Translator {
         let (path, dots) = (&literal.path, literal.dot2_token);
         let inside = quote!(#(#members: #values,)* #dots #rest_tokens);
         let braces = delimited(Delimiter::Brace, literal.brace_token.span.join(), inside);
-        let mut twin =
-            record(checked(Extent::of(path), quote!(#path #braces)), members.iter().map(member_name), fields);
+        let mut twin = record(
+            checked(SpanRange::of(path), quote!(#path #braces)),
+            members.iter().map(member_name),
+            fields,
+        );
         if let (Source::Record(_, others), Some(rest)) = (&mut twin.source, rest) {
             **others = rest.source;
             twin.constant &= rest.constant;
         }
         let (register, Twin { tokens, source, .. }) = (self.new_register(), &twin);
-        let tokens = Extent::of(path).cover(quote!(::iris::stage::construct(#register, &#source, #tokens)));
+        let tokens =
+            SpanRange::of(path).cover(quote!(::iris::__private::construct(#register, &#source, #tokens)));
         Ok(Twin { tokens, source: Source::Register(register), ..twin })
     }
 
@@ -132,12 +136,11 @@ impl Translator {
             return Err(unsupported(range, "a range without both ends", ""));
         };
         let ends = self.operands([&mut **start, &mut **end])?;
-        let (start, end): (_, _) = (&ends[0].tokens, &ends[1].tokens);
-        let limits: &RangeLimits = limits;
+        let (start, end) = (&ends[0].tokens, &ends[1].tokens);
         Ok(record(quote!(#start #limits #end), ["start", "end"].map(String::from), ends))
     }
 
-    /// `view[i]` is a load. `TABLE[i]` is Rust's own, on comptime values.
+    /// Translates `view[i]` as a load. With only comptime values, as in `TABLE[2]`, it stays Rust's own indexing.
     fn index(&mut self, expression: &mut Expr) -> Result<Twin> {
         let Expr::Index(indexing) = expression else { return self.expression(expression) };
         if self.runtime_variable_in(indexing).is_none() {
@@ -163,21 +166,17 @@ impl Translator {
         let mut after_dot = false;
         code.to_token_stream().into_iter().find_map(|token| {
             let is_member = after_dot;
-            after_dot = is_member_dot(&token, after_dot);
+            // The second dot of `..` does not introduce a member.
+            after_dot = matches!(&token, TokenTree::Punct(dot) if dot.as_char() == '.') && !after_dot;
             match token {
-                proc_macro2::TokenTree::Group(group) => self.runtime_variable_in(&group.stream()),
-                proc_macro2::TokenTree::Ident(name) if !is_member => {
+                TokenTree::Group(group) => self.runtime_variable_in(&group.stream()),
+                TokenTree::Ident(name) if !is_member => {
                     self.lookup(&name).and_then(|variable| variable.register).map(|_| name)
                 }
                 _ => None,
             }
         })
     }
-}
-
-/// Whether `token` is a lone `.`, and not the end of `..`.
-fn is_member_dot(token: &proc_macro2::TokenTree, after_dot: bool) -> bool {
-    matches!(token, proc_macro2::TokenTree::Punct(dot) if dot.as_char() == '.') && !after_dot
 }
 
 /// The expressions directly inside another.
@@ -189,22 +188,22 @@ impl<'e> Visit<'e> for Parts<'e> {
     }
 }
 
-/// `base[index]` as a call of one of the library's functions, with the same extent.
+/// Rewrites `base[index]` as a call of `function`, with the same spans.
 pub(super) fn element_call(function: &str, indexing: &ExprIndex, value: Option<&Expr>) -> Expr {
-    let (Extent { first, last }, base, index) = (Extent::of(indexing), &indexing.expr, &indexing.index);
+    let (SpanRange { first, last }, base, index) = (SpanRange::of(indexing), &indexing.expr, &indexing.index);
     let function = syn::Ident::new(function, first);
-    let path = quote::quote_spanned!(first=> ::iris::stage::#function);
+    let path = quote::quote_spanned!(first=> ::iris::__private::#function);
     let value = value.into_iter();
     let arguments = delimited(Delimiter::Parenthesis, last, quote!(#(#value,)* #base, #index));
     syn::parse_quote!(#path #arguments)
 }
 
-/// A struct's `value`, once staging has seen that Rust will run no host code on it unasked.
-pub(super) fn checked(extent: Extent, value: TokenStream) -> TokenStream {
-    extent.cover(quote::quote_spanned!(extent.first=> {
+/// Wraps a new struct in a check that it has no `Drop` or `Deref`, which Rust would call implicitly.
+pub(super) fn checked(spans: SpanRange, value: TokenStream) -> TokenStream {
+    spans.cover(quote::quote_spanned!(spans.first=> {
         #[allow(unused_imports)]
-        use ::iris::stage::Plain as _;
-        ::iris::stage::Built(#value).checked()
+        use ::iris::__private::WithoutDeref as _;
+        ::iris::__private::StructCheck(#value).checked()
     }))
 }
 

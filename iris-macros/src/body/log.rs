@@ -14,12 +14,12 @@ use super::{Translator, Twin};
 
 struct Line {
     format: LitStr,
-    /// Those that the format string captures come last, by name.
+    /// Each argument, with its name if it has one. Variables that the format string captures come last.
     arguments: Vec<(Option<Ident>, Expr)>,
 }
 
 impl Translator {
-    /// Gives the twin of a log line, and what the reference device runs. Below the level, neither evaluates anything.
+    /// Returns the twin of a log line and its plain form. Neither evaluates an argument if the level is off.
     pub(super) fn log_line(&mut self, name: &Ident, call: &Macro) -> Result<(Twin, Expr)> {
         let Line { format, mut arguments } = call.parse_body()?;
         let span = name.span();
@@ -28,17 +28,17 @@ impl Translator {
         let (preamble, twins) =
             self.with_preamble(|this| this.operands(arguments.iter_mut().map(|(_, value)| value)))?;
 
-        let (mut native, mut staged, mut comptime) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut plain, mut staged, mut comptime) = (Vec::new(), Vec::new(), Vec::new());
         let (mut values, mut pattern, mut sources) = (Vec::new(), Vec::new(), Vec::new());
         for (index, ((name, value), twin)) in arguments.iter().zip(&twins).enumerate() {
             let (key, tokens) = (name.as_ref().map(|name| quote!(#name =)), &twin.tokens);
             let variable = format_ident!("__logged{index}", span = value.span());
             staged.push(quote!(#key #variable));
             if twin.constant {
-                native.push(quote!(#key #value));
+                plain.push(quote!(#key #value));
                 comptime.push(quote!(let #variable = (#tokens).to_owned();));
             } else {
-                native.push(quote_spanned!(value.span()=> #key ::iris::stage::Loggable::show(&(#value))));
+                plain.push(quote_spanned!(value.span()=> #key ::iris::__private::Loggable::show(&(#value))));
                 values.push(tokens.clone());
                 pattern.push(variable.into_token_stream());
                 sources.push(&twin.source);
@@ -47,17 +47,17 @@ impl Translator {
         let [values, pattern] = [values, pattern].map(nested_pairs);
         let out = Ident::new("out", Span::mixed_site());
         let record = quote_spanned! {span=>
-            ::iris::stage::record_line(#level, #format, &[#(#sources),*], &#values, move |#out, #pattern| {
+            ::iris::__private::record_line(#level, #format, &[#(#sources),*], &#values, move |#out, #pattern| {
                 #out.write_fmt(::core::format_args!(#format, #(#staged),*))
             });
         };
-        let write = quote_spanned!(span=> ::iris::stage::write_line(#level, ::core::format_args!(#format, #(#native),*)););
-        let twin = quote!(if ::iris::stage::logs(#level) { #preamble #(#comptime)* #record });
-        Ok((Twin::effect(twin), Expr::Verbatim(quote!(if ::iris::stage::logs(#level) { #write }))))
+        let write = quote_spanned!(span=> ::iris::__private::write_line(#level, ::core::format_args!(#format, #(#plain),*)););
+        let twin = quote!(if ::iris::__private::logs(#level) { #preamble #(#comptime)* #record });
+        Ok((Twin::effect(twin), Expr::Verbatim(quote!(if ::iris::__private::logs(#level) { #write }))))
     }
 }
 
-/// `(a, (b, ()))`, which has a type for any number of items.
+/// `(a, (b, ()))`. Unlike a flat tuple, it implements `Loggable` for any number of items.
 fn nested_pairs(items: Vec<TokenStream>) -> TokenStream {
     items.into_iter().rfold(quote!(()), |rest, item| quote!((#item, #rest)))
 }

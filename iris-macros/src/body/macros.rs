@@ -1,4 +1,4 @@
-//! The macros that kernels have.
+//! The macros that a kernel can use.
 
 use quote::{ToTokens, quote, quote_spanned};
 use syn::punctuated::Punctuated;
@@ -25,21 +25,22 @@ impl Translator {
                 }
                 if text == "comptime" {
                     let code = &call.tokens;
-                    *expression = Expr::Verbatim(quote_spanned!(span=> ::iris::stage::on_host(|| { #code })));
+                    *expression =
+                        Expr::Verbatim(quote_spanned!(span=> ::iris::__private::on_host(|| { #code })));
                 }
                 Ok(Twin::constant(expression))
             }
             "cfg" | "column" | "concat" | "env" | "file" | "line" | "stringify" => Ok(Twin::constant(call)),
             "trace" | "debug" | "info" | "warn" | "error" => {
-                let (twin, native) = self.log_line(&name, call)?;
-                *expression = native;
+                let (twin, plain) = self.log_line(&name, call)?;
+                *expression = plain;
                 Ok(twin)
             }
             "panic" | "unreachable" => {
                 let message = message(arguments(call)?.first(), || format!("`{name}!` was reached"))?;
                 let leave = self.leave_region();
-                *expression = parse_quote_spanned!(span=> ::iris::stage::fail(#message));
-                let record = quote_spanned!(span=> ::iris::stage::record_failure(#message););
+                *expression = parse_quote_spanned!(span=> ::iris::__private::fail(#message));
+                let record = quote_spanned!(span=> ::iris::__private::record_failure(#message););
                 Ok(Twin::effect(quote!({ #record #leave })).diverging(true))
             }
             "assert" | "assert_eq" | "assert_ne" | "debug_assert" | "debug_assert_eq" | "debug_assert_ne" => {
@@ -74,10 +75,10 @@ fn assertion(call: &Macro, name: &str) -> Result<Expr> {
     };
     let written = call.delimiter.span().join().source_text().unwrap_or_else(|| format!("({})", call.tokens));
     let message = message(custom.first(), || format!("`{name}!{written}` failed"))?;
-    Ok(parse_quote_spanned!(span=> ::iris::stage::assert(#test, #message)))
+    Ok(parse_quote_spanned!(span=> ::iris::__private::assert(#test, #message)))
 }
 
-/// A fault has no room for values, so a message is plain text.
+/// The message of an assertion or a panic. It must be plain text, because a fault has no room for values.
 fn message(custom: Option<&Expr>, default: impl FnOnce() -> String) -> Result<String> {
     let Some(custom) = custom else { return Ok(default()) };
     if let Expr::Lit(syn::ExprLit { lit: Lit::Str(text), .. }) = custom {

@@ -1,8 +1,10 @@
-//! Checks a function's body against the kernel language, and writes its staged twin.
+//! Checks a function's body against the kernel language, and writes its *twin*: the copy of the body that records IR.
 //!
-//! The twin is the same Rust, run once on dummy values of the same types, so rustc infers both alike and merges
-//! their errors. What a dummy stands for is kept beside it, in numbered registers. Variables, constants, fields,
-//! tuples and calls stay as the user wrote them; only operators and control flow are replaced.
+//! The twin runs once, on dummy values of the body's own types. rustc therefore infers the same types in both copies
+//! and merges their errors. The IR value that each dummy stands for is kept in a numbered register of the recorder.
+//! Variables, constants, fields, tuples and calls stay as the user wrote them. Only operators and control flow change.
+//!
+//! The translator also edits the original, *plain* body in place, so that it faults as the compiled code does.
 
 mod assignment;
 mod call;
@@ -29,26 +31,25 @@ use source::{Register, Source};
 use variables::VariableKind;
 pub use vocabulary::{associated_marker, method_marker};
 
-/// Rewrites `body` so that it records IR when a kernel that is being staged calls it, and else runs as written.
-/// `comptime` says which of the signature's inputs are marked so.
+/// Rewrites `body` to run its twin while a kernel is being staged, and its plain form otherwise. `comptime` says
+/// which of the signature's inputs are `#[comptime]`.
 pub fn add_twin(signature: &Signature, comptime: &[bool], body: &mut Block) -> Result<()> {
     let mut translator = Translator::default();
     let parameters = translator.parameters(signature, comptime)?;
     let twin = translator.function_body(signature, body)?;
-    body.stmts.splice(..0, translator.companions(0..translator.variables.len()));
+    body.stmts.splice(..0, translator.trackers(0..translator.variables.len()));
     let markers = translator.method_markers();
     let (name, inputs) = (signature.ident.to_string(), signature.inputs.len());
     let registers = translator.registers;
-    let stmts = std::mem::take(&mut body.stmts);
-    body.stmts = vec![parse_quote! {
+    let dispatch = parse_quote! {
         #[allow(warnings, clippy::all, clippy::pedantic, clippy::nursery, clippy::restriction)]
-        if let ::core::option::Option::Some(__frame) = ::iris::stage::enter(#name, #inputs, #registers) {
+        if let ::core::option::Option::Some(__frame) = ::iris::__private::enter(#name, #inputs, #registers) {
             #markers
             #parameters
             return #twin;
         };
-    }];
-    body.stmts.extend(stmts);
+    };
+    body.stmts.insert(0, dispatch);
     Ok(())
 }
 
@@ -56,9 +57,9 @@ pub fn add_twin(signature: &Signature, comptime: &[bool], body: &mut Block) -> R
 struct Twin {
     tokens: TokenStream,
     source: Source,
-    /// Made only of literals, outside paths and comptime values, so `tokens` is the expression itself.
+    /// Whether the expression has only literals, outside paths and comptime values. `tokens` is then the original.
     constant: bool,
-    /// Plainly never gives a value, so it must fit any type.
+    /// Whether the expression visibly never returns, so that its twin must fit any type.
     diverges: bool,
 }
 
@@ -67,11 +68,11 @@ impl Twin {
         Self { tokens, source, constant: false, diverges: false }
     }
 
-    fn constant(native: &impl ToTokens) -> Self {
-        Self { constant: true, ..Self::effect(native.to_token_stream()) }
+    fn constant(original: &impl ToTokens) -> Self {
+        Self { constant: true, ..Self::effect(original.to_token_stream()) }
     }
 
-    /// An expression whose value, if it has one, is `()`.
+    /// The twin of an expression that is run only for its effect.
     fn effect(tokens: TokenStream) -> Self {
         Self::new(tokens, Source::Known)
     }
@@ -101,10 +102,11 @@ struct Variable {
 struct Target {
     kind: TargetKind,
     label: Option<Lifetime>,
-    /// Names the construct, and holds its value.
+    /// The register that holds the construct's value. Jumps name the construct by it.
     register: Register,
     demand: Demand,
-    is_left: bool,
+    /// Whether some jump leaves the construct.
+    has_exit: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -112,33 +114,39 @@ enum TargetKind {
     #[default]
     Function,
     Block,
-    /// `round` names one pass through the body, which `continue` leaves.
-    Loop {
-        round: Register,
-    },
+    /// The register names one iteration of the loop, which `continue` leaves.
+    Loop(Register),
 }
 
 impl Target {
     fn new(kind: TargetKind, label: &Option<Label>, register: Register, demand: Demand) -> Self {
-        Self { kind, label: label.as_ref().map(|label| label.name.clone()), register, demand, is_left: false }
+        Self {
+            kind,
+            label: label.as_ref().map(|label| label.name.clone()),
+            register,
+            demand,
+            has_exit: false,
+        }
     }
 }
 
 #[derive(Default)]
 struct Translator {
     variables: Vec<Variable>,
-    /// Register zero is the function's result.
+    /// How many registers are in use. Register zero is the function's result.
     registers: u32,
     /// Every register that has been assigned to, in order and with repeats.
     assigned: Vec<Register>,
-    /// The calls of the expression at hand, in the order in which they run.
+    /// The calls in the current statement, in the order in which they run.
     calls: Vec<TokenStream>,
-    /// Statements that prove those calls to be of device functions.
-    proofs: Vec<TokenStream>,
+    /// Statements that compile only if those calls are of device functions.
+    call_checks: Vec<TokenStream>,
+    /// The marker of each method that the body calls.
     methods: BTreeSet<String>,
     returns: Target,
     targets: Vec<Target>,
-    /// How many regions enclose the expression at hand. A jump is recorded, then leaves the innermost region.
+    /// How many *regions* enclose the current expression. A region is a labeled block around an arm or a loop's body.
+    /// After recording a jump, the twin breaks out of the innermost region, which skips the dead code.
     regions: u32,
 }
 
@@ -157,10 +165,10 @@ impl Translator {
             let source = Source::Argument(index);
             if is_comptime {
                 let name = pattern.to_token_stream().to_string();
-                bindings.extend(quote!(::iris::stage::require_comptime(#index, #name);));
+                bindings.extend(quote!(::iris::__private::require_comptime(#index, #name);));
             }
             if let syn::Pat::Ident(syn::PatIdent { ident, .. }) = &pattern {
-                bindings.extend(quote!(::iris::stage::expect_type(&#source, &#ident);));
+                bindings.extend(quote!(::iris::__private::expect_type(&#source, &#ident);));
             }
             bindings.extend(self.bind(&pattern, &source, is_comptime)?);
         }
@@ -174,18 +182,18 @@ impl Translator {
         };
         let region = self.open_region();
         let Twin { tokens, source, .. } = self.block(body, demand)?;
-        if !self.returns.is_left {
+        if !self.returns.has_exit {
             return Ok(quote!({ __frame.returns(&#source); #tokens }));
         }
         let outcome = self.returns.register.outcome();
-        let new = quote_spanned!(output.span()=> ::iris::stage::Outcome::<#output>::new);
+        let new = quote_spanned!(output.span()=> ::iris::__private::Outcome::<#output>::new);
         Ok(quote!({
             let #outcome = #new(0);
-            ::iris::stage::open_scope(0, &[]);
-            #region: { let __value = #tokens; #outcome.give(&#source, __value); }
-            ::iris::stage::close_scope();
-            __frame.returns(&::iris::stage::Source::Register(0));
-            #outcome.take()
+            ::iris::__private::open_scope(0, &[]);
+            #region: { let __value = #tokens; #outcome.set(&#source, __value); }
+            ::iris::__private::close_scope();
+            __frame.returns(&::iris::__private::Source::Register(0));
+            #outcome.dummy()
         }))
     }
 
@@ -202,32 +210,26 @@ impl Translator {
         result
     }
 
-    /// Translates with `inside`, and also gives the statements that must run before its twin does.
+    /// Translates with `inside`. Also returns the statements that must precede the twin: they check and announce its calls.
     fn with_preamble<T>(&mut self, inside: impl FnOnce(&mut Self) -> Result<T>) -> Result<(TokenStream, T)> {
-        let (outer_calls, outer_proofs) = (self.calls.len(), self.proofs.len());
+        let (outer_calls, outer_checks) = (self.calls.len(), self.call_checks.len());
         let result = inside(self)?;
-        let (calls, proofs) = (self.calls.split_off(outer_calls), self.proofs.split_off(outer_proofs));
-        let announcement = (!calls.is_empty()).then(|| quote!(::iris::stage::announce(&[#(#calls),*]);));
-        Ok((quote!(#(#proofs)* #announcement), result))
+        let (calls, checks) = (self.calls.split_off(outer_calls), self.call_checks.split_off(outer_checks));
+        let announcement = (!calls.is_empty()).then(|| quote!(::iris::__private::announce(&[#(#calls),*]);));
+        Ok((quote!(#(#checks)* #announcement), result))
     }
 
-    /// Translates a construct with `inside`, and also lists the outer variables that it assigns to.
+    /// Translates a construct with `inside`. Also returns the registers of the outer variables that it assigns to.
     fn with_assigned<T>(&mut self, inside: impl FnOnce(&mut Self) -> Result<T>) -> Result<(TokenStream, T)> {
         let (first_inner, earlier) = (Register(self.registers), self.assigned.len());
         let result = inside(self)?;
-        let outer: BTreeSet<_> =
-            self.assigned[earlier..].iter().filter(|slot| **slot < first_inner).collect();
-        let outer = outer.into_iter();
+        let outer = BTreeSet::from_iter(self.assigned[earlier..].iter().filter(|slot| **slot < first_inner));
         Ok((quote!(&[#(#outer),*]), result))
     }
 
     fn open_region(&mut self) -> Lifetime {
         self.regions += 1;
         self.region()
-    }
-
-    fn close_region(&mut self) {
-        self.regions -= 1;
     }
 
     fn region(&self) -> Lifetime {
@@ -240,7 +242,7 @@ impl Translator {
     }
 }
 
-/// The one error for something that Rust has and kernels do not.
+/// The error for a feature of Rust that kernels do not have.
 fn unsupported(what: impl ToTokens, name: &str, advice: &str) -> Error {
     let advice = if advice.is_empty() { String::new() } else { format!("; {advice}") };
     Error::new_spanned(what, format!("a kernel cannot use {name}{advice}"))

@@ -5,12 +5,12 @@ use quote::{ToTokens, format_ident, quote, quote_spanned};
 use syn::{BinOp, Expr, ExprBinary, Ident, Lit, Result, UnOp};
 
 use super::source::Source;
-use super::spans::Extent;
+use super::spans::SpanRange;
 use super::{Translator, Twin, unsupported};
 
 impl Translator {
     pub(super) fn operator(&mut self, expression: &mut Expr) -> Result<Twin> {
-        let extent = Extent::of(expression);
+        let spans = SpanRange::of(expression);
         match expression {
             Expr::Unary(unary) => {
                 let operator = unary.op;
@@ -20,11 +20,11 @@ impl Translator {
                     _ if self.expression(&mut unary.expr)?.constant => return Ok(Twin::constant(unary)),
                     _ => return Err(unsupported(operator, "`*` on a run-time value", "")),
                 };
-                self.operation(name, extent, vec![&mut unary.expr], |x| quote!(#operator #(#x)*))
+                self.operation(name, spans, vec![&mut unary.expr], |x| quote!(#operator #(#x)*))
             }
             Expr::Cast(cast) => {
                 let (keyword, ty) = (cast.as_token, &cast.ty);
-                self.operation("cast", extent, vec![&mut cast.expr], |x| quote!(#(#x)* #keyword #ty))
+                self.operation("cast", spans, vec![&mut cast.expr], |x| quote!(#(#x)* #keyword #ty))
             }
             Expr::Binary(binary) if matches!(binary.op, BinOp::And(_) | BinOp::Or(_)) => {
                 self.short_circuit(binary)
@@ -33,12 +33,12 @@ impl Translator {
             Expr::Binary(binary) => {
                 let operator = binary.op;
                 let operands = vec![&mut *binary.left, &mut *binary.right];
-                let twin = self.operation(operation_name(operator), extent, operands, |x| {
+                let twin = self.operation(operation_name(operator), spans, operands, |x| {
                     let (left, right) = (&x[0], &x[1]);
                     quote!(#left #operator #right)
                 })?;
                 if can_fault(binary) {
-                    *expression = checked_division(binary, extent);
+                    *expression = checked_division(binary, spans);
                 }
                 Ok(twin)
             }
@@ -46,32 +46,32 @@ impl Translator {
         }
     }
 
-    /// Records one operation. `native` writes it in Rust, for a branch that never runs: rustc checks the operands
-    /// against it, and infers the result's type from it.
+    /// Translates one operation. `plain` writes it in Rust, for a branch of the twin that never runs. From that
+    /// branch rustc checks the operands and infers the type of the result.
     pub(super) fn operation(
         &mut self,
         name: &str,
-        extent: Extent,
+        spans: SpanRange,
         operands: Vec<&mut Expr>,
-        native: impl FnOnce(&[TokenStream]) -> TokenStream,
+        plain: impl FnOnce(&[TokenStream]) -> TokenStream,
     ) -> Result<Twin> {
-        let extents =
-            operands.iter().enumerate().map(|(position, operand)| Extent::of(operand).operand(position));
-        let (variables, values): (Vec<Ident>, Vec<TokenStream>) = extents.unzip();
+        let held =
+            operands.iter().enumerate().map(|(position, operand)| SpanRange::of(operand).operand(position));
+        let (variables, values): (Vec<Ident>, Vec<TokenStream>) = held.unzip();
         let twins = self.operands(operands)?;
         if twins.iter().all(|twin| twin.constant) {
             return Ok(Twin::constant(&TokenStream::new()));
         }
-        let (witness, result, name) = (native(&values), self.new_register(), format_ident!("{name}"));
+        let (witness, result, name) = (plain(&values), self.new_register(), format_ident!("{name}"));
         let (tokens, sources) =
             (twins.iter().map(|twin| &twin.tokens), twins.iter().map(|twin| &twin.source));
-        let record = quote_spanned! {extent.first=>
-            ::iris::stage::operate(::iris::stage::Operation::#name, #result, &[#(#sources),*], (#(#values,)*))
+        let record = quote_spanned! {spans.first=>
+            ::iris::__private::operate(::iris::__private::Operation::#name, #result, &[#(#sources),*], &[#(::iris::__private::operand(&#values)),*])
         };
         let tokens = quote! {
-            match (#((#tokens,),)*) { (#(#variables,)*) => if ::iris::stage::NEVER { #witness } else { #record } }
+            match (#((#tokens,),)*) { (#(#variables,)*) => if ::iris::__private::NEVER { #witness } else { #record } }
         };
-        Ok(Twin::new(extent.cover(tokens), Source::Register(result)))
+        Ok(Twin::new(spans.cover(tokens), Source::Register(result)))
     }
 }
 
@@ -80,7 +80,7 @@ pub(super) fn is_compound(operator: BinOp) -> bool {
     text.ends_with('=') && !matches!(&*text, "==" | "!=" | "<=" | ">=")
 }
 
-/// The variant of `iris::stage::Operation` for an operator, or for its compound assignment.
+/// The variant of `iris::__private::Operation` for an operator, or for its compound assignment.
 pub(super) fn operation_name(operator: BinOp) -> &'static str {
     use BinOp::*;
     match operator {
@@ -103,7 +103,7 @@ pub(super) fn operation_name(operator: BinOp) -> &'static str {
     }
 }
 
-/// rustc itself refuses to divide by a literal zero.
+/// Whether `binary` is a division that can fault. A literal divisor cannot, since rustc refuses a literal zero.
 pub(super) fn can_fault(binary: &ExprBinary) -> bool {
     let by_literal =
         matches!(&*binary.right, Expr::Lit(literal) if matches!(literal.lit, Lit::Int(_) | Lit::Float(_)));
@@ -111,16 +111,20 @@ pub(super) fn can_fault(binary: &ExprBinary) -> bool {
 }
 
 /// A division that faults where Rust's would panic, so that the reference device reports it as the others do.
-fn checked_division(binary: &ExprBinary, extent: Extent) -> Expr {
+fn checked_division(binary: &ExprBinary, spans: SpanRange) -> Expr {
     let ExprBinary { left, op, right, .. } = binary;
     let ((dividend, dividend_value), (divisor, divisor_value)) =
-        (Extent::of(left).operand(0), Extent::of(right).operand(1));
-    let check = division_check(extent, &dividend_value, &divisor_value);
-    Expr::Verbatim(extent.cover(quote! {
+        (SpanRange::of(left).operand(0), SpanRange::of(right).operand(1));
+    let check = division_check(spans, &dividend_value, &divisor_value);
+    Expr::Verbatim(spans.cover(quote! {
         match ((#left,), (#right,)) { (#dividend, mut #divisor) => { #check #dividend_value #op #divisor_value } }
     }))
 }
 
-pub(super) fn division_check(extent: Extent, dividend: &impl ToTokens, divisor: &TokenStream) -> TokenStream {
-    quote_spanned!(extent.first=> ::iris::stage::check_division(&#dividend, &mut #divisor);)
+pub(super) fn division_check(
+    spans: SpanRange,
+    dividend: &impl ToTokens,
+    divisor: &TokenStream,
+) -> TokenStream {
+    quote_spanned!(spans.first=> ::iris::__private::check_division(&#dividend, &mut #divisor);)
 }

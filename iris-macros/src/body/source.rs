@@ -1,4 +1,4 @@
-//! Where the twin finds what a dummy value stands for. Mirrors `iris::stage::Source`.
+//! Where the recorder finds the IR value that a dummy stands for. Mirrors `iris::__private::Source`.
 
 use proc_macro2::{Ident, TokenStream};
 use quote::{ToTokens, format_ident, quote};
@@ -8,7 +8,7 @@ use syn::Member;
 pub struct Register(pub u32);
 
 impl Register {
-    /// The variable that ties together the types of the values that a construct gives.
+    /// The twin's variable for the `Outcome` of the construct with this register.
     pub fn outcome(self) -> Ident {
         format_ident!("__outcome{}", self.0)
     }
@@ -22,7 +22,7 @@ impl ToTokens for Register {
 
 #[derive(Clone)]
 pub enum Source {
-    /// The dummy is the value itself.
+    /// A comptime value: the dummy is the real value.
     Known,
     Argument(usize),
     Register(Register),
@@ -63,6 +63,6 @@ impl ToTokens for Source {
                 quote!(Record(&[#(#fields),*], &#rest))
             }
         };
-        tokens.extend(quote!(::iris::stage::Source::#variant));
+        tokens.extend(quote!(::iris::__private::Source::#variant));
     }
 }

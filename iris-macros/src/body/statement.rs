@@ -1,9 +1,10 @@
 //! Blocks, statements and the patterns of `let`.
 
-use proc_macro2::{Delimiter, Group, TokenStream};
+use proc_macro2::{Delimiter, TokenStream};
 use quote::{ToTokens, quote, quote_spanned};
 use syn::{Attribute, Block, Expr, ExprMacro, Local, Pat, Result, Stmt};
 
+use super::expression::delimited;
 use super::source::{Source, member_name};
 use super::{Demand, Translator, Twin, Variable, VariableKind, unsupported};
 
@@ -12,7 +13,7 @@ impl Translator {
         self.block_then(block, demand, |_| TokenStream::new())
     }
 
-    /// `first` gives statements to start the block with, from the source of its value.
+    /// As [`Self::block`]. `first` takes the source of the block's value, and returns statements to start it with.
     pub(super) fn block_then(
         &mut self,
         block: &mut Block,
@@ -33,13 +34,14 @@ impl Translator {
                 whole.diverges |= twin.diverges;
             }
             for (index, variables) in declared.into_iter().enumerate().rev() {
-                block.stmts.splice(index + 1..index + 1, this.companions(variables));
+                block.stmts.splice(index + 1..index + 1, this.trackers(variables));
             }
             let mut statements = first(&whole.source);
             statements.extend(whole.tokens);
-            let mut braces = Group::new(Delimiter::Brace, statements);
-            braces.set_span(block.brace_token.span.join());
-            Ok(Twin { tokens: braces.into_token_stream(), ..whole })
+            Ok(Twin {
+                tokens: delimited(Delimiter::Brace, block.brace_token.span.join(), statements),
+                ..whole
+            })
         })
     }
 
@@ -57,13 +59,11 @@ impl Translator {
                 let demand = if semicolon.is_some() { Demand::Effect } else { demand };
                 let (preamble, twin) = self.with_preamble(|this| this.expression_for(expression, demand))?;
                 let tokens = &twin.tokens;
-                Ok(match (demand, &semicolon) {
-                    (Demand::Value, _) => Twin { tokens: quote!(#preamble #tokens), ..twin },
-                    (_, Some(_)) => {
-                        Twin { tokens: quote!(#preamble #tokens #semicolon), source: Source::Known, ..twin }
-                    }
-                    (_, None) => Twin { tokens: quote!(#preamble #tokens;), source: Source::Known, ..twin },
-                })
+                if demand == Demand::Value {
+                    return Ok(Twin { tokens: quote!(#preamble #tokens), ..twin });
+                }
+                let semicolon = semicolon.unwrap_or_default();
+                Ok(Twin { tokens: quote!(#preamble #tokens #semicolon), source: Source::Known, ..twin })
             }
         }
     }
@@ -82,7 +82,7 @@ impl Translator {
         Ok(Twin { constant: value.constant && bindings.is_empty(), diverges: value.diverges, ..twin })
     }
 
-    /// The twin runs both arms of an `if`, so `let x;` is mutable there, and starts as a dummy.
+    /// Translates `let x;`. The twin runs both arms of an `if`, so there `x` is mutable and starts as a dummy.
     fn deferred(&mut self, pattern: &Pat) -> Result<Twin> {
         let (inner, annotation) = match pattern {
             Pat::Type(typed) => (&*typed.pat, Some(&typed.ty)),
@@ -96,8 +96,8 @@ impl Translator {
         self.variables.push(Variable { name: ident.clone(), register: Some(register), kind });
         let annotation = annotation.map(|ty| quote!(: #ty));
         Ok(Twin::effect(quote_spanned!(ident.span()=>
-            let mut #ident #annotation = ::iris::stage::Data::dummy();
-            ::iris::stage::bind(#register, "", &::iris::stage::Source::Known);
+            let mut #ident #annotation = ::iris::__private::Data::dummy();
+            ::iris::__private::bind(#register, "", &::iris::__private::Source::Known);
         )))
     }
 
@@ -113,19 +113,14 @@ impl Translator {
             Pat::Tuple(syn::PatTuple { elems, .. }) | Pat::TupleStruct(syn::PatTupleStruct { elems, .. }) => {
                 let early_rest = elems.iter().rev().skip(1).find(|part| matches!(part, Pat::Rest(_)));
                 if let Some(rest) = early_rest.filter(|_| !is_comptime) {
-                    return Err(unsupported(
-                        rest,
-                        "`..` before the end of a pattern",
-                        "write `_` for each field",
-                    ));
+                    let advice = "write `_` for each field";
+                    return Err(unsupported(rest, "`..` before the end of a pattern", advice));
                 }
                 bind_all(elems.iter().enumerate().map(|(index, part)| (part, source.field(index))).collect())
             }
             Pat::Struct(record) => {
-                let fields = record.fields.iter();
-                bind_all(
-                    fields.map(|field| (&*field.pat, source.field(member_name(&field.member)))).collect(),
-                )
+                let fields = record.fields.iter().map(|it| (&*it.pat, source.field(member_name(&it.member))));
+                bind_all(fields.collect())
             }
             Pat::Ident(variable)
                 if is_comptime || (variable.by_ref.is_none() && variable.subpat.is_none()) =>
@@ -139,9 +134,9 @@ impl Translator {
                 let mut bindings = match register {
                     None => TokenStream::new(),
                     Some(register) if is_mutable => {
-                        quote_spanned!(name.span()=> ::iris::stage::declare(#register, #text, &#source, &#name);)
+                        quote_spanned!(name.span()=> ::iris::__private::declare(#register, #text, &#source, &#name);)
                     }
-                    Some(register) => quote!(::iris::stage::bind(#register, #text, &#source);),
+                    Some(register) => quote!(::iris::__private::bind(#register, #text, &#source);),
                 };
                 if let Some((_, inner)) = &variable.subpat {
                     bindings.extend(self.bind(inner, source, is_comptime)?);
@@ -168,7 +163,7 @@ fn leading_attributes(input: syn::parse::ParseStream) -> Result<Vec<Attribute>> 
     Ok(attributes)
 }
 
-/// A macro sees both sides of a `#[cfg]`, and could not tell which variable a name means.
+/// Refuses `#[cfg]`. A macro sees the code of every configuration, so it could not tell which variable a name means.
 fn refuse_cfg(attributes: &[Attribute]) -> Result<()> {
     match attributes.iter().find(|attribute| attribute.path().is_ident("cfg")) {
         Some(cfg) => Err(unsupported(cfg, "`#[cfg]` on a statement", "use `if cfg!(…)`")),

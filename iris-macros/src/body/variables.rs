@@ -1,7 +1,6 @@
-//! Lets the plain function follow the assignments to its variables, as the twin does.
+//! Tracks the assignments in the plain function, so that a tile keeps its lanes on the reference device.
 //!
-//! Each variable that is assigned to gets a *companion*, an `iris::stage::Assigned`, which is told of each assignment.
-//! That is how a tile keeps its lanes on the reference device.
+//! Each variable that is assigned to gets an `iris::__private::Tracker`, which is notified of every assignment.
 
 use std::ops::Range;
 
@@ -18,41 +17,39 @@ pub(super) enum VariableKind {
     Mutable,
     /// `let mut name;`, which cannot be borrowed until it has a value.
     MutableWithoutValue,
-    /// Such a variable, after a statement that is certain to give it one.
+    /// A `let mut name;`, after a statement that is certain to give it a value.
     MutableWithLateValue,
 }
 
 impl Variable {
-    fn companion(&self) -> Option<Ident> {
+    fn tracker(&self) -> Option<Ident> {
         let Register(number) = self.register.filter(|_| self.kind != VariableKind::Immutable)?;
-        Some(format_ident!("__assigned{number}", span = Span::call_site()))
+        Some(format_ident!("__tracker{number}", span = Span::call_site()))
     }
 
-    /// Calls this method of the variable's companion, if it has one.
-    fn tell(&self, method: &str) -> Option<TokenStream> {
-        let (companion, name) = (self.companion()?, &self.name);
+    /// Calls this method of the variable's tracker, if it has one.
+    fn notify(&self, method: &str) -> Option<TokenStream> {
+        let (tracker, name) = (self.tracker()?, &self.name);
         let method = Ident::new(method, name.span());
-        Some(quote_spanned!(name.span()=> ::iris::stage::Assigned::#method(&mut #companion, &mut #name);))
+        Some(quote_spanned!(name.span()=> ::iris::__private::Tracker::#method(&mut #tracker, &mut #name);))
     }
 }
 
 impl Translator {
-    /// Declares the companions of these variables, once all of their scope has been translated.
-    pub(super) fn companions(&self, declared: Range<usize>) -> Vec<Stmt> {
+    /// Declares the trackers of these variables, once all of their scope has been translated.
+    pub(super) fn trackers(&self, declared: Range<usize>) -> Vec<Stmt> {
         let is_assigned =
             |variable: &&Variable| variable.register.is_some_and(|own| self.assigned.contains(&own));
         let declare = |variable: &Variable| {
-            let companion = variable.companion()?;
-            let first = variable.tell("to").filter(|_| variable.kind == VariableKind::Mutable);
-            Some(
-                quote!(let mut #companion = <::iris::stage::Assigned<_> as ::core::default::Default>::default(); #first),
-            )
+            let tracker = variable.tracker()?;
+            let first = variable.notify("assigned").filter(|_| variable.kind == VariableKind::Mutable);
+            Some(quote!(let mut #tracker = ::iris::__private::Tracker::new(); #first))
         };
         let statements = self.variables[declared].iter().filter(is_assigned).filter_map(declare);
         parse_quote!(#(#statements)*)
     }
 
-    /// Notes it if `statement` assigns to a variable of its own block, whose variables start at `first`.
+    /// Notes when `statement` gives its first value to a variable of the same block, whose variables start at `first`.
     pub(super) fn note_first_value(&mut self, statement: &Stmt, first: usize) {
         if let Stmt::Expr(Expr::Assign(assignment), _) = statement
             && let Expr::Path(target) = &*assignment.left
@@ -64,16 +61,16 @@ impl Translator {
         }
     }
 
-    /// What follows the assignments that are listed in [`Translator::assigned`] from `first` on.
+    /// The statements that notify the trackers of the assignments in [`Translator::assigned`] from `first` on.
     pub(super) fn after_assignments(&self, first: usize) -> TokenStream {
-        self.assigned_since(first).filter_map(|variable| variable.tell("to")).collect()
+        self.assigned_since(first).filter_map(|variable| variable.notify("assigned")).collect()
     }
 
-    /// What starts each round of a loop whose assignments are listed from `first` on.
-    pub(super) fn start_of_round(&self, first: usize) -> Vec<Stmt> {
+    /// The statements that start each iteration of a loop, whose assignments are listed from `first` on.
+    pub(super) fn iteration_prologue(&self, first: usize) -> Vec<Stmt> {
         let variables =
             self.assigned_since(first).filter(|variable| variable.kind != VariableKind::MutableWithoutValue);
-        let statements = variables.filter_map(|variable| variable.tell("start_round"));
+        let statements = variables.filter_map(|variable| variable.notify("start_iteration"));
         parse_quote!(#(#statements)*)
     }
 

@@ -3,7 +3,7 @@
 use quote::format_ident;
 use syn::Ident;
 
-/// Methods of Rust's own numbers that kernels have. `iris::stage::Operation` has a variant of each name.
+/// Methods of Rust's own numbers that kernels have. `iris::__private::Operation` has a variant of each name.
 #[rustfmt::skip]
 const NUMBER_METHODS: &[&str] = &[
     "abs", "abs_diff", "bitcast", "cast", "ceil", "clamp", "count_ones", "div_ceil", "div_euclid", "floor",
@@ -13,7 +13,7 @@ const NUMBER_METHODS: &[&str] = &[
     "wrapping_mul", "wrapping_neg", "wrapping_shl", "wrapping_shr", "wrapping_sub",
 ];
 
-/// Their associated functions, likewise.
+/// The associated functions of numbers that kernels have. `Operation` has these too.
 const NUMBER_CONSTRUCTORS: &[&str] = &["from", "from_bits", "from_f32"];
 
 #[rustfmt::skip]
@@ -22,11 +22,11 @@ const NUMBER_TYPES: &[&str] = &[
     "f64", "bool",
 ];
 
-/// Host methods and functions that give a comptime value when they are given nothing else.
+/// Host methods and functions that a kernel may call without `comptime!` if every argument is a comptime value.
 const COMPTIME_ONLY: &[&str] = &["align_of", "ilog2", "len", "next_power_of_two", "pow", "size_of"];
 
-/// Names that a user's function may well shadow: the prelude's, and some crates'. rustc refuses to import a name
-/// that a macro defined over another.
+/// Names from the prelude and of common crates, which a user's function may shadow. Calls of these are checked only
+/// while staging: the compile-time check imports the name, and rustc refuses that if a macro's item shadows another.
 #[rustfmt::skip]
 const SHADOWED: &[&str] = &[
     "abs", "all", "any", "atomic", "copy", "dot", "exp", "fence", "fma", "gather", "get", "half", "iota", "iris",
@@ -64,7 +64,7 @@ pub fn is_capitalized(name: &Ident) -> bool {
     name.to_string().starts_with(char::is_uppercase)
 }
 
-/// The hidden method whose presence shows that `method` is a device method, if the name is free to be one.
+/// The hidden method that marks `method` as a device method. The names of numbers' methods are refused.
 pub fn method_marker(method: &Ident) -> syn::Result<Ident> {
     if is_number_method(method) {
         let message =
@@ -74,7 +74,7 @@ pub fn method_marker(method: &Ident) -> syn::Result<Ident> {
     Ok(format_ident!("__device_method_{method}"))
 }
 
-/// The hidden function through which a twin calls `Type::function`. Its name is the error when it is missing.
+/// The hidden function through which a twin calls `Type::function`. Its name explains rustc's error if it is missing.
 pub fn associated_marker(function: &Ident) -> Ident {
     format_ident!("{function}_marked_with_iris_fn")
 }

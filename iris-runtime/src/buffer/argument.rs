@@ -7,6 +7,7 @@ use super::{Buffer, BufferError};
 use crate::stream::{Argument, Binding, Queue};
 use crate::undo::Use;
 use crate::{Error, Result};
+use iris_lang::kernel::raw;
 use iris_lang::lang::markers::Heap;
 use iris_lang::lang::{Element, Matrix, View};
 
@@ -19,7 +20,7 @@ unsafe impl<T: Element, Home: 'static> Argument<View<T, Home>> for &Buffer<T> {
         self.save_for_undo(use_as::<Home>())?;
         // SAFETY: the elements are in this rank's heap, and their block is not reused or unmapped until the launches
         // queued before its drop have finished.
-        Ok(unsafe { View::from_raw_parts(self.address, self.len()) })
+        Ok(unsafe { raw::view(self.address, self.len()) })
     }
 }
 
@@ -30,7 +31,7 @@ unsafe impl<T: Element, Home: 'static> Argument<Matrix<T, Home>> for &Buffer<T> 
         require_owner(self, self.owner, queue)?;
         self.save_for_undo(use_as::<Home>())?;
         // SAFETY: as for a view.
-        Ok(unsafe { Matrix::from_raw_parts(self.address, self.shape.rows(), self.shape.cols(), self.stride) })
+        Ok(unsafe { raw::matrix(self.address, self.shape.rows(), self.shape.cols(), self.stride) })
     }
 }
 

@@ -9,6 +9,7 @@ use super::{Shape, element_name};
 use crate::stream::{Argument, Binding, Queue};
 use crate::undo::{self, Use};
 use crate::{Context, Result};
+use iris_lang::kernel::raw;
 use iris_lang::lang::{Element, Matrix, View};
 use iris_race::Allocation;
 
@@ -66,7 +67,7 @@ unsafe impl<T: Element> Argument<View<T>> for &ForeignBuffer<T> {
         require_owner(self, self.owner, queue)?;
         self.save_for_undo(Use::Local)?;
         // SAFETY: the caller of `foreign` vouched for these elements on this device.
-        Ok(unsafe { View::from_raw_parts(self.address, self.shape.rows() * self.shape.cols()) })
+        Ok(unsafe { raw::view(self.address, self.shape.rows() * self.shape.cols()) })
     }
 }
 
@@ -77,9 +78,7 @@ unsafe impl<T: Element> Argument<Matrix<T>> for &ForeignBuffer<T> {
         require_owner(self, self.owner, queue)?;
         self.save_for_undo(Use::Local)?;
         // SAFETY: as for a view.
-        Ok(unsafe {
-            Matrix::from_raw_parts(self.address, self.shape.rows(), self.shape.cols(), self.shape.cols())
-        })
+        Ok(unsafe { raw::matrix(self.address, self.shape.rows(), self.shape.cols(), self.shape.cols()) })
     }
 }
 

@@ -7,6 +7,7 @@ use super::{Buffer, Shape};
 use crate::stream::Sequence;
 use crate::stream::{Argument, Binding, Queue};
 use crate::{Context, Result};
+use iris_lang::kernel::raw;
 use iris_lang::lang::{Barrier, Signals};
 
 /// Signal slots on every rank, from [`Context::signals`]. A kernel takes `&signals` for a [`Signals`].
@@ -28,16 +29,16 @@ impl Context {
     /// `slots` signals on every rank, all zero. Collective.
     #[track_caller]
     pub fn signals(&self, slots: usize) -> Result<SignalBuffer> {
-        let shape = Shape::Matrix(slots, Signals::WORDS_PER_SLOT);
+        let shape = Shape::Matrix(slots, raw::WORDS_PER_SIGNAL);
         Ok(SignalBuffer { words: self.allocate("signals", shape, Buffer::clear)? })
     }
 
     /// A barrier of this host's ranks for use inside kernels. Collective.
     #[track_caller]
     pub fn kernel_barrier(&self) -> Result<KernelBarrier> {
-        let initial = Barrier::initial_words(self.host_ranks());
+        let initial = raw::barrier_initial_words(self.host_ranks());
         let fill = |words: &Buffer<u64>| words.slice(..initial.len())?.copy_from_slice(&initial);
-        let words = self.allocate("kernel_barrier", Barrier::WORDS.into(), fill)?;
+        let words = self.allocate("kernel_barrier", raw::BARRIER_WORDS.into(), fill)?;
         Ok(KernelBarrier { words: words.slice(..initial.len())?.into_scratch(), launches: Arc::default() })
     }
 }
@@ -56,7 +57,7 @@ impl SignalBuffer {
     /// The value of each of this rank's slots, once the default stream has finished.
     #[track_caller]
     pub fn to_vec(&self) -> Result<Vec<u64>> {
-        Ok(self.words.to_vec()?.into_iter().step_by(Signals::WORDS_PER_SLOT).collect())
+        Ok(self.words.to_vec()?.into_iter().step_by(raw::WORDS_PER_SIGNAL).collect())
     }
 }
 
@@ -64,7 +65,7 @@ impl SignalBuffer {
 unsafe impl Argument<Signals> for &SignalBuffer {
     #[inline]
     fn bind(&self, queue: &impl Queue, binding: Binding) -> Result<Signals> {
-        Ok(Signals::new((&self.words).bind(queue, binding)?))
+        Ok(raw::signals((&self.words).bind(queue, binding)?))
     }
 }
 
@@ -74,7 +75,7 @@ unsafe impl Argument<Barrier> for &KernelBarrier {
     fn bind(&self, queue: &impl Queue, binding: Binding) -> Result<Barrier> {
         let words = (&self.words).bind(queue, binding)?;
         self.launches.join();
-        Ok(Barrier::new(words))
+        Ok(raw::barrier(words))
     }
 }
 

@@ -9,6 +9,7 @@ use super::{Buffer, ForeignBuffer, Shape, element_name};
 use crate::stream::{Argument, Binding, Queue};
 use crate::undo::{self, Use};
 use crate::{Result, Stream};
+use iris_lang::kernel::raw;
 use iris_lang::lang::{Element, View};
 
 /// The elements of a contiguous [`Buffer`] or of a [`ForeignBuffer`], borrowed. A kernel takes it for a `View`.
@@ -147,7 +148,7 @@ unsafe impl<T: Element> Argument<View<T>> for Span<'_, T> {
             undo::save(self.owner, self.addresses(), Use::Local)?;
         }
         // SAFETY: these are the aligned bytes of a buffer that is still borrowed, and could be passed itself.
-        Ok(unsafe { View::from_raw_parts(self.address, self.len) })
+        Ok(unsafe { raw::view(self.address, self.len) })
     }
 }
 

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use bytesize::ByteSize;
 use iris_device::{Checkpoint, Device, DeviceError, Heaps, Region};
-use iris_lang::lang::Barrier;
+use iris_lang::kernel::raw;
 use iris_observe::log::{self, Origin, Source};
 use iris_race::{Allocation, Observer};
 use iris_world::{Hosts, MAX_PAYLOAD, Operation, Turn};
@@ -31,7 +31,7 @@ const MAX_RELEASES: usize = MAX_PAYLOAD / size_of::<u64>();
 /// The bytes at the start of each region that are Iris's own. Offsets count from their end, and the heap's size
 /// leaves them out. A whole page, so that the heap starts on one.
 const RESERVED: u64 = 4096;
-const _: () = assert!(Barrier::WORDS * size_of::<u64>() <= RESERVED as usize);
+const _: () = assert!(raw::BARRIER_WORDS * size_of::<u64>() <= RESERVED as usize);
 
 /// One rank's view of its host's heaps. It lives as long as the context or any of its buffers.
 pub(crate) struct Heap {

@@ -4,8 +4,7 @@ use std::fmt::Debug;
 use std::mem::MaybeUninit;
 use std::panic::Location;
 
-use iris_lang::kernel::{ByValue, Launch};
-use iris_lang::stage::Passing;
+use iris_lang::kernel::{ByValue, Launch, ParameterFns};
 
 use super::{Extents, Queue, Sequence};
 use crate::error::{KernelError, Result};
@@ -42,7 +41,6 @@ unsafe impl<T: ByValue> Argument<T> for T {
 }
 
 /// The arguments of one launch, on the stack.
-#[doc(hidden)]
 pub struct Words<const PARAMETERS: usize> {
     words: [[MaybeUninit<u64>; MAX_WORDS]; PARAMETERS],
     len: usize,
@@ -54,12 +52,12 @@ impl<const PARAMETERS: usize> Words<PARAMETERS> {
     #[inline(always)]
     pub fn push<P>(
         &mut self,
-        passing: Passing<P>,
+        fns: ParameterFns<P>,
         queue: &impl Queue,
         argument: &impl Argument<P>,
     ) -> Result<()> {
         let value = argument.bind(queue, Binding(())).inspect_err(|_| drop(Sequence::take_joined()))?;
-        passing.write(value, self.words.as_flattened_mut(), &mut self.len);
+        fns.write(value, self.words.as_flattened_mut(), &mut self.len);
         Ok(())
     }
 

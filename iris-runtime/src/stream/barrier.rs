@@ -4,7 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use iris_device::{Device, DeviceError, Heaps};
-use iris_lang::lang::{Barrier, Rank, Symmetric};
+use iris_lang::kernel::raw;
+use iris_lang::lang::{Barrier, Rank};
 use iris_macros::iris_kernel;
 use iris_observe::log::entry;
 use iris_world::network::Envoy;
@@ -35,14 +36,14 @@ impl StreamBarrier {
     /// Makes the barrier, and the rank's default stream.
     ///
     /// # Safety
-    /// The first [`Barrier::WORDS`] of this rank's heap must be kept for it.
+    /// The first [`raw::BARRIER_WORDS`] of this rank's heap must be kept for it.
     pub(crate) unsafe fn new(
         world: &World,
         device: &Device,
         heaps: Arc<Heaps>,
     ) -> Result<(Arc<Self>, Stream)> {
         let ranks: Vec<_> = world.host_ranks().iter().copied().map(Rank::new).collect();
-        let (words, address) = (Barrier::initial_words(&ranks), heaps.of(world.rank()).address());
+        let (words, address) = (raw::barrier_initial_words(&ranks), heaps.of(world.rank()).address());
         let barrier = Arc::new(Self {
             _heaps: heaps,
             address,
@@ -71,7 +72,7 @@ impl fmt::Debug for StreamBarrier {
 unsafe impl Argument<Barrier> for &StreamBarrier {
     fn bind(&self, _: &impl Queue, _: Binding) -> Result<Barrier> {
         // SAFETY: the words are the heap's own, and it waits for all kernels before it is unmapped.
-        Ok(Barrier::new(unsafe { Symmetric::from_raw_parts(self.address, self.words) }))
+        Ok(raw::barrier(unsafe { raw::view(self.address, self.words) }))
     }
 }
 

@@ -43,7 +43,6 @@ impl From<usize> for Grid {
 }
 
 /// A grid that is within the limits.
-#[doc(hidden)]
 #[derive(Clone, Copy)]
 pub struct Extents {
     programs: [u32; 3],

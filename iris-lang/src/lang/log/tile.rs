@@ -2,21 +2,20 @@
 
 use std::fmt;
 
-use iris_ir::instrument::{Field, Record, window};
+use iris_ir::instrument::{Record, window};
 use iris_ir::ir::Shape;
 
 use super::Loggable;
-use crate::lang::{Element, Operand, Tile};
-use crate::stage::ir_shape;
-use crate::stage::{Node, Recorder};
+use crate::lang::{Element, Tile};
+use crate::reference::AnyOperand;
 
 /// Prints as `[1, _, 3]` or `[[1, 2], [3, 4]]`, with the format's options applied to each lane. `_` is a dead lane
 /// before a live one.
 pub struct ShownTile<T> {
-    /// The whole tile's. A 1-D tile is one row.
+    /// The shape of the whole tile. A 1-D tile is one row.
     shape: Shape,
     is_matrix: bool,
-    /// Those of its window.
+    /// The lanes in the tile's [`window`], which is the corner that a line shows.
     lanes: Vec<Option<T>>,
 }
 
@@ -25,30 +24,18 @@ impl<T: Element, const R: usize, const C: usize> Loggable for Tile<T, R, C> {
     type Shown = ShownTile<T>;
 
     fn show(&self) -> ShownTile<T> {
-        let shape = shape_of(R, C);
+        let shape = Shape { rows: R as u32, cols: C as u32 }.laid_out();
         let Shape { rows, cols } = window(shape);
         let numbers = (0..rows).flat_map(|row| (0..cols).map(move |col| row * shape.cols + col));
-        ShownTile {
-            shape,
-            is_matrix: C > 1,
-            lanes: numbers.map(|number| self.lane(number as usize)).collect(),
-        }
-    }
-
-    fn record(&self, node: Node, recorder: &mut Recorder, fields: &mut Vec<Field>) {
-        let lanes = recorder.lanes_of(self, node);
-        fields.push(Field::Tile { value: lanes.data, shape: shape_of(R, C), live: lanes.tile().ir_live() });
+        let lanes = numbers.map(|number| self.lane(number as usize).map(T::from_raw)).collect();
+        ShownTile { shape, is_matrix: C > 1, lanes }
     }
 
     fn read(record: &mut Record<'_>) -> ShownTile<T> {
-        let shape = shape_of(R, C);
+        let shape = Shape { rows: R as u32, cols: C as u32 }.laid_out();
         let lanes = record.tile(T::SCALAR, shape).into_iter().map(|bits| bits.map(T::from_raw)).collect();
         ShownTile { shape, is_matrix: C > 1, lanes }
     }
-}
-
-fn shape_of(rows: usize, cols: usize) -> Shape {
-    ir_shape(Shape { rows: rows as u32, cols: cols as u32 })
 }
 
 impl<T> ShownTile<T> {
@@ -73,7 +60,7 @@ impl<T> ShownTile<T> {
     }
 }
 
-/// Writes `items`, the first of `total`, as far as the last live one.
+/// Writes `items` up to the last live one. They are the first of `total`, and `...` stands for the others.
 fn list<I>(
     f: &mut fmt::Formatter<'_>,
     items: &[I],
