@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use super::access::Launch;
 use super::event::{Event, Holder, Id, Space, Step, Work};
+use super::program::{Thread, WeakLinks};
 use super::report::Race;
 use super::shadow::Memory;
-use super::take::Past;
-use super::thread::{Thread, WeakLinks};
+use super::signal::Past;
 
 /// The same events in the same order always give it the same state.
 #[derive(Default)]

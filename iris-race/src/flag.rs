@@ -12,7 +12,7 @@ use super::access::{Access, Now};
 use super::clock::Clock;
 use super::event::{Atomic, Effect};
 use super::report::Race;
-use super::take::{Offer, Take};
+use super::signal::{Offer, Take};
 
 /// How many values a flag keeps. Forgetting one can hide a race, but cannot make one up.
 const MAX_VERSIONS: usize = 32;

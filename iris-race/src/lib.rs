@@ -8,21 +8,21 @@
 //! in the same order from a shared [journal].
 
 mod access;
-mod actor;
 mod checker;
 mod clock;
 mod event;
 mod flag;
 mod journal;
+mod launch;
 mod observer;
+mod program;
 mod report;
 mod shadow;
-mod take;
+mod signal;
 #[cfg(test)]
 mod tests;
-mod thread;
 
-pub use actor::{Actor, Footprint, Running};
 pub use event::{Allocation, Atomic, Effect, Holder, Id, Kind};
+pub use launch::{Actor, Footprint, Running};
 pub use observer::{Mark, Observer, Supervisor};
 pub use report::Race;

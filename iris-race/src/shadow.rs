@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::access::{Access, Accesses, Now};
 use super::event::{Allocation, Kind, Space};
 use super::flag::Flag;
-use super::take::{Doubt, Take};
+use super::signal::{Doubt, Take};
 
 /// Every buffer of every rank, by where it starts.
 #[derive(Default)]

@@ -13,7 +13,7 @@ use super::event::{Atomic, Effect, Kind, Site, Space, Word, acquires, releases};
 use super::flag::{Flag, Released};
 use super::report::{Element, Race, WeakLink};
 use super::shadow::{Memory, Problem};
-use super::take::Past;
+use super::signal::Past;
 
 /// For each rank that read a flag and each stream that wrote it, the last such pair that ordered nothing.
 pub(super) type WeakLinks = BTreeMap<(usize, usize), WeakLink>;
