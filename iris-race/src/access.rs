@@ -1,4 +1,4 @@
-//! Accesses, the programs that made them, and which pairs of them conflict.
+//! Memory accesses, the programs that made them, and which pairs of them conflict.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -6,96 +6,86 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use iris_ir::ir::Scope;
 
 use super::clock::{Clock, Epoch};
-use super::event::{Kind, Site, Work};
+use super::event::{AccessKind, SourceLine, Work};
 
-pub(super) struct Launch {
-    pub rank: usize,
-    /// The stream's index in clocks.
-    pub stream: usize,
-    /// How many launches the stream had begun before it.
-    pub number: u64,
-    pub work: Work,
-}
-
+/// One program of a launch. All its accesses share this.
 pub(super) struct Program {
-    pub launch: Arc<Launch>,
-    pub number: u64,
-    /// Zero until it finishes.
+    pub rank: usize,
+    pub work: Arc<Work>,
+    /// The tick at which the program finished, or zero while it runs.
     pub last_tick: AtomicU64,
 }
 
-/// What one line of a program did between two releases. Any number of elements share it.
+/// The access that one source line of a program made between two releases. All the elements it touched share this.
 pub(super) struct Access {
     pub program: Arc<Program>,
     pub epoch: Epoch,
-    /// The number of the event that first made it.
+    /// The number of the event that first made the access.
     pub serial: u64,
-    pub kind: Kind,
-    pub site: Site,
+    pub kind: AccessKind,
+    pub site: SourceLine,
 }
 
 impl Access {
     pub fn rank(&self) -> usize {
-        self.program.launch.rank
+        self.program.rank
     }
 
-    /// Whether the two race unless one happens before the other, given that they are of different programs.
-    pub fn conflicts_with(&self, other: &Self) -> bool {
-        let reaches = |kind: Kind| match kind.scope() {
+    /// Whether two accesses of different programs race unless one happens before the other.
+    fn conflicts_with(&self, other: &Self) -> bool {
+        let is_atomic_for_both = |kind: AccessKind| match kind.scope() {
             Some(Scope::System) => true,
             Some(Scope::Device) => self.rank() == other.rank(),
             Some(Scope::Program) | None => false,
         };
-        (self.kind.may_write() || other.kind.may_write()) && !(reaches(self.kind) && reaches(other.kind))
+        (self.kind.may_write() || other.kind.may_write())
+            && !(is_atomic_for_both(self.kind) && is_atomic_for_both(other.kind))
     }
 
-    /// Whether its program finished with no release after it, so that only the launch's end can order it.
-    fn is_never_released(&self) -> bool {
-        self.program.last_tick.load(Relaxed) == self.epoch.tick
+    /// Whether this access happens before what `program` does next, when its vector clock is `clock`.
+    pub fn precedes(&self, program: &Arc<Program>, clock: &Clock) -> bool {
+        Arc::ptr_eq(program, &self.program) || clock.covers(self.epoch)
     }
 }
 
-/// An access that is being made, and what happens before it.
+/// The access that is being checked, and its vector clock.
 #[derive(Clone, Copy)]
-pub(super) struct Now<'a> {
+pub(super) struct CurrentAccess<'a> {
     pub access: &'a Arc<Access>,
     pub clock: &'a Clock,
 }
 
-impl Now<'_> {
+impl CurrentAccess<'_> {
     pub fn follows(self, earlier: &Access) -> bool {
-        Arc::ptr_eq(&self.access.program, &earlier.program) || self.clock.covers(earlier.epoch)
+        earlier.precedes(&self.access.program, self.clock)
     }
 }
 
-/// Reads and atomic operations on the same elements. It forgets those that another stands for: whatever races with
-/// a forgotten one races with one that is kept.
+/// The reads and atomic operations on some elements since their last plain write.
+///
+/// An access is dropped once another subsumes it: whatever would race with the first also races with the second.
 #[derive(Clone, Default)]
-pub(super) struct Accesses(Vec<Group>);
+pub(super) struct AccessSet(Vec<Group>);
 
-/// Accesses of one launch that conflict with the same others, in order of program. It is never empty.
+/// Accesses of one launch that have the same conflicts, sorted by program. A group is never empty.
 type Group = Vec<Arc<Access>>;
 
-impl Accesses {
+impl AccessSet {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    pub fn racing(&self, now: Now<'_>) -> Option<&Arc<Access>> {
-        for group in &self.0 {
+    /// An access that races with `current`.
+    pub fn racing(&self, current: CurrentAccess<'_>) -> Option<&Arc<Access>> {
+        let may_race = |group: &&Group| {
             let Epoch { stream, launch, .. } = group[0].epoch;
-            if group[0].conflicts_with(now.access)
-                && now.clock.finished(stream) <= launch
-                && let Some(earlier) = group.iter().find(|earlier| !now.follows(earlier))
-            {
-                return Some(earlier);
-            }
-        }
-        None
+            group[0].conflicts_with(current.access) && current.clock.finished(stream) <= launch
+        };
+        self.0.iter().filter(may_race).flatten().find(|earlier| !current.follows(earlier))
     }
 
-    pub fn add(&mut self, now: Now<'_>) {
-        let access = now.access;
+    pub fn add(&mut self, current: CurrentAccess<'_>) {
+        let access = current.access;
         let class = |of: &Access| (of.epoch.stream, of.kind.may_write(), of.kind.scope());
         let Some(group) = self.0.iter_mut().find(|group| class(&group[0]) == class(access)) else {
             self.0.reserve_exact(1);
@@ -106,10 +96,11 @@ impl Accesses {
             group.clear();
         } else if last.epoch.launch > access.epoch.launch {
             return;
-        } else if last.is_never_released() {
+        } else if last.program.last_tick.load(Relaxed) == last.epoch.tick {
+            // Its program finished without releasing `last`. Only the launch's end orders it, so it subsumes the rest.
             group.drain(..group.len() - 1);
             return;
-        } else if now.follows(last) {
+        } else if current.follows(last) {
             group.pop();
         }
         match group.binary_search_by_key(&access.epoch.program, |earlier| earlier.epoch.program) {

@@ -1,56 +1,53 @@
-//! Follows the events of a whole world, and finds its first race.
+//! Applies the events of a whole world, and finds its first race.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::access::Launch;
-use super::event::{Event, Holder, Id, Space, Step, Work};
-use super::program::{Thread, WeakLinks};
+use super::clock::Epoch;
+use super::event::{Action, ClockOwner, Event, Id, Space, Work};
+use super::program::{ProgramState, WeakHandoffs};
 use super::report::Race;
 use super::shadow::Memory;
-use super::signal::Past;
+use super::signal::CausalPast;
 
-/// The same events in the same order always give it the same state.
+/// The checker is deterministic: the same events in the same order give the same state.
 #[derive(Default)]
 pub(super) struct Checker {
-    is_stopped: bool,
-    events: u64,
-    faulted: BTreeSet<usize>,
-    clocks: BTreeMap<Holder, Past>,
-    /// Each stream's index in clocks, and how many launches it has begun.
-    streams: BTreeMap<Id, (usize, u64)>,
-    launches: BTreeMap<Id, Active>,
+    pub is_stopped: bool,
+    event_count: u64,
+    faulted_ranks: BTreeSet<usize>,
+    clocks: BTreeMap<ClockOwner, CausalPast>,
+    /// The first epoch of each stream's next launch.
+    streams: BTreeMap<Id, Epoch>,
+    launches: BTreeMap<Id, ActiveLaunch>,
     memory: Memory,
-    weak_links: WeakLinks,
+    weak_handoffs: WeakHandoffs,
 }
 
 /// A launch that has begun and not ended.
-struct Active {
-    launch: Arc<Launch>,
+struct ActiveLaunch {
     stream: Id,
-    /// What each program starts with.
-    start: Past,
-    /// The whole launch, and what its finished programs have seen.
-    end: Past,
-    programs: BTreeMap<u64, Thread>,
+    work: Arc<Work>,
+    first_epoch: Epoch,
+    /// What happens before each program starts.
+    start: CausalPast,
+    /// What happens before the launch ends: the launch itself, and all that its finished programs have acquired.
+    end: CausalPast,
+    programs: BTreeMap<u64, ProgramState>,
 }
 
 impl Checker {
-    pub fn is_stopped(&self) -> bool {
-        self.is_stopped
-    }
-
-    /// Frees all that it knows, and ignores every later event.
+    /// Frees the checker's state. It ignores every later event.
     pub fn stop(&mut self) {
         *self = Self { is_stopped: true, ..Self::default() };
     }
 
-    /// It stops at the first race.
+    /// Applies the next event. The first race stops the checker.
     pub fn apply(&mut self, event: Event) -> Result<(), Race> {
         if self.is_stopped {
             return Ok(());
         }
-        self.events += 1;
+        self.event_count += 1;
         match event {
             Event::Allocate { space, range, allocation } => self.memory.allocate(space, range, allocation),
             Event::Expose { space, offset } => {
@@ -62,64 +59,64 @@ impl Checker {
                 let from = self.clocks.get(&from).cloned().unwrap_or_default();
                 self.clocks.entry(to).or_default().join(&from);
             }
-            Event::Forget(mark) => drop(self.clocks.remove(&Holder::Mark(mark))),
-            // The fault may come of a race whose other half is yet to run, so the checks go on. But a later kernel
-            // of that rank may follow a wait that was cut short, and would seem to race.
-            Event::Begin { launch, work, .. } if self.faulted.contains(&launch.rank) => {
+            Event::Forget(snapshot) => drop(self.clocks.remove(&ClockOwner::Snapshot(snapshot))),
+            // A fault may be caused by a race whose second access has yet to run, so checking goes on after it. But
+            // the rank's next kernel may rely on a wait that the fault cut short, and would be a false positive.
+            Event::Begin { launch, work, .. } if self.faulted_ranks.contains(&launch.rank) => {
                 if matches!(work, Work::Kernel { .. }) {
                     self.stop();
                 }
             }
-            Event::Begin { launch: id, stream, work } => {
-                let unused = self.streams.len();
-                let (index, begun) = self.streams.entry(stream).or_insert((unused, 0));
-                let launch = Arc::new(Launch { rank: id.rank, stream: *index, number: *begun, work });
-                *begun += 1;
-                let mut start = self.clocks.get(&Holder::Stream(stream)).cloned().unwrap_or_default();
-                start.learn(|clock| clock.finish(launch.stream, launch.number));
-                let (mut end, programs) = (start.clone(), BTreeMap::new());
-                end.learn(|clock| clock.finish(launch.stream, launch.number + 1));
-                self.launches.insert(id, Active { launch, stream, start, end, programs });
+            Event::Begin { launch, stream, work } => {
+                let of_new_stream = Epoch { stream: self.streams.len(), launch: 0, program: 0, tick: 1 };
+                let next = self.streams.entry(stream).or_insert(of_new_stream);
+                let first_epoch = *next;
+                next.launch += 1;
+                let mut start = self.clocks.get(&ClockOwner::Stream(stream)).cloned().unwrap_or_default();
+                start.update(|clock| clock.finish(next.stream, first_epoch.launch));
+                let (mut end, work, programs) = (start.clone(), Arc::new(work), BTreeMap::new());
+                end.update(|clock| clock.finish(next.stream, next.launch));
+                self.launches
+                    .insert(launch, ActiveLaunch { stream, work, first_epoch, start, end, programs });
             }
-            Event::Step { launch, program, step } => {
-                return self.step(launch, program, step).inspect_err(|_| self.stop());
+            Event::Action { launch, program, action } => {
+                return self.act(launch, program, action).inspect_err(|_| self.stop());
             }
             Event::End { launch } => {
-                if let Some(Active { stream, end, .. }) = self.launches.remove(&launch) {
-                    self.clocks.entry(Holder::Stream(stream)).or_default().join(&end);
+                if let Some(ActiveLaunch { stream, end, .. }) = self.launches.remove(&launch) {
+                    self.clocks.entry(ClockOwner::Stream(stream)).or_default().join(&end);
                 }
             }
             Event::Fault { rank } => {
-                self.faulted.insert(rank);
-                self.memory.excuse_unwritten();
+                self.faulted_ranks.insert(rank);
+                self.memory.assume_written();
             }
         }
         Ok(())
     }
 
-    /// As [`Flag::oldest`](super::flag::Flag::oldest), for a program's wait on the element at `offset`.
+    /// [`Flag::oldest`](super::flag::Flag::oldest), for a program that waits on the element at `offset`.
     pub fn oldest_value(
         &mut self,
         (launch, program): (Id, u64),
         (space, offset): (Space, u64),
         satisfies: &dyn Fn(u64) -> bool,
     ) -> Option<(usize, u64)> {
-        let thread = self.launches.get_mut(&launch)?.thread(program);
-        self.memory.find(space, offset)?.flag(offset)?.oldest(&|access| thread.follows(access), satisfies)
+        let state = self.launches.get_mut(&launch)?.program(launch.rank, program);
+        self.memory.find(space, offset)?.flag(offset)?.oldest(&|access| state.follows(access), satisfies)
     }
 
-    fn step(&mut self, launch: Id, program: u64, step: Step) -> Result<(), Race> {
+    fn act(&mut self, launch: Id, program: u64, action: Action) -> Result<(), Race> {
         let Some(active) = self.launches.get_mut(&launch) else { return Ok(()) };
-        match step {
-            Step::Access { space, runs, kind, word, site } => {
-                let thread = active.thread(program);
-                let access = thread.access(kind, site, self.events);
-                thread.touch(&access, word, (space, runs), &mut self.memory, &mut self.weak_links)?;
+        match action {
+            Action::Access(access) => {
+                let state = active.program(launch.rank, program);
+                state.access(access, self.event_count, &mut self.memory, &mut self.weak_handoffs)?;
             }
-            Step::Fence(ordering, scope) => active.thread(program).fence(ordering, scope),
-            Step::Finish => {
-                if let Some(thread) = active.programs.remove(&program) {
-                    active.end.join(&thread.finish());
+            Action::Fence(ordering, scope) => active.program(launch.rank, program).fence(ordering, scope),
+            Action::Finish => {
+                if let Some(state) = active.programs.remove(&program) {
+                    active.end.join(&state.finish());
                 }
             }
         }
@@ -127,8 +124,11 @@ impl Checker {
     }
 }
 
-impl Active {
-    fn thread(&mut self, number: u64) -> &mut Thread {
-        self.programs.entry(number).or_insert_with(|| Thread::new(&self.launch, number, &self.start))
+impl ActiveLaunch {
+    fn program(&mut self, rank: usize, program: u64) -> &mut ProgramState {
+        let epoch = Epoch { program, ..self.first_epoch };
+        self.programs
+            .entry(program)
+            .or_insert_with(|| ProgramState::new(rank, &self.work, epoch, &self.start))
     }
 }

@@ -1,7 +1,7 @@
 //! Vector clocks that stay small however many programs there are.
 //!
-//! A stream's launches run in order, so a clock keeps for each stream only how many have finished, and how far it
-//! knows the programs of the next to have come. Clocks share their parts, and a join skips what they share.
+//! A stream's launches run in order. So for each stream a clock keeps only the number of finished launches, and a tick
+//! for each program of the next launch. Clocks share structure, and a join skips what they share.
 
 use std::sync::Arc;
 
@@ -14,14 +14,14 @@ pub(super) struct Epoch {
     pub tick: u64,
 }
 
-/// All that happens before some point. It is indexed by stream.
+/// The set of epochs that happen before some point, indexed by stream.
 #[derive(Clone, Default)]
 pub(super) struct Clock(Option<Arc<Vec<Progress>>>);
 
 #[derive(Clone, Default)]
 struct Progress {
     finished: u64,
-    /// Of the launch whose number is `finished`.
+    /// The ticks of the first launch that has not finished.
     ticks: Ticks,
 }
 
@@ -54,7 +54,7 @@ impl Clock {
         &mut streams[stream]
     }
 
-    /// How many of the stream's launches it covers whole.
+    /// How many of the stream's launches the clock covers completely.
     pub fn finished(&self, stream: usize) -> u64 {
         self.progress(stream).map_or(0, |progress| progress.finished)
     }
@@ -72,14 +72,14 @@ impl Clock {
         false
     }
 
-    /// Covers the stream's first `launches`.
+    /// Extends the clock to cover the stream's first `launches`.
     pub fn finish(&mut self, stream: usize, launches: u64) {
         if self.finished(stream) < launches {
             *self.progress_mut(stream) = Progress { finished: launches, ticks: None };
         }
     }
 
-    /// Covers `epoch`.
+    /// Extends the clock to cover `epoch`.
     pub fn include(&mut self, epoch: Epoch) {
         self.finish(epoch.stream, epoch.launch);
         if self.covers(epoch) {
@@ -94,7 +94,7 @@ impl Clock {
         node.tick = epoch.tick;
     }
 
-    /// Covers all that `other` does.
+    /// Extends the clock to cover all that `other` covers.
     pub fn join(&mut self, other: &Self) {
         let Some(theirs) = &other.0 else { return };
         if self.0.as_ref().is_none_or(|ours| Arc::ptr_eq(ours, theirs)) {
@@ -119,7 +119,7 @@ fn is_same(one: &Ticks, other: &Ticks) -> bool {
     one.as_ref().map(Arc::as_ptr) == other.as_ref().map(Arc::as_ptr)
 }
 
-/// It gives one of its arguments wherever that will do, so that later joins find them shared.
+/// The larger tick of each program. Subtrees of the arguments are reused where possible, so that later joins skip them.
 fn join(ours: &Ticks, theirs: &Ticks) -> Ticks {
     let (our, their) = match (ours, theirs) {
         (Some(our), Some(their)) if !Arc::ptr_eq(our, their) => (our, their),

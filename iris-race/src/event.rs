@@ -1,4 +1,4 @@
-//! What the checker is told. Events hold no address of any process, so that every rank can apply them.
+//! The events that the checker applies. They hold no address of a heap, so every rank's process can apply them.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -8,192 +8,126 @@ use std::panic::Location;
 use iris_ir::ir::{Ordering, Scope};
 use serde::{Deserialize, Serialize};
 
+pub(super) type Caller = &'static Location<'static>;
+
 #[derive(Serialize, Deserialize)]
 pub(super) enum Event {
-    /// A new buffer takes the place of whatever was in its range.
-    Allocate {
-        space: Space,
-        range: Range<u64>,
-        allocation: Allocation,
-    },
-    /// The application has a pointer into this buffer, through which it may write unseen.
-    Expose {
-        space: Space,
-        offset: u64,
-    },
+    /// A new buffer replaces whatever was in its range.
+    Allocate { space: Space, range: Range<u64>, allocation: Allocation },
+    /// The application has a pointer into this buffer, through which it may write unobserved.
+    Expose { space: Space, offset: u64 },
     /// All that `from` has seen happens before what `to` does next.
-    Order {
-        from: Holder,
-        to: Holder,
-    },
-    /// Nothing will name this mark again.
+    Order { from: ClockOwner, to: ClockOwner },
+    /// No later event names this snapshot.
     Forget(Id),
-    Begin {
-        launch: Id,
-        stream: Id,
-        work: Work,
-    },
-    Step {
-        launch: Id,
-        program: u64,
-        step: Step,
-    },
-    End {
-        launch: Id,
-    },
+    /// A stream starts a launch or a copy.
+    Begin { launch: Id, stream: Id, work: Work },
+    /// A program of a running launch acts.
+    Action { launch: Id, program: u64, action: Action },
+    /// All the programs of a launch have ended.
+    End { launch: Id },
     /// One of this rank's programs has faulted.
-    Fault {
-        rank: usize,
-    },
+    Fault { rank: usize },
 }
 
-/// Names a stream, a launch or a mark.
+/// Identifies a stream, a launch or a snapshot.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Id {
     pub(super) rank: usize,
     pub(super) number: u64,
 }
 
-/// What has a clock, apart from programs and flags.
+/// Something other than a program that has a vector clock.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Holder {
-    /// All the threads of a rank's host.
+pub enum ClockOwner {
+    /// All the host threads of a rank.
     Host(usize),
+    /// A stream.
     Stream(Id),
-    Mark(Id),
-    /// Where the hosts meet. Two are used in turn, since a rank can be one collective step ahead of another.
+    /// A [`Snapshot`](crate::Snapshot).
+    Snapshot(Id),
+    /// A collective call of the ranks' hosts.
     Meeting {
+        /// Two clocks alternate, since a rank can be one call ahead of another.
         is_odd: bool,
     },
 }
 
-/// One rank's memory.
+/// One rank's heap, or the rest of its memory.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct Space {
     pub rank: usize,
-    /// Offsets are from the start of the heap if so, and otherwise addresses.
+    /// In the heap, offsets count from its start. Elsewhere they are addresses.
     pub is_heap: bool,
 }
 
-/// What a report says of a buffer.
+/// What a report says about a buffer.
 #[derive(Serialize, Deserialize)]
 pub struct Allocation {
-    /// Its constructor: `zeros::<f32>(1024)`.
+    /// Its constructor, such as `zeros::<f32>(1024)`.
     pub(super) name: String,
     pub(super) element_bytes: u64,
     /// Set for a matrix.
     pub(super) cols: Option<u64>,
-    /// Whether it has values that the checker did not see written.
+    /// Whether it may hold values that the checker did not see written.
     pub(super) is_written: bool,
-    pub(super) site: Site,
+    pub(super) site: SourceLine,
 }
 
 impl Allocation {
-    pub fn of<T>(name: impl fmt::Display, cols: Option<usize>, caller: &'static Location<'static>) -> Self {
+    /// As [`new`](Self::new), for elements of type `T`.
+    pub fn of<T>(name: impl fmt::Display, cols: Option<usize>, caller: Caller) -> Self {
         Self::new(name, cols, size_of::<T>(), caller)
     }
 
-    pub fn new(
-        name: impl fmt::Display,
-        cols: Option<usize>,
-        element_bytes: usize,
-        caller: &'static Location<'static>,
-    ) -> Self {
-        let cols = cols.map(|cols| cols as u64);
-        let (name, element_bytes) = (name.to_string(), element_bytes as u64);
-        Self { name, element_bytes, cols, is_written: false, site: caller.into() }
+    /// A buffer that nothing has written. `name` is its constructor, and `cols` is set for a matrix.
+    pub fn new(name: impl fmt::Display, cols: Option<usize>, element_bytes: usize, caller: Caller) -> Self {
+        let (name, cols) = (name.to_string(), cols.map(|cols| cols as u64));
+        Self { name, element_bytes: element_bytes as u64, cols, is_written: false, site: caller.into() }
     }
 
+    /// The same buffer, with every element already written.
     pub fn written(self) -> Self {
         Self { is_written: true, ..self }
     }
 }
 
-/// What a stream does in one go.
+/// One operation on a stream.
 #[derive(Serialize, Deserialize)]
-pub enum Work {
+pub(super) enum Work {
     /// A copy to or from the host, or a fill.
     Copy,
-    Kernel {
-        name: Cow<'static, str>,
-        grid: [u32; 3],
-        site: Site,
-        /// The name of each parameter that points into the heap, and its offset.
-        views: Vec<(Cow<'static, str>, u64)>,
-    },
+    /// A launch. `views` has the name and offset of each parameter that points into the heap.
+    Kernel { name: Cow<'static, str>, grid: [u32; 3], site: SourceLine, views: Vec<(Cow<'static, str>, u64)> },
 }
 
-/// What a program does.
 #[derive(Serialize, Deserialize)]
-pub(super) enum Step {
-    Access { space: Space, runs: Vec<Range<u64>>, kind: Kind, word: Word, site: Site },
-    Fence(#[serde(with = "OrderingDef")] Ordering, #[serde(with = "ScopeDef")] Scope),
+pub(super) enum Action {
+    Access(AccessEvent),
+    Fence(Ordering, Scope),
     Finish,
 }
 
+#[derive(Serialize, Deserialize)]
+pub(super) struct AccessEvent {
+    pub space: Space,
+    /// The ranges of bytes that the lanes touched.
+    pub runs: Vec<Range<u64>>,
+    pub kind: AccessKind,
+    pub value: AtomicValue,
+    pub site: SourceLine,
+}
+
+/// How memory is accessed.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub enum Kind {
+#[allow(missing_docs)]
+pub enum AccessKind {
     Read,
     Write,
     Atomic(Atomic),
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Atomic {
-    pub effect: Effect,
-    #[serde(with = "OrderingDef")]
-    pub ordering: Ordering,
-    #[serde(with = "ScopeDef")]
-    pub scope: Scope,
-}
-
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub enum Effect {
-    Load,
-    Store,
-    Update,
-    /// A compare-and-swap that found another value. It releases nothing, but with other timing it would have written.
-    Miss,
-}
-
-/// What an atomic operation on a single element did to its value.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) enum Word {
-    Unknown,
-    Changed {
-        old: u64,
-        new: u64,
-    },
-    /// A wait read the value that is this many versions old.
-    Seen {
-        age: usize,
-    },
-    /// A wait took this much from a signal.
-    Took {
-        count: u64,
-    },
-}
-
-/// A line of source.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Site {
-    line: u32,
-    file: Cow<'static, str>,
-}
-
-impl From<&'static Location<'static>> for Site {
-    fn from(location: &'static Location<'static>) -> Self {
-        Self { line: location.line(), file: location.file().into() }
-    }
-}
-
-impl fmt::Display for Site {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.file, self.line)
-    }
-}
-
-impl Kind {
+impl AccessKind {
     pub(super) fn reads(self) -> bool {
         !matches!(self, Self::Write | Self::Atomic(Atomic { effect: Effect::Store, .. }))
     }
@@ -202,36 +136,60 @@ impl Kind {
         !matches!(self, Self::Read | Self::Atomic(Atomic { effect: Effect::Load, .. }))
     }
 
-    /// `None` unless it is atomic.
+    /// `None` unless the access is atomic.
     pub(super) fn scope(self) -> Option<Scope> {
-        match self {
-            Self::Atomic(atomic) => Some(atomic.scope),
-            _ => None,
-        }
+        if let Self::Atomic(atomic) = self { Some(atomic.scope) } else { None }
     }
 }
 
-pub(super) fn acquires(ordering: Ordering) -> bool {
-    matches!(ordering, Ordering::Acquire | Ordering::AcqRel)
+/// An atomic operation.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Atomic {
+    pub effect: Effect,
+    pub ordering: Ordering,
+    pub scope: Scope,
 }
 
-pub(super) fn releases(ordering: Ordering) -> bool {
-    matches!(ordering, Ordering::Release | Ordering::AcqRel)
+/// Whether an atomic operation reads, writes or does both.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub enum Effect {
+    Load,
+    Store,
+    Update,
+    /// A failed compare-and-swap. It releases nothing, but conflicts as a write: with other timing it would be one.
+    Miss,
 }
 
-#[derive(Serialize, Deserialize)]
-#[serde(remote = "Ordering")]
-enum OrderingDef {
-    Relaxed,
-    Acquire,
-    Release,
-    AcqRel,
+/// What an atomic operation did with the value of a single element.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(super) enum AtomicValue {
+    /// The access is plain, or touches several elements.
+    #[default]
+    Unknown,
+    /// The operation replaced the value.
+    Changed { old: u64, new: u64 },
+    /// A wait read the value that is `age` writes old.
+    Seen { age: usize },
+    /// A wait took `count` from a signal.
+    Took { count: u64 },
 }
 
-#[derive(Serialize, Deserialize)]
-#[serde(remote = "Scope")]
-enum ScopeDef {
-    Program,
-    Device,
-    System,
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct SourceLine {
+    line: u32,
+    file: Cow<'static, str>,
+}
+
+impl From<Caller> for SourceLine {
+    fn from(location: Caller) -> Self {
+        Self { line: location.line(), file: location.file().into() }
+    }
+}
+
+impl fmt::Display for SourceLine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.file, self.line)
+    }
 }

@@ -1,87 +1,88 @@
-//! What atomic operations pass from the programs that release to those that acquire.
+//! Flags: the elements through which atomic operations pass clocks from releases to acquires.
 //!
-//! A wait that comes late finds more in its flag than it waited for, and would acquire more than it is promised.
-//! So a flag keeps its last few values, and a wait gets the oldest that satisfies it and that it may still read.
+//! A wait that runs late finds a newer value than it waited for, and would acquire more than it is guaranteed. So a
+//! flag keeps its last few values, and a wait reads the oldest one that satisfies it and that coherence allows.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use iris_ir::ir::{Ordering, Scope};
+use itertools::Itertools;
+use parking_lot::Mutex;
 
-use super::access::{Access, Now};
+use super::access::{Access, CurrentAccess};
 use super::clock::Clock;
-use super::event::{Atomic, Effect};
+use super::event::{Atomic, AtomicValue, Effect};
 use super::report::Race;
-use super::signal::{Offer, Take};
+use super::signal::{Increment, Take};
 
-/// How many values a flag keeps. Forgetting one can hide a race, but cannot make one up.
+/// How many values a flag keeps. Forgetting one can hide a race, but never reports a false one.
 const MAX_VERSIONS: usize = 32;
 
-/// When more programs than this have read a value, the older values are forgotten in place of keeping them all.
-const MAX_WITNESSES: usize = 16;
+/// Once more programs than this have read a value, the flag forgets the older values instead of listing more readers.
+const MAX_READERS: usize = 16;
 
-/// How many of a signal's waits are weighed against the signals that come after them.
+/// How many of a signal's latest waits are checked against later increments.
 const MAX_TAKES: usize = 8;
 
-/// What has been released, by whom it reaches.
+/// The clocks that have been released into a flag, by scope.
 #[derive(Clone, Default)]
 pub(super) struct Released {
     system: Clock,
-    devices: Vec<Device>,
+    by_rank: Vec<ReleasedByRank>,
 }
 
-/// What one rank's programs have released.
 #[derive(Clone, Default)]
-struct Device {
+struct ReleasedByRank {
     rank: usize,
     at_either_scope: Clock,
-    /// It is kept apart so that no acquire joins two clocks that hold the same, which would walk all of both.
+    /// Lets an acquire at system scope skip what `system` holds too. Joining that twice would walk both clocks.
     at_device_scope: Clock,
 }
 
 impl Released {
-    fn device(&mut self, rank: usize) -> &mut Device {
-        let index = self.devices.iter().position(|device| device.rank == rank).unwrap_or_else(|| {
-            self.devices.push(Device { rank, ..Device::default() });
-            self.devices.len() - 1
-        });
-        &mut self.devices[index]
+    fn of_rank(&mut self, rank: usize) -> &mut ReleasedByRank {
+        match self.by_rank.iter().position(|released| released.rank == rank) {
+            Some(index) => &mut self.by_rank[index],
+            None => self.by_rank.push_mut(ReleasedByRank { rank, ..Default::default() }),
+        }
     }
 
+    /// Adds the clock that a program of `rank` releases at `scope`.
     pub fn add(&mut self, rank: usize, scope: Scope, clock: &Clock) {
         match scope {
             _ if clock.is_empty() => return,
             Scope::Program => return,
-            Scope::Device => self.device(rank).at_device_scope.join(clock),
+            Scope::Device => self.of_rank(rank).at_device_scope.join(clock),
             Scope::System => self.system.join(clock),
         }
-        self.device(rank).at_either_scope.join(clock);
+        self.of_rank(rank).at_either_scope.join(clock);
     }
 
     fn join(&mut self, other: &Self) {
         self.system.join(&other.system);
-        for theirs in &other.devices {
-            let ours = self.device(theirs.rank);
+        for theirs in &other.by_rank {
+            let ours = self.of_rank(theirs.rank);
             ours.at_either_scope.join(&theirs.at_either_scope);
             ours.at_device_scope.join(&theirs.at_device_scope);
         }
     }
 
-    /// A program of `rank` acquires it and releases it again, both at system scope.
+    /// Models a program of `rank` that acquires these clocks and releases them again, both at system scope.
     fn widen(&mut self, rank: usize) {
         let mut system = std::mem::take(&mut self.system);
-        let own = self.device(rank);
+        let own = self.of_rank(rank);
         system.join(&own.at_device_scope);
         own.at_either_scope.join(&system);
         self.system = system;
     }
 
-    /// Gives `clock` what reaches a program of `rank` that acquires at `scope`.
-    pub fn give(&self, rank: usize, scope: Scope, clock: &mut Clock) {
+    /// Adds to `clock` what a program of `rank` acquires at `scope`.
+    pub fn acquire(&self, rank: usize, scope: Scope, clock: &mut Clock) {
         if scope == Scope::System {
             clock.join(&self.system);
         }
-        match (scope, self.devices.iter().find(|device| device.rank == rank)) {
+        match (scope, self.by_rank.iter().find(|released| released.rank == rank)) {
             (Scope::System, Some(own)) => clock.join(&own.at_device_scope),
             (Scope::Device, Some(own)) => clock.join(&own.at_either_scope),
             _ => {}
@@ -89,137 +90,146 @@ impl Released {
     }
 }
 
-/// Elements that atomic operations have written since the last plain write.
+/// Elements that atomic operations have written since their last plain write.
 #[derive(Clone)]
 pub(super) struct Flag {
-    /// The oldest first. It is never empty.
+    /// Oldest first, and never empty.
     versions: VecDeque<Version>,
-    /// What waits have released by taking from it. It goes with every version.
-    takers: Released,
+    /// What waits released as they took from the signal. A read of any version acquires it.
+    released_by_takes: Released,
     /// The latest of those waits.
-    takes: VecDeque<Take>,
+    takes: VecDeque<Arc<Mutex<Take>>>,
 }
 
 #[derive(Clone, Default)]
 struct Version {
-    /// It is right only for a single element.
+    /// Meaningful only if the flag is a single element.
     value: u64,
-    /// By its writer, and by those before it as far back as the last store.
+    /// What the release sequence carries: the writer's release, and those before it back to the last store.
     released: Released,
-    /// Set if it added to the version before.
-    raise: Option<Offer>,
+    /// Set if the write added to the previous value.
+    increment: Option<Increment>,
     writer: Option<Arc<Access>>,
-    /// Those that read it. Whatever follows one of them, or the writer, cannot read an older version.
-    witnesses: Vec<Arc<Access>>,
+    readers: Vec<Arc<Access>>,
 }
 
-/// What a read finds.
-pub(super) struct Found<'a> {
-    pub released: [&'a Released; 2],
-    pub writer: Option<&'a Arc<Access>>,
+impl Version {
+    /// Whether a program follows this version's writer or a reader. Coherence then forbids it to read an older one.
+    fn is_known(&self, follows: impl Fn(&Access) -> bool) -> bool {
+        self.writer.iter().chain(&self.readers).any(|access| follows(access))
+    }
 }
 
 impl Default for Flag {
     fn default() -> Self {
-        Self { versions: [Version::default()].into(), takers: Released::default(), takes: VecDeque::new() }
+        let versions = [Version::default()].into();
+        Self { versions, released_by_takes: Released::default(), takes: VecDeque::new() }
     }
 }
 
 impl Flag {
-    /// The age and value of the oldest version that `satisfies` and that a program may read, which follows the
-    /// accesses that `is_known`. `None` if that is the newest.
+    /// The age and value of the oldest version that `satisfies` and that a program may read, or `None` if that is the
+    /// newest. `follows` says whether the program is ordered after an access.
     pub fn oldest(
         &self,
-        is_known: &dyn Fn(&Access) -> bool,
+        follows: &dyn Fn(&Access) -> bool,
         satisfies: &dyn Fn(u64) -> bool,
     ) -> Option<(usize, u64)> {
-        let mut oldest = None;
-        for (age, version) in self.versions.iter().rev().enumerate() {
-            if age > 0 && satisfies(version.value) {
-                oldest = Some((age, version.value));
-            }
-            if version.writer.iter().chain(&version.witnesses).any(|access| is_known(access)) {
-                break;
-            }
-        }
-        oldest
+        let readable = self.versions.iter().rev().take_while_inclusive(|version| !version.is_known(follows));
+        readable
+            .map(|version| version.value)
+            .enumerate()
+            .skip(1)
+            .filter(|&(_, value)| satisfies(value))
+            .last()
     }
 
-    pub fn read(&mut self, age: usize, now: Now<'_>) -> Found<'_> {
+    /// Reads the version that is `age` writes old. Returns what the read can acquire, and the version's writer.
+    pub fn read(&mut self, age: usize, current: CurrentAccess<'_>) -> ([&Released; 2], Option<&Arc<Access>>) {
         let mut index = (self.versions.len() - 1).saturating_sub(age);
         let version = &mut self.versions[index];
-        if index > 0 && !version.writer.iter().chain(&version.witnesses).any(|access| now.follows(access)) {
-            version.witnesses.push(now.access.clone());
-            if version.witnesses.len() > MAX_WITNESSES {
+        if index > 0 && !version.is_known(|access| current.follows(access)) {
+            version.readers.push(current.access.clone());
+            if version.readers.len() > MAX_READERS {
                 self.versions.drain(..index);
                 index = 0;
             }
         }
         let version = &self.versions[index];
-        Found { released: [&version.released, &self.takers], writer: version.writer.as_ref() }
+        ([&version.released, &self.released_by_takes], version.writer.as_ref())
     }
 
-    /// Takes `count` from a signal, as if at the first moment when there was so much, and gives that version's age.
-    /// `certain` gets what the wait would have acquired whichever signals it took.
-    pub fn take(&mut self, count: u64, now: Now<'_>, certain: &mut Clock) -> (usize, Take) {
-        let raises = self.versions.iter().rev().take_while(|version| version.raise.is_some()).count();
-        self.versions.drain(..(self.versions.len() - 1).saturating_sub(raises));
-        certain.join(&self.takers.system);
+    /// Takes `count` from a signal, as if at the first moment when it held that much, and returns that version's age.
+    /// `certain` gains what the wait acquires whichever increments it takes.
+    pub fn take(
+        &mut self,
+        count: u64,
+        current: CurrentAccess<'_>,
+        certain: &mut Clock,
+    ) -> (usize, Arc<Mutex<Take>>) {
+        let increments = self.versions.iter().rev().take_while(|version| version.increment.is_some()).count();
+        self.versions.drain(..(self.versions.len() - 1).saturating_sub(increments));
+        certain.join(&self.released_by_takes.system);
         certain.join(&self.versions[0].released.system);
-        let offers = self.versions.iter().skip(1).filter_map(|version| version.raise.clone()).collect();
-        let take = Take::new(now.access.clone(), count, self.versions[0].value, offers);
+        let increments =
+            self.versions.iter().skip(1).filter_map(|version| version.increment.clone()).collect();
+        let (wait, leftover) = (current.access.clone(), self.versions[0].value);
+        let take = Arc::new(Mutex::new(Take { wait, count, leftover, increments, dependences: Vec::new() }));
         if self.takes.len() == MAX_TAKES {
             self.takes.pop_front();
         }
         self.takes.push_back(take.clone());
 
-        let oldest = self.oldest(&|access| now.follows(access), &|value| value >= count);
+        let oldest = self.oldest(&|access| current.follows(access), &|value| value >= count);
         let age = oldest.map_or(0, |(age, _)| age);
         self.versions.drain(..self.versions.len() - 1 - age);
         self.versions.iter_mut().for_each(|version| version.value = version.value.wrapping_sub(count));
         (age, take)
     }
 
-    pub fn release_by_taking(&mut self, released: &Released) {
-        self.takers.join(released);
-    }
-
-    /// Adds a version. `values` are the old and the new one, if the write was to a single element.
+    /// Records an atomic write that releases `own`. Unless the write is a take, it adds a version.
     pub fn write(
         &mut self,
         writer: &Arc<Access>,
         atomic: Atomic,
-        values: Option<[u64; 2]>,
+        value: AtomicValue,
         own: &Released,
     ) -> Result<(), Race> {
+        if let AtomicValue::Took { .. } = value {
+            self.released_by_takes.join(own);
+            return Ok(());
+        }
         let is_store = atomic.effect == Effect::Store;
         let newest = self.versions.len() - 1;
         let mut released = own.clone();
         if is_store {
-            // Older versions may still be read, and keep what goes with them.
-            let takers = std::mem::take(&mut self.takers);
-            self.versions.iter_mut().for_each(|version| version.released.join(&takers));
+            // A store starts a new release sequence, but a read of an older version still acquires from the takes.
+            let by_takes = std::mem::take(&mut self.released_by_takes);
+            self.versions.iter_mut().for_each(|version| version.released.join(&by_takes));
         } else {
             released.join(&self.versions[newest].released);
             if (atomic.ordering, atomic.scope) == (Ordering::AcqRel, Scope::System) {
                 released.widen(writer.rank());
             }
         }
-        match values {
-            Some([old, _]) => self.versions[newest].value = old,
-            None => self.versions.clear(),
-        }
+        let (old, value) = if let AtomicValue::Changed { old, new } = value {
+            self.versions[newest].value = old;
+            (old, new)
+        } else {
+            self.versions.clear();
+            (0, 0)
+        };
         if self.versions.len() == MAX_VERSIONS {
             self.versions.pop_front();
         }
-        let [old, value] = values.unwrap_or_default();
         let amount = value.checked_sub(old).filter(|_| !is_store);
-        let raise = amount.map(|amount| Offer { amount, sender: writer.clone(), clock: own.system.clone() });
-        if let Some(offer) = &raise {
-            self.takes.iter().try_for_each(|take| take.offer(offer))?;
+        let increment =
+            amount.map(|amount| Increment { amount, sender: writer.clone(), clock: own.system.clone() });
+        if let Some(increment) = &increment {
+            self.takes.iter().try_for_each(|take| take.lock().add_increment(increment))?;
         }
         let writer = Some(writer.clone());
-        self.versions.push_back(Version { value, released, raise, writer, witnesses: Vec::new() });
+        self.versions.push_back(Version { value, released, increment, writer, readers: Vec::new() });
         Ok(())
     }
 }

@@ -1,11 +1,22 @@
 //! The race checker of the `reference` device.
 //!
-//! Each rank's [`Observer`] turns what its host, streams and programs do into [events](event). The
-//! [checker] follows them with [vector clocks](clock), and keeps each buffer's latest accesses in its [shadow]. Two
-//! accesses race if they conflict and the second's clock does not cover the first, however far apart they ran.
+//! Each rank's [`Observer`] turns what its host, streams and programs do into events. The checker applies them to
+//! vector clocks, and keeps each buffer's latest accesses in shadow memory. Two accesses race if they conflict and the
+//! second one's clock does not cover the first, however far apart in time they ran.
 //!
-//! Ranks that are threads share one checker. Ranks that are processes each keep a copy, and apply the same events
-//! in the same order from a shared [journal].
+//! Ranks that are threads share one checker. Ranks that are processes each keep a copy, and apply the same events in
+//! the same order from a shared journal.
+//!
+//! | Module, lowest first | Job |
+//! |---|---|
+//! | `clock`, `event` | vector clocks, and what the checker is told |
+//! | `access` | accesses, and which pairs conflict |
+//! | `report` | the text of a race |
+//! | `signal`, `flag` | what atomic operations and waits pass from releases to acquires |
+//! | `shadow` | the latest accesses to each buffer |
+//! | `program`, `checker` | the state of one program, and of a whole world |
+//! | `journal` | the file of events that processes share |
+//! | `observer`, `launch` | how a rank, its launches and their programs post events |
 
 mod access;
 mod checker;
@@ -22,7 +33,11 @@ mod signal;
 #[cfg(test)]
 mod tests;
 
-pub use event::{Allocation, Atomic, Effect, Holder, Id, Kind};
-pub use launch::{Actor, Footprint, Running};
-pub use observer::{Mark, Observer, Supervisor};
+pub use event::{AccessKind, Allocation, Atomic, ClockOwner, Effect, Id};
+pub use launch::{AtomicLanes, Footprint, LaunchObserver, ProgramObserver};
+pub use observer::{Observer, Snapshot, Supervisor};
 pub use report::Race;
+pub use {
+    AccessKind as Kind, ClockOwner as Holder, LaunchObserver as Running, ProgramObserver as Actor,
+    Snapshot as Mark,
+};

@@ -1,44 +1,46 @@
-//! One rank's end of the checker.
+//! One rank's connection to the checker.
 
 use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
-use std::thread::{self, JoinHandle};
+use std::sync::mpsc::RecvTimeoutError;
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
+use iris_base::Worker;
+use iris_observe::log::{self, Origin};
+use parking_lot::Mutex;
+
 use super::checker::Checker;
-use super::event::{Allocation, Event, Holder, Id, Space};
+use super::event::{Allocation, ClockOwner, Event, Id, Space};
 use super::journal::Journal;
 use super::report::Race;
-use iris_observe::log::{self, Origin};
 
-/// How often a process that is busy with other things reads the journal, so that it can be freed.
+/// How often a process reads the journal while it posts no events, so that the journal's memory can be freed.
 const FOLLOW_PERIOD: Duration = Duration::from_millis(50);
 
-/// Tells the checker what one rank does.
+/// Reports to the checker what one rank does.
 pub struct Observer {
     origin: Origin,
-    pub(super) rank: usize,
+    rank: usize,
     timeout: Duration,
     shared: Arc<Mutex<Shared>>,
     /// Where this rank has mapped each rank's heap.
     heaps: OnceLock<Vec<Range<u64>>>,
-    ids: AtomicU64,
+    next_id: AtomicU64,
     supervisor: OnceLock<Weak<dyn Supervisor>>,
-    /// The race whose second access was this rank's.
     race: OnceLock<Race>,
-    follower: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
+    _follower: Option<Worker>,
 }
 
-/// The device that a race makes fail.
+/// The device that fails when the checker finds a race.
 pub trait Supervisor: Send + Sync {
     /// The checker has found a race, or cannot reach the journal that the ranks share.
     fn fail(&self, finding: io::Result<Race>);
 
+    /// Whether the rank has failed already, for any reason.
     fn has_failed(&self) -> bool;
 }
 
@@ -49,177 +51,155 @@ struct Shared {
     journal: Option<Journal>,
 }
 
-/// The checker while no other rank or thread can reach it.
-pub(super) struct Session<'a> {
+/// Exclusive access to the checker, against all threads and all ranks' processes.
+pub(super) struct Transaction<'a> {
     pub checker: &'a mut Checker,
     journal: Option<&'a mut Journal>,
     race: Option<Race>,
-    trouble: Option<io::Error>,
+    journal_error: Option<io::Error>,
 }
 
-/// A clock that is kept for later. It is forgotten when this is dropped.
-pub struct Mark {
+/// A vector clock that is kept for later, until this is dropped.
+pub struct Snapshot {
+    /// The rank that made it.
     pub observer: Arc<Observer>,
     id: Id,
 }
 
 impl Observer {
-    /// A new journal. One process of a host makes it, and gives it to the others.
+    /// Creates a journal. One process of each host does this, and passes the file to the others.
     pub fn create_journal() -> io::Result<OwnedFd> {
         Journal::create()
     }
 
-    /// For the rank at `place` among the `size` of its host. Ranks that are processes need the host's `journal`.
-    /// Ranks of different hosts share no memory, so each host has a checker of its own.
+    /// The observer of the rank at `local_rank` among the `local_size` ranks of its host. Ranks that are processes need
+    /// the host's `journal`. Ranks of different hosts share no memory, so each host has its own checker.
     pub fn new(
         origin: Origin,
-        place: usize,
-        size: usize,
+        local_rank: usize,
+        local_size: usize,
         journal: Option<OwnedFd>,
         timeout: Duration,
     ) -> io::Result<Arc<Self>> {
-        let rank = origin.rank().unwrap_or_default();
-        let (shared, follower) = match journal {
-            None => (shared_by_threads(origin.world), None),
-            Some(file) => {
-                let journal = Some(Journal::open(file, place, size));
-                let shared = Arc::new(Mutex::new(Shared { checker: Checker::default(), journal }));
-                (shared.clone(), Some(follow(shared)?))
-            }
+        let journal = journal.map(|file| Journal::open(file, local_rank, local_size));
+        let (shared, _follower) = if journal.is_some() {
+            let shared = Arc::new(Mutex::new(Shared { checker: Checker::default(), journal }));
+            (shared.clone(), Some(follow(shared)?))
+        } else {
+            (shared_by_threads(log::world_id(origin)), None)
         };
-        let (heaps, ids, supervisor) = (OnceLock::new(), AtomicU64::new(0), OnceLock::new());
-        Ok(Arc::new(Self {
-            origin,
-            rank,
-            timeout,
-            shared,
-            heaps,
-            ids,
-            supervisor,
-            race: OnceLock::new(),
-            follower,
-        }))
+        let (heaps, supervisor, race) = Default::default();
+        let (rank, next_id) = (origin.rank().unwrap_or_default(), 0.into());
+        Ok(Arc::new(Self { origin, rank, timeout, shared, heaps, next_id, supervisor, race, _follower }))
     }
 
+    /// Only the first call has an effect.
     pub fn set_supervisor(&self, supervisor: Weak<dyn Supervisor>) {
         self.supervisor.get_or_init(|| supervisor);
     }
 
+    /// Sets the addresses at which this rank has mapped each rank's heap.
     pub fn set_heaps(&self, heaps: impl Iterator<Item = Range<u64>>) {
         self.heaps.get_or_init(|| heaps.collect());
     }
 
-    /// The race that this rank ran into, even if something else had failed before.
+    /// The race whose second access was this rank's. It is kept even if the rank had failed before.
     pub fn race(&self) -> Option<&Race> {
         self.race.get()
     }
 
+    /// An id that is unique in the world.
     pub fn new_id(&self) -> Id {
-        Id { rank: self.rank, number: self.ids.fetch_add(1, Relaxed) }
+        Id { rank: self.rank, number: self.next_id.fetch_add(1, Relaxed) }
     }
 
-    pub fn host(&self) -> Holder {
-        Holder::Host(self.rank)
+    /// This rank's host threads.
+    pub fn host(&self) -> ClockOwner {
+        ClockOwner::Host(self.rank)
     }
 
-    /// All that `from` has seen happens before what `to` does next.
-    pub fn order(&self, from: Holder, to: Holder) {
+    /// Reports that all that `from` has seen happens before what `to` does next.
+    pub fn order(&self, from: ClockOwner, to: ClockOwner) {
         self.post(Event::Order { from, to });
     }
 
-    pub fn mark(self: &Arc<Self>) -> Mark {
-        Mark { observer: self.clone(), id: self.new_id() }
+    /// An empty snapshot, which [`order`](Self::order) can fill.
+    pub fn mark(self: &Arc<Self>) -> Snapshot {
+        Snapshot { observer: self.clone(), id: self.new_id() }
     }
 
-    /// Whether both are of one world.
+    /// Whether both report to the same checker, and so belong to one world.
     pub fn shares_with(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.shared, &other.shared)
     }
 
-    /// Starts to check this rank's copy of a buffer in the heap.
+    /// Starts checking this rank's copy of a buffer in the heap.
     pub fn allocate(&self, address: u64, bytes: u64, allocation: Allocation) {
         let (space, start) = self.locate(address);
         self.post(Event::Allocate { space, range: start..start.saturating_add(bytes), allocation });
     }
 
-    /// As [`allocate`](Self::allocate), for memory that may be anywhere. In the heap it is checked already.
+    /// Starts checking foreign memory, unless it lies in the heap and so is checked already.
     pub fn adopt(&self, address: u64, bytes: u64, allocation: Allocation) {
         if !self.locate(address).0.is_heap {
             self.allocate(address, bytes, allocation);
         }
     }
 
-    /// The application may write the buffer at `address` unseen.
+    /// Reports that the application may write the buffer at `address` unobserved.
     pub fn expose(&self, address: u64) {
         let (space, offset) = self.locate(address);
         self.post(Event::Expose { space, offset });
     }
 
-    /// Whose memory an address is, and its offset there.
+    /// The memory that an address lies in, and its offset there.
     pub(super) fn locate(&self, address: u64) -> (Space, u64) {
-        for (rank, heap) in self.heaps.get().into_iter().flatten().enumerate() {
-            if heap.start <= address && address < heap.end {
-                return (Space { rank, is_heap: true }, address - heap.start);
-            }
+        let heaps = self.heaps.get().map_or(&[][..], Vec::as_slice);
+        match heaps.iter().position(|heap| heap.start <= address && address < heap.end) {
+            Some(rank) => (Space { rank, is_heap: true }, address - heaps[rank].start),
+            None => (Space { rank: self.rank, is_heap: false }, address),
         }
-        (Space { rank: self.rank, is_heap: false }, address)
     }
 
     pub(super) fn post(&self, event: Event) {
-        self.session(|session| session.post(event));
+        self.transact(|transaction| transaction.post(event));
     }
 
-    /// Runs `act` between two events of the world, so that an atomic operation and its event are one step.
-    pub(super) fn session<T>(&self, act: impl FnOnce(&mut Session<'_>) -> T) -> T {
-        let mut shared = lock(&self.shared);
+    /// Runs `act` while no other rank can post an event, so that an atomic operation and its event are one step.
+    pub(super) fn transact<T>(&self, act: impl FnOnce(&mut Transaction<'_>) -> T) -> T {
+        let supervisor = || self.supervisor.get().and_then(Weak::upgrade);
+        let has_failed = || supervisor().is_some_and(|device| device.has_failed());
+        let mut shared = self.shared.lock();
         let Shared { checker, journal } = &mut *shared;
-        let journal = journal.as_mut().filter(|_| !checker.is_stopped());
-        let mut session = Session { checker, journal, race: None, trouble: None };
-        session.with_journal(|journal, checker| {
-            catch_up(journal, checker)?;
-            journal.lock(&|waited| waited < self.timeout && !self.has_failed())?;
-            catch_up(journal, checker)
+        let journal = journal.as_mut().filter(|_| !checker.is_stopped);
+        let mut transaction = Transaction { checker, journal, race: None, journal_error: None };
+        transaction.with_journal(|journal, checker| {
+            // Most of the catching up happens before the lock, so that the lock is held briefly.
+            journal.catch_up(checker)?;
+            journal.lock(&|waited| waited < self.timeout && !has_failed())?;
+            journal.catch_up(checker)
         });
-        let outcome = act(&mut session);
-        session.with_journal(|journal, _| journal.unlock());
-        let Session { race, trouble, .. } = session;
+        let outcome = act(&mut transaction);
+        transaction.with_journal(|journal, _| journal.unlock());
+        let Transaction { race, journal_error, .. } = transaction;
         drop(shared);
 
         if let Some(race) = race {
-            if self.has_failed() {
-                // The first failure is often what the race did to somebody's data.
+            if has_failed() {
+                // The earlier failure is often only a symptom of the race, so the race must be seen too.
                 log::error!(self.origin, Device, "{race}");
             }
-            self.fail(Ok(self.race.get_or_init(|| race).clone()));
+            let race = self.race.get_or_init(|| race);
+            supervisor().inspect(|device| device.fail(Ok(race.clone())));
         }
-        if let Some(trouble) = trouble {
-            self.fail(Err(trouble));
+        if let Some(error) = journal_error {
+            supervisor().inspect(|device| device.fail(Err(error)));
         }
         outcome
     }
-
-    fn has_failed(&self) -> bool {
-        self.supervisor.get().and_then(Weak::upgrade).is_some_and(|device| device.has_failed())
-    }
-
-    fn fail(&self, finding: io::Result<Race>) {
-        if let Some(device) = self.supervisor.get().and_then(Weak::upgrade) {
-            device.fail(finding);
-        }
-    }
 }
 
-impl Drop for Observer {
-    fn drop(&mut self) {
-        if let Some((stop, thread)) = self.follower.take() {
-            drop(stop);
-            // A panic in it has been printed already.
-            let _ = thread.join();
-        }
-    }
-}
-
-impl Session<'_> {
+impl Transaction<'_> {
     pub fn post(&mut self, event: Event) {
         self.with_journal(|journal, _| journal.append(&event));
         if let Err(race) = self.checker.apply(event) {
@@ -227,25 +207,26 @@ impl Session<'_> {
         }
     }
 
-    /// A copy of the checker that has missed an event is of no use.
+    /// An error stops this process's checker, which is useless once it has missed an event.
     fn with_journal(&mut self, act: impl FnOnce(&mut Journal, &mut Checker) -> io::Result<()>) {
         if let Some(journal) = &mut self.journal
             && let Err(error) = act(journal, self.checker)
         {
             let _ = journal.unlock();
             self.checker.stop();
-            (self.journal, self.trouble) = (None, Some(error));
+            (self.journal, self.journal_error) = (None, Some(error));
         }
     }
 }
 
-impl Mark {
-    pub fn holder(&self) -> Holder {
-        Holder::Mark(self.id)
+impl Snapshot {
+    /// Names the snapshot for [`Observer::order`].
+    pub fn holder(&self) -> ClockOwner {
+        ClockOwner::Snapshot(self.id)
     }
 }
 
-impl Drop for Mark {
+impl Drop for Snapshot {
     fn drop(&mut self) {
         self.observer.post(Event::Forget(self.id));
     }
@@ -254,32 +235,21 @@ impl Drop for Mark {
 /// The checker of a world whose ranks are all in this process.
 fn shared_by_threads(world: u64) -> Arc<Mutex<Shared>> {
     static WORLDS: Mutex<BTreeMap<u64, Weak<Mutex<Shared>>>> = Mutex::new(BTreeMap::new());
-    let mut worlds = lock(&WORLDS);
+    let mut worlds = WORLDS.lock();
     worlds.retain(|_, shared| shared.strong_count() > 0);
     let shared = worlds.get(&world).and_then(Weak::upgrade).unwrap_or_default();
     worlds.insert(world, Arc::downgrade(&shared));
     shared
 }
 
-/// A race among other ranks' events is reported by the rank that made the second access.
-fn catch_up(journal: &mut Journal, checker: &mut Checker) -> io::Result<()> {
-    journal.read(|event| drop(checker.apply(event)))
-}
-
-fn follow(shared: Arc<Mutex<Shared>>) -> io::Result<(mpsc::Sender<()>, JoinHandle<()>)> {
-    let (stop, stopped) = mpsc::channel();
-    let thread = thread::Builder::new().name("iris-races".into()).spawn(move || {
-        while stopped.recv_timeout(FOLLOW_PERIOD) == Err(RecvTimeoutError::Timeout) {
-            if let Shared { checker, journal: Some(journal) } = &mut *lock(&shared) {
-                // The rank's next event meets the same trouble, and reports it.
-                let _ = catch_up(journal, checker).and_then(|()| journal.trim());
+/// Starts the thread that reads the journal while the rank posts no events.
+fn follow(shared: Arc<Mutex<Shared>>) -> io::Result<Worker> {
+    Worker::spawn("iris-races".into(), move |stop| {
+        while stop.recv_timeout(FOLLOW_PERIOD) == Err(RecvTimeoutError::Timeout) {
+            if let Shared { checker, journal: Some(journal) } = &mut *shared.lock() {
+                // The rank's next event meets the same error, and reports it.
+                let _ = journal.catch_up(checker).and_then(|()| journal.trim());
             }
         }
-    })?;
-    Ok((stop, thread))
-}
-
-/// Nothing under these locks panics half way through a change.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+    })
 }

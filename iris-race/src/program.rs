@@ -1,64 +1,60 @@
-//! One running program: its clock, and how its accesses, atomic operations and fences move it.
+//! One running program, and how its accesses, atomic operations and fences advance its vector clock.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use iris_ir::ir::{Ordering, Scope};
 
-use super::access::{Access, Launch, Now, Program};
+use super::access::{Access, CurrentAccess, Program};
 use super::clock::{Clock, Epoch};
-use super::event::{Atomic, Effect, Kind, Site, Space, Word, acquires, releases};
+use super::event::{AccessEvent, AccessKind, Atomic, AtomicValue, Effect, SourceLine, Work};
 use super::flag::{Flag, Released};
-use super::report::{Element, Race, WeakLink};
-use super::shadow::{Memory, Problem};
-use super::signal::Past;
+use super::report::{Element, Race, WeakHandoff};
+use super::shadow::{Memory, Shadow};
+use super::signal::{AmbiguousWait, CausalPast};
 
-/// For each rank that read a flag and each stream that wrote it, the last such pair that ordered nothing.
-pub(super) type WeakLinks = BTreeMap<(usize, usize), WeakLink>;
+/// The latest handoff for each pair of a reading rank and a writing stream.
+pub(super) type WeakHandoffs = BTreeMap<(usize, usize), WeakHandoff>;
 
-/// Those that reach past one program.
+/// The scopes that are wider than one program.
 const SCOPES: [Scope; 2] = [Scope::Device, Scope::System];
 
-pub(super) struct Thread {
+pub(super) struct ProgramState {
     program: Arc<Program>,
     epoch: Epoch,
-    past: Past,
-    /// Those of this tick.
+    past: CausalPast,
+    /// The accesses of the current tick, which a loop reuses.
     accesses: Vec<Arc<Access>>,
-    /// What its fences have released, for its relaxed writes to pass on. One for each of [`SCOPES`].
+    /// For each of [`SCOPES`], what the program's fences have released. Its relaxed writes pass that on.
     fenced: [Clock; 2],
-    /// What its relaxed reads have found, for a fence to acquire. One for each of [`SCOPES`].
+    /// For each of [`SCOPES`], what the program's relaxed reads have found. Its next fence acquires that.
     found: [Clock; 2],
-    /// Its clock before it last began to wait. A wait for a signal watches it, and then takes from it.
+    /// The clock before the latest wait. A wait for a signal is two events: it sees the count, and then takes from it.
     before_wait: Clock,
-    /// The number of the event at hand.
-    serial: u64,
 }
 
-impl Thread {
-    pub fn new(launch: &Arc<Launch>, number: u64, past: &Past) -> Self {
+impl ProgramState {
+    pub fn new(rank: usize, work: &Arc<Work>, epoch: Epoch, past: &CausalPast) -> Self {
         Self {
-            program: Arc::new(Program { launch: launch.clone(), number, last_tick: 0.into() }),
-            epoch: Epoch { stream: launch.stream, launch: launch.number, program: number, tick: 1 },
+            program: Arc::new(Program { rank, work: work.clone(), last_tick: 0.into() }),
+            epoch,
             past: past.clone(),
             accesses: Vec::new(),
             fenced: Default::default(),
             found: Default::default(),
             before_wait: past.clock.clone(),
-            serial: 0,
         }
     }
 
-    /// Gives all that it has seen.
-    pub fn finish(self) -> Past {
+    /// Ends the program, and returns what happens before its end.
+    pub fn finish(self) -> CausalPast {
         self.program.last_tick.store(self.epoch.tick, Relaxed);
         self.past
     }
 
     pub fn follows(&self, earlier: &Access) -> bool {
-        Arc::ptr_eq(&self.program, &earlier.program) || self.past.clock.covers(earlier.epoch)
+        earlier.precedes(&self.program, &self.past.clock)
     }
 
     fn tick(&mut self) {
@@ -68,98 +64,81 @@ impl Thread {
 
     pub fn fence(&mut self, ordering: Ordering, scope: Scope) {
         let reached = SCOPES.iter().position(|&other| other == scope).map_or(0, |index| index + 1);
-        if acquires(ordering) {
+        if ordering.acquires() {
             for found in &self.found[..reached] {
-                self.past.learn(|clock| clock.join(found));
+                self.past.update(|clock| clock.join(found));
             }
         }
-        if releases(ordering) {
-            self.past.learn(|clock| clock.include(self.epoch));
+        if ordering.releases() {
+            self.past.update(|clock| clock.include(self.epoch));
             self.fenced[..reached].fill(self.past.clock.clone());
             self.tick();
         }
     }
 
-    pub fn access(&mut self, kind: Kind, site: Site, serial: u64) -> Arc<Access> {
-        self.serial = serial;
-        if let Some(access) = self.accesses.iter().find(|access| access.site == site && access.kind == kind) {
-            return access.clone();
-        }
-        let access =
-            Arc::new(Access { program: self.program.clone(), epoch: self.epoch, serial, kind, site });
-        self.accesses.push(access.clone());
-        access
-    }
-
-    /// Checks and records `access` in each of `runs`.
-    pub fn touch(
+    /// Checks and records an access. `serial` is the number of its event.
+    pub fn access(
         &mut self,
-        access: &Arc<Access>,
-        word: Word,
-        (space, runs): (Space, Vec<Range<u64>>),
+        AccessEvent { space, runs, kind, value, site }: AccessEvent,
+        serial: u64,
         memory: &mut Memory,
-        weak_links: &mut WeakLinks,
+        handoffs: &mut WeakHandoffs,
     ) -> Result<(), Race> {
-        let atomic = if let Kind::Atomic(atomic) = access.kind { Some(atomic) } else { None };
+        let access = &self.intern(kind, site, serial);
+        let atomic = if let AccessKind::Atomic(atomic) = kind { Some(atomic) } else { None };
         let released = atomic.and_then(|atomic| self.release(atomic));
-        // The lanes of one operation do not order each other.
+        // The lanes of one operation do not order each other, so all are checked against the same clock.
         let before = self.past.clone();
-        let now = Now { access, clock: &before.clock };
+        let current = CurrentAccess { access, clock: &before.clock };
         for run in runs {
             let Some(shadow) = memory.find(space, run.start) else { continue };
-            let (mut outcome, mut reliances) = (Ok(()), Vec::new());
-            let mut visit = |flag: &mut Option<Box<Flag>>| {
+            let mut outcome = Ok(());
+            let checked = shadow.access(run, current, &before.waits, |flag| {
                 let Some(atomic) = atomic else { return };
-                if let Some(flag) = flag.as_mut().filter(|_| access.kind.reads())
-                    && let Some(write) = self.acquire(atomic, word, flag, now)
+                if let Some(flag) = flag.as_mut().filter(|_| kind.reads())
+                    && let Some(write) = self.acquire(atomic, value, flag, current, serial)
                 {
-                    weak_links.insert(
-                        (access.rank(), write.epoch.stream),
-                        WeakLink { write, read: access.clone() },
-                    );
+                    let key = (access.rank(), write.epoch.stream);
+                    handoffs.insert(key, WeakHandoff { write, read: access.clone() });
                 }
                 if let Some(released) = &released {
-                    let flag = flag.get_or_insert_default();
-                    match word {
-                        Word::Took { .. } => flag.release_by_taking(released),
-                        Word::Changed { old, new } => {
-                            outcome = flag.write(access, atomic, Some([old, new]), released)
-                        }
-                        _ => outcome = flag.write(access, atomic, None, released),
-                    }
+                    outcome = flag.get_or_insert_default().write(access, atomic, value, released);
                 }
-            };
-            if let Err(problem) = shadow.access(run, now, (&before.doubts, &mut reliances), &mut visit) {
-                let link = problem.earlier.as_ref().map(|earlier| (access.rank(), earlier.epoch.stream));
-                return Err(Race::new(
-                    space,
-                    shadow,
-                    &problem,
-                    access,
-                    link.and_then(|link| weak_links.get(&link)),
-                ));
-            }
+            });
+            let Shadow { range, allocation, .. } = &*shadow;
+            let element = |offset| Element { space, allocation, buffer_start: range.start, offset };
+            let dependences = checked.map_err(|(offset, earlier)| {
+                let Some(earlier) = earlier else { return Race::of_unwritten(element(offset), access) };
+                let handoff = handoffs.get(&(access.rank(), earlier.epoch.stream));
+                Race::of_unordered(element(offset), &earlier, access, handoff)
+            })?;
             outcome?;
-            for (take, Problem { offset, earlier }) in reliances {
-                if let Some(earlier) = earlier {
-                    take.rely(earlier.epoch, || Element { space, shadow, offset }.with(&earlier, access))?;
-                }
+            for (wait, offset, earlier) in dependences {
+                wait.take.lock().add_dependence(earlier.epoch, || element(offset).race(&earlier, access))?;
             }
         }
-        if released.is_some() && atomic.is_some_and(|atomic| releases(atomic.ordering)) {
+        if released.is_some() && atomic.is_some_and(|atomic| atomic.ordering.releases()) {
             self.tick();
         }
         Ok(())
     }
 
-    /// What an atomic operation leaves in its flags, if it writes.
+    fn intern(&mut self, kind: AccessKind, site: SourceLine, serial: u64) -> Arc<Access> {
+        if let Some(access) = self.accesses.iter().find(|access| access.site == site && access.kind == kind) {
+            return access.clone();
+        }
+        let access = Access { program: self.program.clone(), epoch: self.epoch, serial, kind, site };
+        self.accesses.push_mut(Arc::new(access)).clone()
+    }
+
+    /// What an atomic operation releases into its flags, or `None` if it does not write.
     fn release(&mut self, Atomic { effect, ordering, scope }: Atomic) -> Option<Released> {
         if matches!(effect, Effect::Load | Effect::Miss) {
             return None;
         }
-        let (rank, mut released) = (self.program.launch.rank, Released::default());
-        if releases(ordering) {
-            self.past.learn(|clock| clock.include(self.epoch));
+        let (rank, mut released) = (self.program.rank, Released::default());
+        if ordering.releases() {
+            self.past.update(|clock| clock.include(self.epoch));
             released.add(rank, scope, &self.past.clock);
         } else {
             for (fenced, limit) in self.fenced.iter().zip(SCOPES) {
@@ -169,36 +148,40 @@ impl Thread {
         Some(released)
     }
 
-    /// Reads a flag. It gives the write that it read, if even now that does not happen before it.
-    fn acquire(&mut self, atomic: Atomic, word: Word, flag: &mut Flag, now: Now<'_>) -> Option<Arc<Access>> {
-        let mut taken = None;
-        let age = match word {
-            Word::Seen { age } => {
+    /// Reads a flag. Returns the write that was read, if that write still does not happen before the read.
+    fn acquire(
+        &mut self,
+        atomic: Atomic,
+        value: AtomicValue,
+        flag: &mut Flag,
+        current: CurrentAccess<'_>,
+        serial: u64,
+    ) -> Option<Arc<Access>> {
+        let (age, wait) = match value {
+            AtomicValue::Seen { age } => {
                 self.before_wait = self.past.clock.clone();
-                age
+                (age, None)
             }
-            Word::Took { count } => {
+            AtomicValue::Took { count } => {
                 let mut certain = self.before_wait.clone();
-                let (age, take) = flag.take(count, now, &mut certain);
-                taken = Some((take, certain));
-                age
+                let (age, take) = flag.take(count, current, &mut certain);
+                (age, Some(AmbiguousWait { serial, take, certain }))
             }
-            Word::Unknown | Word::Changed { .. } => 0,
+            AtomicValue::Unknown | AtomicValue::Changed { .. } => (0, None),
         };
-        let (rank, found) = (self.program.launch.rank, flag.read(age, now));
-        for released in found.released {
-            if acquires(atomic.ordering) {
-                self.past.learn(|clock| released.give(rank, atomic.scope, clock));
+        let (released, writer) = flag.read(age, current);
+        for released in released {
+            if atomic.ordering.acquires() {
+                self.past.update(|clock| released.acquire(self.program.rank, atomic.scope, clock));
             } else {
                 for (clock, limit) in self.found.iter_mut().zip(SCOPES) {
-                    released.give(rank, narrower(atomic.scope, limit), clock);
+                    released.acquire(self.program.rank, narrower(atomic.scope, limit), clock);
                 }
             }
         }
-        if let Some((take, certain)) = taken {
-            self.past.doubt(self.serial, take, certain);
-        }
-        found.writer.filter(|write| !self.follows(write)).cloned()
+        self.past.waits.extend(wait);
+        self.past.forget_old_waits();
+        writer.filter(|write| !self.follows(write)).cloned()
     }
 }
 

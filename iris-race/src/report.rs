@@ -1,4 +1,4 @@
-//! Puts a race into words.
+//! The text that reports a race.
 
 use std::fmt::{self, Write};
 use std::sync::Arc;
@@ -6,8 +6,7 @@ use std::sync::Arc;
 use iris_ir::ir::Scope;
 
 use super::access::Access;
-use super::event::{Atomic, Effect, Kind, Space, Work};
-use super::shadow::{Problem, Shadow};
+use super::event::{AccessKind, Allocation, Atomic, Effect, Space, Work};
 
 /// Two accesses to one element that nothing orders, or a read of an element that nothing has written.
 ///
@@ -16,32 +15,31 @@ use super::shadow::{Problem, Shadow};
 #[error("{0}")]
 pub struct Race(String);
 
-/// An atomic write, and a read that saw it and was not ordered after it.
-pub(super) struct WeakLink {
+/// An atomic write and a read that saw it, whose orderings were too weak to synchronize them.
+pub(super) struct WeakHandoff {
     pub write: Arc<Access>,
     pub read: Arc<Access>,
 }
 
 impl Race {
-    pub(super) fn new(
-        space: Space,
-        shadow: &Shadow,
-        problem: &Problem,
-        access: &Access,
-        link: Option<&WeakLink>,
-    ) -> Self {
-        let element = Element { space, shadow, offset: problem.offset };
-        let Some(earlier) = problem.earlier.as_deref() else {
-            return Self(format!(
-                "nothing has written {element}\n{}\nWrite it first, or make the buffer with `zeros`. If a peer is to \
-                 write it, wait for its signal or pass a barrier first",
-                element.describe(access)
-            ));
-        };
-        Self(format!("{}\n{}", element.with(earlier, access), remedy(earlier, access, link)))
+    pub(super) fn of_unwritten(element: Element<'_>, read: &Access) -> Self {
+        Self(format!(
+            "nothing has written {element}\n{}\nWrite it first, or make the buffer with `zeros`. If a peer is to \
+             write it, wait for its signal or pass a barrier first",
+            element.describe(read)
+        ))
     }
 
-    /// `accesses` are ordered by `wait`, but `signal` could have ended it without ordering them.
+    pub(super) fn of_unordered(
+        at: Element,
+        earlier: &Access,
+        later: &Access,
+        handoff: Option<&WeakHandoff>,
+    ) -> Self {
+        Self(format!("{}\n{}", at.race(earlier, later), remedy(earlier, later, handoff)))
+    }
+
+    /// `wait` orders the two `accesses`, but `signal` could have ended the wait without ordering them.
     pub(super) fn of_wrong_signal(accesses: &str, wait: &Access, signal: &Access) -> Self {
         Self(format!(
             "{accesses}\nOnly the wait at {} orders the two, and it can take the signal that rank {}, {}, adds at {} in \
@@ -54,16 +52,18 @@ impl Race {
     }
 }
 
+/// The element that a report is about.
 pub(super) struct Element<'a> {
     pub space: Space,
-    pub shadow: &'a Shadow,
+    pub allocation: &'a Allocation,
+    pub buffer_start: u64,
     pub offset: u64,
 }
 
 impl fmt::Display for Element<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Shadow { range, allocation, .. } = self.shadow;
-        let index = (self.offset - range.start) / allocation.element_bytes;
+        let allocation = self.allocation;
+        let index = (self.offset - self.buffer_start) / allocation.element_bytes;
         match allocation.cols {
             Some(cols) => write!(f, "element ({}, {})", index / cols, index % cols)?,
             None => write!(f, "element {index}")?,
@@ -73,8 +73,8 @@ impl fmt::Display for Element<'_> {
 }
 
 impl Element<'_> {
-    /// The same text whichever ran first.
-    pub fn with(&self, one: &Access, other: &Access) -> String {
+    /// Describes two racing accesses, with the same text whichever ran first.
+    pub fn race(&self, one: &Access, other: &Access) -> String {
         let mut both = [one, other];
         both.sort_by_key(|access| (!access.kind.may_write(), access.rank(), access.epoch.program));
         let [first, second] = both.map(|access| self.describe(access));
@@ -83,20 +83,20 @@ impl Element<'_> {
 
     fn describe(&self, access: &Access) -> String {
         let verb = match access.kind {
-            Kind::Read => "read",
-            Kind::Write => "written",
-            Kind::Atomic(Atomic { effect: Effect::Load, .. }) => "read atomically",
-            Kind::Atomic(Atomic { effect: Effect::Store, .. }) => "written atomically",
-            Kind::Atomic(_) => "updated atomically",
+            AccessKind::Read => "read",
+            AccessKind::Write => "written",
+            AccessKind::Atomic(Atomic { effect: Effect::Load, .. }) => "read atomically",
+            AccessKind::Atomic(Atomic { effect: Effect::Store, .. }) => "written atomically",
+            AccessKind::Atomic(_) => "updated atomically",
         };
         let mut text = format!("  {verb} by rank {}", access.rank());
-        let Work::Kernel { name, site, views, .. } = &access.program.launch.work else {
+        let Work::Kernel { name, site, views, .. } = &*access.program.work else {
             return format!("{text}'s host at {}", access.site);
         };
         let _ = write!(text, ", {}, at {}\n    in `{name}`", program_of(access), access.site);
-        // Of the kernel's views of this buffer, those that start nearest before the element.
+        // Name the kernel's views of this buffer that start closest before the element.
         let starts = views.iter().map(|(_, start)| *start);
-        let nearest = starts.filter(|start| (self.shadow.range.start..=self.offset).contains(start)).max();
+        let nearest = starts.filter(|start| (self.buffer_start..=self.offset).contains(start)).max();
         let names = views.iter().filter(|(_, start)| self.space.is_heap && Some(*start) == nearest);
         for (position, (name, _)) in names.enumerate() {
             let _ = write!(text, " {} `{name}`", if position == 0 { "through" } else { "or" });
@@ -106,8 +106,8 @@ impl Element<'_> {
 }
 
 fn program_of(access: &Access) -> String {
-    let Work::Kernel { grid, .. } = access.program.launch.work else { return "the host".into() };
-    let (number, [width, height, depth]) = (access.program.number, grid.map(u64::from));
+    let Work::Kernel { grid, .. } = *access.program.work else { return "the host".into() };
+    let (number, [width, height, depth]) = (access.epoch.program, grid.map(u64::from));
     match (height, depth) {
         (1, 1) => format!("program {number}"),
         (_, 1) => format!("program {:?}", (number % width, number / width)),
@@ -115,8 +115,8 @@ fn program_of(access: &Access) -> String {
     }
 }
 
-/// What would order the two. `earlier` is the one that ran first.
-fn remedy(earlier: &Access, later: &Access, link: Option<&WeakLink>) -> String {
+/// Advice on how to order the two accesses. `earlier` is the one that ran first.
+fn remedy(earlier: &Access, later: &Access, handoff: Option<&WeakHandoff>) -> String {
     let is_one_rank = earlier.rank() == later.rank();
     let (needed, parties) = if is_one_rank { (Scope::Device, "programs") } else { (Scope::System, "ranks") };
     if let (Some(one), Some(other)) = (earlier.kind.scope(), later.kind.scope()) {
@@ -125,9 +125,9 @@ fn remedy(earlier: &Access, later: &Access, link: Option<&WeakLink>) -> String {
             "`Scope::{narrow:?}` does not reach between {parties}. Give both operations `Scope::{needed:?}`"
         );
     }
-    if let Some(WeakLink { write, read }) = link
+    if let Some(WeakHandoff { write, read }) = handoff
         && (write.epoch.launch, write.serial) > (earlier.epoch.launch, earlier.serial)
-        && let (Kind::Atomic(writing), Kind::Atomic(reading)) = (write.kind, read.kind)
+        && let (AccessKind::Atomic(writing), AccessKind::Atomic(reading)) = (write.kind, read.kind)
     {
         return format!(
             "A flag passes between them but orders nothing: it is written `{:?}` at {}, and read `{:?}` at {}. Write \
@@ -135,8 +135,8 @@ fn remedy(earlier: &Access, later: &Access, link: Option<&WeakLink>) -> String {
             writing.ordering, write.site, reading.ordering, read.site
         );
     }
-    let by_host = [earlier, later].iter().any(|access| matches!(access.program.launch.work, Work::Copy));
-    let is_one_launch = Arc::ptr_eq(&earlier.program.launch, &later.program.launch);
+    let by_host = [earlier, later].iter().any(|access| matches!(*access.program.work, Work::Copy));
+    let is_one_launch = Arc::ptr_eq(&earlier.program.work, &later.program.work);
     let order = match (is_one_rank, by_host) {
         (false, true) => "put `ctx.barrier()` between them on every rank",
         (false, false) => {

@@ -1,46 +1,45 @@
-//! The latest accesses to each buffer. Elements that were accessed together share one record, so its size follows
-//! the number of tiles touched, and is nothing for memory that is not.
+//! Shadow memory: the latest accesses to each buffer.
+//!
+//! Elements that were accessed together share one record. So the shadow's size follows the number of tiles that were
+//! touched, and untouched memory costs nothing.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::access::{Access, Accesses, Now};
-use super::event::{Allocation, Kind, Space};
+use super::access::{Access, AccessSet, CurrentAccess};
+use super::event::{AccessKind, Allocation, Space};
 use super::flag::Flag;
-use super::signal::{Doubt, Take};
+use super::signal::AmbiguousWait;
 
-/// Every buffer of every rank, by where it starts.
+/// The shadows of all ranks' buffers, keyed by where each starts.
 #[derive(Default)]
 pub(super) struct Memory(BTreeMap<(Space, u64), Shadow>);
 
 pub(super) struct Shadow {
     pub range: Range<u64>,
     pub allocation: Allocation,
-    /// By their starts. They do not overlap.
+    /// Disjoint, and keyed by where each starts.
     spans: BTreeMap<u64, Span>,
 }
 
-/// Bytes that have all been accessed alike.
+/// A range of bytes that all have the same accesses.
 #[derive(Clone, Default)]
 struct Span {
     end: u64,
     /// The last plain write.
     write: Option<Arc<Access>>,
-    since: Accesses,
+    since_write: AccessSet,
     flag: Option<Box<Flag>>,
 }
 
-/// What is wrong with an access.
-pub(super) struct Problem {
-    pub offset: u64,
-    /// The access that it races with, or `None` if it reads what nobody wrote.
-    pub earlier: Option<Arc<Access>>,
-}
+/// The offset of a bad access, and the access that it races with. `None` means a read of unwritten memory.
+type Violation = (u64, Option<Arc<Access>>);
 
 impl Span {
-    fn racing(&self, now: Now<'_>) -> Option<Arc<Access>> {
-        self.write.as_ref().filter(|write| !now.follows(write)).or_else(|| self.since.racing(now)).cloned()
+    fn racing(&self, current: CurrentAccess<'_>) -> Option<Arc<Access>> {
+        let write = self.write.as_ref().filter(|write| !current.follows(write));
+        write.or_else(|| self.since_write.racing(current)).cloned()
     }
 }
 
@@ -54,8 +53,8 @@ impl Memory {
         self.0.insert((space, range.start), Shadow { range, allocation, spans: BTreeMap::new() });
     }
 
-    /// Lets any element of today's buffers be read.
-    pub fn excuse_unwritten(&mut self) {
+    /// Stops reporting reads of unwritten elements in the buffers that exist now.
+    pub fn assume_written(&mut self) {
         self.0.values_mut().for_each(|shadow| shadow.allocation.is_written = true);
     }
 
@@ -71,48 +70,47 @@ impl Shadow {
     }
 
     /// Checks an access to `run`, and records it. Unless it is a plain write, `visit` gets each span's flag.
-    /// What it would race with, but for the signals that one of `doubts` took, is added to `reliances`.
-    pub fn access(
+    ///
+    /// Returns the earlier accesses that only one of `waits` orders before it, each with that wait and an offset.
+    pub fn access<'w>(
         &mut self,
         run: Range<u64>,
-        now: Now<'_>,
-        (doubts, reliances): (&[Doubt], &mut Vec<(Take, Problem)>),
-        visit: &mut dyn FnMut(&mut Option<Box<Flag>>),
-    ) -> Result<(), Problem> {
-        let (kind, mut offset) = (now.access.kind, run.start);
+        current: CurrentAccess<'_>,
+        waits: &'w [AmbiguousWait],
+        mut visit: impl FnMut(&mut Option<Box<Flag>>),
+    ) -> Result<Vec<(&'w AmbiguousWait, u64, Arc<Access>)>, Violation> {
+        let (kind, mut offset, mut dependences) = (current.access.kind, run.start, Vec::new());
         let must_be_written = kind.reads() && !self.allocation.is_written;
         while offset < run.end {
             let span = self.span_from(offset, run.end);
-            let earlier = span.racing(now);
+            let earlier = span.racing(current);
             if earlier.is_some() || must_be_written && span.write.is_none() && span.flag.is_none() {
-                return Err(Problem { offset, earlier });
+                return Err((offset, earlier));
             }
-            for Doubt { take, certain, .. } in doubts {
-                if let earlier @ Some(_) = span.racing(Now { clock: certain, ..now }) {
-                    reliances.push((take.clone(), Problem { offset, earlier }));
-                }
-            }
-            if kind != Kind::Write {
-                span.since.add(now);
-                visit(&mut span.flag);
+            for wait in waits {
+                let earlier = span.racing(CurrentAccess { clock: &wait.certain, ..current });
+                dependences.extend(earlier.map(|earlier| (wait, offset, earlier)));
             }
             let start = std::mem::replace(&mut offset, span.end);
-            if kind == Kind::Write {
+            if kind == AccessKind::Write {
                 self.spans.remove(&start);
+            } else {
+                span.since_write.add(current);
+                visit(&mut span.flag);
             }
         }
-        if kind == Kind::Write {
-            self.write(run, now.access);
+        if kind == AccessKind::Write {
+            self.write(run, current.access);
         }
-        Ok(())
+        Ok(dependences)
     }
 
-    /// Records a plain write where there is no span. A loop that writes element after element makes only one.
+    /// Records a plain write to a range that has no spans. Adjacent writes of one loop merge into one span.
     fn write(&mut self, run: Range<u64>, access: &Arc<Access>) {
         if let Some((_, before)) = self.spans.range_mut(..run.start).next_back()
             && before.end == run.start
             && before.write.as_ref().is_some_and(|write| Arc::ptr_eq(write, access))
-            && before.since.is_empty()
+            && before.since_write.is_empty()
         {
             before.end = run.end;
             return;
@@ -120,7 +118,7 @@ impl Shadow {
         self.spans.insert(run.start, Span { end: run.end, write: Some(access.clone()), ..Span::default() });
     }
 
-    /// The span that starts at `start` and ends by `limit`, which is cut out of another or made new if need be.
+    /// The span that starts at `start` and ends no later than `limit`. It is split off another or created, if need be.
     fn span_from(&mut self, start: u64, limit: u64) -> &mut Span {
         let span = match self.spans.range_mut(..=start).next_back() {
             Some((&found, span)) if found == start && span.end <= limit => None,

@@ -1,148 +1,131 @@
-//! A signal is a count, so a wait cannot tell whose it takes. This finds the accesses that are ordered only because
-//! the right sender's came first.
+//! Finds accesses that are ordered only because the right sender's signal happened to arrive first.
 //!
-//! An access *relies* on one of the latest waits before it if it would race without it. That is a race as soon as the
-//! signals that do not order it add up to the wait's count, whether they come before the wait or, with nothing to
-//! hold them back, after it.
+//! A signal is a counter, so a wait cannot tell whose increments it takes. An access *depends* on a recent wait if it
+//! would race without what that wait acquired. That is a race once the increments that do not order the access add up
+//! to the wait's count. They may come before the wait, or after it if nothing holds them back.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 use super::access::Access;
 use super::clock::{Clock, Epoch};
 use super::report::Race;
 
-/// Forgetting any of these can hide a race, but cannot make one up.
-const MAX_OFFERS: usize = 64;
-const MAX_RELIANCES: usize = 8;
-const MAX_DOUBTS: usize = 4;
+// What exceeds these limits is forgotten. That can hide a race, but never reports a false one.
+const MAX_INCREMENTS: usize = 64;
+const MAX_DEPENDENCES: usize = 8;
+const MAX_WAITS: usize = 4;
 
-/// What happens before some point, and how much of that depends on which signals the latest waits took.
+/// What happens before some point, and how much of that depends on which increments the latest waits took.
 #[derive(Clone, Default)]
-pub(super) struct Past {
+pub(super) struct CausalPast {
     pub clock: Clock,
-    /// The oldest first.
-    pub doubts: Vec<Doubt>,
+    /// Oldest first.
+    pub waits: Vec<AmbiguousWait>,
 }
 
+/// A wait that might have taken other senders' increments.
 #[derive(Clone)]
-pub(super) struct Doubt {
-    /// The number of the event that made the wait.
-    serial: u64,
-    pub take: Take,
-    /// The clock, but for the signals that the wait happened to take.
+pub(super) struct AmbiguousWait {
+    /// The number of the wait's event.
+    pub serial: u64,
+    /// Shared with the signal's flag, which adds the later increments.
+    pub take: Arc<Mutex<Take>>,
+    /// [`CausalPast::clock`] without what came from the increments that the wait happened to take.
     pub certain: Clock,
 }
 
-impl Past {
-    /// Adds to the clock what no choice of signals can take from it.
-    pub fn learn(&mut self, add: impl Fn(&mut Clock)) {
+impl CausalPast {
+    /// Adds an ordering that holds whichever increments the waits took.
+    pub fn update(&mut self, add: impl Fn(&mut Clock)) {
         add(&mut self.clock);
-        self.doubts.iter_mut().for_each(|doubt| add(&mut doubt.certain));
+        self.waits.iter_mut().for_each(|wait| add(&mut wait.certain));
     }
 
-    pub fn doubt(&mut self, serial: u64, take: Take, certain: Clock) {
-        self.doubts.push(Doubt { serial, take, certain });
-        self.forget_old_doubts();
+    pub fn forget_old_waits(&mut self) {
+        self.waits.drain(..self.waits.len().saturating_sub(MAX_WAITS));
     }
 
-    /// A side that has no doubt of a wait is certain of all that it covers.
+    /// Adds all that happens before `other`. If only one side lists a wait, the other side's whole clock is
+    /// independent of that wait.
     pub fn join(&mut self, other: &Self) {
-        for ours in &mut self.doubts {
-            let theirs = other.doubts.iter().find(|theirs| theirs.serial == ours.serial);
+        for ours in &mut self.waits {
+            let theirs = other.waits.iter().find(|theirs| theirs.serial == ours.serial);
             ours.certain.join(theirs.map_or(&other.clock, |theirs| &theirs.certain));
         }
-        for theirs in &other.doubts {
-            if let Err(index) = self.doubts.binary_search_by_key(&theirs.serial, |ours| ours.serial) {
-                self.doubts.insert(index, theirs.clone());
-                self.doubts[index].certain.join(&self.clock);
+        for theirs in &other.waits {
+            if let Err(index) = self.waits.binary_search_by_key(&theirs.serial, |ours| ours.serial) {
+                self.waits.insert_mut(index, theirs.clone()).certain.join(&self.clock);
             }
         }
-        self.forget_old_doubts();
+        self.forget_old_waits();
         self.clock.join(&other.clock);
     }
-
-    fn forget_old_doubts(&mut self) {
-        self.doubts.drain(..self.doubts.len().saturating_sub(MAX_DOUBTS));
-    }
 }
 
-/// What one wait took from a signal. Its program and the signal's flag share it.
-#[derive(Clone)]
-pub(super) struct Take(Arc<Mutex<State>>);
-
-struct State {
-    wait: Arc<Access>,
-    count: u64,
-    /// What was left of a signal that an earlier wait had begun to take.
-    leftover: u64,
-    offers: Vec<Offer>,
-    reliances: Vec<Reliance>,
+/// What one wait took from a signal, and what it could have taken.
+pub(super) struct Take {
+    pub wait: Arc<Access>,
+    pub count: u64,
+    /// The rest of an increment that an earlier wait had partly taken.
+    pub leftover: u64,
+    pub increments: Vec<Increment>,
+    pub dependences: Vec<Dependence>,
 }
 
-/// A signal that a wait could have taken.
+/// One addition to a signal.
 #[derive(Clone)]
-pub(super) struct Offer {
+pub(super) struct Increment {
     pub amount: u64,
     pub sender: Arc<Access>,
-    /// What it orders.
+    /// What the sender released with it.
     pub clock: Clock,
 }
 
-struct Reliance {
-    /// The two accesses, in words. The buffer may be gone by the time that they are needed.
-    accesses: String,
+/// Two accesses that only one wait orders.
+pub(super) struct Dependence {
+    /// The start of the report. It is written early, because the buffer may be freed before the race shows.
+    description: String,
     earlier: Epoch,
-    /// The sum of the offers that do not order them.
-    others: u64,
+    /// The sum of the increments that do not order the two accesses.
+    unordering: u64,
 }
 
 impl Take {
-    pub fn new(wait: Arc<Access>, count: u64, leftover: u64, offers: Vec<Offer>) -> Self {
-        Self(Arc::new(Mutex::new(State { wait, count, leftover, offers, reliances: Vec::new() })))
-    }
-
-    /// Only the checker's thread takes it, and nothing under it panics.
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Nothing but this wait orders an access after `earlier`.
-    pub fn rely(&self, earlier: Epoch, describe: impl FnOnce() -> String) -> Result<(), Race> {
-        let state = &mut *self.lock();
-        if state.reliances.len() == MAX_RELIANCES
-            || state.reliances.iter().any(|other| other.earlier == earlier)
+    /// Notes that only this wait orders the current access after the one at `earlier`.
+    pub fn add_dependence(&mut self, earlier: Epoch, describe: impl FnOnce() -> String) -> Result<(), Race> {
+        if self.dependences.len() < MAX_DEPENDENCES
+            && self.dependences.iter().all(|old| old.earlier != earlier)
         {
-            return Ok(());
+            let new = Dependence { description: describe(), earlier, unordering: self.leftover };
+            let new = self.dependences.push_mut(new);
+            self.increments.iter().try_for_each(|increment| new.check(increment, &self.wait, self.count))?;
         }
-        let mut reliance = Reliance { accesses: describe(), earlier, others: state.leftover };
-        state.offers.iter().try_for_each(|offer| reliance.weigh(offer, &state.wait, state.count))?;
-        state.reliances.push(reliance);
         Ok(())
     }
 
-    /// A signal has come after the wait.
-    pub fn offer(&self, offer: &Offer) -> Result<(), Race> {
-        let state = &mut *self.lock();
-        if offer.clock.covers(state.wait.epoch) {
+    /// Notes an increment that ran after the wait. Unless it is ordered after the wait, it could have come first.
+    pub fn add_increment(&mut self, increment: &Increment) -> Result<(), Race> {
+        if increment.clock.covers(self.wait.epoch) {
             return Ok(());
         }
-        if state.offers.len() < MAX_OFFERS {
-            state.offers.push(offer.clone());
+        if self.increments.len() < MAX_INCREMENTS {
+            self.increments.push(increment.clone());
         }
-        state.reliances.iter_mut().try_for_each(|reliance| reliance.weigh(offer, &state.wait, state.count))
+        self.dependences.iter_mut().try_for_each(|known| known.check(increment, &self.wait, self.count))
     }
 }
 
-impl Reliance {
-    fn weigh(&mut self, offer: &Offer, wait: &Access, count: u64) -> Result<(), Race> {
-        if offer.amount == 0 || offer.clock.covers(self.earlier) {
-            return Ok(());
+impl Dependence {
+    /// Fails once the increments that do not order the accesses are enough to end a wait for `count`.
+    fn check(&mut self, increment: &Increment, wait: &Access, count: u64) -> Result<(), Race> {
+        if increment.amount != 0 && !increment.clock.covers(self.earlier) {
+            self.unordering = self.unordering.saturating_add(increment.amount);
+            if self.unordering >= count {
+                return Err(Race::of_wrong_signal(&self.description, wait, &increment.sender));
+            }
         }
-        self.others = self.others.saturating_add(offer.amount);
-        if self.others < count {
-            Ok(())
-        } else {
-            Err(Race::of_wrong_signal(&self.accesses, wait, &offer.sender))
-        }
+        Ok(())
     }
 }

@@ -7,7 +7,8 @@ use iris_ir::ir::{Ordering, Scope};
 
 use super::checker::Checker;
 use super::event::{
-    Allocation, Atomic, Effect, Event, Holder, Id, Kind, Space, Step, Word, Work, acquires, releases,
+    AccessEvent, AccessKind, Action, Allocation, Atomic, AtomicValue, ClockOwner, Effect, Event, Id, Space,
+    Work,
 };
 
 const BYTES: usize = 8;
@@ -18,7 +19,7 @@ const ORDERINGS: [Ordering; 4] = [Ordering::Relaxed, Ordering::Acquire, Ordering
 /// A bit for each access that is known to have happened.
 type Known = u128;
 
-/// What is released to each rank's device scope, and then to the system's.
+/// What is released at the device scope of ranks 0 and 1, and at system scope.
 type Released = [Known; 3];
 
 #[derive(Clone, Copy, Default)]
@@ -40,7 +41,7 @@ struct Stream {
 struct Model {
     /// Two for each of two ranks.
     streams: [Stream; 4],
-    accesses: Vec<(usize, Kind, Range<usize>)>,
+    accesses: Vec<(usize, AccessKind, Range<usize>)>,
     flags: [Released; BYTES],
 }
 
@@ -50,7 +51,7 @@ fn reach(scope: Scope) -> usize {
 }
 
 impl Model {
-    fn races(&self, known: Known, rank: usize, kind: Kind, bytes: &Range<usize>) -> bool {
+    fn races(&self, known: Known, rank: usize, kind: AccessKind, bytes: &Range<usize>) -> bool {
         self.accesses.iter().enumerate().any(|(number, (other_rank, other, other_bytes))| {
             let needed = if rank == *other_rank { 1 } else { 2 };
             let are_atomic =
@@ -60,7 +61,7 @@ impl Model {
         })
     }
 
-    fn access(&mut self, program: &mut Program, rank: usize, kind: Kind, bytes: Range<usize>) {
+    fn access(&mut self, program: &mut Program, rank: usize, kind: AccessKind, bytes: Range<usize>) {
         program.known |= 1 << self.accesses.len();
         self.accesses.push((rank, kind, bytes.clone()));
         let before = program.known;
@@ -68,21 +69,21 @@ impl Model {
             if !kind.reads() {
                 *flag = Released::default();
             }
-            let Kind::Atomic(Atomic { effect, ordering, scope }) = kind else { continue };
+            let AccessKind::Atomic(Atomic { effect, ordering, scope }) = kind else { continue };
             let offered = [0, flag[rank], flag[rank] | flag[2]];
-            let acquired = if acquires(ordering) { offered[reach(scope)] } else { 0 };
+            let acquired = if ordering.acquires() { offered[reach(scope)] } else { 0 };
             program.known |= acquired;
             (0..2).for_each(|level| program.found[level] |= offered[reach(scope).min(level + 1)]);
             if matches!(effect, Effect::Store | Effect::Update) {
                 for (level, to) in [rank, 2].into_iter().enumerate().take(reach(scope)) {
-                    flag[to] |= if releases(ordering) { before | acquired } else { program.fenced[level] };
+                    flag[to] |= if ordering.releases() { before | acquired } else { program.fenced[level] };
                 }
             }
         }
     }
 }
 
-/// Runs one execution, and says whether it ended in a race.
+/// Runs one random execution on both the model and the checker, and returns whether it ended in a race.
 fn agree(seed: u64) -> bool {
     let mut state = seed;
     let mut below = |limit: usize| {
@@ -101,7 +102,7 @@ fn agree(seed: u64) -> bool {
         let Some((launch, mut programs)) = model.streams[stream].launch else {
             let other = below(4);
             model.streams[stream].known |= model.streams[other].known;
-            let [from, to] = [other, stream].map(|stream| Holder::Stream(id(stream, stream)));
+            let [from, to] = [other, stream].map(|stream| ClockOwner::Stream(id(stream, stream)));
             post(Event::Order { from, to });
             let (launch, known) = (id(stream, turn), model.streams[stream].known);
             model.streams[stream].launch = Some((launch, [Program { known, ..Program::default() }; 3]));
@@ -110,28 +111,28 @@ fn agree(seed: u64) -> bool {
         };
         let (program, rank) = (&mut programs[number], stream / 2);
         let (ordering, scope) = (ORDERINGS[below(4)], SCOPES[below(4)]);
-        let step = match below(16) {
+        let action = match below(16) {
             _ if program.has_finished => continue,
             0 => {
                 program.has_finished = true;
-                Step::Finish
+                Action::Finish
             }
             1..=3 => {
                 for level in 0..reach(scope) {
-                    program.known |= if acquires(ordering) { program.found[level] } else { 0 };
+                    program.known |= if ordering.acquires() { program.found[level] } else { 0 };
                 }
-                if releases(ordering) {
+                if ordering.releases() {
                     program.fenced[..reach(scope)].fill(program.known);
                 }
-                Step::Fence(ordering, scope)
+                Action::Fence(ordering, scope)
             }
             choice => {
                 let effect =
                     [Effect::Load, Effect::Store, Effect::Update, Effect::Update, Effect::Miss][below(5)];
                 let (kind, start) = match choice {
-                    4..=7 => (Kind::Read, below(BYTES - 1)),
-                    8..=10 => (Kind::Write, below(BYTES - 1)),
-                    _ => (Kind::Atomic(Atomic { effect, ordering, scope }), BYTES - 1 - below(2)),
+                    4..=7 => (AccessKind::Read, below(BYTES - 1)),
+                    8..=10 => (AccessKind::Write, below(BYTES - 1)),
+                    _ => (AccessKind::Atomic(Atomic { effect, ordering, scope }), BYTES - 1 - below(2)),
                 };
                 let bytes = start..(start + 1 + below(3)).min(BYTES);
                 let races = model.races(program.known, rank, kind, &bytes);
@@ -140,8 +141,18 @@ fn agree(seed: u64) -> bool {
                 }
                 let runs = Vec::from_iter(Some(bytes.start as u64..bytes.end as u64));
                 let site = Location::caller().into();
-                let step = Step::Access { space: SPACE, runs, kind, word: Word::Unknown, site };
-                assert_eq!(post(Event::Step { launch, program: number as u64, step }), races, "seed {seed}");
+                let action = Action::Access(AccessEvent {
+                    space: SPACE,
+                    runs,
+                    kind,
+                    value: AtomicValue::Unknown,
+                    site,
+                });
+                assert_eq!(
+                    post(Event::Action { launch, program: number as u64, action }),
+                    races,
+                    "seed {seed}"
+                );
                 if races || model.accesses.len() == Known::BITS as usize {
                     return races;
                 }
@@ -150,7 +161,7 @@ fn agree(seed: u64) -> bool {
                 continue;
             }
         };
-        post(Event::Step { launch, program: number as u64, step });
+        post(Event::Action { launch, program: number as u64, action });
         model.streams[stream].launch = Some((launch, programs));
         if programs.iter().all(|program| program.has_finished) {
             let known = programs.iter().fold(0, |known, program| known | program.known);
