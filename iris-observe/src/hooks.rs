@@ -1,212 +1,193 @@
-//! The hook of a launch or of another entry point: a log line, a `tracing` span and event, and a timeline range.
+//! The hook of a launch or another entry point. It logs a line, and opens a `tracing` span and a timeline range.
+//!
+//! Every user's crate compiles each of its hooks. So [`hook!`](crate::hook) expands only to the test of the level, a
+//! static and one call, and all the work is in functions that are compiled once, here.
 
-#![allow(missing_docs, reason = "public only for the macros' expansions")]
-
-use std::fmt::{self, Debug, Display};
+use std::fmt::{self, Debug};
+use std::mem::ManuallyDrop;
 use std::panic::Location;
 
+use itertools::Itertools;
+use tracing::field::{debug, display};
 use tracing::span::EnteredSpan;
+use tracing::{Span, Value};
+use tracing_core::Kind;
 
-use super::{Level, Module, Origin, sink};
-use crate::timeline::Range;
+use crate::log::{self, Callsite, Level, Module, Origin, SiteNames, text_of};
+use crate::timeline::{Annotation, Grid, Range};
 
-/// Notes a call in the rank's history and opens its hook, and gives the guards that close both. Nothing but the level
-/// and the source is evaluated unless someone listens.
+/// Notes a call in the rank's history and opens its hook. Returns the guards that close both. The grid and the values
+/// are evaluated only if someone listens at the level.
 ///
 /// * `hook!(launch, LEVEL, source, "kernel", grid, "name" => value, …)`
 /// * `hook!(entry Module, LEVEL, source, "operation", "name" => value, …)`
 ///
-/// A value prints with `Debug` if it can, else as its type.
-#[doc(hidden)]
+/// A value prints with `Debug` if it has that, and otherwise as its type's name.
 #[macro_export]
-macro_rules! __iris_hook {
+macro_rules! hook {
     (launch, $level:ident, $source:expr, $name:literal, $grid:expr $(, $key:literal => $value:expr)* $(,)?) => {
-        (
-            $crate::log::__private::note($crate::log::Module::Launch, &$source, &::core::concat!($name, "::launch")),
-            $crate::log::hook!(
-                @open Launch, $level, $source, $name, "launch", kernel, ::core::option::Option::Some($grid),
-                $($key => $value),*
-            ),
+        $crate::hook!(
+            @ Launch, $level, $source, $name, ::core::concat!($name, "::launch"), true,
+            ::core::option::Option::Some($grid) $(, $key => $value)*
         )
     };
     (entry $module:ident, $level:ident, $source:expr, $name:literal $(, $key:literal => $value:expr)* $(,)?) => {
-        (
-            $crate::log::__private::note($crate::log::Module::$module, &$source, &$name),
-            $crate::log::hook!(
-                @open $module, $level, $source, $name, $name, operation, ::core::option::Option::None,
-                $($key => $value),*
-            ),
+        $crate::hook!(
+            @ $module, $level, $source, $name, $name, false, ::core::option::Option::None $(, $key => $value)*
         )
     };
     (
-        @open $module:ident, $level:ident, $source:expr, $name:literal, $span:literal, $field:ident, $grid:expr,
-        $($key:literal => $value:expr),*
-    ) => {
+        @ $module:ident, $level:ident, $source:expr, $name:literal, $history_name:expr, $is_launch:literal,
+        $grid:expr $(, $key:literal => $value:expr)*
+    ) => {(
+        $crate::log::note_call($crate::log::Module::$module, &$source, &$history_name),
         if $crate::log::enabled($crate::log::Level::$level) {
             ::core::hint::cold_path();
             #[allow(unused_imports)]
-            use $crate::log::__private::{ViaDebug as _, ViaTypeName as _};
-            const {
-                &$crate::log::__private::Site {
-                    level: $crate::log::Level::$level,
-                    module: $crate::log::Module::$module,
-                    name: $name,
-                    path: ::core::module_path!(),
-                    announce: |call| {
-                        let span = $crate::log::hook!(@emit span, $module, $level, $field, call, [$span,] []).entered();
-                        $crate::log::hook!(@emit event, $module, $level, $field, call, [] [, $span]);
-                        span
-                    },
-                }
-            }
-            .open(
+            use $crate::hooks::DescribeType as _;
+            $crate::hooks::Hook::open(
+                $crate::static_site!($crate::hooks::Hook, new($module, $level, $name, $is_launch)),
                 $crate::log::Source::origin(&$source),
                 $grid,
-                &[$(($key, (&$crate::log::__private::Describe(&$value)).describe())),*],
+                &[$(($key, $crate::hooks::Argument(&$value).describe())),*],
             )
         } else {
-            $crate::log::__private::Guard::OFF
+            $crate::hooks::HookGuard::OFF
+        },
+    )};
+}
+
+/// The constant part of one hook.
+pub struct Hook {
+    name: &'static str,
+    span: Callsite,
+    event: Callsite,
+}
+
+impl Hook {
+    /// `this` is the static that will hold the result, as for [`Callsite::of_line`].
+    #[track_caller]
+    pub const fn new(
+        this: &'static Self,
+        module: Module,
+        level: Level,
+        (path, event_name): SiteNames,
+        name: &'static str,
+        is_launch: bool,
+    ) -> Self {
+        // The span has all the event's fields but the message.
+        let (span_name, fields) = match is_launch {
+            true => ("launch", &["message", "kernel", "grid", "rank", "world_size", "arguments"]),
+            false => (name, &["message", "operation", "grid", "rank", "world_size", "arguments"]),
+        };
+        let span =
+            Callsite::new(&this.span, module, level, (path, span_name), Kind::SPAN, fields.split_at(1).1);
+        Self {
+            name,
+            span,
+            event: Callsite::new(&this.event, module, level, (path, event_name), Kind::EVENT, fields),
         }
-    };
-    (@emit $kind:ident, $module:ident, $level:ident, $field:ident, $call:ident, [$($before:tt)*] [$($after:tt)*]) => {
-        $crate::log::__private::tracing::$kind!(
-            target: $crate::log::Module::$module.target(),
-            $crate::log::Level::$level,
-            $($before)*
-            $field = $call.site.name,
-            grid = $call.grid.map($crate::log::__private::tracing::field::debug),
-            rank = $call.origin.rank(),
-            world_size = $call.origin.world_size(),
-            arguments = %$call.arguments
-            $($after)*
-        )
-    };
-}
+    }
 
-/// What is constant about a hook.
-pub struct Site {
-    pub level: Level,
-    pub module: Module,
-    pub name: &'static str,
-    pub path: &'static str,
-    /// Tells the application's subscriber. It is made at the hook, since `tracing` needs a static for each site.
-    pub announce: fn(&Call<'_>) -> EnteredSpan,
-}
-
-/// One pass through a hook.
-#[derive(Clone, Copy)]
-pub struct Call<'a> {
-    pub site: &'static Site,
-    pub origin: Origin,
-    pub grid: Option<Grid>,
-    pub arguments: Arguments<'a>,
-}
-
-impl Site {
+    /// Reports one call to the log, the subscriber and the timeline.
     #[cold]
     #[inline(never)]
     #[track_caller]
-    pub fn open(&'static self, origin: Origin, grid: Option<[u32; 3]>, arguments: &[Argument<'_>]) -> Guard {
-        let call = Call { site: self, origin, grid: grid.map(Grid), arguments: Arguments(arguments) };
-        sink::write(self.level, self.module, origin, format_args!("{call}"));
-        let span = (self.announce)(&call);
-        Guard(Some(Box::new(Open { _range: Range::of_call(&call, Location::caller()), _span: span })))
+    pub fn open(
+        &'static self,
+        origin: Origin,
+        grid: Option<[u32; 3]>,
+        arguments: &[(&'static str, &dyn Debug)],
+    ) -> HookGuard {
+        let (name, grid, caller) = (self.name, grid.map(Grid), Location::caller());
+        let Callsite { module, metadata, .. } = &self.span;
+        let list = fmt::from_fn(|f| {
+            let pairs =
+                arguments.iter().format_with(", ", |(key, value), put| put(&format_args!("{key}={value:?}")));
+            write!(f, "{pairs}")
+        });
+        let suffix = fmt::from_fn(|f| grid.map_or(Ok(()), |grid| write!(f, " grid={grid:?}")));
+        log::write(*metadata.level(), *module, origin, format_args!("{name}({list}){suffix}"));
+
+        let message = format_args!("{}", metadata.name());
+        let values: [&dyn Value; _] =
+            [&message, &name, &grid.map(debug), &origin.rank(), &origin.world_size(), &display(&list)];
+        let values = values.map(Some);
+        let span = self.span.span(&values[1..]).map(Span::entered);
+        self.event.event(&values);
+
+        let annotation =
+            Annotation { name: name.into(), category: module.name(), origin, grid, details: Vec::new() };
+        let range = Range::begin(annotation, &[], |annotation| {
+            annotation.add("op_name", format!("{}::{name}", metadata.module_path().unwrap_or_default()));
+            annotation.add_location(caller);
+            let texts =
+                arguments.iter().map(|(key, value)| (*key, text_of(format_args!("{value:?}")))).collect_vec();
+            annotation.add("shape", texts.iter().filter_map(|(_, text)| shape_of(text)).join(", "));
+            texts.into_iter().for_each(|(key, text)| annotation.add(key, text));
+        });
+        HookGuard(Some(ManuallyDrop::new(Box::new((range, span)))))
     }
 }
 
-impl Display for Call<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}({})", self.site.name, self.arguments)?;
-        self.grid.map_or(Ok(()), |grid| write!(f, " grid={grid:?}"))
-    }
+/// `f32[3, 4]`, for an argument that prints as buffers do: `Buffer<f32>[3, 4] at …`.
+fn shape_of(argument: &str) -> Option<String> {
+    let (kind, rest) = argument.split_once('<')?;
+    let (element, rest) = rest.split_once(">[")?;
+    let (sizes, _) = rest.split_once(']')?;
+    kind.chars().all(char::is_alphanumeric).then(|| format!("{element}[{sizes}]"))
 }
 
-/// Closes a hook when dropped. It is one word, so that a hook which is off leaves it in a register.
+/// Closes a hook when dropped. It is one word, so that it stays in a register while the hook is off.
+///
+/// `ManuallyDrop` keeps the code that drops a range and a span out of the callers' crates.
 #[must_use]
-pub struct Guard(Option<Box<Open>>);
+pub struct HookGuard(Option<ManuallyDrop<Box<OpenHook>>>);
 
-struct Open {
-    _range: Range,
-    _span: EnteredSpan,
-}
+type OpenHook = (Range, Option<EnteredSpan>);
 
-impl Guard {
+impl HookGuard {
+    /// The guard of a hook that nobody listens to.
     pub const OFF: Self = Self(None);
 }
 
-impl Drop for Guard {
+impl Drop for HookGuard {
     #[inline(always)]
     fn drop(&mut self) {
         #[cold]
         #[inline(never)]
-        fn close(open: Box<Open>) {
-            drop(open);
+        fn close(open: ManuallyDrop<Box<OpenHook>>) {
+            drop(ManuallyDrop::into_inner(open));
         }
+
         if let Some(open) = self.0.take() {
             close(open);
         }
     }
 }
 
-/// A grid, which prints as `4x2x1`.
-#[derive(Clone, Copy)]
-pub struct Grid(pub [u32; 3]);
+/// A logged argument. `describe` resolves to the inherent method if `T` has `Debug`, and otherwise to [`DescribeType`].
+pub struct Argument<'a, T>(pub &'a T);
 
-impl Debug for Grid {
+impl<T: Debug> Argument<'_, T> {
+    /// The value.
+    pub fn describe(&self) -> &dyn Debug {
+        self.0
+    }
+}
+
+/// The fallback for an [`Argument`] whose type lacks `Debug`.
+pub trait DescribeType: Debug + Sized {
+    /// Something that prints the name of the type.
+    fn describe(&self) -> &dyn Debug {
+        self
+    }
+}
+
+impl<T> DescribeType for Argument<'_, T> {}
+
+impl<T> Debug for Argument<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [x, y, z] = self.0;
-        write!(f, "{x}x{y}x{z}")
-    }
-}
-
-pub type Argument<'a> = (&'static str, Described<'a>);
-
-pub enum Described<'a> {
-    Value(&'a dyn Debug),
-    Type(&'static str),
-}
-
-impl Debug for Described<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Value(value) => value.fmt(f),
-            Self::Type(name) => write!(f, "<{name}>"),
-        }
-    }
-}
-
-/// Prints as `name=value, name=value`.
-#[derive(Clone, Copy)]
-pub struct Arguments<'a>(pub &'a [Argument<'a>]);
-
-impl Display for Arguments<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (index, (name, value)) in self.0.iter().enumerate() {
-            write!(f, "{}{name}={value:?}", if index == 0 { "" } else { ", " })?;
-        }
-        Ok(())
-    }
-}
-
-/// `(&Describe(&value)).describe()` finds [`ViaDebug`] first, and [`ViaTypeName`] only after one more borrow.
-pub struct Describe<'a, T>(pub &'a T);
-
-pub trait ViaDebug<'a> {
-    fn describe(&self) -> Described<'a>;
-}
-
-impl<'a, T: Debug> ViaDebug<'a> for Describe<'a, T> {
-    fn describe(&self) -> Described<'a> {
-        Described::Value(self.0)
-    }
-}
-
-pub trait ViaTypeName<'a> {
-    fn describe(&self) -> Described<'a>;
-}
-
-impl<'a, T> ViaTypeName<'a> for &Describe<'a, T> {
-    fn describe(&self) -> Described<'a> {
-        Described::Type(std::any::type_name::<T>())
+        write!(f, "<{}>", std::any::type_name::<T>())
     }
 }

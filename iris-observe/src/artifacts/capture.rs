@@ -1,18 +1,16 @@
 //! Artifacts as strings, for tests.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
 
 use crate::log::{Artifact, Origin, Source};
 
-struct Capture {
-    origin: Origin,
-    texts: Mutex<Vec<(Artifact, String)>>,
-}
+/// The text of each artifact that is being captured. The reference dies when its capture ends, even by a panic.
+static CAPTURES: Mutex<Vec<(Origin, Artifact, Weak<Mutex<String>>)>> = Mutex::new(Vec::new());
 
-static CAPTURES: Mutex<Vec<Arc<Capture>>> = Mutex::new(Vec::new());
-
-/// Runs `work`, and gives each artifact of the kernels that `rank` first launched in it as a string of its own, with
-/// no prefixes. Other ranks, and so other tests, add nothing to them.
+/// Runs `work`, and returns a string for each of `artifacts`, with no log prefixes. The strings cover the kernels that
+/// `rank` first launched during `work`. Other ranks, and so other tests, add nothing to them.
 ///
 /// ```
 /// # use iris_runtime as iris;
@@ -29,42 +27,16 @@ pub fn capture<const N: usize, E>(
     artifacts: [Artifact; N],
     work: impl FnOnce() -> Result<(), E>,
 ) -> Result<[String; N], E> {
-    /// Ends the capture even if `work` panics.
-    struct Active(Arc<Capture>);
-
-    impl Drop for Active {
-        fn drop(&mut self) {
-            lock(&CAPTURES).retain(|capture| !Arc::ptr_eq(capture, &self.0));
-        }
-    }
-
-    let texts = Mutex::new(artifacts.map(|artifact| (artifact, String::new())).into());
-    let active = Active(Arc::new(Capture { origin: rank.origin(), texts }));
-    lock(&CAPTURES).push(Arc::clone(&active.0));
+    let (origin, texts) = (rank.origin(), artifacts.map(|artifact| (artifact, Arc::default())));
+    CAPTURES.lock().extend(texts.iter().map(|(artifact, text)| (origin, *artifact, Arc::downgrade(text))));
     work()?;
-    let mut texts = lock(&active.0.texts);
-    Ok(std::array::from_fn(|index| std::mem::take(&mut texts[index].1)))
+    Ok(texts.map(|(_, text)| std::mem::take(&mut *text.lock())))
 }
 
-pub(super) fn wants(origin: Origin, artifact: Artifact) -> bool {
-    let mut found = false;
-    for_each_text(origin, artifact, |_| found = true);
-    found
-}
-
-pub(super) fn add(origin: Origin, artifact: Artifact, more: &str) {
-    for_each_text(origin, artifact, |text| text.extend([more.trim_end(), "\n"]));
-}
-
-fn for_each_text(origin: Origin, artifact: Artifact, mut visit: impl FnMut(&mut String)) {
-    for capture in lock(&CAPTURES).iter().filter(|capture| capture.origin == origin) {
-        lock(&capture.texts)
-            .iter_mut()
-            .filter(|(wanted, _)| *wanted == artifact)
-            .for_each(|(_, text)| visit(text));
-    }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+/// The texts of the running captures that want `artifact` from the rank.
+pub(super) fn texts(origin: Origin, artifact: Artifact) -> Vec<Arc<Mutex<String>>> {
+    let mut captures = CAPTURES.lock();
+    captures.retain(|(.., text)| text.strong_count() > 0);
+    let matching = captures.iter().filter(|(rank, wanted, _)| (*rank, *wanted) == (origin, artifact));
+    matching.filter_map(|(.., text)| text.upgrade()).collect()
 }

@@ -1,17 +1,16 @@
 //! `IRIS_KERNEL_ARTIFACTS_DIR`: a folder for each kernel, and in it one for each target.
 //!
-//! Every file appears whole, by a rename, and `metadata.json` appears last. Processes that race write the same text.
+//! Each file appears atomically, and `metadata.json` appears last. Processes that race write the same text.
 
 use std::collections::BTreeSet;
-use std::fs::{self, Permissions};
-use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, Once, PoisonError};
+use std::sync::Once;
+use std::{fs, io};
 
-use iris_base::check_file_size;
 use iris_compiler::{Artifacts, Compiler, Stage, Target};
 use iris_ir::ir::Kernel;
+use itertools::Itertools;
+use parking_lot::Mutex;
 use serde_json::json;
 
 use crate::log::{self, Origin};
@@ -27,31 +26,26 @@ pub(super) fn write(
     target: Target,
     grid: Option<[u32; 3]>,
 ) -> Result<(), log::Error> {
-    /// Ranks that are threads would all write the same. The lock is held, so that none goes on before it is there.
+    /// Ranks that are threads write each folder once. The lock is held meanwhile, so none goes on before it exists.
     static WRITTEN: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
+    static WARNING: Once = Once::new();
 
     let folder = root.join(folder_name(kernel)).join(target.name());
-    let mut written = WRITTEN.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut written = WRITTEN.lock();
     if written.contains(&folder) && folder.join(METADATA).exists() {
         return Ok(());
     }
-    match compiler.artifacts(kernel, target) {
-        Ok(artifacts) => {
-            let outcome = write_files(&folder, kernel, target, grid, &artifacts);
-            if let Some(error) =
-                outcome.as_ref().err().filter(|error| error.kind() == io::ErrorKind::FileTooLarge)
-            {
-                static WARNING: Once = Once::new();
-                WARNING.call_once(|| {
-                    log::warn!(origin, Compile, "artifacts are missing from {}: {error}", root.display())
-                });
-                return Ok(());
-            }
+    let artifacts = compiler.artifacts(kernel, target);
+    match artifacts.map(|artifacts| write_files(&folder, kernel, target, grid, &artifacts)) {
+        Err(error) => super::warn_of_failure(origin, kernel, target, &error),
+        Ok(Err(error)) if error.kind() == io::ErrorKind::FileTooLarge => WARNING.call_once(|| {
+            log::warn!(origin, Compile, "artifacts are missing from {}: {error}", root.display())
+        }),
+        Ok(outcome) => {
             outcome.map_err(log::Error::unwritable("IRIS_KERNEL_ARTIFACTS_DIR", &folder))?;
             log::debug!(origin, Compile, "wrote the artifacts of {} to {}", kernel.name, folder.display());
             written.insert(folder);
         }
-        Err(error) => super::warn_of_failure(origin, kernel, target, &error),
     }
     Ok(())
 }
@@ -64,13 +58,8 @@ fn write_files(
     artifacts: &Artifacts,
 ) -> io::Result<()> {
     fs::create_dir_all(folder)?;
-    let put = |name: &str, text: &str| {
-        check_file_size(text.len() as u64)?;
-        let mut file =
-            tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder)?;
-        file.write_all(text.as_bytes())?;
-        file.persist(folder.join(name)).map(drop).map_err(|failure| failure.error)
-    };
+    let put =
+        |name: &str, text: &str| iris_base::write_atomically(&folder.join(name), text.as_bytes(), 0o666);
     let (mut files, mut resources) = (Vec::new(), artifacts.resources);
     for (index, (stage, text)) in artifacts.stages.iter().enumerate() {
         let name = match (stage, target) {
@@ -81,9 +70,9 @@ fn write_files(
             _ => format!("{stage}.txt"),
         };
         if let (Stage::Asm, Target::Nvidia(_)) = (stage, target)
-            && let Some(usage) = super::ptxas::usage(text, target)
+            && let Some((registers, spills)) = super::ptxas::registers_and_spills(text, target)
         {
-            (resources.registers, resources.spills) = (Some(usage.registers), Some(usage.spills));
+            (resources.registers, resources.spills) = (Some(registers), Some(spills));
         }
         put(&name, text)?;
         files.push(name);
@@ -101,19 +90,17 @@ fn write_files(
         "grid": grid,
         "files": files,
     });
-    if let (Some(metadata), serde_json::Value::Object(resources)) =
-        (metadata.as_object_mut(), json!(resources))
-    {
-        metadata.extend(resources);
+    for (key, value) in json!(resources).as_object().into_iter().flatten() {
+        metadata[key] = value.clone();
     }
     put(METADATA, &format!("{metadata:#}\n"))
 }
 
-/// `send-f32-1024-1b2c3d4e`: one short path component, whatever the names hold. The hash keeps kernels apart.
+/// `send-f32-1024-1b2c3d4e`: one short path component, whatever the names contain. The hash makes it unique.
 fn folder_name(kernel: &Kernel) -> String {
     let parts = [&kernel.name].into_iter().chain(kernel.specialization.iter().map(|(_, value)| value));
     let words = parts.flat_map(|part| part.split(|c: char| !c.is_alphanumeric() && c != '_'));
-    let readable = words.filter(|word| !word.is_empty()).chain([""]).collect::<Vec<_>>().join("-");
+    let readable = words.filter(|word| !word.is_empty()).chain([""]).join("-");
     format!("{}{:08x}", &readable[..readable.floor_char_boundary(100)], kernel.fingerprint() as u32)
 }
 

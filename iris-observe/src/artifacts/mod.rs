@@ -1,7 +1,7 @@
 //! What the compiler made of each kernel: in the log, in a folder, or in strings for a test.
 //!
-//! Artifacts are made when a rank first launches a kernel, by compiling it once more and printing each stage. So they
-//! appear on a cache hit and on the reference device too, and cost nothing unless asked for.
+//! When a rank first launches a kernel, the kernel is compiled once more and each stage is printed. So artifacts also
+//! appear on a cache hit and on the reference device, and they cost nothing unless they are asked for.
 
 mod capture;
 mod folder;
@@ -17,16 +17,15 @@ use iris_ir::ir::Kernel;
 pub use capture::capture;
 
 use crate::Options;
-pub use crate::log::Artifact;
-use crate::log::{self, Origin};
+use crate::log::{self, Artifact, Origin};
 
-/// Called when a rank first prepares a kernel. `compiled` is `None` on the reference device, whose artifacts are the
-/// host's.
+/// Emits the artifacts of a kernel that a rank has just prepared for its first launch. `compiled` is `None` on the
+/// reference device, which shows the artifacts of the host target.
 ///
-/// A stage that cannot be made is a warning, since the kernel runs all the same. For a [`capture`] it is an error: a
-/// test would take the empty text for the kernel's.
+/// A stage that cannot be compiled is only a warning, since the kernel still runs. For a [`capture()`] it is an error,
+/// because a test would mistake the empty text for the kernel's.
 pub fn prepared(
-    settings: &Options,
+    options: &Options,
     origin: Origin,
     kernel: &Kernel,
     grid: Option<[u32; 3]>,
@@ -40,16 +39,17 @@ pub fn prepared(
         };
         log::debug!(origin, Compile, "{outcome}: {} for {target}, {} bytes", kernel.title(), code.len());
         if matches!(provenance, Provenance::Compiler)
-            && settings.compiler.cache_dir.is_some()
+            && options.compiler.cache_dir.is_some()
             && let Err(error) = check_file_size(code.len() as u64)
         {
             static WARNING: Once = Once::new();
             WARNING.call_once(|| log::warn!(origin, Compile, "cannot cache {}: {error}", kernel.title()));
         }
     }
-    let wanted = |artifact| log::prints_artifact(artifact) || capture::wants(origin, artifact);
+    let is_captured = |artifact| !capture::texts(origin, artifact).is_empty();
+    let wanted = |artifact| log::prints_artifact(artifact) || is_captured(artifact);
     let emit = |artifact, text: &str| {
-        capture::add(origin, artifact, text);
+        capture::texts(origin, artifact).iter().for_each(|all| all.lock().extend([text.trim_end(), "\n"]));
         log::write_artifact(artifact, origin, text);
     };
     if wanted(Artifact::Recompiles) {
@@ -57,27 +57,27 @@ pub fn prepared(
     }
 
     let own = compiled.map_or(Target::HOST, |compiled| compiled.target);
-    for &target in [&own].into_iter().chain(settings.dump_targets.iter().filter(|&&target| target != own)) {
-        let stages: Vec<_> = Stage::all().filter(|&stage| wanted(artifact_of(stage))).collect();
+    let stages: Vec<_> = Stage::all().filter(|&stage| wanted(artifact_of(stage))).collect();
+    for &target in [&own].into_iter().chain(options.dump_targets.iter().filter(|&&target| target != own)) {
         if !stages.is_empty() {
-            match print(&settings.compiler, kernel, target, &stages) {
+            match print(&options.compiler, kernel, target, &stages) {
                 Ok(texts) => texts.into_iter().for_each(|(stage, text)| {
                     emit(artifact_of(stage), &with_heading(stage, kernel, target, &text));
                 }),
-                Err(error) if stages.iter().any(|&stage| capture::wants(origin, artifact_of(stage))) => {
+                Err(error) if stages.iter().any(|&stage| is_captured(artifact_of(stage))) => {
                     return Err(log::Error::NotCaptured { kernel: kernel.title(), cause: error.to_string() });
                 }
                 Err(error) => warn_of_failure(origin, kernel, target, &error),
             }
         }
-        if let Some(root) = &settings.kernel_artifacts_dir {
-            folder::write(root, &settings.compiler, origin, kernel, target, grid)?;
+        if let Some(root) = &options.kernel_artifacts_dir {
+            folder::write(root, &options.compiler, origin, kernel, target, grid)?;
         }
     }
     Ok(())
 }
 
-/// Opens LLVM only if a stage needs it.
+/// The text of each of `stages`. LLVM is loaded only if one of them needs it.
 fn print(
     compiler: &Compiler,
     kernel: &Kernel,
@@ -101,7 +101,7 @@ fn artifact_of(stage: Stage) -> Artifact {
     }
 }
 
-/// Says which kernel and target the text is of. Tile IR keeps its own first line.
+/// Adds a comment that names the kernel and the target. In tile IR it goes after the stage's own heading.
 fn with_heading(stage: Stage, kernel: &Kernel, target: Target, text: &str) -> String {
     let subject = format!("{} for {target}", kernel.title());
     match (stage, text.split_once('\n')) {

@@ -1,9 +1,10 @@
-//! Why a rank needed another version of a kernel.
+//! Explains why a rank needed another version of a kernel.
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::LazyLock;
 
 use iris_ir::ir::{Kernel, Location};
+use parking_lot::Mutex;
 
 use crate::log::Origin;
 
@@ -13,9 +14,9 @@ type Function = (Origin, String, Location);
 /// The versions of each function that each rank has prepared while this artifact was on.
 static HISTORY: LazyLock<Mutex<HashMap<Function, Vec<Specialization>>>> = LazyLock::new(Mutex::default);
 
-/// What differs from the most similar earlier version, if there is one.
+/// Says how `kernel` differs from its most similar earlier version, if it has one.
 pub(super) fn explain(origin: Origin, kernel: &Kernel) -> Option<String> {
-    let mut history = HISTORY.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut history = HISTORY.lock();
     let Location { file, line } = kernel.locations.first()?;
     let versions = history.entry((origin, kernel.name.clone(), kernel.locations[0].clone())).or_default();
     if versions.contains(&kernel.specialization) {

@@ -1,16 +1,15 @@
-//! Lines that kernels log, whichever device ran them.
+//! Lines that kernels log, on any device.
 
 use std::fmt;
 
 use iris_ir::instrument::{self, Field, Record};
 use iris_ir::ir::{Builder, Location};
 
-use super::config::Variant;
-use super::ring::{Site, register};
-use super::{Level, Module, Origin, sink};
+use super::{RecordSource, register};
+use crate::log::{self, Level, Module, Origin};
 
 /// Reads a record's fields, and writes the message.
-pub type Formatter = Box<dyn Fn(&mut Record<'_>, &mut dyn fmt::Write) -> fmt::Result + Send + Sync>;
+type Formatter = Box<dyn Fn(&mut Record<'_>, &mut dyn fmt::Write) -> fmt::Result + Send + Sync>;
 
 /// One use of a log macro in one instantiation of a kernel.
 pub(super) struct KernelLine {
@@ -22,24 +21,15 @@ pub(super) struct KernelLine {
 
 impl KernelLine {
     pub fn log(&self, origin: Origin, mut record: Record<'_>) {
+        let Self { level, kernel, location: Location { file, line }, format } = self;
         let mut message = String::new();
-        let _ = (self.format)(&mut record, &mut message);
-        let place = Place {
-            kernel: &self.kernel,
-            file: &self.location.file,
-            line: self.location.line,
-            program: record.program(),
-        };
-        write_kernel_line(self.level, origin, place, format_args!("{message}"));
+        let _ = format(&mut record, &mut message);
+        let at = ProgramLocation { kernel, file, line: *line, program: record.program() };
+        write_kernel_line(*level, origin, at, format_args!("{message}"));
     }
 }
 
-/// Whether kernels staged as `variant` keep their lines of `level`.
-pub fn kernel_logs(variant: u32, level: Level) -> bool {
-    level <= Variant(variant).level()
-}
-
-/// Appends the IR of a log line at the builder's location. `identity` must tell it from other lines there.
+/// Appends the IR of a log line at the builder's location. `identity` must distinguish it from other lines there.
 pub fn stage_kernel_line(
     builder: &mut Builder,
     level: Level,
@@ -47,31 +37,33 @@ pub fn stage_kernel_line(
     fields: &[Field],
     format: Formatter,
 ) {
-    let kernel = &builder.kernel;
-    let location = kernel.locations[builder.location.index()].clone();
-    let identity = (level, &kernel.name, &kernel.locations[0], location.clone(), identity);
-    let site =
-        register(identity, Site::Line(KernelLine { level, kernel: kernel.name.clone(), location, format }));
-    instrument::append(builder, site, fields);
+    let (kernel, locations) = (&builder.kernel.name, &builder.kernel.locations);
+    let location = &locations[builder.location.index()];
+    let line = KernelLine { level, kernel: kernel.clone(), location: location.clone(), format };
+    let number = register((level, kernel, &locations[0], location, identity), RecordSource::Line(line));
+    instrument::append(builder, number, fields);
 }
 
-/// Where a kernel's line comes from.
+/// The kernel, source line and program that logged a line.
 #[derive(Clone, Copy)]
-pub struct Place<'a> {
+#[allow(missing_docs)]
+pub struct ProgramLocation<'a> {
     pub kernel: &'a str,
     pub file: &'a str,
     pub line: u32,
     pub program: [u32; 3],
 }
 
-pub fn write_kernel_line(level: Level, origin: Origin, place: Place<'_>, message: fmt::Arguments<'_>) {
-    let Place { kernel, file, line, program } = place;
+/// Logs a kernel's formatted line to Iris's own output and to the subscriber.
+pub fn write_kernel_line(level: Level, origin: Origin, at: ProgramLocation<'_>, message: fmt::Arguments<'_>) {
+    let ProgramLocation { kernel, file, line, program } = at;
     let program = match program {
         [x, 0, 0] => x.to_string(),
         [x, y, 0] => format!("{x},{y}"),
         [x, y, z] => format!("{x},{y},{z}"),
     };
-    sink::write(level, Module::Kernel, origin, format_args!("{kernel}[{program}] {file}:{line}: {message}"));
+    log::write(level, Module::Kernel, origin, format_args!("{kernel}[{program}] {file}:{line}: {message}"));
+    // `tracing` needs a constant level at each site.
     macro_rules! event {
         ($($level:ident)*) => {
             match level {

@@ -1,68 +1,24 @@
 //! Turns the records that kernels write into log lines and timeline events.
 
-use std::collections::HashMap;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::ptr::NonNull;
-use std::sync::{LazyLock, Mutex, PoisonError};
 
-use iris_ir::instrument::{Probe, Reader, Record, RingMemory, insert_probes};
-use iris_ir::ir;
+use iris_ir::instrument::{Reader, RingMemory};
+use parking_lot::Mutex;
 
-use super::Origin;
-use super::config::Variant;
-use super::kernel_line::KernelLine;
-use crate::timeline::{self, DeviceEvent, Event};
+use super::{RecordSource, SOURCES};
+use crate::log::{self, Origin};
+use crate::timeline::{self, Event, KernelEvent};
 
-/// What a record's site stands for.
-pub(super) enum Site {
-    Line(KernelLine),
-    Probe(Probe),
-}
-
-/// Sites are never freed, as kernels are not.
-static SITES: LazyLock<Mutex<HashMap<u64, &'static Site>>> = LazyLock::new(Mutex::default);
-
-/// Gives a site its number. That is a hash, so that a kernel's IR, which keys its cache entry, is the same in every
-/// run. `identity` must cover all that tells this site from others.
-pub(super) fn register(identity: impl Hash, site: Site) -> u64 {
-    let number = Record::site_number(BuildHasherDefault::<DefaultHasher>::default().hash_one(identity));
-    SITES
-        .lock()
-        .unwrap_or_else(PoisonError::into_inner)
-        .entry(number)
-        .or_insert_with(|| Box::leak(site.into()));
-    number
-}
-
-/// Adds what the timeline wants to a kernel that was staged as `variant`. One that writes records names the variant
-/// among its specializations, which is how `recompiles` and `metadata.json` know of it.
-pub fn finish_staging(mut kernel: ir::Kernel, variant: u32) -> ir::Kernel {
-    fn writes_records(block: &ir::Block) -> bool {
-        block.iter().any(|inst| inst.op == ir::Op::Ring || inst.op.blocks().into_iter().any(writes_records))
-    }
-
-    let variant = Variant(variant);
-    if writes_records(&kernel.body) {
-        kernel.specialization.push(("log_level".into(), variant.level().to_string()));
-    }
-    if variant.has_probes() {
-        let mut probed = false;
-        kernel = insert_probes(kernel, &mut |probe| {
-            probed = true;
-            register(probe.clone(), Site::Probe(probe))
-        });
-        kernel.specialization.extend(probed.then(|| ("annotation_level".into(), "1".into())));
-    }
-    kernel
-}
-
-/// What a device's `Op::Clock` reads.
+/// The clock that a device's `Op::Clock` reads.
 #[derive(Clone, Copy, Debug)]
 pub enum DeviceClock {
     /// The host's monotonic clock, in nanoseconds.
     Host,
-    /// A clock of its own, with this many ticks in a millisecond.
-    Ticks { khz: u64 },
+    /// A clock of the device's own.
+    Ticks {
+        /// Ticks in a millisecond.
+        khz: u64,
+    },
 }
 
 /// The host's end of one rank's ring.
@@ -70,12 +26,13 @@ pub struct Ring {
     memory: NonNull<RingMemory>,
     origin: Origin,
     clock: DeviceClock,
-    state: Mutex<State>,
+    state: Mutex<RingState>,
 }
 
 #[derive(Default)]
-struct State {
+struct RingState {
     reader: Reader,
+    /// Each rank whose heap is mapped, and the heap's address.
     heap_bases: Vec<(usize, u64)>,
     /// The host's time minus the device's, and the host's time when that was estimated.
     skew: Option<(i64, u64)>,
@@ -94,13 +51,13 @@ impl Ring {
         Self { memory: memory.cast(), origin, clock, state: Mutex::default() }
     }
 
-    /// Tells where each rank's heap is mapped, so that an address gives its peer.
+    /// Sets where each rank's heap is mapped, so that an event can name the peer that an address belongs to.
     pub fn set_heap_bases(&self, bases: &[Option<u64>]) {
         let mapped = bases.iter().enumerate().filter_map(|(rank, base)| Some((rank, (*base)?)));
-        self.state.lock().unwrap_or_else(PoisonError::into_inner).heap_bases = mapped.collect();
+        self.state.lock().heap_bases = mapped.collect();
     }
 
-    /// Logs and traces all that kernels have finished writing.
+    /// Logs or traces every record that kernels have finished writing.
     #[inline]
     pub fn drain(&self) {
         // SAFETY: `new`'s caller vouched for the memory.
@@ -112,33 +69,34 @@ impl Ring {
 
     #[cold]
     fn read(&self, memory: &RingMemory) {
-        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
-        let State { reader, heap_bases, .. } = &mut *state;
-        let mut events = Vec::new();
-        let mut last: Option<(u64, &'static Site)> = None;
+        let mut state = self.state.lock();
+        let RingState { reader, heap_bases, skew } = &mut *state;
+        let (mut events, mut last_source) = (Vec::new(), None);
         let dropped = reader.drain(memory, |record| {
-            let number = record.site();
-            if last.is_none_or(|(known, _)| known != number) {
-                last = SITES
-                    .lock()
-                    .unwrap_or_else(PoisonError::into_inner)
-                    .get(&number)
-                    .map(|site| (number, *site));
+            let (number, program) = (record.site(), record.program());
+            if last_source.is_none_or(|(known, _)| known != number) {
+                last_source = SOURCES.lock().get(&number).map(|&source| (number, source));
             }
-            match last {
-                Some((_, Site::Line(line))) => line.log(self.origin, record),
-                Some((_, Site::Probe(probe))) => events.extend(events_of(probe, record, heap_bases)),
+            match last_source {
+                Some((_, RecordSource::Line(line))) => line.log(self.origin, record),
+                Some((_, RecordSource::Probe(probe))) => {
+                    for sample in probe.read(record).filter(|sample| sample.bytes != 0) {
+                        let target = locate(sample.address, heap_bases);
+                        events.push(KernelEvent { sample, kernel: &probe.kernel, program, target });
+                    }
+                }
                 None => {}
             }
         });
         if let DeviceClock::Ticks { khz } = self.clock {
-            to_host_time(&mut events, khz, &mut state.skew, timeline::now());
+            let times = events.iter_mut().map(|event| &mut event.sample.times).collect();
+            to_host_time(times, khz, skew, iris_base::monotonic_ns());
         }
         drop(state);
-        events.into_iter().for_each(|event| timeline::record(self.origin, Event::Device(event)));
+        events.into_iter().for_each(|event| timeline::record(self.origin, Event::Kernel(event)));
         if dropped != 0 {
             timeline::mark_dropped(self.origin, dropped);
-            super::warn!(
+            log::warn!(
                 self.origin,
                 Kernel,
                 "the ring was full, and kernels dropped {dropped} log lines or timeline events. Log less, or \
@@ -148,70 +106,37 @@ impl Ring {
     }
 }
 
-fn events_of(
-    probe: &'static Probe,
-    record: Record<'_>,
-    bases: &[(usize, u64)],
-) -> impl Iterator<Item = DeviceEvent> {
-    let program = record.program();
-    probe.read(record).filter(|sample| sample.bytes != 0).map(move |sample| {
-        let offsets =
-            bases.iter().filter_map(|&(rank, base)| Some((rank, sample.address.checked_sub(base)?)));
-        DeviceEvent {
-            start: sample.times[0],
-            end: sample.times[1],
-            operation: sample.operation,
-            kernel: &probe.kernel,
-            location: sample.location,
-            program,
-            place: offsets.min_by_key(|&(_, offset)| offset),
-            bytes: sample.bytes,
-            value: sample.value,
-        }
-    })
+/// The rank whose heap starts closest before `address`, and the offset in that heap.
+fn locate(address: u64, heap_bases: &[(usize, u64)]) -> Option<(usize, u64)> {
+    let offsets = heap_bases.iter().filter_map(|&(rank, base)| Some((rank, address.checked_sub(base)?)));
+    offsets.min_by_key(|&(_, offset)| offset)
 }
 
-/// Every event ended before `now`, which bounds the skew from above. The least bound so far is the estimate, loosened
-/// by as much as the two clocks can have drifted apart since.
-fn to_host_time(events: &mut [DeviceEvent], khz: u64, skew: &mut Option<(i64, u64)>, now: u64) {
-    const NANOSECONDS_FOR_ONE_OF_DRIFT: u64 = 20_000;
+/// Converts the start and end of each event from the device's ticks to the host's nanoseconds.
+///
+/// Every event ended before `now`, which gives an upper bound on the skew. The estimate is the lowest bound so far,
+/// raised by as much as the two clocks can have drifted apart since then.
+fn to_host_time(times: Vec<&mut [u64; 2]>, khz: u64, skew: &mut Option<(i64, u64)>, now: u64) {
+    /// The clocks drift apart by at most one part in this many.
+    const DRIFT_DIVISOR: u64 = 20_000;
     let nanoseconds = |ticks: u64| (u128::from(ticks) * 1_000_000 / u128::from(khz.max(1))) as u64;
-    let Some(last) = events.iter().map(|event| event.end).max() else { return };
+    let Some(last) = times.iter().map(|[_, end]| *end).max() else { return };
     let bound = now.wrapping_sub(nanoseconds(last)) as i64;
-    let loosened =
-        skew.map(|(known, then)| known.saturating_add_unsigned((now - then) / NANOSECONDS_FOR_ONE_OF_DRIFT));
-    let estimate = loosened.map_or(bound, |known| known.min(bound));
+    let earlier = skew.map(|(known, then)| known.saturating_add_unsigned((now - then) / DRIFT_DIVISOR));
+    let estimate = earlier.map_or(bound, |known| known.min(bound));
     *skew = Some((estimate, now));
-    for time in events.iter_mut().flat_map(|event| [&mut event.start, &mut event.end]) {
-        *time = nanoseconds(*time).wrapping_add_signed(estimate);
-    }
+    times.into_iter().flatten().for_each(|time| *time = nanoseconds(*time).wrapping_add_signed(estimate));
 }
 
 #[cfg(test)]
 mod tests {
-    use iris_ir::instrument::Operation;
-
-    use super::*;
-
     #[test]
     fn a_late_drain_does_not_move_a_gpus_events() {
-        let location = Box::leak(Box::new(ir::Location { file: "a.rs".into(), line: 1 }));
         let mut skew = None;
         let mut convert = |start, end, now| {
-            let (operation, kernel, program) = (Operation::Put, "k", [0; 3]);
-            let mut events = [DeviceEvent {
-                start,
-                end,
-                operation,
-                kernel,
-                location,
-                program,
-                place: None,
-                bytes: 8,
-                value: None,
-            }];
-            to_host_time(&mut events, 100_000, &mut skew, now);
-            [events[0].start, events[0].end]
+            let mut times = [start, end];
+            super::to_host_time(vec![&mut times], 100_000, &mut skew, now);
+            times
         };
         // Ticks of 10 ns, on a clock that is far ahead of the host's.
         assert_eq!(convert(1 << 50, (1 << 50) + 100, 5_000), [4_000, 5_000]);

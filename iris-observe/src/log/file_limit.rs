@@ -1,10 +1,10 @@
-//! Writes that may pass `ulimit -f`. A check beforehand would not do for a log: other ranks append to the same stderr.
+//! Writes that may exceed `ulimit -f`. A log cannot check the size first, since other ranks append to the same stderr.
 
 use std::{io, mem, ptr};
 
 use rustix::process::{Resource, getrlimit};
 
-/// Runs `write`, which past the limit gets an error where the process would have died of SIGXFSZ.
+/// Runs `write` with SIGXFSZ blocked, so that exceeding the limit gives an error and does not kill the process.
 pub(super) fn survive(write: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
     let Some(limit) = getrlimit(Resource::Fsize).current else { return write() };
     // SAFETY: zeros are a valid set, and the calls change only these sets and this thread's mask.
@@ -19,7 +19,7 @@ pub(super) fn survive(write: impl FnOnce() -> io::Result<()>) -> io::Result<()> 
         if error.kind() != io::ErrorKind::FileTooLarge {
             return error;
         }
-        // The signal was sent to this thread. Taking it keeps it from arriving once it is unblocked.
+        // The signal was sent to this thread. Consume it, or it would arrive as soon as it is unblocked.
         // SAFETY: the set is valid, and the call does not wait.
         unsafe { libc::sigtimedwait(&signal, ptr::null_mut(), &libc::timespec { tv_sec: 0, tv_nsec: 0 }) };
         io::Error::new(error.kind(), format!("`ulimit -f` allows only {} KiB", limit / 1024))

@@ -1,58 +1,40 @@
-//! The macros for Iris's own lines.
+//! The macros that log a line.
 
-/// `line!(LEVEL, source, Module, "format", arguments…)`. Nothing after the level is evaluated unless someone
-/// listens at that level.
-#[doc(hidden)]
+/// Logs a line under one of Iris's modules: `line!(DEBUG, ctx, Collective, "format", arguments…)`.
+///
+/// The arguments are a [`Level`](crate::log::Level), a [`Source`](crate::log::Source), a [`Module`](crate::log::Module)
+/// and the message. Nothing is evaluated unless someone listens at that level.
 #[macro_export]
-macro_rules! __iris_line {
+macro_rules! log_line {
     ($level:ident, $source:expr, $module:ident, $($message:tt)+) => {
         if $crate::log::enabled($crate::log::Level::$level) {
             ::core::hint::cold_path();
-            let origin = $crate::log::Source::origin(&$source);
-            match ::core::format_args!($($message)+) {
-                message => {
-                    $crate::log::__private::write(
-                        $crate::log::Level::$level,
-                        $crate::log::Module::$module,
-                        origin,
-                        message,
-                    );
-                    $crate::log::__private::tracing::event!(
-                        target: $crate::log::Module::$module.target(),
-                        $crate::log::Level::$level,
-                        { rank = origin.rank(), world_size = origin.world_size() },
-                        "{}",
-                        message
-                    );
-                }
-            }
+            $crate::static_site!($crate::log::Callsite, of_line($module, $level))
+                .log($crate::log::Source::origin(&$source), ::core::format_args!($($message)+));
         }
     };
 }
 
-/// For details: `debug!(ctx, Heap, "mapped rank {peer}")`.
-#[doc(hidden)]
+/// Logs a detail: `debug!(ctx, Heap, "mapped rank {peer}")`.
 #[macro_export]
-macro_rules! __iris_debug {
-    ($($line:tt)+) => { $crate::log::line!(DEBUG, $($line)+) };
+macro_rules! debug {
+    ($($line:tt)+) => { $crate::log_line!(DEBUG, $($line)+) };
 }
 
-/// For the few steps of a rank's life.
-#[doc(hidden)]
+/// Logs a milestone of a rank, such as joining the world.
 #[macro_export]
-macro_rules! __iris_info {
-    ($($line:tt)+) => { $crate::log::line!(INFO, $($line)+) };
+macro_rules! info {
+    ($($line:tt)+) => { $crate::log_line!(INFO, $($line)+) };
 }
 
-#[doc(hidden)]
+/// Logs a problem that the job survives.
 #[macro_export]
-macro_rules! __iris_warning {
-    ($($line:tt)+) => { $crate::log::line!(WARN, $($line)+) };
+macro_rules! warn {
+    ($($line:tt)+) => { $crate::log_line!(WARN, $($line)+) };
 }
 
-/// For running out of memory, and for driver errors.
-#[doc(hidden)]
+/// Logs a failure, such as a lack of memory or a driver error. It also marks the timeline.
 #[macro_export]
-macro_rules! __iris_error {
-    ($($line:tt)+) => { $crate::log::line!(ERROR, $($line)+) };
+macro_rules! error {
+    ($($line:tt)+) => { $crate::log_line!(ERROR, $($line)+) };
 }

@@ -4,23 +4,18 @@ use std::fmt;
 
 use super::History;
 
-/// A rank of a world. It is always passed, never guessed from the thread, so it is right on any thread.
+/// A rank of a world. It is always passed explicitly, so it is right on any thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Origin {
+    #[doc(hidden)]
     pub world: u64,
     rank: u32,
     world_size: u32,
 }
 
 impl Origin {
-    /// For what happens before a rank knows its place, or outside any rank.
+    /// For what happens before a rank knows its number, or outside any rank.
     pub const UNKNOWN: Self = Self { world: 0, rank: 0, world_size: 0 };
-
-    /// `world` is the same on all ranks of a world, and differs between worlds.
-    #[doc(hidden)]
-    pub const fn new(world: u64, rank: usize, world_size: usize) -> Self {
-        Self { world, rank: rank as u32, world_size: world_size as u32 }
-    }
 
     /// The rank, if known.
     pub fn rank(self) -> Option<usize> {
@@ -31,6 +26,16 @@ impl Origin {
     pub fn world_size(self) -> Option<usize> {
         (self.world_size != 0).then_some(self.world_size as usize)
     }
+}
+
+/// The origin of a rank. `world_id` is the same on all ranks of a world, and differs between worlds.
+pub const fn origin_of(world_id: u64, rank: usize, world_size: usize) -> Origin {
+    Origin { world: world_id, rank: rank as u32, world_size: world_size as u32 }
+}
+
+/// The id that [`origin_of`] was given.
+pub fn world_id(origin: Origin) -> u64 {
+    origin.world
 }
 
 impl fmt::Display for Origin {
@@ -47,8 +52,8 @@ pub trait Source {
     /// The rank it belongs to.
     fn origin(&self) -> Origin;
 
-    /// Where its rank notes its calls. With none, the calls inside an entry point are noted in its place.
-    #[doc(hidden)]
+    /// Its rank's history of calls. A type that wraps a context or a stream should forward this. Without a history, the
+    /// report of a hang shows the calls that an entry point makes, and not the entry point itself.
     fn history(&self) -> Option<&History> {
         None
     }
@@ -60,35 +65,19 @@ impl Source for Origin {
     }
 }
 
-impl<T: Source + ?Sized> Source for &T {
-    fn origin(&self) -> Origin {
-        T::origin(self)
-    }
+macro_rules! forward_source {
+    ($($pointer:ty),*) => {$(
+        impl<T: Source + ?Sized> Source for $pointer {
+            fn origin(&self) -> Origin {
+                T::origin(self)
+            }
 
-    #[inline]
-    fn history(&self) -> Option<&History> {
-        T::history(self)
-    }
+            #[inline]
+            fn history(&self) -> Option<&History> {
+                T::history(self)
+            }
+        }
+    )*};
 }
 
-impl<T: Source + ?Sized> Source for &mut T {
-    fn origin(&self) -> Origin {
-        T::origin(self)
-    }
-
-    #[inline]
-    fn history(&self) -> Option<&History> {
-        T::history(self)
-    }
-}
-
-impl<T: Source + ?Sized> Source for std::sync::Arc<T> {
-    fn origin(&self) -> Origin {
-        T::origin(self)
-    }
-
-    #[inline]
-    fn history(&self) -> Option<&History> {
-        T::history(self)
-    }
-}
+forward_source!(&T, &mut T, std::sync::Arc<T>);

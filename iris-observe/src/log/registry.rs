@@ -1,8 +1,9 @@
 //! The modules and artifacts that `IRIS_LOGS` can name.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::str::FromStr;
+
+use itertools::Itertools;
 
 use super::LevelFilter;
 
@@ -25,7 +26,7 @@ macro_rules! registry {
         pub enum $ty { $(#[doc = $description] $variant,)* }
 
         impl $ty {
-            /// Every one.
+            /// All of them, in the order of their declaration.
             pub const ALL: &[Self] = &[$(Self::$variant),*];
 
             /// Its name in `IRIS_LOGS` and in log lines.
@@ -36,10 +37,6 @@ macro_rules! registry {
             /// What `IRIS_LOGS=help` says of it.
             pub const fn description(self) -> &'static str {
                 match self { $(Self::$variant => $description,)* }
-            }
-
-            fn find(name: &str) -> Option<Self> {
-                Self::ALL.iter().copied().find(|known| known.name() == name)
             }
         }
     };
@@ -81,40 +78,34 @@ registry! {
 /// let logs = Logs::new().artifact(Artifact::Asm).module(Module::Heap, Level::DEBUG);
 /// assert_eq!("asm,+heap".parse(), Ok(logs));
 /// ```
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Default, PartialEq, Eq)]
 pub struct Logs {
-    artifacts: BTreeSet<Artifact>,
-    levels: BTreeMap<Module, LevelFilter>,
+    // Arrays, indexed by the enums. Every user's crate would compile the code that drops a set or a map in `Settings`.
+    pub(super) artifacts: [bool; Artifact::ALL.len()],
+    pub(super) levels: [Option<LevelFilter>; Module::ALL.len()],
 }
 
 impl Logs {
     /// No artifact, and every module at the general level.
     pub const fn new() -> Self {
-        Self { artifacts: BTreeSet::new(), levels: BTreeMap::new() }
+        Self { artifacts: [false; _], levels: [None; _] }
     }
 
     /// Also logs `artifact`, whatever the levels are.
     #[must_use]
     pub fn artifact(mut self, artifact: Artifact) -> Self {
-        self.artifacts.insert(artifact);
+        self.artifacts[artifact as usize] = true;
         self
     }
 
     /// Gives `module` a level of its own.
     #[must_use]
     pub fn module(mut self, module: Module, level: impl Into<LevelFilter>) -> Self {
-        self.levels.insert(module, level.into());
+        self.levels[module as usize] = Some(level.into());
         self
     }
 
-    pub(super) fn has(&self, artifact: Artifact) -> bool {
-        self.artifacts.contains(&artifact)
-    }
-
-    pub(super) fn level_of(&self, module: Module) -> Option<LevelFilter> {
-        self.levels.get(&module).copied()
-    }
-
+    /// Adds one item of the comma-separated list.
     fn with_item(self, item: &str) -> Result<Self, ParseLogsError> {
         let (name, level) = if let Some((name, level)) = item.split_once('=') {
             (name, Some(parse_level(level).map_err(ParseLogsError)?))
@@ -127,7 +118,8 @@ impl Logs {
         };
         let name = name.trim();
         let module_level = level.unwrap_or(LevelFilter::INFO);
-        match (name, Module::find(name), Artifact::find(name)) {
+        let module = Module::ALL.iter().copied().find(|module| module.name() == name);
+        match (name, module, Artifact::ALL.iter().copied().find(|artifact| artifact.name() == name)) {
             ("all", ..) => {
                 Ok(Module::ALL.iter().fold(self, |logs, &module| logs.module(module, module_level)))
             }
@@ -136,8 +128,8 @@ impl Logs {
             (_, _, Some(_)) => Err(ParseLogsError(format!(
                 "the artifact {name} has no level, and is on or off: write `{name}`, or leave it out"
             ))),
-            ("help", ..) => Err(ParseLogsError(Help.to_string())),
-            _ => Err(ParseLogsError(format!("unknown artifact or module {name:?}; {Help}"))),
+            ("help", ..) => Err(ParseLogsError(help())),
+            _ => Err(ParseLogsError(format!("unknown artifact or module {name:?}; {}", help()))),
         }
     }
 }
@@ -158,34 +150,36 @@ impl FromStr for Logs {
 
 impl fmt::Display for Logs {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let artifacts = self.artifacts.iter().map(|artifact| artifact.name().to_owned());
-        let modules = self.levels.iter().map(|(module, &level)| match level {
+        let artifacts = Artifact::ALL.iter().filter(|&&artifact| self.artifacts[artifact as usize]);
+        let levels = Module::ALL.iter().filter_map(|&module| Some((module, self.levels[module as usize]?)));
+        let modules = levels.map(|(module, level)| match level {
             LevelFilter::DEBUG => format!("+{}", module.name()),
             LevelFilter::INFO => module.name().into(),
             LevelFilter::ERROR => format!("-{}", module.name()),
             _ => format!("{}={level}", module.name()),
         });
-        f.write_str(&artifacts.chain(modules).collect::<Vec<_>>().join(","))
+        f.write_str(&artifacts.map(|artifact| artifact.name().to_owned()).chain(modules).join(","))
     }
 }
 
-struct Help;
-
-impl fmt::Display for Help {
+impl fmt::Debug for Logs {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("give a comma list of these names, such as `ir_post_fusion,asm,+heap`.\n\nArtifacts:")?;
-        for artifact in Artifact::ALL {
-            write!(f, "\n  {:16}{}", artifact.name(), artifact.description())?;
-        }
-        f.write_str("\n\nModules (`+name` is DEBUG, `name` INFO, `-name` ERROR; or `name=LEVEL`):")?;
-        for module in Module::ALL {
-            write!(f, "\n  {:16}{}", module.name(), module.description())?;
-        }
-        write!(f, "\n  {:16}every module", "all")
+        write!(f, "Logs({self})")
     }
 }
 
-/// A level, as users type it.
+fn help() -> String {
+    let row = |name: &str, description: &str| format!("\n  {name:16}{description}");
+    format!(
+        "give a comma list of these names, such as `ir_post_fusion,asm,+heap`.\n\nArtifacts:{}\n\n\
+         Modules (`+name` is DEBUG, `name` INFO, `-name` ERROR; or `name=LEVEL`):{}{}",
+        Artifact::ALL.iter().map(|artifact| row(artifact.name(), artifact.description())).join(""),
+        Module::ALL.iter().map(|module| row(module.name(), module.description())).join(""),
+        row("all", "every module")
+    )
+}
+
+/// Parses a level as users type it. The error lists the valid names.
 pub fn parse_level(text: &str) -> Result<LevelFilter, String> {
     match &*text.trim().to_ascii_lowercase() {
         "trace" => Ok(LevelFilter::TRACE),

@@ -5,24 +5,25 @@ use std::fmt;
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
 
-use super::{Artifact, Level, Module, Origin, config, file_limit};
+use parking_lot::Mutex;
 
-/// Writes `message`, if the module's level lets it through.
+use super::config::{self, CONFIG};
+use super::{Artifact, Level, Module, Origin, RankFilter, file_limit};
+
+/// Writes `message` if the module's level allows it. An error also marks the timeline.
 #[cold]
-pub fn write(level: Level, module: Module, origin: Origin, message: fmt::Arguments<'_>) {
+pub(crate) fn write(level: Level, module: Module, origin: Origin, message: fmt::Arguments<'_>) {
     if config::prints(module, level) {
-        let label = (module != Module::App).then(|| module.name());
-        write_lines(level, label, origin, message);
+        write_lines(level, (module != Module::App).then(|| module.name()), origin, message);
     }
-    if level == Level::ERROR {
-        crate::timeline::mark_error(origin, message);
+    if let Some(timeline) = (level == Level::ERROR).then(|| CONFIG.read().timeline).flatten() {
+        (timeline.mark_error)(origin, message);
     }
 }
 
 /// Writes an artifact, if it is on.
-pub fn write_artifact(artifact: Artifact, origin: Origin, text: &str) {
+pub(crate) fn write_artifact(artifact: Artifact, origin: Origin, text: &str) {
     if config::prints_artifact(artifact) {
         write_lines(Level::DEBUG, Some(artifact.name()), origin, format_args!("{text}"));
         let (artifact, rank, world_size) = (artifact.name(), origin.rank(), origin.world_size());
@@ -30,43 +31,46 @@ pub fn write_artifact(artifact: Artifact, origin: Origin, text: &str) {
     }
 }
 
-/// Unlike `to_string`, this does not panic if a value's formatting reports an error.
-pub fn text_of(arguments: fmt::Arguments<'_>) -> String {
+/// Unlike `to_string`, this does not panic if a value's formatting returns an error.
+pub(crate) fn text_of(arguments: fmt::Arguments<'_>) -> String {
     let mut text = String::new();
     let _ = fmt::write(&mut text, arguments);
     text
 }
 
-/// Gives each line of `text` the prefix and a write of its own. A log that cannot be written is not worth a rank's
-/// life, so the other log says so, once, and the rank carries on.
+/// Writes `text` to stderr and to the rank's file. If one of them fails, the rank carries on, and the other gets one
+/// warning.
 fn write_lines(level: Level, label: Option<&str>, origin: Origin, text: fmt::Arguments<'_>) {
-    let (to_stderr, path) = {
-        let config = config::current();
-        let rank = origin.rank();
-        let path =
-            config.folder.as_ref().zip(rank).map(|(folder, rank)| folder.join(format!("rank-{rank}.log")));
-        (level == Level::ERROR || rank.is_none_or(|rank| config.ranks.passes(rank)), path)
+    /// The outputs whose failure has been reported. `None` is stderr.
+    static FAILED: Mutex<BTreeSet<Option<PathBuf>>> = Mutex::new(BTreeSet::new());
+
+    let (config, rank) = (CONFIG.read(), origin.rank());
+    let path = config.folder.as_ref().zip(rank).map(|(folder, rank)| folder.join(format!("rank-{rank}.log")));
+    let to_stderr = match (&config.ranks, rank) {
+        (RankFilter::Only(ranks), Some(rank)) => level == Level::ERROR || ranks.contains(&rank),
+        _ => true,
     };
+    // No lock may be held while the text is formatted, because an argument's `Debug` may log or panic.
+    drop(config);
     if !to_stderr && path.is_none() {
         return;
     }
-    // Formatted before any lock is taken: an argument's `Debug` may log or panic.
     let lines = with_prefixes(level, label, origin, &text_of(text));
-    let complaint = |text: String| with_prefixes(Level::WARN, None, origin, &text);
+    let warning = |text: String| with_prefixes(Level::WARN, None, origin, &text);
     if to_stderr
         && let Err(error) = send(&lines, io::stderr().lock())
         && let Some(path) = &path
-        && is_first_failure(Destination::Stderr)
+        && FAILED.lock().insert(None)
     {
         let _ =
-            append(&complaint(format!("cannot write to stderr, so lines are missing there: {error}")), path);
+            append(&warning(format!("cannot write to stderr, so lines are missing there: {error}")), path);
     }
     if let Some(path) = &path
         && let Err(error) = append(&lines, path)
-        && is_first_failure(Destination::File(path.clone()))
+        && FAILED.lock().insert(Some(path.clone()))
     {
         let text = format!("cannot write {}, so lines are missing there: {error}", path.display());
-        let _ = send(&complaint(text), io::stderr().lock());
+        let _ = send(&warning(text), io::stderr().lock());
     }
 }
 
@@ -77,21 +81,11 @@ fn with_prefixes(level: Level, label: Option<&str>, origin: Origin, text: &str) 
     text.trim_end_matches('\n').split('\n').map(|line| format!("{prefix} {line}\n")).collect()
 }
 
+/// Each line is one write, so that the lines of different ranks do not mix.
 fn send(lines: &[String], mut out: impl Write) -> io::Result<()> {
     file_limit::survive(|| lines.iter().try_for_each(|line| out.write_all(line.as_bytes())))
 }
 
 fn append(lines: &[String], path: &Path) -> io::Result<()> {
     send(lines, File::options().create(true).append(true).open(path)?)
-}
-
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Destination {
-    Stderr,
-    File(PathBuf),
-}
-
-fn is_first_failure(destination: Destination) -> bool {
-    static FAILED: Mutex<BTreeSet<Destination>> = Mutex::new(BTreeSet::new());
-    FAILED.lock().unwrap_or_else(PoisonError::into_inner).insert(destination)
 }

@@ -1,21 +1,18 @@
-//! What a range says about itself, whoever takes it.
+//! The name and payload of a range, which the trace file and the profilers share.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
-use std::fmt::Write;
-use std::hash::Hash;
-use std::sync::{Mutex, PoisonError};
+use std::fmt::{self, Write};
+use std::panic::Location;
 
-use crate::log::{Grid, Origin};
+use crate::log::Origin;
 
-/// A range's name and payload.
-pub struct Annotation {
-    /// Borrowed for Iris's hooks, whose names profilers convert only once.
+pub(crate) struct Annotation {
+    /// Borrowed for a hook, so that NVTX can register the name once.
     pub name: Cow<'static, str>,
     pub category: &'static str,
     pub origin: Origin,
     pub grid: Option<Grid>,
-    /// Empty at level 0. The keys differ from each other, and from those of the basic payload.
+    /// Empty at annotation level 0. The keys are unique, also against those of the basic payload.
     pub details: Vec<(Cow<'static, str>, String)>,
 }
 
@@ -33,50 +30,42 @@ impl Annotation {
         }
     }
 
-    /// `name#key=value,key=value#`, as XLA writes it. No text can end a part early.
-    pub fn parseable(&self) -> String {
-        let mut text: String = plain(&self.name).collect();
-        let mut separator = '#';
-        let basic = [
-            ("rank", self.origin.rank().map(|rank| rank.to_string())),
-            ("grid", self.grid.map(|grid| format!("{grid:?}"))),
-        ];
-        let basic = basic.iter().filter_map(|(key, value)| Some((*key, value.as_ref()?)));
-        for (key, value) in basic.chain(self.details.iter().map(|(key, value)| (&**key, value))) {
-            let _ = write!(text, "{separator}{key}=");
-            text.extend(plain(value).map(|c| if c == ',' { ';' } else { c }));
-            separator = ',';
+    pub fn add_location(&mut self, location: &Location<'_>) {
+        self.add("source_file", location.file().into());
+        self.add("source_line", location.line().to_string());
+    }
+
+    /// `name#key=value,key=value#`, as XLA writes it, or only the name if there are no details. Separators inside the
+    /// name and the values are replaced.
+    pub fn to_xla_string(&self) -> String {
+        let escape = |c: char| match c {
+            '#' => '_',
+            _ if c.is_control() => ' ',
+            _ => c,
+        };
+        let mut text: String = self.name.chars().map(escape).collect();
+        if self.details.is_empty() {
+            return text;
         }
-        if separator == ',' {
-            text.push('#');
+        text.push('#');
+        let _ = self.origin.rank().map(|rank| write!(text, "rank={rank},"));
+        let _ = self.grid.map(|grid| write!(text, "grid={grid:?},"));
+        for (key, value) in &self.details {
+            text.extend([key, "="]);
+            text.extend(value.chars().map(|c| if c == ',' { ';' } else { escape(c) }).chain([',']));
         }
-        text
+        text.pop();
+        text + "#"
     }
 }
 
-/// `text` on one line, and with no `#`.
-pub(super) fn plain(text: &str) -> impl Iterator<Item = char> {
-    text.chars().map(|c| match c {
-        '#' => '_',
-        c if c.is_control() => ' ',
-        c => c,
-    })
-}
+/// A launch's grid, which prints as `4x2x1`.
+#[derive(Clone, Copy)]
+pub(crate) struct Grid(pub [u32; 3]);
 
-/// `text` as a C string.
-pub(super) fn terminated(text: &str) -> Vec<u8> {
-    text.bytes().map(|byte| if byte == 0 { b' ' } else { byte }).chain([0]).collect()
-}
-
-/// What a profiler makes once for each name.
-pub(super) struct Memo<K, V>(Mutex<HashMap<K, V>>);
-
-impl<K: Eq + Hash, V: Copy> Memo<K, V> {
-    pub fn new() -> Self {
-        Self(Mutex::default())
-    }
-
-    pub fn get(&self, key: K, make: impl FnOnce(&K) -> V) -> V {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner).entry(key).or_insert_with_key(make)
+impl fmt::Debug for Grid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [x, y, z] = self.0;
+        write!(f, "{x}x{y}x{z}")
     }
 }

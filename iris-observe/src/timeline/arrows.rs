@@ -1,50 +1,49 @@
-//! Joins each wait to the signal that ended it: the latest write that left, in the same place, the value that the
-//! wait saw.
+//! Draws an arrow to each wait from the signal that ended it: the latest write of the value that the wait saw, to the
+//! same address.
 //!
-//! The two are recorded by different processes at different times, and values repeat. So this reads the finished
-//! file, in the last process of the job.
+//! Different processes record the two at different times, and values repeat. So the job's last process finds the pairs
+//! in the finished file.
 
 use std::collections::HashMap;
-use std::io::{self, BufRead};
 
 use iris_ir::instrument::Operation;
 use serde::Deserialize;
 
 use super::export::Json;
 use super::file::TraceFile;
+use crate::log;
 
-/// How many signals and waits are held at once. The two ends of an arrow must lie within a quarter of this.
+/// How many signals and waits are held in memory. An arrow's two ends must be less than a quarter of this apart.
 const WINDOW: usize = 1 << 19;
 
+/// A signal or a wait.
 #[derive(Clone, Copy)]
-struct End {
-    /// The world, the rank that owns the place, its offset, and the value.
+struct Endpoint {
+    /// The world, the rank whose heap was accessed, the offset in that heap, and the value.
     key: (u32, u32, u64, u64),
-    /// Just inside the start of a write, or the end of a wait.
+    /// A time just after a signal's start, or just before a wait's end.
     at: u64,
     is_wait: bool,
     pid: u32,
     tid: u32,
 }
 
-pub(super) fn add_to(file: &TraceFile) -> io::Result<()> {
+pub(super) fn add_to(file: &TraceFile) -> Result<(), log::Error> {
     let (mut ends, mut worlds, mut arrows) = (Vec::new(), HashMap::new(), 0);
-    for line in file.reader()?.split(b'\n') {
-        let line = line?;
-        worlds.extend(world_of_process(&line));
-        ends.extend(End::parse(&line, &worlds));
+    for line in file.lines()? {
+        ends.extend(Endpoint::parse(&line?, &mut worlds));
         if ends.len() == WINDOW {
-            // The last quarter's signals may be yet to come, and the second half's signals may yet be needed.
+            // Keep the last quarter, whose waits' signals may be yet to come, and the signals of the second half.
             let later = ends.split_off(WINDOW / 4 * 3);
-            file.append(&join(&ends, &later, &mut arrows).0)?;
+            file.append(&draw(&ends, &later, &mut arrows).0)?;
             ends = ends[WINDOW / 2..].iter().copied().filter(|end| !end.is_wait).chain(later).collect();
         }
     }
-    file.append(&join(&ends, &[], &mut arrows).0)
+    file.append(&draw(&ends, &[], &mut arrows).0)
 }
 
-/// The arrows to the waits of `ends`, from the signals of either list.
-fn join(ends: &[End], later: &[End], arrows: &mut u64) -> Json {
+/// The arrows to the waits of `ends` from the signals of either list. `arrows` counts them, to give each an id.
+fn draw(ends: &[Endpoint], later: &[Endpoint], arrows: &mut u64) -> Json {
     let mut signals: Vec<_> = ends.iter().chain(later).filter(|end| !end.is_wait).collect();
     signals.sort_unstable_by_key(|signal| (signal.key, signal.at));
     let mut out = Json::default();
@@ -53,7 +52,7 @@ fn join(ends: &[End], later: &[End], arrows: &mut u64) -> Json {
             &signals[..signals.partition_point(|signal| (signal.key, signal.at) < (wait.key, wait.at))];
         if let Some(signal) = earlier.last().filter(|signal| signal.key == wait.key) {
             *arrows += 1;
-            // Perfetto points an arrow at whichever slice starts later, and a wait may start before its signal.
+            // Perfetto points an arrow at the slice that starts later, so a short slice marks the end of the wait.
             out.open("X", wait.pid, wait.tid).time("ts", wait.at - 1).time("dur", 2);
             out.field("name", "woken").field("cat", "signal").close();
             for (phase, end) in [("s", *signal), ("f", wait)] {
@@ -65,38 +64,35 @@ fn join(ends: &[End], later: &[End], arrows: &mut u64) -> Json {
     out
 }
 
-/// From the line that names a process: its number, and that of its world's rank 0.
-fn world_of_process(line: &[u8]) -> Option<(u32, u32)> {
-    let object = line.starts_with(br#",{"ph":"M""#).then(|| &line[1..])?;
-    let event: serde_json::Value = serde_json::from_slice(object).ok()?;
-    let (pid, rank) = (event["pid"].as_u64()?, event["args"]["rank"].as_u64()?);
-    Some((pid as u32, pid.checked_sub(rank)? as u32))
+/// The parts of a line of the trace that arrows need.
+#[derive(Deserialize)]
+struct TraceEvent<'a> {
+    name: &'a str,
+    pid: u32,
+    tid: u32,
+    ts: Option<f64>,
+    dur: Option<f64>,
+    args: Arguments,
 }
 
-impl End {
-    fn parse(line: &[u8], worlds: &HashMap<u32, u32>) -> Option<Self> {
-        #[derive(Deserialize)]
-        struct Event<'a> {
-            name: &'a str,
-            pid: u32,
-            tid: u32,
-            ts: f64,
-            dur: f64,
-            args: Arguments,
-        }
+#[derive(Deserialize)]
+struct Arguments {
+    rank: Option<u32>,
+    peer: Option<u32>,
+    heap_offset: Option<u64>,
+    value: Option<u64>,
+}
 
-        #[derive(Deserialize)]
-        struct Arguments {
-            peer: u32,
-            heap_offset: u64,
-            value: u64,
-        }
-
-        let object = line.starts_with(br#",{"ph":"X""#).then(|| &line[1..])?;
-        let Event { name, pid, tid, ts, dur, args } = serde_json::from_slice(object).ok()?;
-        let [start, length] = [ts, dur].map(|microseconds| (microseconds * 1e3).round() as u64);
+impl Endpoint {
+    /// `worlds` maps a process id to that of its world's rank 0. A line that names a process adds to it.
+    fn parse(line: &[u8], worlds: &mut HashMap<u32, u32>) -> Option<Self> {
+        let phase = line.strip_prefix(br#",{"ph":""#)?.first();
+        let object = matches!(phase, Some(b'M' | b'X')).then(|| &line[1..])?;
+        let TraceEvent { name, pid, tid, ts, dur, args } = serde_json::from_slice(object).ok()?;
+        worlds.extend(args.rank.and_then(|rank| Some((pid, pid.checked_sub(rank)?))));
+        let [start, length] = [ts?, dur?].map(|microseconds| (microseconds * 1e3).round() as u64);
         let is_wait = name == Operation::Wait.name();
-        let key = (*worlds.get(&pid)?, args.peer, args.heap_offset, args.value);
+        let key = (*worlds.get(&pid)?, args.peer?, args.heap_offset?, args.value?);
         Some(Self { key, at: start + if is_wait { length.saturating_sub(1) } else { 1 }, is_wait, pid, tid })
     }
 }

@@ -1,4 +1,4 @@
-//! Corrects a host's events for how its clock has drifted from the first host's.
+//! Corrects the times of a host's events for the drift between its clock and the first host's.
 
 use super::export::Json;
 
@@ -7,12 +7,12 @@ use super::export::Json;
 pub struct ClockReading {
     /// The first host's time.
     pub at: u64,
-    /// What to add to this host's time to get that.
+    /// The first host's time minus this host's.
     pub offset: i64,
 }
 
-/// Adds `line` to `out`. Its time was converted with the first reading's offset, and the offset is taken to have moved
-/// steadily from there to the second's.
+/// Appends a line of a trace to `out`, with its times corrected. They were written with the `first` reading's offset,
+/// and the true offset is interpolated linearly between the two readings.
 pub fn correct_drift(line: &[u8], [first, last]: [ClockReading; 2], out: &mut Vec<u8>) {
     let mut json = Json(std::mem::take(out));
     let corrected = |time: u64| {
@@ -21,7 +21,7 @@ pub fn correct_drift(line: &[u8], [first, last]: [ClockReading; 2], out: &mut Ve
             i128::from(last.offset - first.offset) * elapsed / i128::from((last.at - first.at).max(1));
         time.saturating_add_signed(drift as i64)
     };
-    // An event's times follow its phase, its process and its track, and so come before any text of the user's.
+    // The times follow `ph`, `pid` and `tid`, so no comma of a user's text can come before them.
     let (head, mut rest) = line.split_at((0..line.len()).filter(|&at| line[at] == b',').nth(3).unwrap_or(0));
     json.0.extend_from_slice(head);
     if let Some(start) = take_time(&mut rest, br#","ts":"#) {
@@ -35,7 +35,8 @@ pub fn correct_drift(line: &[u8], [first, last]: [ClockReading; 2], out: &mut Ve
     *out = json.0;
 }
 
-/// The nanoseconds after `key`, if `text` starts with that. [`Json::time`] writes all three decimals.
+/// If `text` starts with `key`, removes the key and its time, and returns the time in nanoseconds. It relies on the
+/// three decimals that [`Json::time`] always writes.
 fn take_time(text: &mut &[u8], key: &[u8]) -> Option<u64> {
     let value = text.strip_prefix(key)?;
     let (number, rest) = value.split_at(value.iter().position(|byte| b",}".contains(byte))?);

@@ -1,11 +1,11 @@
-//! The trace file, which any number of processes add to at once.
+//! The trace file, to which any number of processes append at once.
 //!
-//! It is a header line, one line for each event, and a trailer with no newline after it. A writer replaces whatever
-//! follows the last newline, so the file is complete JSON between writes, and a write that was cut short is mended
-//! by the next.
+//! The file is a header line, one line for each event, and a trailer with no newline after it. A writer replaces
+//! whatever follows the last newline. So the file is complete JSON between writes, and each write repairs an earlier
+//! one that was cut short.
 //!
-//! A process [locks](super::lock) it for each write, and is a member of its job for as long as it lives. The process
-//! that finds no other member is the first of its job, and empties the file.
+//! A process holds the [`WRITER`] lock for each write, and shares the [`MEMBER`] lock for as long as it lives. A process
+//! that finds no other member is the first of a new job, and empties the file.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Seek};
@@ -13,8 +13,10 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use iris_base::check_file_size;
+use libc::{F_RDLCK, F_UNLCK, F_WRLCK};
 
-use super::{FORMAT_VERSION, lock};
+use super::FORMAT_VERSION;
+use super::lock::{MEMBER, WRITER};
 use crate::log;
 
 /// How a trace of any version starts.
@@ -22,37 +24,33 @@ const MAGIC: &str = r#"{"metadata":{"iris_trace_version":"#;
 const TRAILER: &[u8] = b"]}";
 
 pub(super) struct TraceFile {
-    pub path: PathBuf,
+    path: PathBuf,
     file: File,
 }
 
 impl TraceFile {
-    /// Refuses a file that holds anything but a trace, and leaves it as it is.
+    /// Joins the job that writes to `path`. A file that holds anything but a trace is refused, and left unchanged.
     pub fn open(path: &Path) -> Result<Self, log::Error> {
         let unwritable = log::Error::unwritable("IRIS_TRACE", path);
         let file = File::options().read(true).write(true).create(true).truncate(false).open(path);
         let trace = Self { path: path.into(), file: file.map_err(&unwritable)? };
-        if !trace.join().map_err(&unwritable)? {
-            return Err(log::Error::NotATrace { path: path.into() });
+        if !trace.file.metadata().map_err(&unwritable)?.is_file() {
+            return Err(unwritable(io::Error::other("it is not a regular file")));
         }
-        trace.append(&[]).map_err(&unwritable)?;
-        Ok(trace)
-    }
-
-    /// Starts counting as one of the job. It gives false, and does nothing, if the file is neither empty nor a trace.
-    fn join(&self) -> io::Result<bool> {
-        if !self.file.metadata()?.is_file() {
-            return Err(io::Error::other("it is not a regular file"));
-        }
-        self.exclusively(|file| {
+        let is_trace = trace.exclusively(|file| {
             let mut start = Vec::new();
             file.take(MAGIC.len() as u64).read_to_end(&mut start)?;
-            let may_write = start.is_empty() || start == MAGIC.as_bytes();
-            if may_write && lock::join(file)? {
+            let is_trace = start.is_empty() || start == MAGIC.as_bytes();
+            if is_trace && become_member(file)? {
                 file.set_len(0)?;
             }
-            Ok(may_write)
-        })
+            Ok(is_trace)
+        })?;
+        if !is_trace {
+            return Err(log::Error::NotATrace { path: path.into() });
+        }
+        trace.append(&[])?;
+        Ok(trace)
     }
 
     /// Whether `path` still leads to this file.
@@ -62,8 +60,8 @@ impl TraceFile {
             .is_ok_and(|there| self.file.metadata().is_ok_and(|own| identity(own) == identity(there)))
     }
 
-    /// Adds events, each a comma, an object and a newline.
-    pub fn append(&self, lines: &[u8]) -> io::Result<()> {
+    /// Appends events. Each is a comma, an object and a newline.
+    pub fn append(&self, lines: &[u8]) -> Result<(), log::Error> {
         self.exclusively(|file| {
             let mut end = end_of_lines(file)?;
             if end == 0 {
@@ -72,7 +70,7 @@ impl TraceFile {
                 file.write_all_at(header.as_bytes(), 0)?;
                 end = header.len() as u64;
             }
-            // Another process, with a higher limit, may have written the last line.
+            // Even the trailer may not fit, if a process with a higher limit wrote the last line.
             check_file_size(end + TRAILER.len() as u64)?;
             let written = check_file_size(end + (lines.len() + TRAILER.len()) as u64)
                 .and_then(|()| file.write_all_at(lines, end));
@@ -84,31 +82,37 @@ impl TraceFile {
         })
     }
 
-    /// Reads what is there now.
-    pub fn reader(&self) -> io::Result<impl BufRead> {
-        let mut file = &self.file;
-        file.rewind()?;
-        Ok(BufReader::with_capacity(1 << 16, file.take(file.metadata()?.len())))
+    /// The lines that the file holds now.
+    pub fn lines(&self) -> Result<impl Iterator<Item = Result<Vec<u8>, log::Error>>, log::Error> {
+        let (mut file, unwritable) = (&self.file, log::Error::unwritable("IRIS_TRACE", &self.path));
+        let length = file.rewind().and_then(|()| file.metadata()).map_err(&unwritable)?.len();
+        let lines = BufReader::with_capacity(1 << 16, file.take(length)).split(b'\n');
+        Ok(lines.map(move |line| line.map_err(&unwritable)))
     }
 
-    /// Stops counting as one of the job, and says whether this process was the last.
-    pub fn leave(&self) -> io::Result<bool> {
+    /// Leaves the job, and returns whether this process was its last member.
+    ///
+    /// The last member keeps its lock, so that no new job empties the file while that member finishes it.
+    pub fn leave(&self) -> Result<bool, log::Error> {
         self.exclusively(|file| {
-            // The last one stays a member while it finishes the file, so that no newcomer empties it meanwhile.
-            let was_last = lock::join(file)?;
-            if !was_last {
-                lock::leave(file)?;
-            }
-            Ok(was_last)
+            if become_member(file)? { Ok(true) } else { MEMBER.set(file, F_UNLCK).map(|_| false) }
         })
     }
 
-    fn exclusively<T>(&self, work: impl FnOnce(&File) -> io::Result<T>) -> io::Result<T> {
-        lock::as_only_writer(&self.file, || work(&self.file))
+    /// Runs `work` while no other process writes to the file.
+    fn exclusively<T>(&self, work: impl FnOnce(&File) -> io::Result<T>) -> Result<T, log::Error> {
+        let outcome = WRITER.set(&self.file, F_WRLCK).and_then(|_| work(&self.file));
+        WRITER.set(&self.file, F_UNLCK).and(outcome).map_err(log::Error::unwritable("IRIS_TRACE", &self.path))
     }
 }
 
-/// It ends with an event, so that every other can start with a comma.
+/// Takes a share of the member lock, and returns whether no other process has one. It needs the writer lock.
+fn become_member(file: &File) -> io::Result<bool> {
+    let is_alone = MEMBER.set(file, F_WRLCK)?;
+    MEMBER.set(file, F_RDLCK).map(|_| is_alone)
+}
+
+/// The header ends with an event, so that every other event can start with a comma.
 fn header() -> String {
     format!(
         "{MAGIC}{FORMAT_VERSION}}},\"displayTimeUnit\":\"ns\",\"traceEvents\":[\

@@ -9,29 +9,33 @@ mod export;
 mod file;
 mod lock;
 mod nvtx;
-mod range;
+mod profiler;
+mod ranges;
 mod recorder;
-mod roctx;
 
 use std::fmt;
+use std::path::Path;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
+use bitfield_struct::bitfield;
+use iris_base::monotonic_ns;
 use tracing::level_filters::STATIC_MAX_LEVEL;
 
-#[doc(inline)]
-pub use crate::__iris_range as range;
+pub(crate) use annotation::{Annotation, Grid};
 pub use drift::{ClockReading, correct_drift};
-pub use range::Range;
-pub use recorder::flush;
-pub use recorder::{DeviceEvent, Event, append, now, record, set_host};
+pub use iris_base::monotonic_ns as now;
+pub use ranges::{NO_RANGE, Range, open_range};
+pub(crate) use recorder::{Event, KernelEvent, record};
+pub use recorder::{append, flush, set_host};
 
-use crate::Options;
 use crate::log::{self, Level, Origin};
+#[doc(inline)]
+pub use crate::range;
 
 /// The version of the trace's layout: its `metadata.iris_trace_version`.
 pub const FORMAT_VERSION: u32 = 1;
 
-/// How much the timeline says.
+/// How much detail the timeline records.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum AnnotationLevel {
@@ -48,11 +52,28 @@ impl fmt::Display for AnnotationLevel {
     }
 }
 
-/// Who takes ranges, and in what detail. Zero when nobody does.
+/// Where ranges go, and in what detail. It is zero while the timeline is off.
+#[bitfield(u8)]
+struct State {
+    to_file: bool,
+    to_profilers: bool,
+    is_detailed: bool,
+    #[bits(5)]
+    __: u8,
+}
+
 static STATE: AtomicU8 = AtomicU8::new(0);
-const TO_FILE: u8 = 1;
-const TO_PROFILER: u8 = 2;
-const DETAILED: u8 = 4;
+
+impl State {
+    fn current() -> Self {
+        Self(STATE.load(Relaxed))
+    }
+
+    /// Whether kernels record their remote operations and waits.
+    fn traces_kernels(self) -> bool {
+        self.to_file() && self.is_detailed()
+    }
+}
 
 /// Whether a trace file or a profiler takes ranges.
 #[inline(always)]
@@ -60,35 +81,37 @@ pub fn is_on() -> bool {
     Level::DEBUG <= STATIC_MAX_LEVEL && STATE.load(Relaxed) != 0
 }
 
-/// Whether kernels should record their remote operations and waits.
-pub(crate) fn traces_kernels() -> bool {
-    is_on() && STATE.load(Relaxed) & (TO_FILE | DETAILED) == TO_FILE | DETAILED
-}
-
-pub fn start(settings: &Options) -> Result<(), log::Error> {
+/// Sends later ranges to any attached profilers, and to the file at `trace`.
+pub(crate) fn start(trace: Option<&Path>, level: AnnotationLevel) -> Result<(), log::Error> {
     if Level::DEBUG > STATIC_MAX_LEVEL {
-        return settings.trace.as_ref().map_or(Ok(()), |_| Err(log::Error::TimelineCompiledOut));
+        return trace.map_or(Ok(()), |_| Err(log::Error::TimelineCompiledOut));
     }
-    recorder::direct_to(settings.trace.as_deref(), settings.trace_annotation_level)?;
-    let flag = |set: bool, flag: u8| if set { flag } else { 0 };
-    let profiler = nvtx::attached().is_some() | roctx::attached().is_some();
-    let takers = flag(settings.trace.is_some(), TO_FILE) | flag(profiler, TO_PROFILER);
-    let detailed = takers != 0 && settings.trace_annotation_level == AnnotationLevel::Detailed;
-    STATE.store(takers | flag(detailed, DETAILED), Relaxed);
+    let is_detailed = level == AnnotationLevel::Detailed;
+    recorder::set_file(trace, is_detailed)?;
+    let state = State::new().with_to_file(trace.is_some()).with_to_profilers(!profiler::PROFILERS.is_empty());
+    let state = state.with_is_detailed(is_detailed && state.0 != 0);
+    STATE.store(state.0, Relaxed);
+    log::set_timeline(
+        is_on().then_some(log::TimelineLink { has_probes: state.traces_kernels(), mark_error }),
+    );
     Ok(())
 }
 
-/// Puts an error on a rank's timeline, and writes the trace out, since the process may not live long.
-pub(crate) fn mark_error(origin: Origin, message: fmt::Arguments<'_>) {
-    if STATE.load(Relaxed) & TO_FILE != 0 {
-        record(origin, Event::Error { at: now(), message: log::text_of(message) });
+/// Puts an error on a rank's timeline. It also flushes the trace, since the process may be about to end.
+fn mark_error(origin: Origin, message: fmt::Arguments<'_>) {
+    if State::current().to_file() {
+        let (at, value) = (monotonic_ns(), log::text_of(message).into());
+        record(origin, Event::Mark { at, name: "error", key: "message", value });
         flush();
     }
 }
 
-/// Notes that a rank's kernels dropped records, so that whoever reads the trace knows it to be incomplete.
+/// Marks where a rank's kernels dropped records, so that a reader of the trace knows that it is incomplete.
 pub(crate) fn mark_dropped(origin: Origin, count: u64) {
-    if traces_kernels() {
-        record(origin, Event::Dropped { at: now(), count });
+    if State::current().traces_kernels() {
+        record(
+            origin,
+            Event::Mark { at: monotonic_ns(), name: "dropped", key: "count", value: count.into() },
+        );
     }
 }

@@ -1,18 +1,20 @@
-//! Ranges for NVIDIA's profilers: compact names at every level, with the rest in structured payloads.
+//! Ranges for NVIDIA's profilers. A range keeps its short name at every level, and the rest goes into its payload.
 //!
-//! NVTX 3 is a header, not a library. A profiler names a library of its own in `NVTX_INJECTION64_PATH`; the program
-//! loads it and hands it tables of slots, and it fills those of the calls that it wants. The layouts and numbers
-//! here are those of `nvToolsExt.h`, `nvToolsExtPayload.h` and `nvtxDetail/`.
+//! NVTX 3 is a header, not a library. A profiler names its injection library in `NVTX_INJECTION64_PATH`. The program
+//! loads that library and passes it tables of empty function slots, and the library fills the slots of the calls that
+//! it wants. The layouts and numbers here are those of `nvToolsExt.h`, `nvToolsExtPayload.h` and `nvtxDetail/`.
 
 use std::borrow::Cow;
-use std::ffi::{c_char, c_int, c_uint, c_void};
-use std::sync::LazyLock;
+use std::collections::HashMap;
+use std::ffi::{OsStr, c_char, c_int, c_uint, c_void};
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 use std::{env, mem, ptr};
 
 use libloading::Library;
+use parking_lot::Mutex;
 
-use super::annotation::{Annotation, Memo, terminated};
+use super::annotation::Annotation;
+use super::profiler::{Profiler, c_string};
 use crate::log::{self, Origin};
 
 const VERSION: u16 = 3;
@@ -21,35 +23,32 @@ const VERSION: u16 = 3;
 type Handle = usize;
 type Slot = AtomicPtr<c_void>;
 
+/// What decides a payload's schema: how many integers it starts with, and the keys of its strings.
+type Layout = (usize, Vec<Cow<'static, str>>);
+
 pub(super) struct Nvtx {
     domain: Handle,
     push: unsafe extern "C" fn(Handle, &EventAttributes) -> c_int,
     pop: unsafe extern "C" fn(Handle) -> c_int,
     register_string: Option<unsafe extern "C" fn(Handle, *const c_char) -> Handle>,
     register_schema: Option<unsafe extern "C" fn(Handle, &SchemaAttributes) -> u64>,
-    names: Memo<&'static str, Handle>,
-    /// By the number of integers, and the keys of the details.
-    schemas: Memo<(usize, Vec<Cow<'static, str>>), u64>,
-}
-
-pub(super) fn attached() -> Option<&'static Nvtx> {
-    static NVTX: LazyLock<Option<Nvtx>> = LazyLock::new(|| {
-        let path = env::var_os("NVTX_INJECTION64_PATH").filter(|path| !path.is_empty())?;
-        // SAFETY: whoever sets the variable vouches that the library speaks NVTX's protocol.
-        let nvtx =
-            unsafe { Library::new(&path).map_err(Into::into).and_then(|library| Nvtx::inject(library)) };
-        nvtx.inspect_err(|cause| {
-            log::warn!(Origin::UNKNOWN, Timeline, "no NVTX ranges: NVTX_INJECTION64_PATH={path:?}: {cause}");
-        })
-        .ok()
-    });
-    NVTX.as_ref()
+    names: Mutex<HashMap<&'static str, Handle>>,
+    schemas: Mutex<HashMap<Layout, u64>>,
 }
 
 impl Nvtx {
+    pub fn attach() -> Option<Box<dyn Profiler>> {
+        let path = env::var_os("NVTX_INJECTION64_PATH").filter(|path| !path.is_empty())?;
+        // SAFETY: whoever sets the variable vouches that the library follows NVTX's protocol.
+        let nvtx = unsafe { Self::inject(&path) }.inspect_err(|cause| {
+            log::warn!(Origin::UNKNOWN, Timeline, "no NVTX ranges: NVTX_INJECTION64_PATH={path:?}: {cause}");
+        });
+        Some(Box::new(nvtx.ok()?))
+    }
+
     /// # Safety
-    /// `library` must be an NVTX injection library.
-    unsafe fn inject(library: Library) -> Result<Self, Box<dyn std::error::Error>> {
+    /// `path` must name an NVTX injection library.
+    unsafe fn inject(path: &OsStr) -> Result<Self, Box<dyn std::error::Error>> {
         const DOMAIN_RANGE_PUSH: usize = 4;
         const DOMAIN_RANGE_POP: usize = 5;
         const DOMAIN_REGISTER_STRING: usize = 10;
@@ -58,11 +57,11 @@ impl Nvtx {
         const SCHEMA_REGISTER: usize = 0;
         static PAYLOAD_SLOTS: [Slot; 63] = [const { Slot::new(ptr::null_mut()) }; 63];
 
-        let library = Box::leak(Box::new(library));
         let core = |id: usize| &SLOTS[CORE2][id];
         // SAFETY: each function is given the signature that the headers declare for its name or its slot, and the
         // slots and tables that the library may keep are static.
         unsafe {
+            let library = Box::leak(Box::new(Library::new(path)?));
             let initialize: unsafe extern "C" fn(extern "C" fn(u32) -> *const c_void) -> c_int =
                 *library.get(b"InitializeInjectionNvtx2\0")?;
             if initialize(export_table) == 0 {
@@ -86,69 +85,28 @@ impl Nvtx {
                 pop,
                 register_string: function(core(DOMAIN_REGISTER_STRING)),
                 register_schema: function(&PAYLOAD_SLOTS[SCHEMA_REGISTER]).filter(|_| has_payloads),
-                names: Memo::new(),
-                schemas: Memo::new(),
+                names: Mutex::default(),
+                schemas: Mutex::default(),
             })
         }
     }
 
-    pub fn push(&self, annotation: &Annotation) {
-        const ASCII: i32 = 1;
-        const REGISTERED: i32 = 3;
-        const EXTENDED_PAYLOAD: i32 = 0xDFBD_0009_u32 as i32;
-
-        let text;
-        let (message_type, message) = match (&annotation.name, self.register_string) {
-            (&Cow::Borrowed(name), Some(register)) => {
-                // SAFETY: the name is a C string, which the profiler copies.
-                let register =
-                    |name: &&str| unsafe { register(self.domain, terminated(name).as_ptr().cast()) };
-                (REGISTERED, self.names.get(name, register))
-            }
-            (name, _) => {
-                text = terminated(name);
-                (ASCII, text.as_ptr().expose_provenance())
-            }
-        };
-        let size = size_of::<EventAttributes>() as u16;
-        let mut event =
-            EventAttributes { version: VERSION, size, message_type, message, ..Default::default() };
-        let payload = self.payload(annotation);
-        let data = payload.as_ref().map(|(schema, size, words)| PayloadData {
-            schema: *schema,
-            size: *size,
-            payload: words.as_ptr().cast(),
-        });
-        if let Some(data) = &data {
-            event.payload_type = EXTENDED_PAYLOAD;
-            event.payload_count = 1;
-            event.payload = ptr::from_ref(data).expose_provenance() as u64;
-        }
-        // SAFETY: all that `event` points to outlives the call.
-        unsafe { (self.push)(self.domain, &event) };
-    }
-
-    pub fn pop(&self) {
-        // SAFETY: the domain is the profiler's own.
-        unsafe { (self.pop)(self.domain) };
-    }
-
-    /// The schema, size and words of a payload: the rank and the grid, then each detail as a C string.
-    fn payload(&self, annotation: &Annotation) -> Option<(u64, usize, Vec<i32>)> {
+    /// The payload of a range: the rank and the grid as integers, and then each detail as a C string. The description
+    /// points into the vector.
+    fn payload(&self, annotation: &Annotation) -> Option<(PayloadData, Vec<i32>)> {
         let mut words = vec![annotation.origin.rank().map_or(-1, |rank| rank as i32)];
         words.extend(annotation.grid.iter().flat_map(|grid| grid.0.map(u32::cast_signed)));
-        let keys = annotation.details.iter().map(|(key, _)| key.clone()).collect();
-        let schema = self.schemas.get((words.len(), keys), |(integers, keys)| self.schema(*integers, keys));
-        let mut strings: Vec<u8> =
-            annotation.details.iter().flat_map(|(_, value)| terminated(value)).collect();
+        let layout = (words.len(), annotation.details.iter().map(|(key, _)| key.clone()).collect());
+        let schema = *self.schemas.lock().entry(layout).or_insert_with_key(|layout| self.schema(layout));
+        let mut strings: Vec<u8> = annotation.details.iter().flat_map(|(_, value)| c_string(value)).collect();
         let size = size_of_val(&*words) + strings.len();
         strings.resize(strings.len().next_multiple_of(4), 0);
         words.extend(strings.as_chunks().0.iter().map(|&bytes| i32::from_ne_bytes(bytes)));
-        (schema != 0).then_some((schema, size, words))
+        (schema != 0).then(|| (PayloadData { schema, size, payload: words.as_ptr().cast() }, words))
     }
 
-    /// Zero if the profiler takes no payloads.
-    fn schema(&self, integers: usize, keys: &[Cow<'static, str>]) -> u64 {
+    /// Registers a schema and returns its id, or zero if the profiler takes no payloads.
+    fn schema(&self, (integers, keys): &Layout) -> u64 {
         const INT32: u64 = 15;
         const UTF8: u64 = 76;
         const ZERO_TERMINATED: u64 = 2 << 4;
@@ -158,11 +116,11 @@ impl Nvtx {
         let Some(register) = self.register_schema else { return 0 };
         let entry = |name: &str, kind, flags| {
             // Leaked, since the headers do not promise that a profiler copies a schema. There are few.
-            let name = terminated(name).leak().as_ptr().cast();
+            let name = c_string(name).leak().as_ptr().cast();
             SchemaEntry { flags, kind, name, unused: [0; 5] }
         };
         let integers =
-            ["rank", "grid_x", "grid_y", "grid_z"][..integers].iter().map(|name| entry(name, INT32, 0));
+            ["rank", "grid_x", "grid_y", "grid_z"][..*integers].iter().map(|name| entry(name, INT32, 0));
         let strings = keys.iter().map(|key| entry(key, UTF8, ZERO_TERMINATED));
         let entries = integers.chain(strings).collect::<Vec<_>>().leak();
         let attributes = SchemaAttributes {
@@ -176,6 +134,42 @@ impl Nvtx {
         };
         // SAFETY: the attributes hold the fields that their mask announces.
         unsafe { register(self.domain, &attributes) }
+    }
+}
+
+impl Profiler for Nvtx {
+    fn push(&self, annotation: &Annotation) {
+        const ASCII: i32 = 1;
+        const REGISTERED: i32 = 3;
+        const EXTENDED_PAYLOAD: i32 = 0xDFBD_0009_u32 as i32;
+
+        let text;
+        let (message_type, message) = match (&annotation.name, self.register_string) {
+            (&Cow::Borrowed(name), Some(register)) => {
+                // SAFETY: the name is a C string, which the profiler copies.
+                let register = || unsafe { register(self.domain, c_string(name).as_ptr().cast()) };
+                (REGISTERED, *self.names.lock().entry(name).or_insert_with(register))
+            }
+            (name, _) => {
+                text = c_string(name);
+                (ASCII, text.as_ptr().expose_provenance())
+            }
+        };
+        let size = size_of::<EventAttributes>() as u16;
+        let mut event =
+            EventAttributes { version: VERSION, size, message_type, message, ..Default::default() };
+        let payload = self.payload(annotation);
+        if let Some((data, _)) = &payload {
+            (event.payload_type, event.payload_count) = (EXTENDED_PAYLOAD, 1);
+            event.payload = ptr::from_ref(data).expose_provenance() as u64;
+        }
+        // SAFETY: all that `event` points to outlives the call.
+        unsafe { (self.push)(self.domain, &event) };
+    }
+
+    fn pop(&self) {
+        // SAFETY: the domain is the profiler's own.
+        unsafe { (self.pop)(self.domain) };
     }
 }
 
@@ -195,12 +189,10 @@ const MODULE_SIZES: [usize; 7] = [0, 16, 9, 15, 7, 16, 7];
 
 static SLOTS: [[Slot; 16]; 7] = [const { [const { Slot::new(ptr::null_mut()) }; 16] }; 7];
 
+/// The callback through which the profiler finds the slots, and NVTX's version.
 extern "C" fn export_table(id: u32) -> *const c_void {
     #[repr(C)]
-    struct Callbacks(
-        usize,
-        unsafe extern "C" fn(c_uint, *mut *const Option<&'static Slot>, *mut c_uint) -> c_int,
-    );
+    struct Callbacks(usize, extern "C" fn(c_uint, Option<&mut SlotTable>, Option<&mut c_uint>) -> c_int);
     #[repr(C)]
     struct VersionInfo(usize, u32, u32, extern "C" fn(u32));
     extern "C" fn set_injection_version(_: u32) {}
@@ -215,25 +207,19 @@ extern "C" fn export_table(id: u32) -> *const c_void {
     }
 }
 
-/// Gives a module's table: a null, a pointer to each slot, and a null.
-unsafe extern "C" fn function_table(
+/// An array of a null, a pointer to each slot of a module, and another null.
+type SlotTable = *const Option<&'static Slot>;
+
+/// Gives the profiler a module's table, which is leaked. It asks once for each module.
+extern "C" fn function_table(
     module: c_uint,
-    table: *mut *const Option<&'static Slot>,
-    size: *mut c_uint,
+    table: Option<&mut SlotTable>,
+    size: Option<&mut c_uint>,
 ) -> c_int {
-    static TABLES: LazyLock<[[Option<&Slot>; 17]; 7]> = LazyLock::new(|| {
-        std::array::from_fn(|module| {
-            std::array::from_fn(|id| (1..MODULE_SIZES[module]).contains(&id).then(|| &SLOTS[module][id]))
-        })
-    });
-    let module = module as usize;
-    if !(1..MODULE_SIZES.len()).contains(&module) {
-        return 0;
-    }
-    // SAFETY: the profiler passes pointers that are null or valid.
-    let (table, size) = unsafe { (table.as_mut(), size.as_mut()) };
-    table.into_iter().for_each(|table| *table = TABLES[module].as_ptr());
-    size.into_iter().for_each(|size| *size = MODULE_SIZES[module] as c_uint);
+    let Some(&ids) = MODULE_SIZES.get(module as usize).filter(|_| module != 0) else { return 0 };
+    let slots = (0..=ids).map(|id| (1..ids).contains(&id).then(|| &SLOTS[module as usize][id]));
+    table.into_iter().for_each(|table| *table = Vec::from_iter(slots.clone()).leak().as_ptr());
+    size.into_iter().for_each(|size| *size = ids as c_uint);
     1
 }
 
@@ -305,11 +291,9 @@ struct Extension {
 
 impl Extension {
     fn payloads(segment: &mut Segment) -> Self {
-        /// The table's length and entry size, then the size and alignment of each C type that a payload can name.
-        static TYPE_INFO: LazyLock<Vec<[u16; 2]>> = LazyLock::new(|| {
-            let sizes = [1, 1, 2, 2, 4, 4, 8, 8, 8, 8, 1, 1, 2, 2, 4, 4, 8, 8, 4, 8, 16, 8, 8, 4, 1, 2, 4];
-            [[sizes.len() as u16 + 1, 4]].into_iter().chain(sizes.map(|size| [size, size])).collect()
-        });
+        // The table's length and entry size, and then the size and alignment of each C type that a payload can name.
+        let sizes = [1, 1, 2, 2, 4, 4, 8, 8, 8, 8, 1, 1, 2, 2, 4, 4, 8, 8, 4, 8, 16, 8, 8, 4, 1, 2, 4];
+        let types = [[sizes.len() as u16 + 1, 4]].into_iter().chain(sizes.map(|size| [size, size]));
         Self {
             version: VERSION,
             size: size_of::<Self>() as u16,
@@ -318,7 +302,7 @@ impl Extension {
             segment_count: 1,
             segments: segment,
             get_export_function: ptr::null(),
-            type_info: TYPE_INFO.as_ptr(),
+            type_info: Vec::from_iter(types).leak().as_ptr(),
         }
     }
 }
