@@ -1,23 +1,64 @@
-//! Values as people type them. Each error says what would do.
+//! Parses and prints values as people type them. Each error says what a valid value looks like.
+//!
+//! What a `show_` function prints parses back to the same value.
 
+use std::ffi::OsString;
 use std::fmt::Display;
 use std::num::NonZeroUsize;
+use std::ops::Deref;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
 use bytesize::ByteSize;
 use iris_compiler::Target;
 use iris_ir::abi::MAX_WORLD_SIZE;
-
 use iris_observe::log::RankFilter;
 use iris_observe::timeline::AnnotationLevel;
+use itertools::Itertools;
+
+use super::Error;
 
 const MAX_THREADS: usize = 4096;
 const MAX_HEAP_SIZE: usize = 16 << 40;
 const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 
+/// A variable's value. It dereferences to its trimmed text. Only a path uses the raw bytes, which need not be UTF-8.
+pub(super) struct Value {
+    raw: OsString,
+    text: String,
+}
+
+impl Value {
+    /// `None` for a blank value, which counts as unset.
+    pub fn new(raw: OsString) -> Option<Self> {
+        (!raw.as_encoded_bytes().trim_ascii().is_empty())
+            .then(|| Self { text: raw.to_string_lossy().into(), raw })
+    }
+
+    pub fn error(&self, variable: &'static str, problem: String) -> Error {
+        Error { variable, value: self.text.chars().take(200).collect(), problem }
+    }
+}
+
+impl Deref for Value {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        self.text.trim()
+    }
+}
+
 pub(super) fn named<T: FromStr<Err: Display>>(text: &str) -> Result<T, String> {
     text.parse().map_err(|error: T::Err| error.to_string())
+}
+
+pub(super) fn optional<T: FromStr<Err: Display>>(text: &str) -> Result<Option<T>, String> {
+    named(text).map(Some)
+}
+
+pub(super) fn show_optional(value: &Option<impl ToString>) -> String {
+    value.as_ref().map(ToString::to_string).unwrap_or_default()
 }
 
 /// A number of bytes: `4096`, `512M`, `1.5 GiB`. `K`, `M`, `G` and `T` are powers of 1,024, as `KiB` and so on
@@ -39,8 +80,7 @@ pub fn size(text: &str) -> Result<usize, String> {
     })
 }
 
-/// The shortest spelling that [`size`] reads back as `bytes`.
-pub(super) fn exact_size(bytes: usize) -> String {
+pub(super) fn show_size(&bytes: &usize) -> String {
     let step = (bytes.trailing_zeros() / 10).min(4);
     format!("{}{}", bytes >> (10 * step), ["", "KiB", "MiB", "GiB", "TiB"][step as usize])
 }
@@ -48,7 +88,7 @@ pub(super) fn exact_size(bytes: usize) -> String {
 pub(super) fn heap_size(text: &str) -> Result<usize, String> {
     match size(text)? {
         bytes @ 1..=MAX_HEAP_SIZE => Ok(bytes),
-        _ => Err(format!("a heap holds between 1 byte and {}", exact_size(MAX_HEAP_SIZE))),
+        _ => Err(format!("a heap holds between 1 byte and {}", show_size(&MAX_HEAP_SIZE))),
     }
 }
 
@@ -56,23 +96,17 @@ pub(super) fn cache_size(text: &str) -> Result<usize, String> {
     if text.eq_ignore_ascii_case("off") {
         return Ok(usize::MAX);
     }
-    match size(text)? {
-        0 => {
-            Err("expected a size above zero, or `off` for no limit. IRIS_CACHE_DIR=off keeps no kernels"
-                .into())
-        }
-        bytes => Ok(bytes),
-    }
+    let problem = "expected a size above zero, or `off` for no limit. IRIS_CACHE_DIR=off keeps no kernels";
+    Some(size(text)?).filter(|&bytes| bytes != 0).ok_or_else(|| problem.into())
 }
 
-/// The spelling that [`cache_size`] reads back as `bytes`.
-pub(super) fn exact_cache_size(bytes: usize) -> String {
-    if bytes == usize::MAX { "off".into() } else { exact_size(bytes) }
+pub(super) fn show_cache_size(bytes: &usize) -> String {
+    if *bytes == usize::MAX { "off".into() } else { show_size(bytes) }
 }
 
 /// A length of time: `500ms`, `30s`, `2h`. A bare number is seconds, and letter case does not matter.
 pub fn time(text: &str) -> Result<Duration, String> {
-    // In lower case, since humantime would read `5M` as months.
+    // The text is lowercased, since humantime would read `5M` as months.
     let time = match text.parse::<f64>() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
         Err(_) => humantime::parse_duration(&text.to_ascii_lowercase()).ok(),
@@ -91,14 +125,13 @@ pub(crate) fn timeout(text: &str) -> Result<Duration, String> {
     })
 }
 
-/// The spelling that [`timeout`] reads back as `time`.
-pub(super) fn exact_timeout(time: Duration) -> String {
+pub(super) fn show_timeout(&time: &Duration) -> String {
     if time == Duration::MAX { "off".into() } else { humantime::format_duration(time).to_string() }
 }
 
-pub(super) fn threads(text: &str) -> Result<NonZeroUsize, String> {
+pub(super) fn threads(text: &str) -> Result<Option<NonZeroUsize>, String> {
     let threads = text.parse().ok().filter(|threads: &NonZeroUsize| threads.get() <= MAX_THREADS);
-    threads.ok_or_else(|| format!("expected a number of threads from 1 to {MAX_THREADS}"))
+    threads.map(Some).ok_or_else(|| format!("expected a number of threads from 1 to {MAX_THREADS}"))
 }
 
 pub(super) fn switch(text: &str) -> Result<bool, String> {
@@ -109,15 +142,33 @@ pub(super) fn switch(text: &str) -> Result<bool, String> {
     }
 }
 
-/// True for a path, and false for any spelling of `off`. A spelling of `on` is a mistake: it does not say where.
-pub(super) fn is_path(text: &str) -> Result<bool, String> {
+pub(super) fn show_switch(&is_on: &bool) -> String {
+    if is_on { "on" } else { "off" }.into()
+}
+
+pub(super) fn path(value: &Value) -> Result<Option<PathBuf>, String> {
+    Ok(Some(value.raw.clone().into()))
+}
+
+/// Any spelling of `off` gives `None`. A spelling of `on` is an error, because it does not say where.
+pub(super) fn path_or_off(value: &Value) -> Result<Option<PathBuf>, String> {
+    let text: &str = value;
     match switch(text) {
         Ok(true) => {
             Err(format!("expected a path, or `off`. If `{text}` is meant as a path, write `./{text}`"))
         }
-        Ok(false) => Ok(false),
-        Err(_) => Ok(true),
+        Ok(false) => Ok(None),
+        Err(_) => path(value),
     }
+}
+
+pub(super) fn show_path(path: &Option<PathBuf>) -> String {
+    show_optional(&path.as_ref().map(|path| path.display()))
+}
+
+/// For a path whose default is not `None`.
+pub(super) fn show_path_or_off(path: &Option<PathBuf>) -> String {
+    if path.is_some() { show_path(path) } else { "off".into() }
 }
 
 pub(super) fn annotation_level(text: &str) -> Result<AnnotationLevel, String> {
@@ -132,14 +183,12 @@ pub(super) fn annotation_level(text: &str) -> Result<AnnotationLevel, String> {
 }
 
 pub(super) fn targets(text: &str) -> Result<Vec<Target>, String> {
-    let mut targets = Vec::new();
-    for name in text.split([',', ' ']).filter(|name| !name.is_empty()) {
-        let target = named(name)?;
-        if !targets.contains(&target) {
-            targets.push(target);
-        }
-    }
-    Ok(targets)
+    let names = text.split([',', ' ']).filter(|name| !name.is_empty());
+    names.map(named).process_results(|targets| targets.unique().collect())
+}
+
+pub(super) fn show_targets(targets: &[Target]) -> String {
+    targets.iter().join(",")
 }
 
 pub(super) fn ranks(text: &str) -> Result<RankFilter, String> {
