@@ -1,4 +1,4 @@
-//! Output that would pass `ulimit -f` is lost, and the job is not.
+//! Output that would exceed `ulimit -f` is lost, but the job goes on.
 
 use std::fs;
 
@@ -21,7 +21,7 @@ fn each_kind_of_output_says_once_that_it_has_reached_the_limit() {
     let job = job(|| {
         let ctx = iris::init()?;
         let data = ctx.zeros::<f32>(256)?;
-        // The heap is a file too, so the limit comes after it.
+        // The heap is a file too, so the limit is set after the heap exists.
         setrlimit(Resource::Fsize, Rlimit { current: Some(2048), maximum: Some(2048) }).unwrap();
         for round in 0..100 {
             ctx.warn(format_args!("round {round}"));

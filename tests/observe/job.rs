@@ -19,7 +19,7 @@ pub struct Job {
     folder: TempDir,
 }
 
-/// Must come first in its test: the child runs the test again, as far as here.
+/// This must be the first call of its test, because the child process runs the test again up to this call.
 pub fn job(program: impl FnOnce() -> iris::Result<()>) -> Job {
     if env::var_os(IS_CHILD).is_some() {
         program().unwrap();

@@ -1,4 +1,4 @@
-//! Lines that kernels log. Every device must print the same.
+//! Lines that kernels log. Every device must print the same text.
 
 use iris::prelude::*;
 
@@ -182,7 +182,7 @@ fn the_lines_before_a_fault_arrive() {
 
 #[iris_kernel]
 fn flood(round: usize) {
-    // A long record with a short line: only one lane is live.
+    // Only one lane is live, so the record is long but its line is short.
     let tile = iota::<u64, 1000>();
     info!("{round} {} {}", program_id(), tile.mask(tile.eq(0)));
 }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::job::{Job, assert_has, job};
 use crate::timeline::{LEVEL_0, LEVEL_1, Slice, named, slices, summary};
 
-/// In order of time. Two threads drain a kernel's ring, so the file may have its later events first.
+/// The events, sorted by time. Two threads drain a kernel's ring, so the file may have its later events first.
 fn of_kernel<'a>(slices: &'a [Slice], kernel: &str, name: &str) -> Vec<&'a Slice> {
     let mut found: Vec<_> =
         named(slices, name).into_iter().filter(|slice| slice.args["kernel"] == kernel).collect();
@@ -85,7 +85,7 @@ fn each_remote_operation_has_its_peer_bytes_and_line() {
 const ROUNDS: u64 = 12;
 
 const WAIT_LINE: u32 = line!() + 12;
-/// The slot's values come up again and again, and some are seen by a wait only every other time.
+/// The signal's values repeat, and some are seen by a wait only in every other round.
 #[iris_kernel]
 fn ping_pong(signals: Signals) {
     for round in 0..ROUNDS {
@@ -129,7 +129,7 @@ fn assert_arrows(job: &Job) {
         let starts: Vec<_> =
             events.iter().filter(|event| event["ph"] == "s" && event["id"] == finish["id"]).collect();
         assert_eq!(starts.len(), 1);
-        // Perfetto binds an end to the innermost slice there, and needs that to start after the signal does.
+        // Perfetto binds an arrow's end to the innermost slice at that time, which must start after the signal.
         let time = |event: &Value| event["ts"].as_f64().unwrap();
         let is_target = |event: &&Value| {
             event["name"] == "woken"
@@ -140,7 +140,7 @@ fn assert_arrows(job: &Job) {
         arrows.push((end(starts[0], "signal").unwrap(), end(finish, "wait").unwrap()));
     }
     arrows.sort();
-    // Rank 0 sends two signals and one in turn, and rank 1 answers each time with one.
+    // Rank 0 alternates between two signals and one, and rank 1 answers each round with one.
     let pings = (0..ROUNDS as usize).map(|round| ((0, round + 1 + round / 2), (1, round)));
     let pongs = (0..ROUNDS as usize).map(|round| ((1, round), (0, round)));
     assert_eq!(arrows, pings.chain(pongs).collect::<Vec<_>>());

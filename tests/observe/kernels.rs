@@ -1,4 +1,4 @@
-//! The kernel that most tests watch.
+//! The kernel that most tests launch.
 
 use iris::prelude::*;
 

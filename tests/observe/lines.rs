@@ -1,4 +1,4 @@
-//! Iris's own output.
+//! Log lines in Iris's own output: stderr, and a file for each rank.
 
 use std::fs;
 

@@ -8,7 +8,8 @@ use crate::timeline::{LEVEL_1, named, slices};
 const FUSED: [&str; 4] =
     ["matmul_all_reduce", "matmul_reduce_scatter", "all_gather_matmul", "matmul_all_gather"];
 
-/// Each fused product once, with several tiles for each rank, and too deep for factors to travel in place of sums.
+/// Runs each fused product once, with several tiles for each rank. The depth is large, so that the ranks send
+/// partial results and not the factors.
 fn products() -> Job {
     let multiply = |ctx: &Context| {
         let (group, workspace) = (ctx.world_group()?, MatmulWorkspace::new(ctx)?);

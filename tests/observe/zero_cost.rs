@@ -1,4 +1,4 @@
-//! What is off costs nothing. The bench of the same name counts instructions, and builds with the hooks compiled out.
+//! Hooks that are off do no work. The benchmark `zero_cost` counts their instructions.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -40,7 +40,7 @@ unsafe impl GlobalAlloc for Counting {
     }
 }
 
-/// The most that the process has held on its heap.
+/// The most bytes that the process has had allocated at once.
 pub fn peak_bytes() -> usize {
     PEAK.load(Relaxed)
 }
@@ -99,7 +99,7 @@ fn what_only_others_want_is_not_formatted() {
     job.run(&[("IRIS_TRACE", "trace.json")]);
 }
 
-/// Code holds the names and source lines of faults, so both versions come from the same lines.
+/// Machine code contains a kernel's name and source lines, for faults. So both versions expand from the same lines.
 macro_rules! versions {
     ($($module:ident |$src:ident, $at:ident, $tile:ident| { $($lines:tt)* })*) => {$(
         mod $module {

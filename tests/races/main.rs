@@ -1,4 +1,4 @@
-//! Mistakes that the `reference` device must report, each with the mended twin that it must pass.
+//! Mistakes that the `reference` device must report, each with a corrected version that it must accept.
 
 mod flags;
 mod hosts;

@@ -1,4 +1,4 @@
-//! The programs of one launch.
+//! Races between the programs of one launch.
 
 use iris::prelude::*;
 
@@ -87,7 +87,7 @@ fn a_counter_is_never_cleared() {
     );
 }
 
-/// Every program reads `shared`, and the last to be counted overwrites it. One may read after it is counted.
+/// Every program reads `shared`, and the last to count itself overwrites it. The bug is a read after the count.
 #[iris_kernel]
 fn last_one_overwrites(shared: View<u32>, out: View<u32>, count: View<u32>, straggler: usize) {
     out[program_id()] = shared[0];

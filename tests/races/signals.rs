@@ -92,7 +92,7 @@ fn pass_tiles(inbox: Symmetric<u32>, signals: Signals, has_own_slot: bool) {
     }
 }
 
-/// Here programs run in order, so each always gets the signal that it needs. On a GPU they do not.
+/// On `reference` programs run in order, so each happens to get the signal that it needs. On a GPU they do not.
 #[test]
 fn programs_that_wait_for_their_own_tiles_share_a_slot() {
     let remedy = "Only the wait at <some tile> orders the two, and it can take the signal that rank 0, program 1, adds \
@@ -122,7 +122,7 @@ fn nudge(signals: Signals) {
     signal_add(signals.at(1), 1, Rank::new(0));
 }
 
-/// Programs run in order here, so a wait for one signal always gets that of the tile which is then used.
+/// On `reference` programs run in order, so a wait for one signal happens to get that of the tile which is read next.
 fn check_use_of_the_first_tile(in_the_kernel: bool) {
     check(2, &["element 0 of rank 0's", "Only the wait at <first wait> orders the two"], |t| {
         let (inbox, signals) = (t.zeros::<u32>(8)?, t.signals(2)?);

@@ -4,7 +4,7 @@ use iris::prelude::*;
 
 use crate::trial::{Trial, check};
 
-/// Writes a buffer on `first` and reads it on `second`. Only when mended does `order` come between.
+/// Writes a buffer on `first` and reads it on `second`. The corrected version calls `order` between them.
 fn hand_over(
     t: &Trial,
     [first, second]: [&Stream; 2],
@@ -30,7 +30,7 @@ fn a_stream_must_wait_for_anothers_event() {
     });
 }
 
-/// On a GPU the launch would not have finished, though here it has.
+/// On `reference` the launch has finished by then, but on a GPU it would not have.
 #[test]
 fn the_default_stream_is_as_asynchronous_as_any() {
     check(1, UNORDERED, |t| {

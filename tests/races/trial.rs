@@ -1,4 +1,4 @@
-//! Runs a program with its mistake and without, with each rank late in turn, as threads and as processes.
+//! Runs a program with and without its mistake, with each rank late in turn, and with threads and processes as ranks.
 
 use std::ops::Deref;
 use std::process::{Command, Stdio};
@@ -21,7 +21,7 @@ pub struct Trial<'a> {
 }
 
 impl Trial<'_> {
-    /// Holds one rank back, another in each run.
+    /// Delays one rank: a different one in each run.
     pub fn stagger(&self) {
         if self.is(self.late) {
             thread::sleep(Duration::from_millis(20));
@@ -46,8 +46,8 @@ pub fn settings() -> Settings {
     Settings::default().with_device(device).with_heap_size(16 << 20).with_log_level(LevelFilter::OFF)
 }
 
-/// Unmended, `program` must fail with a report that has all of `expected`, in which `<label>` stands for the line
-/// marked `// @label`. Mended, it must pass. A test may call this once.
+/// With its mistake, `program` must fail with a report that contains all of `expected`, in which `<label>` stands for
+/// the line marked `// @label`. With `is_mended` set, it must pass. A test may call this only once.
 pub fn check(world_size: usize, expected: &[&str], program: impl Fn(&Trial) -> Result<()> + Sync) {
     let is_rank = env::var_os(AS_RANK).is_some();
     for (is_mended, late) in

@@ -1,40 +1,42 @@
-//! What the tests that `#[iris::test]` generates call.
+//! Runs the tests that `#[iris::test]` generates: one test for each world size of a function.
 
 mod processes;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
+
+use iris_device::{Allocator, DeviceKind};
+use parking_lot::Mutex;
 
 use crate::log::LevelFilter;
 use crate::ranks::run_threads;
 use crate::{Context, Error, Result, Settings};
-use iris_device::{Allocator, DeviceKind};
 
-/// Room for most tests, and little enough for eight ranks on one GPU.
+/// The default heap size. It is enough for most tests, and small enough for eight ranks on one GPU.
 const HEAP_SIZE: usize = 64 << 20;
 
-/// A test that hangs should fail soon, and has no checkpoint to wait for.
+/// The default timeout. It is much shorter than an application's, so that a test that hangs fails soon.
 const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Narrows the world sizes.
+/// The variable that limits the world sizes. See [`narrow`].
 const RANKS_VARIABLE: &str = "IRIS_TEST_RANKS";
 
-/// Overrides `run_as`.
+/// The variable that overrides the attribute's `run_as`.
 const RUN_AS_VARIABLE: &str = "IRIS_TEST_RUN_AS";
 
-/// One generated test. Its options are as the attribute gave them.
+/// One generated test, with the attribute's options still as text.
 #[derive(Debug)]
 pub struct Case {
     /// The module that holds all the tests of the function.
     pub module: &'static str,
-    /// This test's name within it.
+    /// This test's name within that module.
     pub name: &'static str,
-    /// The function.
+    /// The function under the attribute.
     pub body: fn(&Context) -> Result<()>,
     /// This test's world size.
     pub world_size: usize,
-    /// All the sizes that the function takes.
+    /// All the world sizes that the attribute lists.
     pub world_sizes: &'static [usize],
     /// Whether ranks are processes, not threads.
     pub processes: bool,
@@ -51,7 +53,7 @@ pub struct Case {
 /// What a test's function may return.
 #[diagnostic::on_unimplemented(message = "an `#[iris::test]` function returns nothing, or a `Result<(), _>`")]
 pub trait Verdict {
-    /// Keeps Iris's own errors as they are.
+    /// Converts to Iris's result. Iris's own errors are not wrapped again.
     fn into_result(self) -> Result<()>;
 }
 
@@ -67,7 +69,7 @@ impl<E: Into<Box<dyn std::error::Error>>> Verdict for Result<(), E> {
     }
 }
 
-/// A test's outcome, with the failure in words.
+/// A test's outcome. The error is the message to panic with.
 type Outcome = Result<(), String>;
 
 impl Case {
@@ -96,14 +98,15 @@ impl Case {
         let form = if as_processes { "processes" } else { "threads" };
         let world = format!("{world_size} ranks as {form} on {device} with a {} heap", settings.allocator);
 
-        // The variables can make several of a function's tests the same world. It runs once, and is their outcome.
+        // The variables can give several tests of a function the same world. It runs once, and they share its outcome.
         static OUTCOMES: Mutex<BTreeMap<String, Arc<OnceLock<Outcome>>>> = Mutex::new(BTreeMap::new());
         let key = format!("{} {world}", self.module);
-        let outcome = OUTCOMES.lock().unwrap_or_else(PoisonError::into_inner).entry(key).or_default().clone();
+        let outcome = OUTCOMES.lock().entry(key).or_default().clone();
         let outcome = outcome.get_or_init(|| {
-            // The lock that every world takes gives way to a slow one, and does not reach ranks that are processes.
+            // Tests take turns on the GPU. The device's own lock between worlds is not enough: it stops waiting for a
+            // slow world, and it does not cover ranks that are processes.
             static GPU: Mutex<()> = Mutex::new(());
-            let _gpu = device.is_gpu().then(|| GPU.lock().unwrap_or_else(PoisonError::into_inner));
+            let _gpu = device.is_gpu().then(|| GPU.lock());
             match as_processes {
                 true => processes::run(self, &settings, world_size),
                 false => self.run_as_threads(&settings, world_size),
@@ -120,8 +123,8 @@ impl Case {
         })
     }
 
-    /// `IRIS_DEVICE` overrides the attribute. The attribute's other options are what the test is about, so they
-    /// override the environment.
+    /// `IRIS_DEVICE` overrides the attribute's device. The attribute's other options override the environment, because
+    /// the test depends on them.
     fn settings(&self) -> Result<Settings> {
         let device = self.device.map(str::parse).transpose()?;
         let defaults = Settings {
@@ -147,8 +150,8 @@ impl Case {
     }
 }
 
-/// The size at which a test of `size` runs: the nearest of the function's `sizes` that is in the comma list
-/// `allowed`. If none is, it is the function's smallest, so that every test still runs.
+/// The world size at which a test of `size` runs: the nearest of the function's `sizes` that the comma-separated list
+/// `allowed` contains. If it contains none of them, the test runs at the smallest, so that no test is skipped.
 fn narrow(size: usize, sizes: &[usize], allowed: &str) -> Result<usize, String> {
     if allowed.trim().is_empty() {
         return Ok(size);

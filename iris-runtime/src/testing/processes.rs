@@ -1,4 +1,4 @@
-//! A test's ranks as processes: each is the test binary again, told to run that one test.
+//! Runs a test's ranks as processes. Each rank runs the test binary again, with a filter for that one test.
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
@@ -11,14 +11,14 @@ use crate::{Settings, WorldError, init_with, log};
 /// Marks a process as one rank of a test.
 const CHILD_VARIABLE: &str = "IRIS_TEST_CHILD";
 
-/// A test binary also succeeds when its filter matches nothing, so a rank says that it ran.
+/// A rank prints this when it has passed. Its exit code is no proof: a filter that matches no test also succeeds.
 const PASSED: &str = "\nthis rank passed\n";
 
 pub(super) fn is_child() -> bool {
     std::env::var_os(CHILD_VARIABLE).is_some()
 }
 
-/// Exits by itself, so that `#[should_panic]` judges only the parent.
+/// Runs one rank and exits the process, so that `#[should_panic]` applies only to the parent.
 pub(super) fn run_as_child(case: &Case, settings: Settings) -> ! {
     match init_with(settings).and_then(|ctx| run_rank(&ctx, &case.body)) {
         Ok(()) => {
@@ -32,6 +32,7 @@ pub(super) fn run_as_child(case: &Case, settings: Settings) -> ! {
     }
 }
 
+/// Starts the ranks, waits for them, and prints their output.
 pub(super) fn run(case: &Case, settings: &Settings, world_size: usize) -> Outcome {
     log::start(settings).map_err(|error| error.to_string())?;
     let cannot_start = |error: io::Error| format!("cannot start the ranks: {error}");
@@ -41,13 +42,13 @@ pub(super) fn run(case: &Case, settings: &Settings, world_size: usize) -> Outcom
     let outcome =
         Job::start(commands.map_err(cannot_start)?).map_err(|error| error.to_string())?.wait(|| None);
 
-    let mut silent = None;
+    let mut unfinished = None;
     for (rank, output) in outputs.iter().enumerate() {
         let output =
             read_from_start(output).map_err(|error| format!("cannot read rank {rank}'s output: {error}"))?;
         // Printed here so that the test harness captures it.
         println!("---- rank {rank} ----{output}");
-        silent = silent.or((!output.contains(PASSED)).then_some(rank));
+        unfinished = unfinished.or((!output.contains(PASSED)).then_some(rank));
     }
     outcome.map_err(|failure| match failure.cause {
         Some(WorldError::Failed { rank, cause }) if cause.contains('\n') => {
@@ -55,11 +56,11 @@ pub(super) fn run(case: &Case, settings: &Settings, world_size: usize) -> Outcom
         }
         _ => failure.to_string(),
     })?;
-    silent.map_or(Ok(()), |rank| Err(format!("rank {rank} exited before the end of the test")))
+    unfinished.map_or(Ok(()), |rank| Err(format!("rank {rank} exited before the end of the test")))
 }
 
 fn command(case: &Case, output: &File) -> io::Result<Command> {
-    // The harness leaves the crate's name out.
+    // The test harness's names do not start with the crate's name.
     let path = format!("{}::{}", case.module, case.name);
     let name = path.split_once("::").map_or(path.as_str(), |(_, name)| name);
     let mut command = Command::new(std::env::current_exe()?);
