@@ -15,6 +15,7 @@ mod effects;
 mod fault;
 mod memory;
 mod op;
+#[path = "text/print.rs"]
 mod print;
 mod traverse;
 mod types;

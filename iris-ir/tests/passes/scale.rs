@@ -1,9 +1,9 @@
 //! Large kernels. A pass whose work grew much faster than its input would not finish these.
 
-use iris_compiler::abi::MAX_TILE_LANES;
-use iris_compiler::ir::BinaryOp::Add;
-use iris_compiler::ir::{Axis, Op, Reduction, Scalar, Shape, Type, Value};
-use iris_compiler::passes::{Model, Pass};
+use iris_ir::abi::MAX_TILE_LANES;
+use iris_ir::ir::BinaryOp::Add;
+use iris_ir::ir::{Axis, Op, Reduction, Scalar, Shape, Type, Value};
+use iris_ir::passes::{Model, Pass};
 
 use crate::sketch::{Sketch, after, count, lowerable, sketch};
 

@@ -2,13 +2,13 @@
 
 use std::ops::{Deref, DerefMut};
 
-use iris_compiler::ir::BinaryOp::{Add, Min, SaturatingSub};
-use iris_compiler::ir::Scalar::{F32, Ptr, U64};
-use iris_compiler::ir::{
+use iris_ir::ir::BinaryOp::{Add, Min, SaturatingSub};
+use iris_ir::ir::Scalar::{F32, Ptr, U64};
+use iris_ir::ir::{
     self, Access, Addressing, Block, Builder, Cause, Comparison, Kernel, Lanes, Live, Location,
 };
-use iris_compiler::ir::{Op, Query, Scalar, Shape, Type, Value};
-use iris_compiler::passes::{self, Model, Optimize, Pass};
+use iris_ir::ir::{Op, Query, Scalar, Shape, Type, Value};
+use iris_ir::passes::{self, Model, Optimize, Pass};
 
 pub const LINE: Shape = Shape::line(64);
 

@@ -1,4 +1,4 @@
-use iris_compiler::ir::{LoadCache, StoreCache};
+use iris_ir::ir::{LoadCache, StoreCache};
 
 #[test]
 fn modifiers_print_as_triton_spells_them_and_parse_back() {

@@ -1,8 +1,8 @@
 //! Which loads move into a matrix product, and what the verifier and the barriers make of that.
 
-use iris_compiler::ir::Scalar::F32;
-use iris_compiler::ir::{self, Dot, Factor, Kernel, Op, Shape, Source, Type, Value};
-use iris_compiler::passes::Model;
+use iris_ir::ir::Scalar::F32;
+use iris_ir::ir::{self, Dot, Factor, Kernel, Op, Shape, Source, Type, Value};
+use iris_ir::passes::Model;
 
 use crate::sketch::{Sketch, lowerable, outline, sketch};
 

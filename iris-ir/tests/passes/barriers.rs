@@ -1,7 +1,7 @@
-use iris_compiler::ir::Ordering::{Acquire, Relaxed, Release};
-use iris_compiler::ir::Scalar::{Bool, U64};
-use iris_compiler::ir::{Access, AtomicOp, Cause, Comparison, Constant, Op, Ordering, Scalar, Scope, Value};
-use iris_compiler::passes::Model;
+use iris_ir::ir::Ordering::{Acquire, Relaxed, Release};
+use iris_ir::ir::Scalar::{Bool, U64};
+use iris_ir::ir::{Access, AtomicOp, Cause, Comparison, Constant, Op, Ordering, Scalar, Scope, Value};
+use iris_ir::passes::Model;
 
 use crate::sketch::{LINE, Sketch, check_outlines};
 

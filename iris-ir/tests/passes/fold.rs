@@ -1,9 +1,9 @@
 //! Folding, sharing and pruning.
 
-use iris_compiler::ir::BinaryOp::*;
-use iris_compiler::ir::Scalar::*;
-use iris_compiler::ir::{BinaryOp, Comparison, Constant, Op, Query, Scalar, Type, UnaryOp, Value};
-use iris_compiler::passes::{Model, Pass};
+use iris_ir::ir::BinaryOp::*;
+use iris_ir::ir::Scalar::*;
+use iris_ir::ir::{BinaryOp, Comparison, Constant, Op, Query, Scalar, Type, UnaryOp, Value};
+use iris_ir::passes::{Model, Pass};
 
 use crate::sketch::{LINE, Sketch, after, check_outlines, count, lowerable, sketch};
 

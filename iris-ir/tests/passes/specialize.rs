@@ -1,8 +1,8 @@
 //! Code that handles ragged edges gets a copy for full tiles.
 
-use iris_compiler::ir::Scalar::Bool;
-use iris_compiler::ir::{self, Access, BinaryOp, Kernel, Op, Type, Value};
-use iris_compiler::passes::Model;
+use iris_ir::ir::Scalar::Bool;
+use iris_ir::ir::{self, Access, BinaryOp, Kernel, Op, Type, Value};
+use iris_ir::passes::Model;
 
 use crate::sketch::{LINE, Sketch, lowerable, outline, sketch};
 

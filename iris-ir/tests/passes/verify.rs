@@ -1,9 +1,9 @@
-use iris_compiler::ir::Scalar::*;
-use iris_compiler::ir::{
+use iris_ir::ir::Scalar::*;
+use iris_ir::ir::{
     Access, AtomicOp, Axis, BinaryOp, Fault, FaultId, Label, Op, Ordering, Query, Scope, Shape,
 };
-use iris_compiler::ir::{Type, UnaryOp, Value, verify, verify_lowerable};
-use iris_compiler::passes::{self, Model, Optimize};
+use iris_ir::ir::{Type, UnaryOp, Value, verify, verify_lowerable};
+use iris_ir::passes::{self, Model, Optimize};
 
 use crate::sketch::{LINE, Sketch, lowerable, sketch};
 
@@ -15,7 +15,7 @@ fn iota(k: &mut Sketch, rows: u32, cols: u32) -> Value {
     k.value(Op::Iota(Axis::Cols), Type { scalar: U64, shape: Some(Shape { rows, cols }) })
 }
 
-fn atomic(k: &mut Sketch, element: iris_compiler::ir::Scalar, ordering: Ordering) {
+fn atomic(k: &mut Sketch, element: iris_ir::ir::Scalar, ordering: Ordering) {
     let access = Access { element, base: k.a, lanes: None };
     k.value(Op::Atomic { access, op: AtomicOp::Load, ordering, scope: Scope::System }, element);
 }

@@ -1,6 +1,6 @@
 //! The error bounds that `math` states. That compiled code gives the same bits is for the property test to show.
 
-use iris_compiler::math::{exp_f32, exp_f64, log_f32, log_f64, tanh_f32, tanh_f64};
+use iris_ir::math::{exp_f32, exp_f64, log_f32, log_f64, tanh_f32, tanh_f64};
 
 struct Function {
     name: &'static str,

@@ -1,6 +1,6 @@
-use iris_compiler::ir::Scalar::{BF16, F32};
-use iris_compiler::ir::{Axis, Kernel, Op, Reduction, Shape, Type, UnaryOp};
-use iris_compiler::passes::{Model, Pass};
+use iris_ir::ir::Scalar::{BF16, F32};
+use iris_ir::ir::{Axis, Kernel, Op, Reduction, Shape, Type, UnaryOp};
+use iris_ir::passes::{Model, Pass};
 
 use crate::sketch::{after, lowerable, outline, sketch};
 

@@ -1,13 +1,13 @@
-use iris_compiler::ir::Scalar::{Bool, F32, Ptr};
-use iris_compiler::ir::{Op, Value};
-use iris_compiler::passes::{Model, Pass};
+use iris_ir::ir::Scalar::{Bool, F32, Ptr};
+use iris_ir::ir::{Op, Value};
+use iris_ir::passes::{Model, Pass};
 
 use crate::sketch::{Sketch, after, check_outlines, sketch};
 
 #[test]
 fn a_loop_checks_its_peer_once_and_only_if_it_runs() {
     let kernel = sketch(|k| {
-        let peer = k.param("peer", iris_compiler::ir::Scalar::U64);
+        let peer = k.param("peer", iris_ir::ir::Scalar::U64);
         k.each_round(|k, round| (0..2).for_each(|_| k.put(round, peer)));
     });
     insta::assert_snapshot!(after(Pass::Dce, &kernel));

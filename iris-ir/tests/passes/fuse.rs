@@ -1,7 +1,7 @@
-use iris_compiler::ir::BinaryOp::{Add, Div, Mul, Sub};
-use iris_compiler::ir::Scalar::{Bool, F32, F64, U64};
-use iris_compiler::ir::{Addressing, Axis, Op, Query, Reduction, Shape, Type, Value};
-use iris_compiler::passes::{self, Model, Optimize};
+use iris_ir::ir::BinaryOp::{Add, Div, Mul, Sub};
+use iris_ir::ir::Scalar::{Bool, F32, F64, U64};
+use iris_ir::ir::{Addressing, Axis, Op, Query, Reduction, Shape, Type, Value};
+use iris_ir::passes::{self, Model, Optimize};
 
 use crate::sketch::{LINE, Sketch, check_outlines, lowerable, outline, sketch};
 
@@ -14,7 +14,7 @@ fn iota(k: &mut Sketch) -> Value {
     k.value(Op::Iota(Axis::Cols), Type { scalar: U64, shape: Some(LINE) })
 }
 
-fn indexed(k: &mut Sketch, base: Value) -> iris_compiler::ir::Access {
+fn indexed(k: &mut Sketch, base: Value) -> iris_ir::ir::Access {
     let (mut access, indices) = (k.tile(base, LINE), iota(k));
     access.lanes.as_mut().unwrap().addressing = Addressing::Indexed { indices };
     access

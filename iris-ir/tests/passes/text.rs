@@ -1,8 +1,8 @@
-use iris_compiler::ir::Scalar::*;
-use iris_compiler::ir::{
+use iris_ir::ir::Scalar::*;
+use iris_ir::ir::{
     Access, Addressing, AtomicOp, Axis, BinaryOp, Cause, Comparison, Constant, LoadCache, Op,
 };
-use iris_compiler::ir::{Ordering, Permutation, Reduction, Scope, Shape, StoreCache, Type, UnaryOp};
+use iris_ir::ir::{Ordering, Permutation, Reduction, Scope, Shape, StoreCache, Type, UnaryOp};
 
 use crate::sketch::{LINE, sketch};
 
@@ -54,7 +54,7 @@ fn names_lines_and_operations() {
         k.binary(BinaryOp::SaturatingSub, seen, n);
     });
     kernel.specialization = vec![("T".into(), "f32".into()), ("BLOCK".into(), "64".into())];
-    iris_compiler::ir::verify(&kernel).unwrap();
+    iris_ir::ir::verify(&kernel).unwrap();
     insta::assert_snapshot!(kernel);
 }
 
