@@ -87,6 +87,24 @@ impl fmt::Debug for Description {
 }
 
 impl Cause {
+    /// The variants without a field, among which the parser looks for a name.
+    pub(super) const FIELDLESS: [Self; 14] = [
+        Self::DivisionByZero,
+        Self::DivisionOverflow,
+        Self::IndexOutOfRange,
+        Self::SignedIndexOutOfRange,
+        Self::SliceOutOfRange,
+        Self::TileBeforeStart,
+        Self::RankOutOfRange,
+        Self::RankOnAnotherHost,
+        Self::SignalOutOfRange,
+        Self::Overrun,
+        Self::ZeroStep,
+        Self::Timeout,
+        Self::Stalled,
+        Self::WaitAborted,
+    ];
+
     /// Whether a wait or a spin gave up, at its deadline or on an abort.
     pub fn is_timeout(&self) -> bool {
         matches!(self, Self::Timeout | Self::Stalled | Self::DescribedTimeout(_) | Self::WaitAborted)

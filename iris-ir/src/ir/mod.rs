@@ -15,8 +15,7 @@ mod effects;
 mod fault;
 mod memory;
 mod op;
-#[path = "text/print.rs"]
-mod print;
+mod text;
 mod traverse;
 mod types;
 mod verify;
@@ -32,6 +31,7 @@ pub use effects::{Class, Cost, Effects, Region};
 pub use fault::{Cause, Description, FaultSite};
 pub use memory::{Access, Addressing, AtomicOp, Lanes, Live, Ordering, Scope};
 pub use op::{Axis, BinaryOp, Comparison, Fault, Op, Permutation, Query, Reduction, SpinStep, UnaryOp};
+pub use text::ParseError;
 pub(crate) use traverse::reachable;
 pub use traverse::{contains, copies, instructions, walk};
 pub use types::{Constant, Scalar, Shape, Type};

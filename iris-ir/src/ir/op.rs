@@ -184,7 +184,7 @@ pub enum Op {
 }
 
 /// The events of a hand-written spin loop, from which a lowering detects that the loop has stalled.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumString)]
 #[strum(serialize_all = "snake_case")]
 pub enum SpinStep {
     /// Comes before the loop.

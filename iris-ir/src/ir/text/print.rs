@@ -1,32 +1,20 @@
-//! Prints the IR's text form.
-//!
-//! ```text
-//! kernel double<BLOCK = 64>(%x: ptr, %len: u64) {  // src/main.rs:3
-//!     %cols: u64 = min %len, 64  // line 4
-//!     %tile: f32[64] = load f32[64] at %x, live %cols
-//!     %0: f32[64] = add %tile, %tile  // line 5
-//!     store %0 to f32[64] at %x, live %cols
-//!     return
-//! }
-//! ```
-//!
-//! Values have the user's names, numbered where they repeat. A source line is shown where it changes, and a label
-//! only if a branch targets it.
-//!
-//! A bundle finds a kernel by a hash of this text, so changing it makes released bundles miss.
+//! Prints the IR's text.
 
 use std::collections::{HashMap, HashSet};
-use std::fmt::{self, Debug, Display, Formatter};
+use std::fmt::{self, Display, Formatter};
 
 use itertools::Itertools;
 
-use super::op::Opcode;
-use super::{Access, Addressing, AtomicOp, Cause, Constant, Dot, Factor, Fault, Inst, Kernel, Label, Live};
-use super::{Location, LocationId, Op, Permutation, Query, Scalar, Shape, Source, Type, Value};
+use super::{escaped, implied_terminator, keyword};
+use crate::ir::op::Opcode;
+use crate::ir::{
+    Access, Addressing, AtomicOp, Cause, Constant, Dot, Factor, Fault, FaultId, Inst, Kernel, Label, Live,
+};
+use crate::ir::{Location, LocationId, Op, Permutation, Query, Scalar, Shape, Source, Type, Value};
 
 impl Display for Kernel {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let names = Names::new(self);
+        let names = Names { is_exact: f.alternate(), ..Names::new(self) };
         write!(f, "kernel {}", escaped(&self.name))?;
         if !self.specialization.is_empty() {
             let arguments =
@@ -83,8 +71,7 @@ impl Printer<'_, '_> {
 /// The blocks of `op` as they are printed: without a final `break` that only ends a branch or a scope, and without
 /// an empty `else`.
 fn shown_blocks(op: &Op) -> Vec<&[Inst]> {
-    let own = op.label().filter(|_| !matches!(op, Op::Loop { .. }));
-    let implied = own.map(|label| Op::Break { label, values: Vec::new() });
+    let implied = implied_terminator(op);
     let shown_len = |block: &[Inst]| {
         block.len() - usize::from(block.last().is_some_and(|last| Some(&last.op) == implied.as_ref()))
     };
@@ -96,16 +83,18 @@ fn shown_blocks(op: &Op) -> Vec<&[Inst]> {
 }
 
 /// The printed name of each value and label. It must handle invalid IR too, because the verifier quotes instructions.
-pub(super) struct Names<'a> {
+pub struct Names<'a> {
     kernel: &'a Kernel,
     values: HashMap<Value, String>,
     labels: HashMap<Label, usize>,
+    /// Whether to print the alternate form, `{:#}`.
+    is_exact: bool,
 }
 
 impl<'a> Names<'a> {
-    pub(super) fn new(kernel: &'a Kernel) -> Self {
+    pub fn new(kernel: &'a Kernel) -> Self {
         let (mut defined, mut constructs, mut targets) = (kernel.params.clone(), Vec::new(), HashSet::new());
-        for inst in super::instructions(&kernel.body) {
+        for inst in crate::ir::instructions(&kernel.body) {
             constructs.extend(inst.op.label());
             for last in shown_blocks(&inst.op).into_iter().filter_map(<[Inst]>::last) {
                 if let Op::Break { label, .. } | Op::Continue { label, .. } = last.op {
@@ -128,11 +117,11 @@ impl<'a> Names<'a> {
             });
         }
         let labels = constructs.into_iter().filter(|label| targets.contains(label)).zip(0..).collect();
-        Self { kernel, values, labels }
+        Self { kernel, values, labels, is_exact: false }
     }
 
     /// An instruction on one line, without its blocks.
-    pub(super) fn inst(&self, inst: &Inst) -> String {
+    pub fn inst(&self, inst: &Inst) -> String {
         match inst.results.as_slice() {
             [] => self.op(&inst.op),
             results => format!("{} = {}", self.definitions(results), self.op(&inst.op)),
@@ -166,8 +155,11 @@ impl<'a> Names<'a> {
             }
             Op::Iota(axis) => format!("iota {axis}"),
             Op::Within { rows, cols } => format!("within {} x {}", v(rows), v(cols)),
-            Op::Permute { tile, by: Permutation { offset, row_step, col_step }, .. } => {
-                format!("permute {}[{offset} + {row_step} * row + {col_step} * col]", v(tile))
+            Op::Permute { tile, by: Permutation { offset, row_step, col_step }, from } => {
+                let is_scalar =
+                    self.kernel.values.get(tile.index()).is_some_and(|info| info.ty.shape.is_none());
+                let from = if self.is_exact && is_scalar { format!(" of {from}") } else { String::new() };
+                format!("permute {}[{offset} + {row_step} * row + {col_step} * col]{from}", v(tile))
             }
             Op::Reduce { reduction, along, tile, shape, live } => {
                 let along = along.map(|axis| format!(" along {axis}")).unwrap_or_default();
@@ -196,8 +188,11 @@ impl<'a> Names<'a> {
                 )
             }
             Op::Fence { ordering, scope } => format!("fence.{ordering}.{}", keyword(scope)),
-            Op::Wait { address, until, value, scope, .. } => {
-                format!("wait.{} at {} until {} {}", keyword(scope), v(address), keyword(until), v(value))
+            Op::Wait { address, until, value, scope, timeout } => {
+                let (scope, until) = (keyword(scope), keyword(until));
+                let cause = self.cause(*timeout).filter(|cause| self.is_exact && **cause != Cause::Timeout);
+                let cause = cause.map(|cause| format!(" else {}", cause_text(cause))).unwrap_or_default();
+                format!("wait.{scope} at {} until {until} {}{cause}", v(address), v(value))
             }
             Op::Spin { repeated, step } => call(&format!("spin.{step} #{}", repeated.0)),
             Op::Check { failed, fault } => format!("stop if {} with {}", v(failed), self.fault(fault)),
@@ -264,14 +259,22 @@ impl<'a> Names<'a> {
     }
 
     fn fault(&self, Fault { site, details }: &Fault) -> String {
-        match self.kernel.faults.get(site.index()).map(|site| &site.cause) {
-            Some(Cause::Assertion(message)) => format!("assertion({message:?})"),
-            Some(cause @ (Cause::DivisionByZero | Cause::DivisionOverflow | Cause::ZeroStep)) => {
-                keyword(cause)
-            }
-            Some(cause) => format!("{}({})", keyword(cause), self.uses(details)),
-            None => format!("<unknown fault {}>", site.0),
+        let Some(cause) = self.cause(*site) else { return format!("<unknown fault {}>", site.0) };
+        let ignores_details = matches!(
+            cause,
+            Cause::Assertion(_) | Cause::DivisionByZero | Cause::DivisionOverflow | Cause::ZeroStep
+        );
+        let hides_details =
+            ignores_details && (!self.is_exact || details.iter().all(|detail| self.is(*detail, 0)));
+        if hides_details {
+            cause_text(cause)
+        } else {
+            format!("{}({})", cause_text(cause), self.uses(details))
         }
+    }
+
+    fn cause(&self, site: FaultId) -> Option<&Cause> {
+        self.kernel.faults.get(site.index()).map(|site| &site.cause)
     }
 
     /// The label with a space in front, or nothing if no branch targets it.
@@ -283,8 +286,10 @@ impl<'a> Names<'a> {
         self.kernel.values.get(value.index())?.constant
     }
 
-    pub(super) fn value(&self, value: Value) -> String {
-        let name = self.kernel_constant(value).map(|constant| constant.to_string());
+    pub fn value(&self, value: Value) -> String {
+        let name = self
+            .kernel_constant(value)
+            .map(|constant| if self.is_exact { format!("{constant:#}") } else { constant.to_string() });
         name.or_else(|| self.values.get(&value).cloned())
             .unwrap_or_else(|| format!("<undefined {}>", value.0))
     }
@@ -302,17 +307,8 @@ impl<'a> Names<'a> {
     }
 }
 
-/// The `Debug` form of `variant` in snake case, such as `overrun` or `described("ranks disagree")`. It names the
-/// variants of the enums that users see, which must not gain a `Display` or a `FromStr` for the IR's sake.
-pub(super) fn keyword(variant: &impl Debug) -> String {
-    let mut word = String::new();
-    for letter in format!("{variant:?}").chars() {
-        if letter.is_uppercase() && !word.is_empty() {
-            word.push('_');
-        }
-        word.push(letter.to_ascii_lowercase());
-    }
-    word
+fn cause_text(cause: &Cause) -> String {
+    if let Cause::Assertion(message) = cause { format!("assertion({message:?})") } else { keyword(cause) }
 }
 
 /// Quotes a name unless it is a plain path, so that it cannot be mistaken for a numbered value.
@@ -322,15 +318,6 @@ fn identifier(name: &str) -> String {
             && part.chars().all(|letter| letter.is_alphanumeric() || letter == '_')
     };
     if name.split('.').all(is_plain) { name.into() } else { format!("{name:?}") }
-}
-
-/// Keeps the user's text on one line and free of control characters.
-pub(super) fn escaped(text: &str) -> String {
-    let escape = |letter: char| match letter {
-        '"' | '\'' => letter.to_string(),
-        _ => letter.escape_debug().to_string(),
-    };
-    text.chars().map(escape).collect()
 }
 
 impl Display for Location {
@@ -355,7 +342,7 @@ impl Display for Type {
     }
 }
 
-/// Prints a Rust literal. Only `u64`, the type of every index, has no suffix.
+/// Prints a Rust literal. Only `u64`, the type of every index, has no suffix. The alternate form prints a NaN's bits.
 impl Display for Constant {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let Constant { scalar, bits } = *self;
@@ -363,6 +350,7 @@ impl Display for Constant {
             (Scalar::Bool, _) => write!(f, "{}", bits != 0),
             (Scalar::U64, _) => write!(f, "{bits}"),
             (Scalar::Ptr, _) => write!(f, "{bits:#x}_ptr"),
+            (_, Some(value)) if value.is_nan() && f.alternate() => write!(f, "{bits:#x}_{scalar}"),
             (Scalar::F64, Some(value)) => write!(f, "{value:?}_f64"),
             (_, Some(value)) => write!(f, "{:?}_{scalar}", value as f32),
             _ if scalar.is_signed() => write!(f, "{}_{scalar}", self.signed()),

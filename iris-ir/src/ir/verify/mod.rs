@@ -19,7 +19,7 @@ mod types;
 
 use std::collections::HashSet;
 
-use super::print::{Names, escaped};
+use super::text::{Names, escaped};
 use super::{Constant, Inst, Kernel, Label, Op, Scalar, Shape, UnaryOp, Value};
 use crate::abi::MAX_TILE_LANES;
 
