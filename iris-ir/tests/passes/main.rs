@@ -1,15 +1,11 @@
-//! The IR's text, the verifier, each pass and the math functions. `INSTA_UPDATE=always` rewrites the snapshots.
+//! The IR's text, the verifier, each pass and the math functions.
+//!
+//! Most tests are text files under `files/`, in the format that [`filetests`] describes. `INSTA_UPDATE=always` rewrites
+//! their expected output, and the snapshots.
 
-mod barriers;
 mod cache_modifiers;
-mod expand;
-mod feed;
-mod fold;
-mod fuse;
-mod hoist;
+mod filetests;
 mod math;
 mod scale;
-mod sketch;
-mod specialize;
 mod text;
 mod verify;

@@ -1,4 +1,4 @@
-//! The error bounds that `math` states. That compiled code gives the same bits is for the property test to show.
+//! The error bounds that `math` states. The property test checks that compiled code gives the same bits.
 
 use iris_ir::math::{exp_f32, exp_f64, log_f32, log_f64, tanh_f32, tanh_f64};
 
@@ -9,7 +9,7 @@ struct Function {
     oracle: fn(f64) -> f64,
     /// In units in the last place.
     bound: f64,
-    /// Where its values are of interest.
+    /// The arguments to sample.
     range: [f64; 2],
 }
 
@@ -51,7 +51,7 @@ fn error(found: f64, exact: f64, rounded: f64, spacing: f64) -> f64 {
     }
 }
 
-/// With `EVERY_F32` set it tries them all, which takes minutes in a release build.
+/// With `EVERY_F32` set it tries every `f32`, which takes minutes in a release build.
 #[test]
 fn a_sample_of_f32_is_within_the_bounds() {
     let step = if std::env::var_os("EVERY_F32").is_some() { 1 } else { 19_997 };
