@@ -7,7 +7,8 @@
 //! PROPERTY_CASES=1000 PROPERTY_SEED=5000 cargo test -p iris-rma-compiler --test property -- --nocapture
 //! ```
 //!
-//! A kernel that fails is shrunk and printed. One that never finishes ends the process, naming its seed.
+//! A kernel that fails is shrunk, and printed in the form that [`regressions`] reads. One that never finishes ends the
+//! process, naming its seed.
 
 // The casts are in macros that cover every pair of types, like and unlike.
 #![allow(clippy::unnecessary_cast)]
@@ -22,6 +23,7 @@ mod device;
 mod generate;
 mod interpret;
 mod random;
+mod regressions;
 mod shrink;
 mod watchdog;
 
@@ -31,6 +33,7 @@ use std::process::Command;
 use ::iris_compiler;
 use case::Case;
 use interpret::{Expected, Quirks};
+use iris_compiler::ir::Kernel;
 use iris_compiler::passes::{self, Model, Optimize};
 use iris_compiler::{Compiler, Sm, Target};
 
@@ -46,73 +49,90 @@ fn passes_for_threads() {
 
 #[test]
 fn cpu_host() {
-    check_target("host", 2_000_000);
+    check_target("host", 2_000_000, 6);
 }
 
 #[test]
 fn cpu_v2() {
-    check_target("x86-64-v2", 3_000_000);
+    check_target("x86-64-v2", 3_000_000, 6);
 }
 
 #[test]
 fn cpu_v3() {
-    check_target("x86-64-v3", 4_000_000);
+    check_target("x86-64-v3", 4_000_000, 6);
 }
 
 #[test]
 fn simt_32() {
-    check_target("simt32", 5_000_000);
+    check_target("simt32", 5_000_000, 6);
 }
 
 #[test]
 fn simt_64() {
-    check_target("simt64", 6_000_000);
+    check_target("simt64", 6_000_000, 6);
 }
 
 #[test]
 fn virtual_sm_80() {
-    check_on_virtual_gpu(Sm::Sm80, 7_000_000);
+    check_target("sm_80", 7_000_000, 12);
 }
 
 #[test]
 fn virtual_sm_90() {
-    check_on_virtual_gpu(Sm::Sm90, 7_500_000);
+    check_target("sm_90", 7_500_000, 12);
 }
 
 #[test]
 fn gfx90a_compiles() {
-    check_compiles("gfx90a", 8_000_000);
+    check_target("gfx90a", 8_000_000, 4);
 }
 
 #[test]
 fn gfx942_compiles() {
-    check_compiles("gfx942", 8_200_000);
+    check_target("gfx942", 8_200_000, 4);
 }
 
 #[test]
 fn gfx950_compiles() {
-    check_compiles("gfx950", 8_400_000);
+    check_target("gfx950", 8_400_000, 4);
 }
 
 #[test]
 fn gfx1100_compiles() {
-    check_compiles("gfx1100", 8_600_000);
+    check_target("gfx1100", 8_600_000, 4);
 }
 
 #[test]
 fn gfx1201_compiles() {
-    check_compiles("gfx1201", 9_000_000);
+    check_target("gfx1201", 9_000_000, 4);
 }
 
-/// With vectors of one lane, LLVM never finishes these.
+/// The text must hold all of a kernel: it prints the same after parsing, and runs to the same outcome.
 #[test]
-fn casts_of_one_lane_compile_for_amd() {
-    for seed in [900_102, 900_155, 900_221] {
-        let case = generate::generate_from(seed, generate::Mix::Tiles);
-        for (target, optimize) in [("gfx90a", Optimize::On), ("gfx1201", Optimize::Off)] {
-            watchdog::guard(&format!("{target}, seed {seed}"), || compile(&case, target, optimize)).unwrap();
+fn text_round_trips() {
+    check("text", 11_000_000, 60, Target::HOST, |case, expected, optimize| {
+        let mut results = vec![round_trip(&case.kernel)];
+        let kernel = passes::run(&results[0].clone()?, Model::Threads, optimize, &mut |pass, kernel| {
+            results.push(round_trip(kernel).map_err(|error| format!("after {pass}: {error}")));
+        });
+        kernel.map_err(|error| error.to_string())?;
+        let parsed = results.into_iter().collect::<Result<Vec<_>, _>>()?;
+        let last = &parsed[parsed.len() - 1];
+        let mut outcome = interpret::run_lowerable(case, last, Model::Threads)?;
+        if let Some((site, _)) = &mut outcome.fault {
+            // The parser numbers the sites of faults anew.
+            let describe = |kernel: &Kernel, site: usize| {
+                (
+                    kernel.faults[site].cause.clone(),
+                    kernel.locations[kernel.faults[site].location.index()].clone(),
+                )
+            };
+            let found = describe(last, *site as usize);
+            let original = (0..case.kernel.faults.len()).find(|&site| describe(&case.kernel, site) == found);
+            *site = original.ok_or(format!("the kernel has no fault {found:?}"))? as u32;
         }
-    }
+        expected.check(&outcome, false)
+    });
 }
 
 #[test]
@@ -120,7 +140,8 @@ fn casts_of_one_lane_compile_for_amd() {
 fn ptx_assembles() {
     check("ptxas", 10_000_000, 6, Target::Nvidia(Sm::Sm90), |case, _, optimize| {
         let folder = tempfile::tempdir().unwrap();
-        std::fs::write(folder.path().join("random.ptx"), compile(case, "sm_90", optimize)?).unwrap();
+        std::fs::write(folder.path().join("random.ptx"), compile(case, Target::Nvidia(Sm::Sm90), optimize)?)
+            .unwrap();
         let ptxas = Command::new("ptxas")
             .args(["-arch=sm_90", "random.ptx"])
             .current_dir(&folder)
@@ -130,42 +151,77 @@ fn ptx_assembles() {
     });
 }
 
-/// Nothing here can run this code, but LLVM must be able to make it.
-fn check_compiles(target: &str, first_seed: u64) {
-    check(target, first_seed, 4, target.parse().unwrap(), |case, _, optimize| {
-        compile(case, target, optimize).map(drop)
-    });
+fn compile(case: &Case, target: Target, optimize: Optimize) -> Result<Vec<u8>, String> {
+    let compiled = Compiler { optimize, ..crate::common::compiler() }.compile(&case.kernel, target);
+    compiled.map(|compiled| compiled.code).map_err(|error| error.to_string())
 }
 
-fn compile(case: &Case, target: &str, optimize: Optimize) -> Result<Vec<u8>, String> {
-    let compiled =
-        Compiler { optimize, ..crate::common::compiler() }.compile(&case.kernel, target.parse().unwrap());
-    compiled.map(|compiled| compiled.code).map_err(|error| error.to_string())
+/// Checks that both text forms of `kernel` print the same after parsing. Returns what the exact form parses to.
+fn round_trip(kernel: &Kernel) -> Result<Kernel, String> {
+    let reparse = |print: fn(&Kernel) -> String| {
+        let text = print(kernel);
+        let parsed: Kernel = text.parse().map_err(|error| {
+            format!(
+                "{error}
+{text}"
+            )
+        })?;
+        iris_compiler::ir::verify(&parsed).map_err(|error| {
+            format!(
+                "{error}
+{text}"
+            )
+        })?;
+        if print(&parsed) == text {
+            Ok(parsed)
+        } else {
+            Err(format!(
+                "{text}became
+{}",
+                print(&parsed)
+            ))
+        }
+    };
+    reparse(|kernel| format!("{kernel}")).and(reparse(|kernel| format!("{kernel:#}")))
 }
 
 fn check_passes(model: Model, first_seed: u64) {
     check(&format!("{model:?}"), first_seed, 150, Target::HOST, |case, expected, optimize| {
-        let kernel =
-            passes::run(&case.kernel, model, optimize, &mut |_, _| {}).map_err(|error| error.to_string())?;
-        let outcome = interpret::run_lowerable(case, &kernel, model);
-        outcome
-            .and_then(|outcome| expected.check(&outcome, false))
-            .map_err(|error| format!("{error}\n{kernel}"))
+        run_passes(model, case, expected, optimize)
     });
 }
 
-fn check_target(name: &str, first_seed: u64) {
-    let target: Target = name.parse().unwrap();
-    check(name, first_seed, 6, target, |case, expected, optimize| {
-        expected.check(&device::run(case, target, optimize).map_err(|error| error.to_string())?, true)
+/// Interprets what the passes make of the case.
+fn run_passes(model: Model, case: &Case, expected: &Expected, optimize: Optimize) -> Result<(), String> {
+    let kernel =
+        passes::run(&case.kernel, model, optimize, &mut |_, _| {}).map_err(|error| error.to_string())?;
+    let outcome = interpret::run_lowerable(case, &kernel, model);
+    outcome.and_then(|outcome| expected.check(&outcome, false)).map_err(|error| {
+        format!(
+            "{error}
+{kernel}"
+        )
+    })
+}
+
+fn check_target(name: &str, first_seed: u64, cases: u64) {
+    let target = name.parse().unwrap();
+    check(name, first_seed, cases, target, |case, expected, optimize| {
+        run_on(target, case, expected, optimize)
     });
 }
 
-fn check_on_virtual_gpu(sm: Sm, first_seed: u64) {
-    check(sm.name(), first_seed, 12, Target::Nvidia(sm), |case, expected, optimize| {
-        let outcome = device::run_on_virtual_gpu(case, sm, optimize).map_err(|error| error.to_string())?;
-        expected.check(&outcome, true)
-    });
+/// Compiles the case for `target`, and runs it if this machine can.
+fn run_on(target: Target, case: &Case, expected: &Expected, optimize: Optimize) -> Result<(), String> {
+    let outcome = match target {
+        // Nothing here can run AMD code, but LLVM must be able to make it.
+        Target::Amd(_) => return compile(case, target, optimize).map(drop),
+        Target::Nvidia(sm) => {
+            device::run_on_virtual_gpu(case, sm, optimize).map_err(|error| error.to_string())
+        }
+        _ => device::run(case, target, optimize).map_err(|error| error.to_string()),
+    };
+    expected.check(&outcome?, true)
 }
 
 /// `run` is given each case with the outcome that `target` should have.
@@ -193,9 +249,8 @@ fn check(
             if watchdog::guard(&what, || run(&case, &expected, optimize)).is_err() {
                 let failure = |case: &Case| run(case, &interpret::expect(case, quirks).ok()?, optimize).err();
                 let case = shrink::shrink(case, |case| failure(case).is_some());
-                let Case { kernel, args, grid, .. } = &case;
                 let failure = failure(&case).unwrap_or("it failed once, but not again".into());
-                panic!("{what}, grid {grid:?}, args {args:?}\n{kernel}{failure}");
+                panic!("{what}\n{case}{failure}");
             }
         }
         compared += 1;

@@ -7,10 +7,10 @@ use iris_compiler::ir::{self, Block, Constant, Kernel, Scalar, Value};
 
 use crate::case::Case;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIME_LIMIT: Duration = Duration::from_secs(30);
 
 pub fn shrink(mut case: Case, fails: impl Fn(&Case) -> bool) -> Case {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIME_LIMIT;
     let one_program = Case { grid: [1; 3], ..case.clone() };
     if fails(&one_program) {
         case = one_program;

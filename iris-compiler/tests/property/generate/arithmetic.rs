@@ -80,7 +80,7 @@ impl Generator {
         self.apply(ty, [Type { scalar, ..ty }], |[a]| Op::Cast(a))
     }
 
-    /// Half the time the divisor is never zero, and otherwise a zero is reported.
+    /// Half of the divisions get a divisor that is never zero. The others report a zero divisor as a fault.
     fn division(&mut self, ty: Type) -> Variable {
         let [a, mut b] = [(); 2].map(|()| self.operand(ty));
         let live = self.intersection(ty.shape, &[a, b]);

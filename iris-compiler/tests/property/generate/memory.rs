@@ -37,8 +37,8 @@ impl Generator {
         self.write(source, access);
     }
 
-    /// Loads a tile and stores it changed at the same place. Either access may take just the first row, all of it,
-    /// which reaches into the rows of the other if they are close.
+    /// Loads a tile and stores it changed at the same place. Either access may cover only the whole first row,
+    /// which overlaps later rows of the other access if the stride is small.
     pub(super) fn update(&mut self, ty: Type) {
         let access = self.access(ty);
         let [source, target] = [(); 2].map(|()| {
@@ -65,7 +65,7 @@ impl Generator {
     pub(super) fn swap(&mut self, ty: Type) {
         let (new, source) = (self.operand(ty), self.access(ty));
         let target = if self.random.percent(70) { source } else { self.access(ty) };
-        // It holds, but the compiler cannot know.
+        // This condition is always true, but the compiler cannot know that.
         let (index, bound) = (self.indices[0], self.number(64u32));
         let shows = self.builder.compare(Lt, index, bound);
         let cache =
@@ -77,7 +77,7 @@ impl Generator {
         });
     }
 
-    /// Stores a variable where nothing overwrites it.
+    /// Stores a variable among the results, where nothing overwrites it.
     pub(super) fn show(&mut self, variable: Variable) {
         let Type { scalar: element, shape } = variable.ty;
         let (address, index) = (self.results, self.number(self.result_bytes));
@@ -149,7 +149,7 @@ impl Generator {
         })
     }
 
-    /// A fence, or a wait that most often ends.
+    /// Appends a fence, or a wait whose condition usually holds.
     pub(super) fn synchronize(&mut self) -> Option<Variable> {
         let scope = self.random.pick(&SCOPES);
         if self.random.percent(40) {
@@ -168,8 +168,8 @@ impl Generator {
         Some(Variable { value: self.builder.value(wait, ty), ty, live: None })
     }
 
-    /// Adds a view that is one of two others, and gives something of where it lies that does not depend on where
-    /// memory does.
+    /// Adds a view that is selected from two others. Returns a comparison or a difference of addresses, because those
+    /// do not depend on where the memory is allocated.
     pub(super) fn addresses(&mut self) -> Variable {
         let [(first, bytes), (second, _)] = [(); 2].map(|()| self.random.pick(&self.views));
         let condition = self.operand(Bool.into()).value;

@@ -8,7 +8,7 @@ mod memory;
 use iris_compiler::ir::Scalar::*;
 use iris_compiler::ir::{BinaryOp, Builder, Cause, Live, Location, Op, Query, Scalar, Shape, Type, Value};
 
-use crate::case::{Case, HEAP_BYTES, RANK, RESULTS_AT};
+use crate::case::{Case, HEAP_BYTES, Pattern, RANK, RESULTS_AT};
 use crate::random::Random;
 
 const NUMBERS: [Scalar; 14] = [I8, I16, I32, I64, I128, U8, U16, U32, U64, U128, F16, BF16, F32, F64];
@@ -22,45 +22,31 @@ const VIEW_BYTES: u64 = 24 << 10;
 
 /// What a kernel is made of.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Mix {
-    /// Mostly tiles, and no [swaps](Generator::swap). Tests name kernels of this mix by their seeds, so it must not
-    /// change.
+enum Mix {
+    /// Mostly tiles, and no [swaps](Generator::swap).
     Tiles,
     TilesAndSwaps,
     /// No tiles. A GPU runs such a kernel on one thread, so no barrier or test of lanes keeps its accesses in order.
     ScalarsAndSwaps,
 }
 
-/// The seeds take turns through the mixes, so that even a few cases have each.
+/// Consecutive seeds get different mixes, so that even a few cases cover all three.
 pub fn generate(seed: u64) -> Case {
-    generate_from(seed, [Mix::Tiles, Mix::TilesAndSwaps, Mix::ScalarsAndSwaps][(seed % 3) as usize])
-}
-
-pub fn generate_from(seed: u64, mix: Mix) -> Case {
+    let mix = [Mix::Tiles, Mix::TilesAndSwaps, Mix::ScalarsAndSwaps][(seed % 3) as usize];
     let mut generator = Generator::new(seed, mix);
     generator.statements();
     let Generator { builder, mut random, args, result_bytes, scalars, .. } = generator;
     let grid = random.pick(&[[1, 1, 1], [1, 1, 1], [1, 1, 1], [3, 1, 1], [1, 2, 1], [2, 1, 2]]);
-
-    // Stretches of memory hold one type each. The pattern's length shares no factor with a heap's.
-    let mut pattern = Vec::new();
-    for _ in 0..31 {
-        let scalar = random.pick(&scalars);
-        for _ in 0..176 / scalar.bytes() {
-            pattern.extend(&random.constant(scalar).bits.to_le_bytes()[..scalar.bytes() as usize]);
-        }
-    }
-    let length = (RESULTS_AT + result_bytes + 1024) as usize;
-    let mut memory = pattern.repeat(length.div_ceil(pattern.len()));
-    memory.truncate(length);
-    Case { kernel: builder.finish(), args, grid, memory }
+    let pattern = Pattern { seed: random.0, scalars };
+    let memory = pattern.fill((RESULTS_AT + result_bytes + 1024) as usize);
+    Case { kernel: builder.finish(), args, grid, memory, pattern }
 }
 
 /// A value as the user sees it.
 #[derive(Clone, Copy)]
 struct Variable {
     value: Value,
-    /// A scalar may stand for a tile, so this is not always the value's own.
+    /// The type that the user sees. It differs from the value's own where a scalar stands for a tile.
     ty: Type,
     live: Option<Live>,
 }
@@ -70,7 +56,7 @@ struct Generator {
     random: Random,
     builder: Builder,
     args: Vec<u64>,
-    /// The few types and shapes that this kernel favours, so that its operations meet.
+    /// The few types and shapes that this kernel favours, so that one operation's result often suits the next.
     scalars: Vec<Scalar>,
     shapes: Vec<Shape>,
     /// The address and the length in bytes of each view. They often overlap.
@@ -191,7 +177,7 @@ impl Generator {
         }
     }
 
-    /// Most often the type of a recent variable.
+    /// A random type, which is often that of a recent variable.
     fn any_type(&mut self) -> Type {
         if let Some(recent) = self.recent(|_| true).filter(|_| self.random.percent(50)) {
             return recent.ty;
@@ -211,7 +197,7 @@ impl Generator {
         (!suitable.is_empty()).then(|| self.random.pick(&suitable))
     }
 
-    /// A variable of type `ty`: one at hand, or a new one.
+    /// A variable of type `ty`: a recent one, or a new one.
     fn operand(&mut self, ty: Type) -> Variable {
         if let Some(known) = self.recent(|other| other == ty).filter(|_| self.random.percent(75)) {
             return known;

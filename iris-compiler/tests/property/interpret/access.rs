@@ -6,7 +6,7 @@ use iris_compiler::ir::{Access, Addressing, AtomicOp, BinaryOp, Inst, Op, Orderi
 
 use super::lane::{Known, Lane};
 use super::memory::Thread;
-use super::{Flow, Interpreter, Step, number};
+use super::{Flow, Interpreted, Interpreter, number};
 
 /// A live lane of an access.
 struct Place {
@@ -17,7 +17,7 @@ struct Place {
 }
 
 impl Interpreter<'_> {
-    pub(super) fn effect(&mut self, inst: &Inst) -> Step<Flow> {
+    pub(super) fn effect(&mut self, inst: &Inst) -> Interpreted<Flow> {
         let result = match inst.op {
             Op::Load { access, .. } => self.update(access, AtomicOp::Load)?,
             Op::Store { access, value, .. } => self.update(access, AtomicOp::Store(value))?,
@@ -50,8 +50,8 @@ impl Interpreter<'_> {
     fn ordered(
         &mut self,
         ordering: Ordering,
-        run: impl FnOnce(&mut Self) -> Step<Vec<Lane>>,
-    ) -> Step<Vec<Lane>> {
+        run: impl FnOnce(&mut Self) -> Interpreted<Vec<Lane>>,
+    ) -> Interpreted<Vec<Lane>> {
         if ordering.releases() {
             self.state.memory.barrier();
         }
@@ -63,7 +63,7 @@ impl Interpreter<'_> {
     }
 
     /// Applies `op` to each live lane's element, and gives the old values.
-    fn update(&mut self, access: Access, op: AtomicOp) -> Step<Vec<Lane>> {
+    fn update(&mut self, access: Access, op: AtomicOp) -> Interpreted<Vec<Lane>> {
         let element = access.element;
         let places = self.places(access)?;
         let writes = op != AtomicOp::Load;
@@ -111,7 +111,7 @@ impl Interpreter<'_> {
         (Lane::binary(op, element, old, self.lane(operand, index)), element.is_integer())
     }
 
-    fn places(&self, access: Access) -> Step<Vec<Place>> {
+    fn places(&self, access: Access) -> Interpreted<Vec<Place>> {
         let base = self.scalar(access.base)?;
         let Some(lanes) = access.lanes else {
             return Ok(vec![Place { index: 0, address: base, is_shared: false }]);

@@ -37,9 +37,9 @@ impl Lane {
         Self { bits, known }.unless(operands.iter().any(|operand| operand.known == Known::Not))
     }
 
-    /// Unspecified if `in_doubt`.
-    pub fn unless(self, in_doubt: bool) -> Self {
-        if in_doubt { Self { known: Known::Not, ..self } } else { self }
+    /// Unspecified if `is_uncertain`.
+    pub fn unless(self, is_uncertain: bool) -> Self {
+        if is_uncertain { Self { known: Known::Not, ..self } } else { self }
     }
 
     pub fn binary(op: BinaryOp, scalar: Scalar, a: Lane, b: Lane) -> Self {

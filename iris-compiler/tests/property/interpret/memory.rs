@@ -3,21 +3,21 @@
 use iris_compiler::ir::{Scalar, Shape};
 
 use super::lane::{Known, Lane};
-use super::{Step, number};
+use super::{Interpreted, number};
 
 pub struct Memory {
     pub bytes: Vec<u8>,
-    doubts: Vec<Doubt>,
+    uncertainties: Vec<Uncertainty>,
     /// For each byte, who read it and who wrote it.
     touched: Vec<[Option<Thread>; 2]>,
-    /// The bytes that somebody has.
+    /// The bytes that a thread has touched since the last barrier.
     dirty: Vec<usize>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Doubt {
+enum Uncertainty {
     None,
-    /// This byte, by its position, of some NaN.
+    /// The byte at this position of a NaN of this type, whose sign and payload are unspecified.
     Nan(Scalar, u8),
     Unspecified,
 }
@@ -32,36 +32,36 @@ pub enum Thread {
 impl Memory {
     pub fn new(bytes: Vec<u8>) -> Self {
         Self {
-            doubts: vec![Doubt::None; bytes.len()],
+            uncertainties: vec![Uncertainty::None; bytes.len()],
             touched: vec![[None; 2]; bytes.len()],
             dirty: Vec::new(),
             bytes,
         }
     }
 
-    fn range(&self, address: u64, element: Scalar) -> Step<std::ops::Range<usize>> {
+    fn range(&self, address: u64, element: Scalar) -> Interpreted<std::ops::Range<usize>> {
         let (start, size) = (address as usize, element.bytes() as usize);
         let is_valid = start.is_multiple_of(size) && start <= self.bytes.len() - size;
         if is_valid { Ok(start..start + size) } else { Err(format!("an access to a {element} at {address}")) }
     }
 
-    pub fn read(&self, address: u64, element: Scalar) -> Step<Lane> {
+    pub fn read(&self, address: u64, element: Scalar) -> Interpreted<Lane> {
         let range = self.range(address, element)?;
         let bits = little_endian(&self.bytes[range.clone()]);
         let lane = Lane::exactly(if element == Scalar::Bool { bits.min(1) } else { bits });
         if self.nan_at(range.start) == Some(element) {
             return Ok(Lane { known: Known::Nan, ..lane });
         }
-        Ok(lane.unless(self.doubts[range].iter().any(|doubt| *doubt != Doubt::None)))
+        Ok(lane.unless(self.uncertainties[range].iter().any(|uncertainty| *uncertainty != Uncertainty::None)))
     }
 
-    pub fn write(&mut self, address: u64, element: Scalar, lane: Lane) -> Step {
+    pub fn write(&mut self, address: u64, element: Scalar, lane: Lane) -> Interpreted {
         for (index, at) in self.range(address, element)?.enumerate() {
             self.bytes[at] = lane.bits.to_le_bytes()[index];
-            self.doubts[at] = match lane.known {
-                Known::Exactly => Doubt::None,
-                Known::Nan => Doubt::Nan(element, index as u8),
-                Known::Not => Doubt::Unspecified,
+            self.uncertainties[at] = match lane.known {
+                Known::Exactly => Uncertainty::None,
+                Known::Nan => Uncertainty::Nan(element, index as u8),
+                Known::Not => Uncertainty::Unspecified,
             };
         }
         Ok(())
@@ -69,14 +69,14 @@ impl Memory {
 
     /// The type of the whole NaN that starts at `start`.
     fn nan_at(&self, start: usize) -> Option<Scalar> {
-        let Doubt::Nan(scalar, 0) = self.doubts[start] else { return None };
+        let Uncertainty::Nan(scalar, 0) = self.uncertainties[start] else { return None };
         let is_whole = (0..scalar.bytes() as u8)
-            .all(|at| self.doubts[start + usize::from(at)] == Doubt::Nan(scalar, at));
+            .all(|at| self.uncertainties[start + usize::from(at)] == Uncertainty::Nan(scalar, at));
         is_whole.then_some(scalar)
     }
 
     /// Notes one operation's accesses, and fails if any could overtake an earlier one by another thread.
-    pub fn touch(&mut self, accesses: &[(Thread, u64)], element: Scalar, writes: bool) -> Step {
+    pub fn touch(&mut self, accesses: &[(Thread, u64)], element: Scalar, writes: bool) -> Interpreted {
         let bytes = || {
             let size = u64::from(element.bytes());
             accesses.iter().flat_map(move |&(thread, address)| {
@@ -109,7 +109,7 @@ impl Memory {
         let differs = |start: &usize| self.bytes[*start..][..CHUNK] != actual[*start..][..CHUNK];
         let is_wrong = |at: &usize| match self.nan_at(*at) {
             Some(scalar) => !number::is_nan(scalar, little_endian(&actual[*at..][..scalar.bytes() as usize])),
-            None => self.doubts[*at] == Doubt::None && self.bytes[*at] != actual[*at],
+            None => self.uncertainties[*at] == Uncertainty::None && self.bytes[*at] != actual[*at],
         };
         let chunks = (0..actual.len()).step_by(CHUNK).filter(differs);
         let at = chunks.flat_map(|start| start..start + CHUNK).find(is_wrong)?;

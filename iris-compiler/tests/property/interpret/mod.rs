@@ -18,15 +18,15 @@ pub use number::from_f64;
 /// The most instructions that one case runs.
 const FUEL: u32 = 100_000;
 
-/// The error says why the run means nothing.
-type Step<T = ()> = Result<T, String>;
+/// The error says why the run has no specified outcome.
+type Interpreted<T = ()> = Result<T, String>;
 
 /// All that the IR says of a case's outcome.
 pub struct Expected {
     memory: Memory,
     /// Each fault that happens, in order.
     faults: Vec<Fault>,
-    /// How many of them are the first operation's.
+    /// How many of `faults` the first faulting operation recorded, one for each failed lane.
     first_faults: usize,
     has_lane_fault: bool,
 }
@@ -49,14 +49,14 @@ impl Quirks {
     }
 }
 
-/// Runs the kernel as written. It fails if the outcome hangs on something unspecified, such as a branch on the sign
+/// Runs the kernel as written. It fails if the outcome depends on something unspecified, such as a branch on the sign
 /// of a NaN.
-pub fn expect(case: &Case, quirks: Quirks) -> Step<Expected> {
+pub fn expect(case: &Case, quirks: Quirks) -> Interpreted<Expected> {
     Interpreter::run(case, &case.kernel, None, quirks)
 }
 
 /// Runs what the passes made of the kernel. It fails if two lanes or threads race.
-pub fn run_lowerable(case: &Case, kernel: &Kernel, model: Model) -> Step<Outcome> {
+pub fn run_lowerable(case: &Case, kernel: &Kernel, model: Model) -> Interpreted<Outcome> {
     let Expected { memory, faults, .. } = Interpreter::run(case, kernel, Some(model), Quirks::default())?;
     Ok(Outcome { memory: memory.bytes, fault: faults.first().copied() })
 }
@@ -66,8 +66,8 @@ impl Expected {
         !self.faults.is_empty()
     }
 
-    /// Where `lanes_race`, a fault over lanes may change places with others.
-    pub fn check(&self, outcome: &Outcome, lanes_race: bool) -> Step {
+    /// Checks that the IR allows `outcome`. With `lanes_race`, a fault in a lane may be reordered with other faults.
+    pub fn check(&self, outcome: &Outcome, lanes_race: bool) -> Interpreted {
         let allowed =
             if lanes_race && self.has_lane_fault { &self.faults } else { &self.faults[..self.first_faults] };
         if !outcome.fault.map_or(allowed.is_empty(), |fault| allowed.contains(&fault)) {
@@ -86,7 +86,7 @@ enum Flow {
 
 struct Interpreter<'a> {
     kernel: &'a Kernel,
-    /// Set after the passes, when any of the values that the IR allows will do.
+    /// Set for a kernel that the passes have run on. It is checked for races, and may branch on unspecified values.
     model: Option<Model>,
     quirks: Quirks,
     grid: [u32; 3],
@@ -98,7 +98,7 @@ struct Interpreter<'a> {
 }
 
 impl<'a> Interpreter<'a> {
-    fn run(case: &Case, kernel: &'a Kernel, model: Option<Model>, quirks: Quirks) -> Step<Expected> {
+    fn run(case: &Case, kernel: &'a Kernel, model: Option<Model>, quirks: Quirks) -> Interpreted<Expected> {
         let constants =
             kernel.values.iter().map(|info| info.constant.iter().map(|c| Lane::exactly(c.bits)).collect());
         let memory = Memory::new(case.memory.clone());
@@ -126,7 +126,7 @@ impl<'a> Interpreter<'a> {
         Ok(this.state)
     }
 
-    fn block(&mut self, block: &[Inst]) -> Step<Flow> {
+    fn block(&mut self, block: &[Inst]) -> Interpreted<Flow> {
         for inst in block {
             if self.model == Some(Model::Loops) {
                 self.state.memory.barrier();
@@ -139,7 +139,7 @@ impl<'a> Interpreter<'a> {
         Err("a block without an end".into())
     }
 
-    fn inst(&mut self, inst: &Inst) -> Step<Flow> {
+    fn inst(&mut self, inst: &Inst) -> Interpreted<Flow> {
         self.fuel = self.fuel.checked_sub(1).ok_or("an endless loop")?;
         let flow = match &inst.op {
             Op::Scope { body, .. } => self.block(body)?,
@@ -189,8 +189,13 @@ impl<'a> Interpreter<'a> {
         })
     }
 
-    /// Gives whether it failed.
-    fn report(&mut self, failed: Value, lanes: Option<(Shape, Live)>, fault: &ir::Fault) -> Step<bool> {
+    /// Records the faults of a check or a report. Returns whether there was any.
+    fn report(
+        &mut self,
+        failed: Value,
+        lanes: Option<(Shape, Live)>,
+        fault: &ir::Fault,
+    ) -> Interpreted<bool> {
         let live = lanes.map_or(Ok(vec![Lane::exactly(true)]), |(shape, live)| self.live(shape, live))?;
         let mut faults = Vec::new();
         for (index, live) in (0..).zip(live) {
@@ -214,7 +219,7 @@ impl<'a> Interpreter<'a> {
     }
 
     /// For each lane, whether it is live.
-    fn live(&self, shape: Shape, live: Live) -> Step<Vec<Lane>> {
+    fn live(&self, shape: Shape, live: Live) -> Interpreted<Vec<Lane>> {
         let (rows, cols) = (self.scalar(live.rows)?, self.scalar(live.cols)?);
         if rows > shape.rows.into() || cols > shape.cols.into() {
             return Err(format!("{rows} x {cols} live lanes in {shape}"));
@@ -232,12 +237,12 @@ impl<'a> Interpreter<'a> {
         }
     }
 
-    fn scalar(&self, value: Value) -> Step<u64> {
+    fn scalar(&self, value: Value) -> Interpreted<u64> {
         self.sure(self.lane(value, 0))
     }
 
-    /// A value on which the course of the run depends.
-    fn sure(&self, lane: Lane) -> Step<u64> {
+    /// The bits of a lane that decides a branch or an address. Before the passes, they must be specified.
+    fn sure(&self, lane: Lane) -> Interpreted<u64> {
         let is_sure = lane.known == Known::Exactly || self.model.is_some();
         if is_sure { Ok(lane.bits as u64) } else { Err("a decision on an unspecified value".into()) }
     }

@@ -3,18 +3,18 @@
 use iris_compiler::ir::{Axis, BinaryOp, Constant, Op, Query, Reduction, Scalar, Shape, Type};
 
 use super::lane::{Known, Lane};
-use super::{Interpreter, Step, number};
+use super::{Interpreted, Interpreter, number};
 use crate::case::{RANK, RESULTS_AT, WORLD_SIZE, heap_offset};
 
 impl Interpreter<'_> {
-    pub(super) fn pure(&self, op: &Op, ty: Type) -> Step<Vec<Lane>> {
+    pub(super) fn pure(&self, op: &Op, ty: Type) -> Interpreted<Vec<Lane>> {
         let Op::Reduce { reduction, along, tile, shape, live } = *op else {
             let shape = ty.shape.unwrap_or(Shape::line(1));
             return Ok((0..shape.lanes()).map(|index| self.compute(op, ty.scalar, shape, index)).collect());
         };
         let live = self.live(shape, live)?;
         let Shape { rows, cols } = shape;
-        // The number of results, the lanes of each, and the steps between both.
+        // The number of results, the lanes that each combines, and the strides between results and between lanes.
         let (results, length, result_step, step) = match along {
             None => (1, shape.lanes(), 0, 1),
             Some(Axis::Cols) => (rows, cols, cols, 1),
