@@ -292,6 +292,17 @@ pub enum BinaryOp {
     Scale,
 }
 
+impl BinaryOp {
+    /// Whether the operands may change places.
+    pub(crate) fn commutes(self) -> bool {
+        use BinaryOp::*;
+        match self {
+            Add | Mul | And | Or | Xor | Min | Max | Minimum | Maximum | SaturatingAdd => true,
+            Sub | Div | Rem | Shl | Shr | SaturatingSub | Scale => false,
+        }
+    }
+}
+
 /// How two values are compared.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Comparison {

@@ -23,7 +23,7 @@ const REDUCTIONS: [Reduction; 3] = [Reduction::Sum, Reduction::Min, Reduction::M
 const COMPARISONS: [Comparison; 6] =
     [Comparison::Eq, Comparison::Ne, Comparison::Lt, Comparison::Le, Comparison::Gt, Comparison::Ge];
 
-/// Reads one kernel, as `{}` or `{:#}` prints it. The result may still fail to [`verify`](crate::ir::verify).
+/// Reads one kernel, as `{}` or `{:#}` prints it. The result may still fail to [`verify`](crate::ir::verify()).
 ///
 /// A fault that a library defines keeps its name, which is leaked, but loses its message.
 impl FromStr for Kernel {

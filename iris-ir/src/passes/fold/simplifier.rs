@@ -46,7 +46,7 @@ impl Simplifier {
         }
         // The canonical order of commutative operands puts a constant on the right.
         if let Op::Binary(binary, a, b) = &mut op
-            && commutes(*binary)
+            && binary.commutes()
             && (self.constant_of(*a).is_some(), *a) > (self.constant_of(*b).is_some(), *b)
         {
             std::mem::swap(a, b);
@@ -151,9 +151,4 @@ impl Simplifier {
     pub fn is(&self, value: Value, bits: u128) -> bool {
         self.constant_of(value).is_some_and(|constant| constant.bits == bits)
     }
-}
-
-fn commutes(op: BinaryOp) -> bool {
-    use BinaryOp::*;
-    matches!(op, Add | Mul | And | Or | Xor | Min | Max | Minimum | Maximum | SaturatingAdd)
 }
