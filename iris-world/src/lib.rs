@@ -8,31 +8,43 @@
 //!
 //! All that is within one host. A world may have several ([`hosts`]), joined by MPI ([`network`]).
 
+#[path = "world/collective.rs"]
 mod collective;
 mod control;
+#[path = "world/cores.rs"]
 mod cores;
 mod deadline;
+#[path = "hang/deadlock.rs"]
 mod deadlock;
 mod departure;
 mod device;
 mod error;
+#[path = "world/exchange.rs"]
 mod exchange;
 mod exit;
+#[path = "control/calls.rs"]
 mod group_calls;
+#[path = "hang/report.rs"]
 mod hang;
 mod health;
 mod hosts;
 mod job;
+#[path = "hang/warning.rs"]
 mod late;
 mod launcher;
 mod link;
 pub mod network;
 mod operation;
+#[path = "control/process.rs"]
 mod process;
 mod rendezvous;
+#[path = "job/sockets.rs"]
 mod report;
+#[path = "membership.rs"]
 mod seat;
+#[path = "hang/statement.rs"]
 mod statement;
+#[path = "counters.rs"]
 mod stream_barriers;
 mod watch;
 

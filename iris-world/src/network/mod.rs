@@ -3,12 +3,18 @@
 //! The hosts find each other in `join`, and each rank then has a `fabric`. On it go the data of groups (here), the
 //! `meeting`s of the world's collective calls, `notices` of failures and departures, and `traces`.
 
+#[path = "../fabric/mod.rs"]
 mod fabric;
+#[path = "../fabric/join.rs"]
 mod join;
+#[path = "leaders.rs"]
 mod meeting;
+#[path = "../fabric/message.rs"]
 mod message;
-#[cfg_attr(not(feature = "mpi"), path = "no_mpi.rs")]
+#[cfg_attr(feature = "mpi", path = "../fabric/mpi/mod.rs")]
+#[cfg_attr(not(feature = "mpi"), path = "../fabric/no_mpi.rs")]
 mod mpi;
+#[path = "../fabric/notices.rs"]
 mod notices;
 mod traces;
 mod wait;
