@@ -15,7 +15,7 @@ pub trait Device: Send + Sync {
     /// Makes every waiting kernel leave. The rank fails only if one is waiting, or waits later.
     fn interrupt_waits(&self, reason: String);
 
-    /// Waits for all queued work, and reports its failure into the rank's first.
+    /// Waits for all queued work, and reports a failure of it as [`poll`](Self::poll) does.
     fn finish(&self);
 
     /// What made this rank's work fail, if no call has returned it.
@@ -45,25 +45,27 @@ pub trait Device: Send + Sync {
     /// Whether any stream but the default one is in use.
     fn has_other_streams(&self) -> bool;
 
-    /// A test of whether the work that is queued now has finished.
+    /// Returns a function that tells whether the work that is queued now has finished.
     fn checkpoint(&self) -> Box<dyn Fn() -> bool>;
 
     /// The rank's latest calls.
     fn history(&self) -> &History;
 
-    /// The rank enters this step of a host collective. The race checker orders accesses by such steps.
+    /// Says that the rank enters this step of a host collective. The race checker orders accesses by such steps.
     fn enter_step(&self, step: u64);
 
-    /// Every rank of the host has entered this step.
+    /// Says that every rank of the host has entered this step.
     fn leave_step(&self, step: u64);
 }
 
 /// A wait that a kernel gave up.
-#[allow(missing_docs)]
 pub struct KernelWait {
+    /// The kernel's name.
     pub kernel: String,
+    /// Where the wait is in the kernel's source.
     pub location: Location,
+    /// Why the kernel gave up.
     pub cause: Cause,
-    /// The values that [`Cause::describe`] puts into words.
+    /// The two values that the cause's message shows: usually the one that was seen, and the one that was awaited.
     pub details: [u64; 2],
 }

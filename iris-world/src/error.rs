@@ -1,4 +1,4 @@
-//! What can go wrong between ranks.
+//! What can go wrong between ranks, and the limits that the errors name.
 
 use std::io;
 use std::time::Duration;
@@ -7,10 +7,20 @@ use iris_base::{Failure, name_ranks};
 use iris_ir::abi::MAX_RANKS;
 use serde::{Deserialize, Serialize};
 
-use super::collective::MAX_PAYLOAD;
-use super::seat::MAX_THREAD_RANKS;
+pub(crate) type Result<T, E = Failure> = std::result::Result<T, E>;
 
-/// The ranks could not meet, disagreed, or lost one of their number.
+/// The most bytes that one rank may give to a host collective.
+pub const MAX_PAYLOAD: usize = 8 << 20;
+
+/// Each rank takes two mappings for every rank's heap, and Linux gives a process 65,530 by default.
+pub(crate) const MAX_THREAD_RANKS: usize = 128;
+
+/// Fails unless a host can have this many ranks.
+pub(crate) fn check_size(requested: usize) -> Result<(), WorldError> {
+    if (1..=MAX_RANKS).contains(&requested) { Ok(()) } else { Err(WorldError::Size { requested }) }
+}
+
+/// The ranks could not meet, or disagreed, or one of them was lost.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[non_exhaustive]
 pub enum WorldError {
@@ -128,7 +138,7 @@ pub enum WorldError {
     #[error(
         "ranks disagree, and wait for each other: {}; they must make the same calls in the same order. A group whose \
          calls are to run beside the host's, or on another thread, needs a stream of its own",
-        name_circle(ranks, calls)
+        name_cycle(ranks, calls)
     )]
     Deadlock {
         /// Each waits for the next, and the last for the first.
@@ -148,7 +158,7 @@ pub enum WorldError {
     /// A stream was asked for a barrier after its context had gone.
     #[error("this stream's context has been dropped, so it has no peers to wait for")]
     Closed,
-    /// A rank's process ended with no word.
+    /// A rank's process ended without leaving the world.
     #[error("rank {rank} died: its process was killed, or crashed")]
     Died {
         /// The rank.
@@ -224,8 +234,8 @@ impl WorldError {
         move |cause| Self::System { action: action.into(), cause: cause.into().to_string() }
     }
 
-    /// From each side's rank and call, in either order.
-    pub(super) fn mismatch(sequence: u64, mut sides: [(usize, String); 2]) -> Self {
+    /// A [`Mismatch`](Self::Mismatch), from each side's rank and call in either order.
+    pub(crate) fn mismatch(sequence: u64, mut sides: [(usize, String); 2]) -> Self {
         sides.sort();
         Self::Mismatch {
             sequence,
@@ -244,9 +254,19 @@ impl WorldError {
             _ => None,
         }
     }
+
+    /// Whether the message names the ranks that it is about, and so reads the same on every rank.
+    pub(crate) fn names_its_ranks(&self) -> bool {
+        use WorldError::*;
+        let is_about_several = matches!(
+            self,
+            Timeout { .. } | Silent { .. } | Mismatch { .. } | Deadlock { .. } | Disagreement { .. }
+        );
+        is_about_several || matches!(self, Start { .. }) || self.culprit().is_some()
+    }
 }
 
-/// For two calls of one constructor that differ only in their shapes.
+/// Advice for two calls of one constructor that differ only in their shapes, or nothing.
 fn advice_on_shapes(operations: &[String; 2]) -> &'static str {
     let [one, other] = operations.each_ref().map(|operation| operation.split_once(">(").map(|parts| parts.0));
     let is_allocation = one.is_some_and(|name| !name.starts_with("broadcast"));
@@ -257,13 +277,13 @@ fn advice_on_shapes(operations: &[String; 2]) -> &'static str {
     }
 }
 
-fn name_circle(ranks: &[usize], calls: &[String]) -> String {
+fn name_cycle(ranks: &[usize], calls: &[String]) -> String {
     let waits = ranks.iter().zip(calls).zip(ranks.iter().cycle().skip(1));
     let waits = waits.map(|((rank, call), next)| format!("rank {rank} is in {call} and needs rank {next}"));
     waits.chain((ranks.len() > calls.len()).then(|| "and so on".into())).collect::<Vec<_>>().join(", ")
 }
 
-/// Every rank prints its error, so a report of many lines would come once from each.
+/// The first line of `message`. Every rank prints its error, so a long report would otherwise come once from each.
 fn headline(message: &str) -> String {
     message.split_once('\n').map_or(message.into(), |(first, _)| format!("{first} (that rank has the rest)"))
 }

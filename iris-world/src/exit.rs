@@ -1,89 +1,96 @@
-//! A process that exits without dropping its context has left the world. It has not died.
+//! The end of a rank, and the hook that runs when its process exits.
 //!
-//! Nor has it succeeded, if a kernel failed and no call told the application. A panic in `drop` would say so sooner,
-//! but would hide the error that `main` may be returning.
+//! A process that exits without dropping its context has left the world. It has not died. Nor has it succeeded, if a
+//! kernel failed and no call told the application, so the hook then changes a status of 0 to 1. A panic in `drop`
+//! cannot do that job: `process::exit` drops nothing, and a panic would hide the error that `main` may be returning.
 
 use std::ffi::{c_int, c_void};
 use std::io::{self, Write};
-use std::sync::{Arc, Mutex, Once, PoisonError, Weak};
-use std::{process, ptr};
+use std::sync::{Arc, Once, Weak};
+use std::{mem, process, ptr};
 
-use super::health::Health;
+use iris_base::FirstFailure;
+use parking_lot::Mutex;
 
-struct Membership {
-    health: Weak<Health>,
-    /// A forked child inherits the list, and its exit means nothing.
+use crate::health::Health;
+use crate::network;
+
+/// The ranks that may still be in a world, each with the id of its process. A forked child inherits the list, and its
+/// exit means nothing.
+static RANKS: Mutex<Vec<(u32, Weak<Health>)>> = Mutex::new(Vec::new());
+
+static UNREPORTED: Mutex<Vec<UnreportedError>> = Mutex::new(Vec::new());
+
+/// A failure that no call had returned when its rank left. A stream that outlives the context may still return it.
+struct UnreportedError {
     process: u32,
+    rank: usize,
+    failure: Arc<FirstFailure>,
 }
-
-static MEMBERSHIPS: Mutex<Vec<Membership>> = Mutex::new(Vec::new());
-
-/// A failure that no call had returned when its rank left. A stream that outlives the context may return it yet.
-pub(super) type Unheard = Arc<iris_base::FirstFailure>;
-
-/// Each with the id of its process, and its rank.
-static UNHEARD: Mutex<Vec<(u32, usize, Unheard)>> = Mutex::new(Vec::new());
 
 unsafe extern "C" {
     safe fn on_exit(callback: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
-    fn fflush(stream: *mut c_void) -> c_int;
-    safe fn _exit(status: c_int) -> !;
-    safe fn atexit(callback: extern "C" fn()) -> c_int;
 }
 
-pub(super) fn leave_at_exit(health: &Arc<Health>) {
+/// Makes this rank leave when the process exits. Call it once the device is open: hooks run in reverse order, so this
+/// one then runs before the driver shuts down and before the timeline closes.
+pub(crate) fn leave_at_exit(health: &Arc<Health>) {
     static REGISTER: Once = Once::new();
     // If this fails, the peers report the exit as a death.
-    REGISTER.call_once(|| _ = atexit(leave_all));
-    let mut memberships = MEMBERSHIPS.lock().unwrap_or_else(PoisonError::into_inner);
-    memberships.retain(|membership| membership.health.strong_count() > 0);
-    memberships.push(Membership { health: Arc::downgrade(health), process: process::id() });
+    REGISTER.call_once(|| _ = on_exit(hook, ptr::null_mut()));
+    let mut ranks = RANKS.lock();
+    ranks.retain(|(_, health)| health.strong_count() > 0);
+    ranks.push((process::id(), Arc::downgrade(health)));
 }
 
-/// Follows the opening of a device, so that the check runs before its driver shuts down.
-pub(super) fn watch_status() {
-    static REGISTER: Once = Once::new();
-    REGISTER.call_once(|| _ = on_exit(check_status, ptr::null_mut()));
+/// If work of this rank has failed and no call has returned that, remembers it for the hook and returns true.
+pub(crate) fn note_unreported_error(health: &Health) -> bool {
+    let is_unreported = health.device().is_some_and(|device| device.unreturned_failure().is_some());
+    if is_unreported {
+        let failure = health.first_failure.clone();
+        UNREPORTED.lock().push(UnreportedError { process: process::id(), rank: health.rank, failure });
+    }
+    is_unreported
 }
 
-/// If `rank` has a failure that no call has returned, the process will not exit with zero.
-pub(super) fn refuse_success(rank: usize, unheard: Option<Unheard>) {
-    let mut all = UNHEARD.lock().unwrap_or_else(PoisonError::into_inner);
-    all.extend(unheard.map(|unheard| (process::id(), rank, unheard)));
+/// Tells the peers that this rank, which has left, has no kernel that could still signal.
+pub(crate) fn finish(health: &Health) {
+    health.make_statement(None);
+    let status = health.control.status(health.rank);
+    let Some(fabric) = &health.fabric else { return status.finish() };
+    // The host's leader sends the timeline to rank 0 as soon as all its ranks have finished.
+    iris_observe::timeline::flush();
+    status.finish();
+    fabric.leave();
+    network::merge_timelines(health, fabric);
 }
 
-/// Of Iris's handlers this one runs first, so ranks leave here, while the timeline is still open.
-extern "C" fn check_status(status: c_int, _: *mut c_void) {
-    for_each_membership(|health| refuse_success(health.rank, health.unheard_failure()));
-    leave_all();
-    let all = UNHEARD.lock().unwrap_or_else(PoisonError::into_inner);
-    let first = all.iter().find(|(id, _, unheard)| *id == process::id() && !unheard.is_returned());
-    let Some((_, rank, first)) = first.filter(|_| status == 0) else { return };
-    let Some(failure) = first.get() else { return };
-    let message = format!(
-        "error: rank {rank}: {failure}\nNo call returned this error, so the exit status is 1. End with `ctx.barrier()?` to get it\n"
-    );
-    // With stderr closed, the status still tells.
-    let _ = io::stderr().write_all(message.as_bytes());
-    // SAFETY: a null stream stands for all of C's, which `_exit` does not flush.
-    unsafe { fflush(ptr::null_mut()) };
-    _exit(1)
-}
-
-extern "C" fn leave_all() {
-    for_each_membership(|health| {
+extern "C" fn hook(status: c_int, _: *mut c_void) {
+    let ranks = RANKS.try_lock().map(|mut ranks| mem::take(&mut *ranks)).unwrap_or_default();
+    let own = ranks.iter().filter(|(process, _)| *process == process::id());
+    let ranks: Vec<_> = own.filter_map(|(_, health)| health.upgrade()).collect();
+    for health in &ranks {
+        note_unreported_error(health);
+    }
+    for health in ranks {
         health.control.leave(health.rank);
-        health.finish();
-    });
-}
+        finish(&health);
+        // As the last owner this would close the device, whose driver may have shut down already.
+        mem::forget(health);
+    }
 
-fn for_each_membership(visit: impl Fn(&Health)) {
-    let Ok(memberships) = MEMBERSHIPS.try_lock() else { return };
-    for membership in memberships.iter().filter(|membership| membership.process == process::id()) {
-        if let Some(health) = membership.health.upgrade() {
-            visit(&health);
-            // As the last owner this would close the device, whose driver may have shut down already.
-            std::mem::forget(health);
-        }
+    let mut unreported = mem::take(&mut *UNREPORTED.lock());
+    unreported.retain(|error| error.process == process::id() && !error.failure.is_returned());
+    if status == 0
+        && let Some(UnreportedError { rank, failure, .. }) = unreported.first()
+        && let Some(failure) = failure.get()
+    {
+        let advice =
+            "No call returned this error, so the exit status is 1. End with `ctx.barrier()?` to get it";
+        // With stderr closed, the status still tells.
+        let _ = io::stderr().write_all(format!("error: rank {rank}: {failure}\n{advice}\n").as_bytes());
+        // SAFETY: glibc, whose `on_exit` this hook needs anyway, lets a hook call `exit`. It goes on with the remaining
+        // hooks, flushes C's streams and uses the new status. Rust's `process::exit` would abort here.
+        unsafe { libc::exit(1) }
     }
 }

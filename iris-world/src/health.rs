@@ -1,102 +1,97 @@
-//! The first cause of a world's failure, and how it spreads.
+//! A rank's first failure, and how it spreads to the rank's device, its peers, the other hosts and the launcher.
 
-use std::sync::{Arc, Mutex, Once, OnceLock, PoisonError};
+use std::sync::{Arc, Once, OnceLock};
 
-use iris_base::FirstFailure;
+use iris_base::{Failure, FirstFailure};
+use iris_observe::log::{self, Origin};
+use parking_lot::Mutex;
 
-use super::WorldError;
-use super::control::Control;
-use super::exit::Unheard;
-use super::group_calls::Registry;
-use super::hang::HangReport;
-use super::network::Fabric;
-use super::operation::clip;
-use super::report::Reporter;
-use super::statement::{Activity, Statement};
-use crate::Device;
-use crate::log::{self, Origin};
-use crate::{Error, Result};
+use crate::control::Control;
+use crate::device::Device;
+use crate::error::{Result, WorldError};
+use crate::fabric::Fabric;
+use crate::hang::{Activity, HangReport, Statement};
+use crate::ids::JobId;
+use crate::job;
+use crate::operation::clip;
 
-/// The most bytes of a message that reach the peers.
+/// The most bytes of an error's message that reach the peers.
 const MAX_MESSAGE: usize = 3000;
 
-/// Whether this rank may go on. The first failure is sticky, stops this rank's kernels, and reaches every peer.
-pub(super) struct Health {
-    pub(super) rank: usize,
-    pub(super) origin: Origin,
-    pub(super) control: Arc<Control>,
-    /// Set once the device is open, which is after the ranks have met: they must hear if it does not open.
-    pub(super) device: OnceLock<Box<dyn Device>>,
-    pub(super) groups: Registry,
-    pub(super) reporter: Option<Reporter>,
-    /// Set if the world has other hosts.
-    pub(super) fabric: Option<Arc<Fabric>>,
-    pub(super) first_failure: Arc<FirstFailure>,
-    /// Runs when the peers are told of the first failure. No call returns the failure before that is done.
-    pub(super) publication: Once,
-    /// Whether it has made its statement about a timeout, which is its last. Held while it writes any.
-    pub(super) has_answered: Mutex<bool>,
+/// Decides whether this rank may go on. The first failure is kept, stops this rank's kernels, and reaches every peer.
+pub(crate) struct Health {
+    pub rank: usize,
+    pub origin: Origin,
+    pub control: Arc<Control>,
+    /// `None` if the world has one host.
+    pub fabric: Option<Arc<Fabric>>,
+    /// The job whose launcher may be listening for the first failure.
+    pub job: Option<JobId>,
+    /// The device opens after the ranks have met, so that they hear of it if it cannot.
+    pub device: OnceLock<Box<dyn Device>>,
+    pub first_failure: Arc<FirstFailure>,
+    /// Tells the peers of the first failure. No call returns the failure before that is done.
+    pub publication: Once,
+    /// Whether the rank has made its statement about a timeout, which is its last. Locked while it writes any.
+    pub has_answered: Mutex<bool>,
 }
 
 impl Health {
-    pub(super) fn device(&self) -> Option<&dyn Device> {
+    pub fn device(&self) -> Option<&dyn Device> {
         self.device.get().map(|device| &**device)
     }
 
-    /// The first cause, if this rank or any other has failed. For a call that returns it to the application.
+    /// Fails if this rank or any other has failed. For a call that returns the failure to the application.
     #[inline]
-    pub(super) fn check(&self) -> Result<()> {
+    pub fn check(&self) -> Result<()> {
         self.first_cause().map_or(Ok(()), |cause| Err(self.fail(cause)))
     }
 
-    /// As [`check`](Self::check), for Iris's own threads.
+    /// As [`check`](Self::check), but the failure does not count as returned. For Iris's own threads.
     #[inline]
-    pub(super) fn first_cause(&self) -> Option<Error> {
+    pub fn first_cause(&self) -> Option<Failure> {
         let failure =
-            self.first_failure.get().cloned().or_else(|| Some(self.control.first_failure()?.1.into()));
+            self.first_failure.get().cloned().or_else(|| Some(self.control.first_failure()?.into()));
         failure.map(|failure| self.end(failure))
     }
 
     /// Ends the world if another host has said that it failed.
-    pub(super) fn listen(&self) {
-        if let Some(failure) = self.fabric.as_ref().and_then(|fabric| fabric.listen()) {
+    pub fn poll_hosts(&self) {
+        if let Some(failure) = self.fabric.as_ref().and_then(|fabric| fabric.poll_notices()) {
             self.end(failure.into());
         }
     }
 
     /// Ends the world if one of this rank's kernels has faulted.
-    pub(super) fn check_device(&self) {
+    pub fn poll_device(&self) {
         self.device().inspect(|device| device.poll());
-        self.first_failure.get().inspect(|&failure| drop(self.end(failure.clone())));
+        if let Some(failure) = self.first_failure.get() {
+            self.end(failure.clone());
+        }
     }
 
-    /// As [`end`](Self::end), for a call that returns the cause to the application.
+    /// As [`end`](Self::end), for a call that returns the failure to the application.
     #[cold]
-    pub(super) fn fail(&self, error: Error) -> Error {
+    pub fn fail(&self, error: impl Into<Failure>) -> Failure {
         self.first_failure.mark_returned();
-        self.end(error)
+        self.end(error.into())
     }
 
-    /// What made work of this rank's fail, if no call has returned it.
-    pub(super) fn unheard_failure(&self) -> Option<Unheard> {
-        self.device()?.unreturned_failure().map(|_| self.first_failure.clone())
-    }
-
-    /// Ends the world with `error` unless it has ended already, and returns this rank's first cause.
+    /// Ends the world with `error` unless it has ended already, and returns this rank's first failure.
     #[cold]
-    pub(super) fn end(&self, error: Error) -> Error {
+    pub fn end(&self, error: Failure) -> Failure {
+        // Other threads of this rank block here, so none gets the error and ends the process before the peers know.
         self.publication.call_once(|| {
             let device = self.device().inspect(|device| device.poll());
             let (cause, is_first) = self.publish(self.first_failure.get().unwrap_or(&error).clone());
             let cause = self.first_failure.report(cause);
             device.inspect(|device| device.abort(cause.clone()));
-            // No thread of this rank gets the error, and so can end the process, before this is done.
             if self.control.has_timed_out() {
-                let has_finished = self.control.has_finished(self.rank);
+                let has_finished = self.control.status(self.rank).has_finished();
                 let activity = || device.map_or(Activity::OnHost, Activity::of);
                 self.make_statement(Some(if has_finished { Activity::Left } else { activity() }));
                 if is_first {
-                    // Even with logs off, so that the peers answer before this rank's end can move them.
+                    // Gathered even with logs off, so that the peers answer before this rank's exit can disturb them.
                     let report = HangReport::gather(&self.control, self.rank);
                     log::error!(self.origin, World, "{report}");
                 }
@@ -106,79 +101,49 @@ impl Health {
     }
 
     /// Tells the peers of this rank's last calls and, after a timeout, of what it was doing.
-    pub(super) fn make_statement(&self, activity: Option<Activity>) {
-        let mut has_answered = self.has_answered.lock().unwrap_or_else(PoisonError::into_inner);
+    pub fn make_statement(&self, activity: Option<Activity>) {
+        let mut has_answered = self.has_answered.lock();
         if !*has_answered {
             *has_answered = activity.is_some();
-            self.control.statements(self.rank).write(&Statement::of(self.device(), activity));
+            Statement::publish(&self.control, self.rank, self.device(), activity);
         }
     }
 
-    /// Tells the peers that this rank, which has left, has no kernel that could still signal.
-    pub(super) fn finish(&self) {
-        self.make_statement(None);
-        let Some(fabric) = &self.fabric else { return self.control.finish(self.rank) };
-        // The host's leader sends the timeline on as soon as all have finished.
-        crate::timeline::flush();
-        self.control.finish(self.rank);
-        fabric.leave();
-        fabric.merge_timelines(self);
-    }
-
-    /// The application may have turned a kernel's timeout into a panic, or into an error of its own.
-    fn is_timeout(&self, error: &Error) -> bool {
-        matches!(error.downcast_ref(), Some(WorldError::Timeout { .. } | WorldError::Silent { .. }))
-            || self.device().is_some_and(Device::has_timed_out)
-    }
-
-    /// Gives this rank's first cause, and whether it is the world's.
-    fn publish(&self, error: Error) -> (Error, bool) {
-        let failure = match error.downcast_ref() {
-            Some(WorldError::Panicked { rank, message }) => {
-                WorldError::Panicked { rank: *rank, message: clip(message, MAX_MESSAGE).into() }
-            }
-            Some(failure) if failure.is_about_the_world() => failure.clone(),
-            _ if let Some(device) = self.device().filter(|device| device.is_interruption(&error))
-                && let Some(fault) = device.abandoned_wait()
-                && let Some(rank) = self.control.first_to_leave() =>
-            {
-                let place =
-                    format!("kernel `{}` at {}:{}", fault.kernel, fault.location.file, fault.location.line);
-                WorldError::Left { rank, waiter: self.rank, operation: clip(&place, MAX_MESSAGE).into() }
-            }
-            _ => WorldError::Failed { rank: self.rank, cause: clip(&error.to_string(), MAX_MESSAGE).into() },
-        };
-        let is_first = self.control.publish_failure(self.rank, &failure, self.is_timeout(&error));
+    /// Offers `error` to the peers. Returns what this rank should report, and whether it is the world's first failure.
+    fn publish(&self, error: Failure) -> (Failure, bool) {
+        let (own, for_peers) = (error.downcast_ref::<WorldError>(), self.as_peers_see(&error));
+        // The device is asked too, since the application may have turned a kernel's timeout into an error of its own.
+        let timed_out = matches!(own, Some(WorldError::Timeout { .. } | WorldError::Silent { .. }))
+            || self.device().is_some_and(Device::has_timed_out);
+        let is_first = self.control.publish_failure(self.rank, &for_peers, timed_out);
         if let Some(fabric) = &self.fabric {
-            fabric.fail(&failure, is_first);
+            fabric.fail(&for_peers, is_first);
         }
         if is_first {
-            if let Some(reporter) = &self.reporter {
-                reporter.send(&failure);
-            }
+            self.job.inspect(|&job| job::report_failure(job, &for_peers));
             log::error!(self.origin, World, "{error}");
             return (error, true);
         }
-        // What this rank saw of the world may be an echo of the first failure; an error of its own is not.
-        match (error.downcast_ref::<WorldError>(), self.control.first_failure()) {
-            (Some(seen), Some((_, first))) if seen.is_about_the_world() => (first.into(), false),
-            _ => (error, false),
-        }
+        // What this rank saw of its peers may only follow from the first failure. An error of its own does not.
+        let first = own.filter(|own| own.names_its_ranks()).and_then(|_| self.control.first_failure());
+        (first.map_or(error, Into::into), false)
     }
-}
 
-impl WorldError {
-    /// Whether the message names its ranks, and so reads the same on all of them.
-    fn is_about_the_world(&self) -> bool {
-        self.culprit().is_some()
-            || matches!(
-                self,
-                Self::Timeout { .. }
-                    | Self::Silent { .. }
-                    | Self::Mismatch { .. }
-                    | Self::Deadlock { .. }
-                    | Self::Disagreement { .. }
-                    | Self::Start { .. }
-            )
+    fn as_peers_see(&self, error: &Failure) -> WorldError {
+        match error.downcast_ref() {
+            Some(WorldError::Panicked { rank, message }) => {
+                WorldError::Panicked { rank: *rank, message: clip(message, MAX_MESSAGE).into() }
+            }
+            Some(failure) if failure.names_its_ranks() => failure.clone(),
+            _ if let Some(device) = self.device().filter(|device| device.is_interruption(error))
+                && let Some(wait) = device.abandoned_wait()
+                && let Some(rank) = self.control.first_to_leave() =>
+            {
+                let site =
+                    format!("kernel `{}` at {}:{}", wait.kernel, wait.location.file, wait.location.line);
+                WorldError::Left { rank, waiter: self.rank, operation: clip(&site, MAX_MESSAGE).into() }
+            }
+            _ => WorldError::Failed { rank: self.rank, cause: clip(&error.to_string(), MAX_MESSAGE).into() },
+        }
     }
 }

@@ -5,7 +5,7 @@ use std::hash::Hash;
 
 use iris_ir::abi::MAX_RANKS;
 
-use super::WorldError;
+use crate::error::WorldError;
 
 /// The hosts of a world, numbered by their lowest ranks. A host's ranks need not follow each other.
 #[derive(Debug)]
@@ -18,19 +18,19 @@ pub struct Hosts {
 #[derive(Debug)]
 struct Host {
     name: String,
-    /// Ascending. The first is its leader, who speaks for it to the other hosts.
+    /// Ascending. The first is the host's leader, which acts for it in collective calls between hosts.
     ranks: Vec<usize>,
 }
 
 impl Hosts {
-    /// A world that has one.
-    pub(super) fn one(world_size: usize) -> Self {
+    /// The hosts of a world that has only one.
+    pub(crate) fn one(world_size: usize) -> Self {
         let ranks = (0..world_size).collect();
         Self { host_of: vec![0; world_size], hosts: vec![Host { name: String::new(), ranks }] }
     }
 
-    /// From each rank's host name, and whatever else tells hosts apart.
-    pub(super) fn of<K: Hash + Eq>(ranks: impl Iterator<Item = (String, K)>) -> Result<Self, WorldError> {
+    /// Groups the ranks by their host's name and by a key, which tells apart hosts of the same name.
+    pub(crate) fn of<K: Hash + Eq>(ranks: impl Iterator<Item = (String, K)>) -> Result<Self, WorldError> {
         let (mut numbers, mut host_of, mut hosts) = (HashMap::new(), Vec::new(), Vec::new());
         for (rank, identity) in ranks.enumerate() {
             let host = *numbers.entry(identity).or_insert_with_key(|(name, _): &(String, K)| {
@@ -47,37 +47,41 @@ impl Hosts {
         Ok(Self { host_of, hosts })
     }
 
+    /// The number of hosts.
     pub fn count(&self) -> usize {
         self.hosts.len()
     }
 
+    /// The number of ranks on all hosts.
+    #[inline]
     pub fn world_size(&self) -> usize {
         self.host_of.len()
     }
 
+    /// The number of `rank`'s host.
     pub fn host_of(&self, rank: usize) -> usize {
         self.host_of[rank]
     }
 
-    pub fn name(&self, host: usize) -> &str {
+    pub(crate) fn name(&self, host: usize) -> &str {
         &self.hosts[host].name
     }
 
-    pub fn ranks(&self, host: usize) -> &[usize] {
+    pub(crate) fn ranks(&self, host: usize) -> &[usize] {
         &self.hosts[host].ranks
     }
 
-    pub(super) fn leader(&self, host: usize) -> usize {
+    pub(crate) fn leader(&self, host: usize) -> usize {
         self.ranks(host)[0]
     }
 
     /// The ranks of `rank`'s host.
-    pub(super) fn beside(&self, rank: usize) -> Vec<usize> {
-        self.ranks(self.host_of(rank)).to_vec()
+    pub(crate) fn host_ranks(&self, rank: usize) -> &[usize] {
+        self.ranks(self.host_of(rank))
     }
 
     /// Fails unless `peer` is in the world, and on the host of `own`.
-    pub fn require_beside(&self, own: usize, peer: usize) -> Result<(), WorldError> {
+    pub fn require_same_host(&self, own: usize, peer: usize) -> Result<(), WorldError> {
         match self.host_of.get(peer) {
             None => Err(WorldError::NoSuchRank { rank: peer, world_size: self.world_size() }),
             Some(&host) if host == self.host_of(own) => Ok(()),
@@ -94,13 +98,13 @@ mod tests {
     fn ranks_dealt_out_to_many_hosts_find_each_other() {
         let hosts = Hosts::of((0..8192).map(|rank| (format!("node{}", rank % 1024), ()))).unwrap();
         assert_eq!((hosts.count(), hosts.name(hosts.host_of(5000))), (1024, "node904"));
-        assert_eq!(hosts.beside(5000), [904, 1928, 2952, 3976, 5000, 6024, 7048, 8072]);
+        assert_eq!(hosts.host_ranks(5000), [904, 1928, 2952, 3976, 5000, 6024, 7048, 8072]);
     }
 
     #[test]
     fn a_name_alone_does_not_make_a_host() {
         let hosts = Hosts::of([1, 2, 1].into_iter().map(|machine| ("localhost".into(), machine))).unwrap();
-        assert_eq!((hosts.beside(0), hosts.beside(1)), (vec![0, 2], vec![1]));
+        assert_eq!((hosts.host_ranks(0), hosts.host_ranks(1)), (&[0, 2][..], &[1][..]));
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! A connection between rank 0 and another rank, which carries small messages and file descriptors.
+//! A connection between a host's first rank and another rank, which carries small messages and file descriptors.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -9,33 +9,42 @@ use rustix::event::{PollFd, poll};
 use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
-    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
+    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-const MAX_MESSAGE: usize = 8192;
+/// The most bytes of a message.
+pub(crate) const MAX_MESSAGE: usize = 8192;
 
 /// No call on a link waits, and no child process inherits one.
-pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+pub(crate) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// One end of a Unix socket that keeps message boundaries. It closes when its process dies, which is how
 /// the other end learns of that.
 #[derive(Debug)]
-pub(super) struct Link(pub(super) OwnedFd);
+pub(crate) struct Link(pub(crate) OwnedFd);
 
 impl Link {
-    pub(super) fn unconnected() -> io::Result<Self> {
+    pub fn unconnected() -> io::Result<Self> {
         Ok(Self(net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?))
     }
 
-    pub(super) fn pair() -> io::Result<(Self, Self)> {
+    /// A socket that accepts links at `address`.
+    pub fn listen(address: &SocketAddrUnix) -> io::Result<Self> {
+        let listener = Self::unconnected()?;
+        net::bind(&listener, address)?;
+        net::listen(&listener, libc::SOMAXCONN)?;
+        Ok(listener)
+    }
+
+    pub fn pair() -> io::Result<(Self, Self)> {
         let (one, other) = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
         Ok((Self(one), Self(other)))
     }
 
     /// Whether the process at the other end is this user's.
-    pub(super) fn is_same_user(&self) -> bool {
+    pub fn is_same_user(&self) -> bool {
         // Not rustix's call, whose result cannot hold the pid 0 of a peer in another PID namespace.
         let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
         let (socket, mut length) = (self.0.as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
@@ -46,7 +55,7 @@ impl Link {
         status == 0 && peer.uid == rustix::process::geteuid().as_raw()
     }
 
-    pub(super) fn send(&self, message: &impl Serialize, descriptor: Option<BorrowedFd>) -> io::Result<()> {
+    pub fn send(&self, message: &impl Serialize, descriptor: Option<BorrowedFd>) -> io::Result<()> {
         let bytes = postcard::to_stdvec(message).map_err(io::Error::other)?;
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut ancillary = SendAncillaryBuffer::new(&mut space);
@@ -58,7 +67,7 @@ impl Link {
     }
 
     /// The next message, which must have arrived.
-    pub(super) fn receive<T: DeserializeOwned>(&self) -> io::Result<(T, Option<OwnedFd>)> {
+    pub fn receive<T: DeserializeOwned>(&self) -> io::Result<(T, Option<OwnedFd>)> {
         let mut bytes = [0; MAX_MESSAGE];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut ancillary = RecvAncillaryBuffer::new(&mut space);
@@ -86,12 +95,12 @@ impl AsFd for Link {
 }
 
 /// Whether `error` means that the other end is gone.
-pub(super) fn is_closed(error: &io::Error) -> bool {
+pub(crate) fn is_closed(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset)
 }
 
-/// Waits for an event on any of `descriptors`, for `limit` or for a signal.
-pub(super) fn wait_for_any(descriptors: &mut [PollFd], limit: Duration) -> io::Result<()> {
+/// Returns after an event on any of `descriptors`, after a signal, or when `limit` has passed.
+pub(crate) fn wait_for_any(descriptors: &mut [PollFd], limit: Duration) -> io::Result<()> {
     match poll(descriptors, limit.try_into().ok().as_ref()) {
         Ok(_) | Err(Errno::INTR) => Ok(()),
         Err(error) => Err(error.into()),

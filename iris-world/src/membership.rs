@@ -4,49 +4,47 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use super::control::Control;
-use super::launcher::{JobId, Placement};
-use super::link::Link;
-use super::network::{Fabric, Joined};
-use super::report::Reporter;
-use super::{Hosts, Launch, WorldError, check_size, random_id, rendezvous};
 use iris_base::Sharing;
 
-/// Each rank takes two mappings for every rank's heap, and Linux gives a process 65,530 by default.
-pub(super) const MAX_THREAD_RANKS: usize = 128;
+use crate::control::Control;
+use crate::error::{MAX_THREAD_RANKS, WorldError, check_size};
+use crate::fabric::{Fabric, MpiWorld};
+use crate::hosts::Hosts;
+use crate::ids::{JobId, random_id};
+use crate::launcher::{Launch, Placement};
+use crate::link::Link;
+use crate::{job, rendezvous};
 
-/// How many times this process has met its launcher's other ranks. Each meeting has its own address.
-static MEETINGS: AtomicU64 = AtomicU64::new(0);
+/// How many worlds this process has formed with its launcher's other ranks. Each one meets at its own address.
+static WORLDS: AtomicU64 = AtomicU64::new(0);
 
-/// A rank's place in a world whose ranks have all met.
-pub struct Seat {
-    pub(super) world_id: u64,
-    pub(super) rank: usize,
-    pub(super) hosts: Arc<Hosts>,
-    pub(super) sharing: Sharing,
-    pub(super) launcher: &'static str,
-    pub(super) control: Arc<Control>,
-    /// A host's first rank has a link to each of its others, in order; those have one, to the first.
-    pub(super) links: Vec<Link>,
-    pub(super) reporter: Option<Reporter>,
-    pub(super) fabric: Option<Arc<Fabric>>,
-    /// Whether MPI found the ranks. The timeline then starts late, since its file and its clock depend on the host.
-    pub is_from_mpi: bool,
+/// A rank's place in a world whose ranks have all met. [`World::new`](crate::World::new) takes it.
+pub struct Membership {
+    pub(crate) world_id: u64,
+    pub(crate) rank: usize,
+    pub(crate) hosts: Arc<Hosts>,
+    pub(crate) sharing: Sharing,
+    pub(crate) launcher: &'static str,
+    pub(crate) control: Arc<Control>,
+    /// A host's first rank has a link to each of the others, in order. Each of those has one link, to the first.
+    pub(crate) links: Vec<Link>,
+    pub(crate) job: Option<JobId>,
+    pub(crate) fabric: Option<Arc<Fabric>>,
 }
 
-impl Seat {
-    /// The seats of a world whose ranks are threads of this process.
+impl Membership {
+    /// The memberships of a world whose ranks are threads of this process.
     pub fn for_threads(size: usize) -> Result<Vec<Self>, WorldError> {
         check_size(size)?;
         if size > MAX_THREAD_RANKS {
             return Err(WorldError::TooManyThreads { requested: size });
         }
         let hosts = Arc::new(Hosts::one(size));
-        let (control, world_id) = (Arc::new(Control::create(&hosts.beside(0))?), random_id());
+        let (control, world_id) = (Arc::new(Control::create(hosts.ranks(0))?), random_id());
         let pairs: Result<(Vec<_>, Vec<_>), _> = (1..size).map(|_| Link::pair()).collect();
-        let (hub, spokes) = pairs.map_err(WorldError::system("connect the ranks"))?;
-        let links = [hub].into_iter().chain(spokes.into_iter().map(|link| vec![link]));
-        let seat = |(rank, links)| Self {
+        let (first, others) = pairs.map_err(WorldError::system("connect the ranks"))?;
+        let links = [first].into_iter().chain(others.into_iter().map(|link| vec![link]));
+        let membership = |(rank, links)| Self {
             world_id,
             rank,
             hosts: hosts.clone(),
@@ -54,31 +52,24 @@ impl Seat {
             launcher: "ranks are threads",
             control: control.clone(),
             links,
-            reporter: None,
+            job: None,
             fabric: None,
-            is_from_mpi: false,
         };
-        Ok(links.enumerate().map(seat).collect())
+        Ok(links.enumerate().map(membership).collect())
     }
 
-    /// The rank.
-    pub fn rank(&self) -> usize {
-        self.rank
-    }
-
-    /// A view of the world's first failure that outlasts the ranks, for the thread that starts them.
-    pub fn supervisor(&self) -> Supervisor {
-        Supervisor(self.control.clone())
-    }
-
-    /// This process's seat among those that its launcher started.
+    /// Meets the other processes that this one's launcher started.
     pub fn for_process(launch: Launch, timeout: Duration) -> Result<Self, WorldError> {
         match launch {
             Launch::Alone => Ok(Self { launcher: "no launcher", ..Self::for_threads(1)?.remove(0) }),
-            Launch::OneHost(placement) => Self::on_one_host(placement, timeout),
+            Launch::OneHost(placement @ Placement { rank, world_size, job, .. }) => {
+                let purpose = WORLDS.fetch_add(1, Relaxed).to_string();
+                let met = Self::meet(placement, &purpose, Arc::new(Hosts::one(world_size)), rank, timeout);
+                Ok(Self { job: Some(job), ..met.inspect_err(|failure| job::report_failure(job, failure))? })
+            }
             Launch::SeveralHosts { launcher, world_size } => {
-                let joined = Joined::world(timeout)?;
-                let size = joined.hosts.world_size();
+                let world = MpiWorld::of_launcher(timeout)?;
+                let size = world.hosts.world_size();
                 if size != world_size {
                     let problem = format!(
                         "there are {world_size}, but MPI sees {size}; use the launcher of the MPI that this program \
@@ -86,85 +77,73 @@ impl Seat {
                     );
                     return Err(WorldError::Launcher { launcher: launcher.into(), problem });
                 }
-                Self::after(joined, launcher, timeout)
+                Self::in_mpi_world(world, launcher, timeout)
             }
         }
     }
 
-    /// This process's seat among those of an application's communicator.
+    /// Meets the other processes of an application's communicator.
     #[cfg(feature = "mpi")]
     pub fn for_communicator(
         communicator: &impl mpi::traits::Communicator,
         timeout: Duration,
     ) -> Result<Self, WorldError> {
-        let joined = Joined::new(super::network::Communicator::of(communicator)?, timeout)?;
-        Self::after(joined, "the application's communicator", timeout)
+        let world = MpiWorld::new(crate::fabric::Communicator::duplicate(communicator)?, timeout)?;
+        Self::in_mpi_world(world, "the application's communicator", timeout)
     }
 
-    fn on_one_host(placement: Placement, timeout: Duration) -> Result<Self, WorldError> {
-        let Placement { launcher, rank, world_size, job } = placement;
-        let (hosts, reporter) = (Arc::new(Hosts::one(world_size)), Reporter::new(job));
-        let met = rendezvous::meet(
-            placement,
-            &hosts.beside(0),
-            &MEETINGS.fetch_add(1, Relaxed).to_string(),
-            timeout,
-        );
-        let (world_id, control, links) = met.inspect_err(|failure| reporter.send(failure))?;
-        let (control, sharing, reporter) = (Arc::new(control), Sharing::Processes, Some(reporter));
-        Ok(Self {
-            world_id,
-            rank,
-            hosts,
-            sharing,
-            launcher,
-            control,
-            links,
-            reporter,
-            fabric: None,
-            is_from_mpi: false,
-        })
+    fn in_mpi_world(world: MpiWorld, launcher: &'static str, timeout: Duration) -> Result<Self, WorldError> {
+        let MpiWorld { world_id, rank, hosts, fabric } = world;
+        let (ranks, job) =
+            (hosts.host_ranks(rank), JobId::new(&format!("{world_id} {}", hosts.host_of(rank))));
+        let local_rank = ranks.partition_point(|&other| other < rank);
+        let placement = Placement { launcher, rank: local_rank, world_size: ranks.len(), job };
+        let met = Self::meet(placement, "host", hosts, rank, timeout)
+            .inspect_err(|failure| fabric.iter().for_each(|fabric| fabric.fail(failure, true)))?;
+        Ok(Self { world_id, fabric, ..met })
     }
 
-    fn after(joined: Joined, launcher: &'static str, timeout: Duration) -> Result<Self, WorldError> {
-        let Joined { world_id, rank, hosts, fabric } = joined;
-        let (ranks, job) = (hosts.beside(rank), JobId::new(&format!("{world_id} {}", hosts.host_of(rank))));
-        let place = ranks.partition_point(|&other| other < rank);
-        let met = rendezvous::meet(
-            Placement { launcher, rank: place, world_size: ranks.len(), job },
-            &ranks,
-            "host",
-            timeout,
-        );
-        let (_, control, links) =
-            met.inspect_err(|failure| fabric.iter().for_each(|fabric| fabric.fail(failure, true)))?;
-        let (control, sharing) = (Arc::new(control), Sharing::Processes);
-        Ok(Self {
-            world_id,
-            rank,
-            hosts,
-            sharing,
-            launcher,
-            control,
-            links,
-            reporter: None,
-            fabric,
-            is_from_mpi: true,
-        })
+    /// Meets the other processes of `rank`'s host.
+    fn meet(
+        placement: Placement,
+        purpose: &str,
+        hosts: Arc<Hosts>,
+        rank: usize,
+        timeout: Duration,
+    ) -> Result<Self, WorldError> {
+        let (world_id, control, links) =
+            rendezvous::meet(placement, hosts.host_ranks(rank), purpose, timeout)?;
+        let (control, sharing, launcher) = (Arc::new(control), Sharing::Processes, placement.launcher);
+        Ok(Self { world_id, rank, hosts, sharing, launcher, control, links, job: None, fabric: None })
+    }
+
+    /// The member's rank.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// Whether MPI found the ranks. The timeline then starts late, because its file and its clock depend on the host.
+    pub fn is_from_mpi(&self) -> bool {
+        self.sharing == Sharing::Processes && self.job.is_none()
+    }
+
+    /// A handle for the thread that starts a world of threads. It outlasts the ranks.
+    pub fn supervisor(&self) -> Supervisor {
+        Supervisor(self.control.clone())
     }
 }
 
-/// What the thread that starts a world of threads knows of it.
+/// Lets the thread that starts a world of threads end that world, and see which rank ended it.
 pub struct Supervisor(Arc<Control>);
 
 impl Supervisor {
-    /// Ends the world for a rank that could not start.
+    /// Ends the world on behalf of a rank whose thread could not start.
     pub fn fail(&self, rank: usize, failure: &WorldError) {
         self.0.publish_failure(rank, failure, false);
     }
 
     /// The rank that failed first.
     pub fn first_to_fail(&self) -> Option<usize> {
-        self.0.first_failure().map(|(rank, _)| rank)
+        self.0.first_to_fail()
     }
 }

@@ -5,18 +5,18 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 /// The most bytes of a serialised [`Operation`].
-pub(super) const MAX_ENCODED: usize = 304;
+pub(crate) const MAX_ENCODED: usize = 304;
 
 /// The most bytes of a name or a type's name that are posted. With the numbers they fit [`MAX_ENCODED`].
 const MAX_NAME: usize = 40;
 const MAX_TYPE_NAME: usize = 200;
 
-/// A collective call, as far as all ranks must agree on it.
+/// The parts of a collective call that all ranks must agree on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Operation<'a> {
     name: &'a str,
     element: &'a str,
-    /// Of a type's whole name, if that is too long to post. Such types often differ only near the end.
+    /// A hash of the type's whole name, if that is too long to post. Such names often differ only near the end.
     element_digest: Option<u32>,
     rows: Option<usize>,
     count: Option<usize>,
@@ -29,7 +29,7 @@ impl<'a> Operation<'a> {
         Self { name: clip(name, MAX_NAME), ..Self::default() }
     }
 
-    /// On values of this type.
+    /// This call, on values of the type named `element`.
     pub fn of(self, element: &'a str) -> Self {
         // The multiplier is odd, so a change of any one byte changes the digest.
         let digest =
@@ -38,28 +38,28 @@ impl<'a> Operation<'a> {
         Self { element: clip(element, MAX_TYPE_NAME), element_digest, ..self }
     }
 
-    /// On `count` values, or on `rows` rows of that many.
+    /// This call, on `count` values or on `rows` rows of that many.
     pub fn sized(self, rows: Option<usize>, count: usize) -> Self {
         Self { rows, count: Some(count), ..self }
     }
 
-    /// From or to this rank.
+    /// This call, from or to the rank `root`.
     pub fn rooted(self, root: usize) -> Self {
         Self { root: Some(root), ..self }
     }
 
-    pub(super) fn encode<'b>(&self, buffer: &'b mut [u8; MAX_ENCODED]) -> &'b [u8] {
+    pub(crate) fn encode<'b>(&self, buffer: &'b mut [u8; MAX_ENCODED]) -> &'b [u8] {
         postcard::to_slice(self, buffer).expect("the names were clipped to fit")
     }
 
     /// In words, the operation that a peer encoded.
-    pub(super) fn describe(encoded: &[u8]) -> String {
+    pub(crate) fn describe(encoded: &[u8]) -> String {
         postcard::from_bytes::<Operation>(encoded)
             .map_or_else(|_| "an unknown call".into(), |op| op.to_string())
     }
 }
 
-/// As it would be written in Rust: `zeros::<f32>([4, 16])`.
+/// Shows the call as it would be written in Rust: `zeros::<f32>([4, 16])`.
 impl fmt::Display for Operation<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name)?;
@@ -78,7 +78,7 @@ impl fmt::Display for Operation<'_> {
 }
 
 /// The longest start of `text` that takes at most `bytes`.
-pub(super) fn clip(text: &str, bytes: usize) -> &str {
+pub(crate) fn clip(text: &str, bytes: usize) -> &str {
     &text[..text.floor_char_boundary(bytes)]
 }
 

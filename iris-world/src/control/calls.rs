@@ -1,222 +1,160 @@
-//! Counts the calls that wait for peers in a kernel, where the hosts cannot see them. [`deadlock`](super::deadlock)
-//! reads the counts.
+//! Counts of the collective calls that wait in a kernel: the calls of groups, and stream barriers.
+//!
+//! The host cannot see whom a kernel waits for. But a rank that has made more calls than a peer must wait for that peer.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::ptr;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use iris_ir::abi::MAX_RANKS;
 
-use super::WorldError;
-use super::health::Health;
-use crate::{Result, World};
-
 /// The most groups that a rank can have at once.
-const MAX_GROUPS: usize = 256;
+pub(crate) const MAX_GROUPS: usize = 256;
 
-/// For [`Table::thread`].
+/// A value of [`CallCounts::thread`].
 const SEVERAL_THREADS: usize = usize::MAX;
-
-/// The tally of the calls that all members make.
-const ALL_MEMBERS: usize = MAX_RANKS;
-
-/// One rank's counts, in the control block. Pages that no group uses cost nothing.
-#[repr(C, align(128))]
-pub(super) struct Table {
-    /// The thread that has made every collective call so far, on the host and on groups.
-    thread: AtomicUsize,
-    /// No row from this one on has been used.
-    used: AtomicUsize,
-    rows: [Row; MAX_GROUPS],
-}
-
-#[repr(C)]
-pub(super) struct Row {
-    /// The same on all members and on no other rank, or zero.
-    group: AtomicU64,
-    /// This rank's place among the members.
-    place: AtomicUsize,
-    is_on_default_stream: AtomicBool,
-    /// The calls with one member, for each place, and then those with all.
-    tallies: [Tally; MAX_RANKS + 1],
-}
-
-#[repr(C)]
-struct Tally {
-    count: AtomicU64,
-    latest: AtomicU64,
-}
-
-/// Gives the call in which the member at a place waits for this rank, if that call is one that no host counts.
-pub type Uncounted = Box<dyn Fn(usize) -> Option<u64> + Send + Sync>;
-
-/// What only this process knows about each row of its rank's table.
-#[derive(Default)]
-pub(super) struct Registry(Mutex<Vec<Entry>>);
-
-pub(super) struct Entry {
-    pub(super) describe: fn(u64) -> String,
-    /// `None` once the group has been dropped.
-    pub(super) uncounted: Option<Uncounted>,
-}
 
 /// Who must answer a call with one of their own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Peers {
     /// Every member of the group.
     All,
-    /// The member at this place.
+    /// The member with this index in the group.
     One(usize),
 }
 
-/// The count of a group's calls, from [`World::group_calls`]. It turns a hang into [`WorldError::Deadlock`].
-pub struct GroupCalls {
-    health: Arc<Health>,
-    index: usize,
+/// One rank's counts. Pages that no group uses take no memory.
+#[repr(C, align(128))]
+pub(crate) struct CallCounts {
+    /// The thread that has made all of the rank's collective calls so far, of every kind.
+    thread: AtomicUsize,
+    pub stream_barriers: BarrierCounts,
+    /// How many of `groups` have ever been used.
+    used: AtomicUsize,
+    pub groups: [GroupCounts; MAX_GROUPS],
 }
 
-impl World {
-    /// Starts to count the calls of a group that has just been made, on the default stream: all `members` are on this
-    /// host, and call this between the same two collective calls, for one group. `describe` puts a call into words.
-    pub fn group_calls(
-        &self,
-        members: &[usize],
-        describe: fn(u64) -> String,
-        uncounted: Uncounted,
-    ) -> Result<GroupCalls> {
-        let world = self;
-        let refusal = |problem: String| world.fail(WorldError::Group { problem });
-        let place = members.iter().position(|member| *member == self.rank());
-        let place = place.ok_or_else(|| refusal("this rank is not a member".into()))?;
-        let call = world.progress.lock().unwrap_or_else(PoisonError::into_inner).calls;
-        let mut entries = world.health.groups.lock();
-        let index = entries.iter().position(|entry| entry.uncounted.is_none()).unwrap_or(entries.len());
-        if index == MAX_GROUPS {
-            return Err(refusal(format!("a rank can have {MAX_GROUPS} at once; drop one, or use it again")));
-        }
-        let table = world.health.control.group_calls(world.rank);
-        let row = &table.rows[index];
-        row.group.store(0, Relaxed);
-        row.tallies.iter().for_each(|tally| tally.count.store(0, Relaxed));
-        row.place.store(place, Relaxed);
-        row.is_on_default_stream.store(true, Relaxed);
-        // One call can make several groups, but they share no member.
-        row.group.store(call << 16 | members[0] as u64, Release);
-        table.used.fetch_max(index + 1, Release);
-        let entry = Entry { describe, uncounted: Some(uncounted) };
-        match entries.get_mut(index) {
-            Some(free) => *free = entry,
-            None => entries.push(entry),
-        }
-        Ok(GroupCalls { health: world.health.clone(), index })
-    }
+#[repr(C)]
+pub(crate) struct BarrierCounts {
+    queued: AtomicU64,
+    /// The number of the latest barrier on the default stream.
+    latest_on_default_stream: AtomicU64,
+    /// Set once the barriers that run may differ from those that were counted.
+    is_unreliable: AtomicBool,
+    has_other_streams: AtomicBool,
 }
 
-impl GroupCalls {
-    /// Counts a call that this rank is about to queue. One thread at a time may do so.
+/// One member's counts for one group.
+#[repr(C)]
+pub(crate) struct GroupCounts {
+    /// Identifies the group among those of the host. Zero while the counts are being reset.
+    id: AtomicU64,
+    /// This member's index in the group.
+    pub member: AtomicUsize,
+    pub is_on_default_stream: AtomicBool,
+    with_all: Tally,
+    with_one: [Tally; MAX_RANKS],
+}
+
+#[repr(C)]
+struct Tally {
+    count: AtomicU64,
+    latest_call: AtomicU64,
+}
+
+impl CallCounts {
+    /// Records that this thread makes a collective call.
     #[inline]
-    pub fn count(&self, audience: Peers, call: u64) {
-        let column = match audience {
-            Peers::All => ALL_MEMBERS,
-            Peers::One(place) => place,
-        };
-        let table = self.table();
-        table.note_thread();
-        let tally = &table.rows[self.index].tallies[column];
-        tally.latest.store(call, Relaxed);
-        tally.count.store(tally.count.load(Relaxed) + 1, Release);
-    }
-
-    /// Says where later calls are queued.
-    pub fn set_on_default_stream(&self, is_default: bool) {
-        self.table().rows[self.index].is_on_default_stream.store(is_default, Release);
-    }
-
-    #[inline]
-    fn table(&self) -> &Table {
-        self.health.control.group_calls(self.health.rank)
-    }
-}
-
-impl Drop for GroupCalls {
-    fn drop(&mut self) {
-        // It owns a buffer, which is better dropped with no lock held.
-        let uncounted = self.health.groups.lock()[self.index].uncounted.take();
-        drop(uncounted);
-    }
-}
-
-impl Registry {
-    pub(super) fn lock(&self) -> MutexGuard<'_, Vec<Entry>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-impl Table {
-    /// Says that this thread makes a collective call.
-    #[inline]
-    pub(super) fn note_thread(&self) {
+    pub fn note_thread(&self) {
         // An address tells running threads apart more cheaply than their ids do.
         thread_local!(static MARK: u8 = const { 0 });
-        let (own, known) = (MARK.with(|mark| std::ptr::from_ref(mark).addr()), self.thread.load(Relaxed));
-        if known != own && known != SEVERAL_THREADS {
-            let is_first = self.thread.compare_exchange(0, own, Relaxed, Relaxed).is_ok();
-            if !is_first {
-                self.thread.store(SEVERAL_THREADS, Relaxed);
-            }
+        let (own, known) = (MARK.with(|mark| ptr::from_ref(mark).addr()), self.thread.load(Relaxed));
+        if known != own
+            && known != SEVERAL_THREADS
+            && self.thread.compare_exchange(0, own, Relaxed, Relaxed).is_err()
+        {
+            self.thread.store(SEVERAL_THREADS, Relaxed);
         }
     }
 
-    pub(super) fn has_one_thread(&self) -> bool {
+    pub fn has_one_thread(&self) -> bool {
         self.thread.load(Relaxed) != SEVERAL_THREADS
     }
 
-    /// The groups that both ranks have: the index of this rank's row, and both rows.
-    pub(super) fn shared_with<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = (usize, [&'a Row; 2])> {
-        let rows = |table: &'a Self| {
-            let used = table.rows[..table.used.load(Acquire)].iter().enumerate();
-            used.map(|(index, row)| (index, row, row.group.load(Acquire))).filter(|(_, _, group)| *group != 0)
-        };
-        rows(self).filter_map(move |(index, own, group)| {
-            rows(other).find(|theirs| theirs.2 == group).map(|(_, theirs, _)| (index, [own, theirs]))
+    /// Gives `groups[slot]` to a new group, in which this rank has the index `member`.
+    pub fn start_group(&self, slot: usize, id: u64, member: usize) {
+        let group = &self.groups[slot];
+        group.id.store(0, Relaxed);
+        group.with_one.iter().chain([&group.with_all]).for_each(|tally| tally.count.store(0, Relaxed));
+        group.member.store(member, Relaxed);
+        group.is_on_default_stream.store(true, Relaxed);
+        group.id.store(id, Release);
+        self.used.fetch_max(slot + 1, Release);
+    }
+
+    /// For each group that both ranks are in: its slot on this rank, this rank's counts and the peer's.
+    pub fn shared_groups<'a>(
+        &'a self,
+        peer: &'a Self,
+    ) -> impl Iterator<Item = (usize, &'a GroupCounts, &'a GroupCounts)> {
+        let used = |counts: &'a Self| counts.groups[..counts.used.load(Acquire)].iter();
+        used(self).enumerate().filter_map(move |(slot, own)| {
+            let id = Some(own.id.load(Acquire)).filter(|&id| id != 0)?;
+            Some((slot, own, used(peer).find(|theirs| theirs.id.load(Acquire) == id)?))
         })
     }
 }
 
-impl Health {
-    /// A member that has gone without answering one of this rank's calls on a group, and the latest such call.
-    pub(super) fn deserted_call(&self) -> Option<(usize, String)> {
-        let mut gone = self.control.ranks().filter(|&peer| self.control.has_finished(peer));
-        gone.find_map(|peer| Some((peer, self.unanswered_call(peer)?)))
+impl GroupCounts {
+    /// Only one thread at a time may count.
+    #[inline]
+    pub fn count(&self, peers: Peers, call: u64) {
+        let tally = self.tally(peers);
+        tally.latest_call.store(call, Relaxed);
+        tally.count.store(tally.count.load(Relaxed) + 1, Release);
     }
 
-    /// This rank's latest call on a group, if the member `peer` has made fewer.
-    pub(super) fn unanswered_call(&self, peer: usize) -> Option<String> {
-        let Self { control, rank, groups, .. } = self;
-        control.group_calls(*rank).shared_with(control.group_calls(peer)).find_map(
-            |(index, [own, theirs])| {
-                let (_, call) = own.unanswered_by(theirs)?;
-                Some((groups.lock().get(index)?.describe)(call))
-            },
-        )
-    }
-}
-
-impl Row {
-    pub(super) fn is_on_default_stream(&self) -> bool {
-        self.is_on_default_stream.load(Acquire)
+    #[inline]
+    fn tally(&self, peers: Peers) -> &Tally {
+        match peers {
+            Peers::All => &self.with_all,
+            Peers::One(member) => &self.with_one[member],
+        }
     }
 
-    pub(super) fn place(&self) -> usize {
-        self.place.load(Relaxed)
-    }
-
-    /// The count and the latest of this member's calls, if `peer` has not made as many with it.
-    pub(super) fn unanswered_by(&self, peer: &Self) -> Option<(u64, u64)> {
-        [[ALL_MEMBERS; 2], [peer.place(), self.place()]].into_iter().find_map(|[calls, answers]| {
-            let (calls, answers) = (&self.tallies[calls], &peer.tallies[answers]);
+    /// The number and the word of this member's latest call, if `peer` has not made as many calls with it.
+    pub fn unanswered_by(&self, peer: &Self) -> Option<(u64, u64)> {
+        let pair = [peer, self].map(|counts| Peers::One(counts.member.load(Relaxed)));
+        [[Peers::All; 2], pair].into_iter().find_map(|[calls, answers]| {
+            let (calls, answers) = (self.tally(calls), peer.tally(answers));
             let count = calls.count.load(Acquire);
-            (count > answers.count.load(Acquire)).then(|| (count, calls.latest.load(Relaxed)))
+            (count > answers.count.load(Acquire)).then(|| (count, calls.latest_call.load(Relaxed)))
         })
+    }
+}
+
+impl BarrierCounts {
+    pub fn count(&self, is_on_default_stream: bool) {
+        let number = self.queued.fetch_add(1, SeqCst) + 1;
+        if is_on_default_stream {
+            self.latest_on_default_stream.store(number, SeqCst);
+        }
+    }
+
+    pub fn mark_unreliable(&self) {
+        self.is_unreliable.store(true, SeqCst);
+    }
+
+    pub fn set_has_other_streams(&self, value: bool) {
+        self.has_other_streams.store(value, SeqCst);
+    }
+
+    /// The number of a barrier on this rank's default stream that `peer` has not queued. A peer that has a second
+    /// stream gets the benefit of the doubt: another of its threads may be about to queue the barrier there.
+    pub fn unanswered_by(&self, peer: &Self) -> Option<u64> {
+        let number = self.latest_on_default_stream.load(SeqCst);
+        let is_unanswered = number > peer.queued.load(SeqCst);
+        let doubts = [&self.is_unreliable, &peer.is_unreliable, &peer.has_other_streams];
+        (is_unanswered && !doubts.iter().any(|doubt| doubt.load(SeqCst))).then_some(number)
     }
 }

@@ -1,336 +1,258 @@
-//! The shared memory through which the ranks of one host talk. Every access to it is atomic.
+//! The control block: the shared memory through which the ranks of one host talk. Every access to it is atomic.
+//!
+//! The block is a [`Header`] and three arrays, each with an element for every rank: [`Status`], pairs of [`Post`]s,
+//! and [`Details`]. Like lies next to like, so reading the status of all ranks touches few pages.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::ptr::{self, NonNull};
+mod calls;
+mod cells;
+mod process;
+mod step;
+
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::{io, slice};
 
-use iris_base::check_file_size;
-use rustix::fs::{MemfdFlags, fstat, ftruncate, memfd_create};
-use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
-use rustix::thread::futex;
+use memmap2::MmapRaw;
 
-use super::operation::MAX_ENCODED;
-use super::process::{self, Condition};
-use super::statement::Statements;
-use super::{WorldError, group_calls, stream_barriers};
+pub use calls::Peers;
+pub(crate) use calls::{CallCounts, MAX_GROUPS};
+use cells::{AtomicOption, Bytes, DoubleBuffer};
+pub(crate) use step::{MAX_POST_PAYLOAD, Step, StepCounter};
+use step::{Post, StepWords};
 
-/// The most bytes of payload in one post.
-pub(super) const POST_PAYLOAD: usize = 4096;
+use crate::error::WorldError;
 
 /// The most bytes of a serialised failure.
-const FAILURE_BYTES: usize = 4096;
+const MAX_FAILURE: usize = 4096;
 
-/// One mapping of a world's control block.
+/// The most bytes of a serialised statement, in which a rank tells the report of a hang what it was doing.
+pub(crate) const MAX_STATEMENT: usize = 2048;
+
+/// One mapping of a host's control block. A method's `rank` is a rank of the world, and must be on this host.
 #[derive(Debug)]
-pub(super) struct Control {
-    memory: NonNull<Header>,
+pub(crate) struct Control {
+    memory: MmapRaw,
     /// This process's only descriptor of the block: closing another would release its [lock](process).
-    file: OwnedFd,
-    /// The world's ranks that have a slot, ascending.
+    file: File,
     ranks: Box<[usize]>,
-    /// The slot of each of them, indexed by rank.
-    places: Box<[usize]>,
+    /// For each rank of the world, its index in `ranks`.
+    local_ranks: Box<[Option<usize>]>,
 }
 
-// SAFETY: the mapping holds only atomics, and lives until the `Control` is dropped.
-unsafe impl Send for Control {}
-// SAFETY: as above.
-unsafe impl Sync for Control {}
-
-/// The start of the block. One [`Slot`] for each rank follows it.
 #[repr(C, align(128))]
 struct Header {
-    /// One more than the rank whose slot holds the world's first failure, or zero.
-    first_failure: AtomicU32,
-    /// One more than the first rank to leave, or zero.
-    first_to_leave: AtomicU32,
-    /// The futex that waiting ranks sleep on.
-    bell: AtomicU32,
-    sleepers: AtomicU32,
+    /// The rank whose [`Details`] hold the world's first failure.
+    first_to_fail: AtomicOption,
+    first_to_leave: AtomicOption,
+    /// How many ranks have a [`Status::stuck_at`]. While none has, no watcher looks for a deadlock.
+    stuck_ranks: AtomicU32,
+    steps: StepWords,
 }
 
-/// What one rank writes and the others read.
+/// What a rank publishes of its progress and its waits. Only that rank writes it.
 #[repr(C, align(128))]
-struct Slot {
-    /// Used in turn. A rank cannot finish call n + 1 before every peer has finished reading call n.
-    posts: [Post; 2],
-    has_left: AtomicU32,
-    /// Set once it has left and its kernels have ended.
-    has_finished: AtomicU32,
-    /// When its watcher last found its host held up by a long wait in a kernel, or zero if it has since found not.
-    stuck_at: AtomicU64,
-    /// When its watcher last found a long wait in a kernel, or zero.
-    long_wait_at: AtomicU64,
-    /// One more than the rank of another host for which it has been waiting for a while, or zero.
-    awaited: AtomicUsize,
-    /// Set once its process holds its [lock](process). A rank that is a thread has none.
-    has_lock: AtomicU32,
-    statements: Statements,
-    failure: Bytes<{ FAILURE_BYTES / 8 }>,
+pub(crate) struct Status {
+    /// The number of the latest [`Step`] at which it has arrived.
+    step: AtomicU64,
+    /// The rank of another host whose message it has been awaiting for some milliseconds.
+    pub remote_peer: AtomicOption,
+    /// When its watcher last saw a kernel in a long wait.
+    pub long_wait_at: AtomicOption,
+    /// As `long_wait_at`, if the rank's host thread is blocked behind that kernel. It is cleared when that ends.
+    stuck_at: AtomicOption,
+    /// It will make no more calls.
+    has_left: AtomicBool,
+    /// It has left, and its kernels have ended.
+    has_finished: AtomicBool,
+    /// Its process holds its [lock](process). A rank that is a thread has none.
+    has_lock: AtomicBool,
+}
+
+/// What a rank's peers read only after a failure, or during a long wait.
+#[repr(C, align(128))]
+struct Details {
+    failure: Bytes<{ MAX_FAILURE / 8 }>,
     /// Whether `failure` began with a wait that passed its deadline.
-    timed_out: AtomicU32,
-    stream_barriers: stream_barriers::Counts,
-    group_calls: group_calls::Table,
+    timed_out: AtomicBool,
+    statement: DoubleBuffer<{ MAX_STATEMENT / 8 }>,
+    calls: CallCounts,
 }
 
-/// A rank's arrival at one collective call. A barrier touches only its first cache line.
-#[repr(C, align(128))]
-pub(super) struct Post {
-    /// The number of the call, stored last.
-    pub(super) sequence: AtomicU64,
-    /// The length of the rank's whole payload, which may take several posts.
-    pub(super) total: AtomicUsize,
-    pub(super) operation: Bytes<{ MAX_ENCODED / 8 }>,
-    pub(super) payload: Bytes<{ POST_PAYLOAD / 8 }>,
-}
+/// Where each array starts after the header, and where the block ends, in bytes for each rank.
+const POSTS_START: usize = size_of::<Status>();
+const DETAILS_START: usize = POSTS_START + size_of::<[Post; 2]>();
+const END: usize = DETAILS_START + size_of::<Details>();
 
-/// Up to `WORDS` words of bytes. Another word publishes them.
-#[repr(C)]
-pub(super) struct Bytes<const WORDS: usize> {
-    len: AtomicUsize,
-    words: [AtomicU64; WORDS],
+fn offset(bytes_per_rank: usize, ranks: &[usize]) -> usize {
+    size_of::<Header>() + ranks.len() * bytes_per_rank
 }
 
 impl Control {
-    pub(super) fn create(ranks: &[usize]) -> Result<Self, WorldError> {
-        const ACTION: &str = "create the ranks' shared memory";
-        let failed = WorldError::system(ACTION);
-        check_file_size(Self::bytes(ranks) as u64).map_err(WorldError::system(ACTION))?;
-        let descriptor = memfd_create("iris-control", MemfdFlags::CLOEXEC).map_err(&failed)?;
-        ftruncate(&descriptor, Self::bytes(ranks) as u64).map_err(&failed)?;
-        Self::map(descriptor, ranks)
+    /// Creates the block of a host that has `ranks`, which must ascend.
+    pub fn create(ranks: &[usize]) -> Result<Self, WorldError> {
+        let file = iris_base::memory_file("iris-control", offset(END, ranks) as u64);
+        Self::map(file.map_err(WorldError::system("create the ranks' shared memory"))?, ranks)
     }
 
-    pub(super) fn map(descriptor: OwnedFd, ranks: &[usize]) -> Result<Self, WorldError> {
-        let failed = WorldError::system("map the ranks' shared memory");
-        let bytes = Self::bytes(ranks);
-        if fstat(&descriptor).map_err(&failed)?.st_size as usize != bytes {
-            return Err(failed(rustix::io::Errno::INVAL));
+    /// Maps a block that another process has created.
+    pub fn map(file: File, ranks: &[usize]) -> Result<Self, WorldError> {
+        let failed = WorldError::system::<io::Error>("map the ranks' shared memory");
+        let memory = MmapRaw::map_raw(&file).map_err(&failed)?;
+        if memory.len() != offset(END, ranks) {
+            return Err(failed(rustix::io::Errno::INVAL.into()));
         }
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel picks the address, so no existing mapping is replaced.
-        let memory = unsafe { mmap(ptr::null_mut(), bytes, access, MapFlags::SHARED, &descriptor, 0) };
-        let memory = NonNull::new(memory.map_err(&failed)?.cast()).expect("mmap never picks address zero");
-        let mut places = vec![usize::MAX; ranks.last().map_or(0, |last| last + 1)];
-        ranks.iter().enumerate().for_each(|(place, &rank)| places[rank] = place);
-        Ok(Self { memory, file: descriptor, ranks: ranks.into(), places: places.into() })
+        let mut local_ranks = vec![None; ranks.last().map_or(0, |last| last + 1)];
+        ranks.iter().enumerate().for_each(|(local, &rank)| local_ranks[rank] = Some(local));
+        Ok(Self { memory, file, ranks: ranks.into(), local_ranks: local_ranks.into() })
     }
 
-    /// By which other processes map the block.
-    pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
+    /// The descriptor by which other processes map the block.
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
     }
 
-    fn bytes(ranks: &[usize]) -> usize {
-        size_of::<Header>() + ranks.len() * size_of::<Slot>()
+    /// This host's ranks, ascending.
+    pub fn ranks(&self) -> &[usize] {
+        &self.ranks
+    }
+
+    /// The index of `rank` among this host's ranks, or `None` for a rank of another host.
+    #[inline]
+    pub fn local_rank(&self, rank: usize) -> Option<usize> {
+        *self.local_ranks.get(rank)?
     }
 
     fn header(&self) -> &Header {
-        // SAFETY: the mapping starts with a header, is page-aligned, and any bits are valid atomics.
-        unsafe { self.memory.as_ref() }
+        // SAFETY: the mapping is page-aligned and starts with a header, which holds only atomics that start as zero.
+        unsafe { &*self.memory.as_ptr().cast() }
     }
 
-    fn slots(&self) -> &[Slot] {
-        // SAFETY: a slot for each rank follows the header, which has their alignment.
-        unsafe { std::slice::from_raw_parts(self.memory.as_ptr().add(1).cast(), self.ranks.len()) }
+    /// # Safety
+    /// `start` must be where the array of `T` starts.
+    #[inline]
+    unsafe fn element<T>(&self, start: usize, rank: usize) -> &T {
+        // SAFETY: `map` checked the length. All parts have the same alignment, and hold only atomics.
+        let array = unsafe {
+            slice::from_raw_parts(
+                self.memory.as_ptr().add(offset(start, &self.ranks)).cast(),
+                self.ranks.len(),
+            )
+        };
+        &array[self.local_rank(rank).expect("the rank is on this host")]
+    }
+
+    pub fn status(&self, rank: usize) -> &Status {
+        // SAFETY: the statuses come first.
+        unsafe { self.element(0, rank) }
+    }
+
+    fn post(&self, rank: usize, step: u64) -> &Post {
+        // SAFETY: the pairs of posts start there.
+        let posts: &[Post; 2] = unsafe { self.element(POSTS_START, rank) };
+        &posts[step as usize % 2]
     }
 
     #[inline]
-    fn slot(&self, rank: usize) -> &Slot {
-        &self.slots()[self.places[rank]]
+    fn details(&self, rank: usize) -> &Details {
+        // SAFETY: the details start there.
+        unsafe { self.element(DETAILS_START, rank) }
     }
 
-    /// Where `rank` posts call number `sequence`.
-    pub(super) fn post(&self, rank: usize, sequence: u64) -> &Post {
-        &self.slot(rank).posts[sequence as usize % 2]
-    }
-
-    /// The number of `rank`'s latest post.
-    pub(super) fn last_posted(&self, rank: usize) -> u64 {
-        let [even, odd] = &self.slot(rank).posts;
-        even.sequence.load(SeqCst).max(odd.sequence.load(SeqCst))
-    }
-
-    /// This host's ranks, ascending. No other may be given to a method.
-    pub(super) fn ranks(&self) -> impl ExactSizeIterator<Item = usize> + Clone {
-        self.ranks.iter().copied()
-    }
-
-    /// Where `rank` is among this host's, if it is.
     #[inline]
-    pub(super) fn place(&self, rank: usize) -> Option<usize> {
-        self.places.get(rank).copied().filter(|&place| place != usize::MAX)
+    pub fn calls(&self, rank: usize) -> &CallCounts {
+        &self.details(rank).calls
     }
 
-    pub(super) fn set_awaited(&self, rank: usize, peer: Option<usize>) {
-        self.slot(rank).awaited.store(peer.map_or(0, |peer| peer + 1), Relaxed);
-    }
-
-    /// The rank of another host for which `rank` waits.
-    pub(super) fn awaited(&self, rank: usize) -> Option<usize> {
-        self.slot(rank).awaited.load(Relaxed).checked_sub(1)
+    pub fn statement(&self, rank: usize) -> &DoubleBuffer<{ MAX_STATEMENT / 8 }> {
+        &self.details(rank).statement
     }
 
     /// Lets the peers see what becomes of this process, which is `rank`.
-    pub(super) fn register_process(&self, rank: usize) {
-        self.slot(rank).has_lock.store(process::hold(self.descriptor(), rank).into(), Release);
+    pub fn register_process(&self, rank: usize) {
+        self.status(rank).has_lock.store(process::lock(self.descriptor(), rank), Release);
     }
 
-    /// Of the process of `rank`, as the rank `observer` finds it. One that has finished may be gone too.
-    pub(super) fn condition(&self, rank: usize, observer: usize) -> Condition {
-        match rank != observer && self.slot(rank).has_lock.load(Acquire) != 0 {
-            true => process::condition(self.descriptor(), rank),
-            false => Condition::Running,
+    /// Whether the process of `peer` has ended, well or not. `peer` must not be the calling rank.
+    pub fn is_gone(&self, peer: usize) -> bool {
+        self.status(peer).has_lock.load(Acquire) && process::is_gone(self.descriptor(), peer)
+    }
+
+    /// Whether a signal or a debugger has stopped the process of `rank`.
+    pub fn is_stopped(&self, rank: usize) -> bool {
+        process::is_stopped(self.descriptor(), rank)
+    }
+
+    pub fn set_stuck_at(&self, rank: usize, time: Option<u64>) {
+        match (self.status(rank).stuck_at.replace(time), time) {
+            (None, Some(_)) => _ = self.header().stuck_ranks.fetch_add(1, Relaxed),
+            (Some(_), None) => _ = self.header().stuck_ranks.fetch_sub(1, Relaxed),
+            _ => {}
         }
     }
 
-    pub(super) fn statements(&self, rank: usize) -> &Statements {
-        &self.slot(rank).statements
+    pub fn has_stuck_rank(&self) -> bool {
+        self.header().stuck_ranks.load(Relaxed) != 0
     }
 
-    pub(super) fn set_stuck_at(&self, rank: usize, time: Option<u64>) {
-        self.slot(rank).stuck_at.store(time.unwrap_or(0), Relaxed);
-    }
-
-    pub(super) fn stuck_at(&self, rank: usize) -> Option<u64> {
-        Some(self.slot(rank).stuck_at.load(Relaxed)).filter(|&time| time != 0)
-    }
-
-    pub(super) fn set_long_wait_at(&self, rank: usize, time: u64) {
-        self.slot(rank).long_wait_at.store(time, Relaxed);
-    }
-
-    pub(super) fn long_wait_at(&self, rank: usize) -> Option<u64> {
-        Some(self.slot(rank).long_wait_at.load(Relaxed)).filter(|&time| time != 0)
-    }
-
-    /// Where `rank` counts its calls on groups.
-    #[inline]
-    pub(super) fn group_calls(&self, rank: usize) -> &group_calls::Table {
-        &self.slot(rank).group_calls
-    }
-
-    pub(super) fn stream_barriers(&self, rank: usize) -> &stream_barriers::Counts {
-        &self.slot(rank).stream_barriers
-    }
-
-    /// Offers `failure` as the world's first, and says whether it was. At most one call for each rank.
+    /// Offers `failure` as the world's first, and returns whether it was. Each rank may call this once.
     ///
     /// The text is written before the claim, so a rank that is killed in between leaves nothing half done.
-    pub(super) fn publish_failure(&self, rank: usize, failure: &WorldError, timed_out: bool) -> bool {
-        self.slot(rank).timed_out.store(timed_out.into(), Relaxed);
-        let encoded = postcard::to_stdvec(failure).unwrap_or_default();
-        self.slot(rank).failure.store(&encoded);
-        let first = self.header().first_failure.compare_exchange(0, rank as u32 + 1, SeqCst, SeqCst).is_ok();
-        self.wake_sleepers();
-        first
+    pub fn publish_failure(&self, rank: usize, failure: &WorldError, timed_out: bool) -> bool {
+        self.details(rank).timed_out.store(timed_out, Relaxed);
+        self.details(rank).failure.store(&postcard::to_stdvec(failure).unwrap_or_default());
+        let is_first = self.header().first_to_fail.set_if_none(rank as u64);
+        self.header().steps.wake_sleepers();
+        is_first
     }
 
-    /// The world's first failure, and the rank that published it.
-    pub(super) fn first_failure(&self) -> Option<(usize, WorldError)> {
-        let rank = self.header().first_failure.load(SeqCst).checked_sub(1)? as usize;
-        let failure =
-            postcard::from_bytes(&self.slots()[self.place(rank)?].failure.to_vec()).unwrap_or_else(|_| {
-                WorldError::Failed { rank, cause: "its message was too long to pass".into() }
-            });
-        Some((rank, failure))
+    pub fn first_to_fail(&self) -> Option<usize> {
+        Some(self.header().first_to_fail.get()? as usize)
+    }
+
+    pub fn first_failure(&self) -> Option<WorldError> {
+        let rank = self.first_to_fail()?;
+        let too_long = |_| WorldError::Failed { rank, cause: "its message was too long to pass".into() };
+        Some(postcard::from_bytes(&self.details(rank).failure.to_vec()).unwrap_or_else(too_long))
     }
 
     /// Whether the world's first failure is a timeout.
-    pub(super) fn has_timed_out(&self) -> bool {
-        let first = self.header().first_failure.load(SeqCst).checked_sub(1);
-        first
-            .and_then(|rank| self.place(rank as usize))
-            .is_some_and(|place| self.slots()[place].timed_out.load(Relaxed) != 0)
+    pub fn has_timed_out(&self) -> bool {
+        self.first_to_fail().is_some_and(|rank| self.details(rank).timed_out.load(Relaxed))
     }
 
-    /// Says that `rank`, which has left, will write nothing more.
-    pub(super) fn finish(&self, rank: usize) {
-        self.slot(rank).has_finished.store(1, SeqCst);
+    /// Publishes that `rank` will make no more calls.
+    pub fn leave(&self, rank: usize) {
+        self.status(rank).has_left.store(true, SeqCst);
+        self.header().first_to_leave.set_if_none(rank as u64);
+        self.header().steps.wake_sleepers();
     }
 
-    pub(super) fn has_finished(&self, rank: usize) -> bool {
-        self.slot(rank).has_finished.load(SeqCst) != 0
-    }
-
-    /// Says that `rank` will make no more calls.
-    pub(super) fn leave(&self, rank: usize) {
-        self.slot(rank).has_left.store(1, SeqCst);
-        // Only the first is kept.
-        let _ = self.header().first_to_leave.compare_exchange(0, rank as u32 + 1, Release, Relaxed);
-        self.wake_sleepers();
-    }
-
-    pub(super) fn has_left(&self, rank: usize) -> bool {
-        self.slot(rank).has_left.load(SeqCst) != 0
-    }
-
-    pub(super) fn first_to_leave(&self) -> Option<usize> {
-        Some(self.header().first_to_leave.load(Acquire).checked_sub(1)? as usize)
-    }
-
-    /// Sleeps for at most `limit`, unless `has_news`. Whoever makes news with a sequentially consistent store
-    /// and then calls [`wake_sleepers`](Self::wake_sleepers) ends the sleep.
-    pub(super) fn sleep(&self, limit: Duration, has_news: impl FnOnce() -> bool) {
-        let Header { bell, sleepers, .. } = self.header();
-        let rung = bell.load(SeqCst);
-        sleepers.fetch_add(1, SeqCst);
-        if !has_news() {
-            // The caller looks again however the sleep ends.
-            let _ = futex::wait(bell, futex::Flags::empty(), rung, limit.try_into().ok().as_ref());
-        }
-        sleepers.fetch_sub(1, SeqCst);
-    }
-
-    pub(super) fn wake_sleepers(&self) {
-        let Header { bell, sleepers, .. } = self.header();
-        if sleepers.load(SeqCst) != 0 {
-            bell.fetch_add(1, SeqCst);
-            // It can fail only for a bad address.
-            let _ = futex::wake(bell, futex::Flags::empty(), i32::MAX as u32);
-        }
+    pub fn first_to_leave(&self) -> Option<usize> {
+        Some(self.header().first_to_leave.get()? as usize)
     }
 }
 
-impl Drop for Control {
-    fn drop(&mut self) {
-        // SAFETY: this is the mapping that `map` made, and every reference into it borrows `self`.
-        let _ = unsafe { munmap(self.memory.as_ptr().cast(), Self::bytes(&self.ranks)) };
-    }
-}
-
-impl<const WORDS: usize> Bytes<WORDS> {
-    /// Keeps as much of `bytes` as fits.
-    pub(super) fn store(&self, bytes: &[u8]) {
-        self.len.store(bytes.len(), Relaxed);
-        for (word, value) in self.words.iter().zip(words(bytes)) {
-            word.store(value, Relaxed);
-        }
+impl Status {
+    pub fn step(&self) -> u64 {
+        self.step.load(Acquire)
     }
 
-    pub(super) fn equals(&self, bytes: &[u8]) -> bool {
-        self.len.load(Relaxed) == bytes.len()
-            && self.words.iter().zip(words(bytes)).all(|(word, value)| word.load(Relaxed) == value)
+    pub fn stuck_at(&self) -> Option<u64> {
+        self.stuck_at.get()
     }
 
-    pub(super) fn append_to(&self, out: &mut Vec<u8>) {
-        let len = self.len.load(Relaxed);
-        out.extend(self.words.iter().flat_map(|word| word.load(Relaxed).to_le_bytes()).take(len));
+    pub fn has_left(&self) -> bool {
+        self.has_left.load(SeqCst)
     }
 
-    pub(super) fn to_vec(&self) -> Vec<u8> {
-        let mut bytes = Vec::new();
-        self.append_to(&mut bytes);
-        bytes
+    /// Publishes that the rank, which has left, will write nothing more.
+    pub fn finish(&self) {
+        self.has_finished.store(true, SeqCst);
     }
-}
 
-/// `bytes` as little-endian words, the last padded with zeros.
-fn words(bytes: &[u8]) -> impl Iterator<Item = u64> {
-    let (whole, tail) = bytes.as_chunks();
-    let tail =
-        (!tail.is_empty()).then(|| tail.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)));
-    whole.iter().map(|&word| u64::from_le_bytes(word)).chain(tail)
+    pub fn has_finished(&self) -> bool {
+        self.has_finished.load(SeqCst)
+    }
 }

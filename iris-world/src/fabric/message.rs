@@ -3,7 +3,7 @@
 use std::{mem, ptr};
 
 use super::mpi::{Arrival, Communicator, Outcome, Request};
-use crate::WorldError;
+use crate::error::WorldError;
 
 /// Memory that MPI may use for as long as its owner lives.
 ///
@@ -21,19 +21,19 @@ unsafe impl Memory for Vec<u8> {
     }
 }
 
-/// MPI cannot be made to let go of a message, so one that is dropped before its end leaks its memory.
-pub(super) struct Message<M> {
+/// MPI cannot be made to let go of a message, so dropping one before it has ended leaks its memory.
+pub(crate) struct Message<M> {
     request: Request,
-    /// Gone once the message has ended.
+    /// `None` once the message has ended.
     memory: Option<M>,
-    pub(super) peer: usize,
-    /// For a receive.
+    pub peer: usize,
+    /// The length that a receive expects.
     expected: Option<usize>,
 }
 
 impl<M: Memory> Message<M> {
-    /// With `is_confirmed` it ends only once the peer has taken it.
-    pub(super) fn send(
+    /// Starts to send. With `is_confirmed` the message ends only once the peer has taken it.
+    pub fn send(
         on: &Communicator,
         mut memory: M,
         peer: usize,
@@ -45,21 +45,16 @@ impl<M: Memory> Message<M> {
         Ok(Self { request, memory: Some(memory), peer, expected: None })
     }
 
-    /// Of exactly as many bytes as `memory` has.
-    pub(super) fn receive(
-        on: &Communicator,
-        mut memory: M,
-        peer: usize,
-        tag: usize,
-    ) -> Result<Self, WorldError> {
+    /// Starts to receive exactly as many bytes as `memory` has.
+    pub fn receive(on: &Communicator, mut memory: M, peer: usize, tag: usize) -> Result<Self, WorldError> {
         let room = memory.bytes();
-        // SAFETY: as for a send.
+        // SAFETY: the message keeps the memory until the request has ended.
         let request = unsafe { on.receive(room, peer, tag) }?;
         Ok(Self { request, memory: Some(memory), peer, expected: Some(room.len()) })
     }
 
     /// The memory, once the message has ended.
-    pub(super) fn poll(&mut self) -> Result<Option<M>, WorldError> {
+    pub fn poll(&mut self) -> Result<Option<M>, WorldError> {
         let Some(outcome) = self.request.poll()? else { return Ok(None) };
         let memory = self.memory.take();
         let sent = match (outcome, self.expected) {
@@ -76,10 +71,10 @@ impl<M: Memory> Message<M> {
 }
 
 impl Message<Vec<u8>> {
-    /// Of any length.
-    pub(super) fn accept(arrival: Arrival) -> Result<Self, WorldError> {
+    /// Starts to receive a message that a probe has found, whatever its length.
+    pub fn accept(arrival: Arrival) -> Result<Self, WorldError> {
         let (mut memory, peer) = (vec![0; arrival.bytes], arrival.from);
-        // SAFETY: as for a send.
+        // SAFETY: the message keeps the memory until the request has ended.
         let request = unsafe { arrival.receive(memory.bytes()) }?;
         Ok(Self { request, memory: Some(memory), peer, expected: None })
     }

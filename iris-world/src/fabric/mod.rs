@@ -1,74 +1,91 @@
-//! One rank's connection to the ranks of other hosts.
+//! One rank's connection to the ranks of other hosts, over MPI.
+//!
+//! The ranks learn each other's hosts in `join`. From then on the fabric starts and counts `message`s, and carries
+//! `notices` of failures and departures.
 
-use std::collections::HashMap;
+mod join;
+mod message;
+#[cfg_attr(not(feature = "mpi"), path = "no_mpi.rs")]
+mod mpi;
+mod notices;
+
+use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 
+use iris_base::Pace;
+use iris_observe::timeline::ClockReading;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::message::{Memory, Message};
-use super::mpi::Communicator;
-use super::notices::Notices;
-use super::traces::SharedTrace;
-use super::{Channel, lock};
-use crate::WorldError;
+pub(crate) use self::mpi::Communicator;
+pub(crate) use join::MpiWorld;
+pub use message::Memory;
+pub(crate) use message::Message;
+use notices::Notices;
+
+use crate::error::WorldError;
 use crate::hosts::Hosts;
 
-/// The runtime's own tags. Each [`Channel`] has [`Channel::LANES`] of those that follow.
-pub(super) mod tag {
+/// MPI's tags are divided into channels of this many.
+pub(crate) const TAGS_PER_CHANNEL: usize = 8;
+
+/// The tags of channel 0, which is Iris's own.
+pub(crate) mod tag {
     pub const NOTICE: usize = 0;
-    pub const MEETING: usize = 1;
+    pub const COLLECTIVE: usize = 1;
     pub const STREAM_BARRIER: usize = 2;
     pub const TIMELINE: usize = 3;
 }
 
 pub(crate) struct Fabric {
-    pub(super) communicator: Communicator,
-    pub(super) hosts: Arc<Hosts>,
-    pub(super) rank: usize,
-    pub(super) timeout: Duration,
-    pub(super) notices: Mutex<Notices>,
-    pub(super) trace: Mutex<Option<SharedTrace>>,
-    /// How many collective calls this rank has begun.
-    pub(super) calls: AtomicU64,
+    pub communicator: Communicator,
+    pub hosts: Arc<Hosts>,
+    pub rank: usize,
+    pub timeout: Duration,
+    /// On a leader that traces: its host's trace file, and how the host's clock stood to rank 0's at the start.
+    pub trace: Mutex<Option<(PathBuf, ClockReading)>>,
+    notices: Mutex<Notices>,
+    calls: AtomicU64,
     traffic: Mutex<Traffic>,
     max_channels: usize,
 }
 
 /// Messages of one route match in the order in which they were started.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(super) struct Route {
+pub(crate) struct Route {
     pub from: usize,
     pub to: usize,
     pub tag: usize,
 }
 
-/// One message, by its number on its route. The sender's and the receiver's are equal.
+/// Names a message by its number on its route. The sender and the receiver give it the same number.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(super) struct Ticket {
+pub(crate) struct MessageId {
     route: Route,
     number: u64,
 }
 
 #[derive(Default)]
 struct Traffic {
-    /// How many messages this rank has started.
+    /// How many messages this rank has started on each route.
     started: HashMap<Route, u64>,
-    /// The thread that last used each channel. Channel 0 is the runtime's.
+    /// The thread that last used each channel.
     threads: HashMap<usize, ThreadId>,
     channels: usize,
 }
 
 impl Fabric {
-    pub(super) fn new(
+    fn new(
         communicator: Communicator,
         hosts: Arc<Hosts>,
         rank: usize,
         timeout: Duration,
     ) -> Result<Arc<Self>, WorldError> {
-        let max_channels = communicator.max_tag()? / Channel::LANES - 1;
+        let max_channels = communicator.max_tag()? / TAGS_PER_CHANNEL - 1;
         let (notices, trace, calls, traffic) = Default::default();
         let fabric = Arc::new(Self {
             communicator,
@@ -82,11 +99,11 @@ impl Fabric {
             max_channels,
         });
         let closing = fabric.clone();
-        fabric.communicator.before_the_end(Box::new(move || closing.close()))?;
+        fabric.communicator.before_finalize(Box::new(move || closing.close()))?;
         Ok(fabric)
     }
 
-    pub(super) fn host(&self) -> usize {
+    pub fn host(&self) -> usize {
         self.hosts.host_of(self.rank)
     }
 
@@ -94,21 +111,26 @@ impl Fabric {
         self.hosts.leader(self.host()) == self.rank
     }
 
-    pub(crate) fn count_call(&self) {
+    pub fn count_call(&self) {
         self.calls.fetch_add(1, Relaxed);
     }
 
-    /// The first tag of a new channel. Ranks that open as many get the same.
-    pub(super) fn open_channel(&self) -> usize {
-        let mut traffic = lock(&self.traffic);
+    /// How many collective calls this rank has begun.
+    pub fn calls(&self) -> u64 {
+        self.calls.load(Relaxed)
+    }
+
+    /// Opens a channel and returns its first tag. Every rank's nth channel has the same tags.
+    pub fn open_channel(&self) -> usize {
+        let mut traffic = self.traffic.lock();
         traffic.channels = traffic.channels % self.max_channels + 1;
         let channel = traffic.channels;
         traffic.threads.insert(channel, thread::current().id());
-        channel * Channel::LANES
+        channel * TAGS_PER_CHANNEL
     }
 
     /// The communicator, if this thread may use it.
-    pub(super) fn mpi(&self) -> Result<&Communicator, WorldError> {
+    pub fn mpi(&self) -> Result<&Communicator, WorldError> {
         let cause = "it has been finalised, or only the thread that made the context may use it; \
                      for other threads, initialise it with `Threading::Multiple`";
         Some(&self.communicator)
@@ -116,52 +138,60 @@ impl Fabric {
             .ok_or_else(|| WorldError::Mpi { cause: cause.into() })
     }
 
-    pub(super) fn send<M: Memory>(
+    pub fn send<M: Memory>(
         &self,
         memory: M,
         to: usize,
         tag: usize,
-    ) -> Result<(Message<M>, Ticket), WorldError> {
+    ) -> Result<(Message<M>, MessageId), WorldError> {
         let message = Message::send(self.mpi()?, memory, to, tag, false)?;
         Ok((message, self.count(Route { from: self.rank, to, tag })))
     }
 
-    pub(super) fn receive<M: Memory>(
+    pub fn receive<M: Memory>(
         &self,
         memory: M,
         from: usize,
         tag: usize,
-    ) -> Result<(Message<M>, Ticket), WorldError> {
+    ) -> Result<(Message<M>, MessageId), WorldError> {
         let message = Message::receive(self.mpi()?, memory, from, tag)?;
         Ok((message, self.count(Route { from, to: self.rank, tag })))
     }
 
-    pub(super) fn count(&self, route: Route) -> Ticket {
-        let mut traffic = lock(&self.traffic);
-        traffic.threads.insert(route.tag / Channel::LANES, thread::current().id());
+    pub fn count(&self, route: Route) -> MessageId {
+        let mut traffic = self.traffic.lock();
+        traffic.threads.insert(route.tag / TAGS_PER_CHANNEL, thread::current().id());
         let number = traffic.started.entry(route).or_default();
         *number += 1;
-        Ticket { route, number: *number }
+        MessageId { route, number: *number }
     }
 
-    /// Whether it falls to this thread to start its end of the message, and it has not.
-    pub(super) fn owes(&self, Ticket { route, number }: Ticket) -> bool {
-        let traffic = lock(&self.traffic);
+    /// Whether this rank has yet to start its end of the message, on a channel that this thread used last.
+    fn must_start(&self, MessageId { route, number }: MessageId) -> bool {
+        let traffic = self.traffic.lock();
         traffic.started.get(&route).is_none_or(|&started| started < number)
-            && traffic.threads.get(&(route.tag / Channel::LANES)) == Some(&thread::current().id())
+            && traffic.threads.get(&(route.tag / TAGS_PER_CHANNEL)) == Some(&thread::current().id())
     }
 
-    /// Whether this rank has exchanged any message with each rank.
-    pub(super) fn contacts(&self) -> Vec<bool> {
-        let mut contacts = vec![false; self.hosts.world_size()];
-        for route in lock(&self.traffic).started.keys() {
-            (contacts[route.from], contacts[route.to]) = (true, true);
-        }
-        contacts
+    /// The ranks with which this one has exchanged any message, and itself.
+    fn contacts(&self) -> HashSet<usize> {
+        self.traffic.lock().started.keys().flat_map(|route| [route.from, route.to]).collect()
     }
 
     /// The ranks of all other hosts.
-    pub(super) fn distant_ranks(&self) -> impl Iterator<Item = usize> {
+    fn remote_ranks(&self) -> impl Iterator<Item = usize> {
         (0..self.hosts.world_size()).filter(|&rank| self.hosts.host_of(rank) != self.host())
     }
+}
+
+/// [`Pace::wait`] for a `poll` that calls MPI. Over TCP, data moves only during a poll, so this wait yields for longer
+/// and sleeps for less than the others do.
+pub(crate) fn wait<T, E>(
+    mut poll: impl FnMut() -> Result<Option<T>, E>,
+    check: impl FnMut(Duration) -> Result<(), E>,
+) -> Result<T, E> {
+    const PACE: Pace = Pace { yield_for: Duration::from_millis(50), ..Pace::sleeping(Duration::ZERO) };
+    let sleep =
+        |waited: Duration| thread::sleep(Duration::from_micros(if waited.as_secs() < 1 { 50 } else { 500 }));
+    PACE.wait_with_sleep(|| poll().transpose(), check, sleep)?
 }

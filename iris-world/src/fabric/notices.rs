@@ -1,24 +1,20 @@
-//! What ranks tell other hosts unasked: what the control block tells the ranks of one host.
+//! Notices: the unrequested messages in which a rank tells other hosts of a failure, its departure or a long wait.
+//! They do between hosts what the control block does within one.
 
 use std::collections::HashMap;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use iris_observe::log::{self, Origin};
 use serde::{Deserialize, Serialize};
 
-use super::fabric::{Ticket, tag};
-use super::message::Message;
-use super::wait::pause;
-use super::{Fabric, lock};
-use crate::Stopwatch;
-use crate::WorldError::{self, Died, Silent, Timeout};
-use crate::log::{self, Origin};
+use super::{Fabric, Message, MessageId, tag};
+use crate::error::WorldError::{self, Died, Silent, Timeout};
 
-/// In a world of up to this many ranks, one that leaves tells all. In a larger one it opens no connection for that.
-const TELL_ALL_UP_TO: usize = 64;
+/// In a world of up to this many ranks, a rank that leaves tells all. In a larger one it tells only its contacts.
+const MAX_RANKS_TO_TELL: usize = 64;
 
-/// How long a rank that has failed stays to pass that on, since its process may end next.
-const LAST_WORDS: Duration = Duration::from_millis(200);
+/// How long a rank that has failed or left waits for its notices to be taken, since its process may end next.
+const MAX_FLUSH: Duration = Duration::from_millis(200);
 
 #[derive(Serialize, Deserialize)]
 enum Notice {
@@ -30,7 +26,7 @@ enum Notice {
 /// A rank has waited long for the addressee's end of a message.
 #[derive(Serialize, Deserialize)]
 struct LongWait {
-    ticket: Ticket,
+    message: MessageId,
     /// How many collective calls the rank had begun.
     calls: u64,
     operation: String,
@@ -38,14 +34,14 @@ struct LongWait {
 
 #[derive(Default)]
 pub(super) struct Notices {
-    /// Those that this rank could not yet send, because only another thread may call MPI.
+    /// The notices that this rank could not yet send, because only another thread may call MPI.
     unsent: Vec<(usize, Vec<u8>)>,
     sending: Vec<Message<Vec<u8>>>,
     arriving: Vec<Message<Vec<u8>>>,
-    /// The first that this rank announced or heard.
+    /// The first failure that this rank announced or heard.
     failure: Option<WorldError>,
     has_left: bool,
-    /// When this rank heard that each had left.
+    /// When this rank heard that each rank had left.
     departures: HashMap<usize, Instant>,
     long_waits: HashMap<usize, LongWait>,
 }
@@ -56,7 +52,7 @@ impl Notices {
         self.unsent.extend(ranks.map(|rank| (rank, encoded.clone())));
     }
 
-    /// A notice that MPI refuses is lost: its addressee is dead, or will time out.
+    /// Sends and receives what it can. A notice that MPI refuses is lost: its addressee is dead, or will time out.
     fn exchange(&mut self, fabric: &Fabric) {
         let mpi = &fabric.communicator;
         let send = |(to, bytes)| Message::send(mpi, bytes, to, tag::NOTICE, true).ok();
@@ -79,52 +75,51 @@ impl Notices {
 
 impl Fabric {
     /// Sends and takes in notices if this thread may, and gives the first failure that is known.
-    pub(crate) fn listen(&self) -> Option<WorldError> {
-        let mut notices = lock(&self.notices);
+    pub fn poll_notices(&self) -> Option<WorldError> {
+        let mut notices = self.notices.lock();
         if self.communicator.is_usable_here() {
             notices.exchange(self);
         }
         notices.failure.clone()
     }
 
-    /// The world has ended. The first rank of a host to know passes that on, unless it came from another host.
+    /// Records that the world has ended. The first rank of a host to know tells the other hosts, unless one told it.
     pub fn fail(&self, failure: &WorldError, is_first: bool) {
-        self.communicator.give_up();
-        let mut notices = lock(&self.notices);
+        self.communicator.never_finalize();
+        let mut notices = self.notices.lock();
         if notices.failure.is_none() {
             notices.failure = Some(failure.clone());
             if is_first {
-                notices.queue(&Notice::Failed(failure.clone()), self.distant_ranks());
+                notices.queue(&Notice::Failed(failure.clone()), self.remote_ranks());
                 self.flush(&mut notices);
             }
         }
     }
 
     fn flush(&self, notices: &mut Notices) {
-        let start = Instant::now();
-        while self.communicator.is_usable_here() && start.elapsed() < LAST_WORDS {
-            notices.exchange(self);
-            if notices.sending.is_empty() {
-                break;
-            }
-            pause(start.elapsed());
+        if self.communicator.is_usable_here() {
+            poll_at_most(MAX_FLUSH, || {
+                notices.exchange(self);
+                notices.sending.is_empty()
+            });
         }
     }
 
     /// Tells those who could wait for this rank that it will make no more calls.
     pub fn leave(&self) {
-        let mut notices = lock(&self.notices);
-        self.say_goodbye(&mut notices);
+        let mut notices = self.notices.lock();
+        self.announce_departure(&mut notices);
         if !notices.unsent.is_empty() {
             self.flush(&mut notices);
         }
     }
 
-    fn say_goodbye(&self, notices: &mut Notices) {
+    fn announce_departure(&self, notices: &mut Notices) {
         if !std::mem::replace(&mut notices.has_left, true) && notices.failure.is_none() {
             let contacts = self.contacts();
-            let may_wait = |&rank: &usize| contacts.len() <= TELL_ALL_UP_TO || contacts[rank];
-            notices.queue(&Notice::Left, self.distant_ranks().filter(may_wait));
+            let may_wait =
+                |&rank: &usize| self.hosts.world_size() <= MAX_RANKS_TO_TELL || contacts.contains(&rank);
+            notices.queue(&Notice::Left, self.remote_ranks().filter(may_wait));
             if self.communicator.is_usable_here() {
                 notices.exchange(self);
             }
@@ -132,28 +127,28 @@ impl Fabric {
     }
 
     /// When this rank heard that `peer` had left.
-    pub(super) fn departure(&self, peer: usize) -> Option<Instant> {
-        lock(&self.notices).departures.get(&peer).copied()
+    pub fn departure(&self, peer: usize) -> Option<Instant> {
+        self.notices.lock().departures.get(&peer).copied()
     }
 
-    pub(super) fn tell_of_long_wait(&self, peer: usize, ticket: Ticket, operation: String) {
-        let wait = LongWait { ticket, calls: self.calls.load(Relaxed), operation };
-        lock(&self.notices).queue(&Notice::Waiting(wait), [peer].into_iter());
+    pub fn tell_of_long_wait(&self, peer: usize, message: MessageId, operation: String) {
+        let wait = LongWait { message, calls: self.calls(), operation };
+        self.notices.lock().queue(&Notice::Waiting(wait), [peer].into_iter());
     }
 
-    /// A rank that cannot come to this thread's collective call, because it waits for this thread in another call.
-    pub(crate) fn stranded_peer(&self) -> Option<(usize, String)> {
-        let notices = lock(&self.notices);
-        let is_stranded = |wait: &LongWait| wait.calls < self.calls.load(Relaxed) && self.owes(wait.ticket);
-        let stranded = notices.long_waits.iter().filter(|(_, wait)| is_stranded(wait));
-        stranded.map(|(&peer, wait)| (peer, wait.operation.clone())).min()
+    /// A rank that cannot come to this thread's collective call, and the call in which it waits for this thread.
+    pub fn peer_blocked_on_this_thread(&self) -> Option<(usize, String)> {
+        let notices = self.notices.lock();
+        let is_blocked = |wait: &LongWait| wait.calls < self.calls() && self.must_start(wait.message);
+        let blocked = notices.long_waits.iter().filter(|(_, wait)| is_blocked(wait));
+        blocked.map(|(&peer, wait)| (peer, wait.operation.clone())).min()
     }
 
-    /// MPI must not end with messages unreceived. Once a rank's notices have all been taken it enters a barrier, so
-    /// after that barrier there are none. Past the timeout, the waiting is left to MPI and its launcher.
+    /// Runs at the start of `MPI_Finalize`, which must find no message unreceived. A rank enters a barrier once its own
+    /// notices have been taken, so none is left after the barrier. Past the timeout, MPI is left to do the waiting.
     pub(super) fn close(&self) {
-        let mut notices = lock(&self.notices);
-        self.say_goodbye(&mut notices);
+        let mut notices = self.notices.lock();
+        self.announce_departure(&mut notices);
         self.communicator.close();
         if let Some(lost @ (Timeout { .. } | Silent { .. } | Died { .. })) = &notices.failure {
             log::error!(
@@ -163,16 +158,22 @@ impl Fabric {
             );
             self.communicator.abort();
         }
-        let (start, mut barrier) = (Stopwatch::start(), None);
-        while notices.failure.is_none() && start.elapsed() < self.timeout {
-            notices.exchange(self);
-            if notices.sending.is_empty() {
-                let request = barrier.get_or_insert_with(|| self.communicator.barrier());
-                if !request.as_mut().is_ok_and(|request| matches!(request.poll(), Ok(None))) {
-                    break;
-                }
-            }
-            pause(start.elapsed());
+        if notices.failure.is_some() {
+            return;
         }
+        let mut barrier = None;
+        poll_at_most(self.timeout, || {
+            notices.exchange(self);
+            let has_passed_barrier = notices.sending.is_empty() && {
+                let request = barrier.get_or_insert_with(|| self.communicator.barrier());
+                !request.as_mut().is_ok_and(|request| matches!(request.poll(), Ok(None)))
+            };
+            has_passed_barrier || notices.failure.is_some()
+        });
     }
+}
+
+fn poll_at_most(limit: Duration, mut is_done: impl FnMut() -> bool) {
+    let _ =
+        super::wait(|| Ok(is_done().then_some(())), |waited| if waited < limit { Ok(()) } else { Err(()) });
 }

@@ -1,26 +1,27 @@
-//! The processes that ranks have started. The program that does the work may be one, behind a shell or another wrapper.
+//! The processes that ranks have started. The program that does the work may be one of them, behind a wrapper.
 
 use std::fs;
 
 use rustix::process::{Pid, Signal};
 
-use super::signals;
+use crate::procfs::{self, Stat};
 
 /// The members of a job's process group, other than its leader.
 pub(super) struct Descendants {
     group: Pid,
-    excused: Vec<Pid>,
-    /// While this one lives, there is no need to list the host's processes.
+    /// Members that ignore the signal, so the job does not wait for them.
+    ignoring: Vec<Pid>,
+    /// While this member lives, there is no need to list the host's processes.
     last_seen: Option<Pid>,
 }
 
 impl Descendants {
-    /// Those that may act on `signal`, which is about to be sent.
+    /// The members that may act on `signal`, which is about to be sent.
     pub(super) fn before(signal: Signal, group: Pid) -> Self {
-        let mut all = Self { group, excused: Vec::new(), last_seen: None };
+        let mut all = Self { group, ignoring: Vec::new(), last_seen: None };
         // A shell makes its background commands ignore Ctrl-C, so they would use up the whole grace.
         if signal == Signal::INT {
-            all.excused = all.list().filter(|pid| signals::is_ignored_by(pid.as_raw_pid(), signal)).collect();
+            all.ignoring = all.list().filter(|pid| procfs::ignores(pid.as_raw_pid(), signal)).collect();
         }
         all
     }
@@ -37,13 +38,9 @@ impl Descendants {
     }
 
     fn counts(&self, pid: Pid) -> bool {
-        // Not `getpgid`: the group of a kernel thread is 0, which a `Pid` cannot hold.
-        let status = fs::read(format!("/proc/{}/stat", pid.as_raw_pid())).unwrap_or_default();
-        let status = String::from_utf8_lossy(&status);
-        let mut fields = status.rsplit_once(')').unwrap_or_default().1.split_whitespace();
-        let (state, group) = (fields.next(), fields.nth(1).and_then(|group| group.parse().ok()));
-        // In a container, nobody may ever reap an orphan.
-        let is_live_member = group == Some(self.group.as_raw_pid()) && state != Some("Z");
-        is_live_member && pid != self.group && !self.excused.contains(&pid)
+        // `getpgid` cannot return the group 0 of a kernel thread. And in a container, a zombie may never be reaped.
+        let is_live_member = Stat::of(pid.as_raw_pid())
+            .is_some_and(|stat| stat.group == self.group.as_raw_pid() && stat.state != 'Z');
+        is_live_member && pid != self.group && !self.ignoring.contains(&pid)
     }
 }

@@ -2,41 +2,45 @@
 
 mod descendants;
 mod signals;
+mod sockets;
 
+use std::fmt;
 use std::io::{self, Read};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::Duration;
-use std::{fmt, thread};
 
+use iris_base::{Pace, Stopwatch};
 use rustix::process::{self, Pid, Signal};
 
-use super::departure::Departure;
-use super::launcher::{IRIS_JOB, IRIS_RANK, IRIS_WORLD_SIZE, JobId};
-use super::report::Reports;
-use super::{WorldError, check_size, random_id};
 use descendants::Descendants;
 use signals::KeepExitStatuses;
+use sockets::JobSockets;
+pub(crate) use sockets::{check_not_exited, report_failure};
 
-/// Leads the ranks' process group, and kills it when its input closes. That happens however the launcher ends,
-/// SIGKILL included, and reaches the ranks' own children too.
+use crate::error::{WorldError, check_size};
+use crate::ids::{JobId, random_id};
+use crate::launcher::{IRIS_JOB, IRIS_RANK, IRIS_WORLD_SIZE};
+use crate::procfs;
+
+/// A shell script that leads the ranks' process group, and kills the group when its own input closes. That happens
+/// however the launcher ends, even by SIGKILL, and it reaches the ranks' children too.
 const GUARDIAN: &str = "trap '' HUP INT QUIT TERM; echo; read -r line; kill -s KILL 0";
 
-const POLL: Duration = Duration::from_millis(10);
+const PACE: Pace = Pace::sleeping(Duration::from_millis(10));
 
 /// After a failure the other ranks have this long to notice and end by themselves, and as long again after SIGTERM.
 const FAILURE_GRACE: Duration = Duration::from_secs(1);
 
-/// How long ranks have to act on a signal that asks them to end. It is torchrun's.
+/// How long ranks have to act on a signal that asks them to end. torchrun allows the same.
 const DEFAULT_GRACE: Duration = Duration::from_secs(30);
 
 /// The processes of a world on this host. `iris::Job` wraps it, and has the full documentation.
 #[derive(Debug)]
 pub struct Job {
-    id: JobId,
     ranks: Vec<Child>,
     guardian: Child,
-    reports: Reports,
+    sockets: JobSockets,
     grace: Duration,
     _statuses: KeepExitStatuses,
 }
@@ -62,19 +66,18 @@ impl Job {
         let world_size = commands.len();
         check_size(world_size)?;
         let name = format!("{:016x}{:016x}", random_id(), random_id());
-        let id = JobId::new(&name);
-        let reports = Reports::listen(id).map_err(WorldError::system("open a socket"))?;
+        let sockets = JobSockets::open(JobId::new(&name)).map_err(WorldError::system("open a socket"))?;
         let _statuses = KeepExitStatuses::new();
         let guardian =
             start_guardian().map_err(WorldError::system("start /bin/sh to clean up after the ranks"))?;
-        let mut job = Self { id, ranks: Vec::new(), guardian, reports, grace: DEFAULT_GRACE, _statuses };
+        let mut job = Self { ranks: Vec::new(), guardian, sockets, grace: DEFAULT_GRACE, _statuses };
         for (rank, mut command) in commands.enumerate() {
             command
                 .env(IRIS_JOB, &name)
                 .env(IRIS_RANK, rank.to_string())
                 .env(IRIS_WORLD_SIZE, world_size.to_string());
             command.process_group(job.guardian.id() as i32);
-            // This covers a rank that moves to a process group of its own.
+            // The guardian would miss a rank that moves to a process group of its own.
             // SAFETY: the closure makes one system call, and neither allocates nor locks.
             unsafe { command.pre_exec(|| Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?)) };
             job.ranks.push(command.spawn().map_err(|error| WorldError::System {
@@ -94,29 +97,28 @@ impl Job {
 
     /// The signals that a launcher catches and gives to [`wait`](Self::wait).
     pub fn signals_to_forward() -> Vec<i32> {
-        // These stay ignored if they are, here and in the ranks: that is how `nohup` works.
+        // If one of these is ignored, it stays so here and in the ranks. That is how `nohup` works.
         let optional = [Signal::HUP, Signal::USR1, Signal::USR2, Signal::TSTP];
-        let optional = optional.into_iter().filter(|&signal| !signals::is_ignored(signal));
+        let optional = optional.into_iter().filter(|&signal| !procfs::ignores("self", signal));
         [Signal::INT, Signal::TERM].into_iter().chain(optional).map(Signal::as_raw).collect()
     }
 
     /// Waits for every rank to end, and forwards the signals that `next_signal` gives.
     pub fn wait(mut self, mut next_signal: impl FnMut() -> Option<i32>) -> Result<(), JobFailure> {
         let mut running: Vec<_> = (0..self.ranks.len()).collect();
-        // In the order in which they were seen.
+        // The ranks that have failed, in the order in which that was seen.
         let mut failures: Vec<(usize, ExitStatus)> = Vec::new();
-        // How many of them came before the job itself began to end ranks.
+        // How many of them failed before the job itself began to end ranks.
         let mut unprompted = None;
         let (mut cause, mut terminate_at, mut kill_at) = (None, None, None);
         // A rank whose exit status the application has taken, by waiting for any child.
         let mut lost = None;
-        let mut departures = Vec::new();
         // Set once the job has been asked to end.
         let mut descendants: Option<Descendants> = None;
-        // Counted in polls, so that time spent stopped is no part of a grace.
-        let mut now = Duration::ZERO;
+        // Time spent stopped is no part of a grace.
+        let stopwatch = Stopwatch::start();
         loop {
-            let seen = failures.len();
+            let (now, seen) = (stopwatch.elapsed(), failures.len());
             running.retain(|&rank| match self.ranks[rank].try_wait() {
                 Ok(None) => true,
                 Ok(Some(status)) if !status.success() => {
@@ -124,7 +126,7 @@ impl Job {
                     false
                 }
                 Ok(Some(_)) => {
-                    departures.extend(Departure::announce(self.id, rank));
+                    self.sockets.announce_exit(rank);
                     false
                 }
                 Err(_) => {
@@ -132,10 +134,9 @@ impl Job {
                     false
                 }
             });
+            // Of failures that are seen together, a death by a signal is the likelier cause.
             failures[seen..].sort_by_key(|(_, status)| status.signal().is_none());
-            if cause.is_none() {
-                cause = self.reports.first();
-            }
+            cause = cause.or_else(|| self.sockets.take_failure());
             let is_in_grace = kill_at.is_some_and(|at| now < at);
             if running.is_empty()
                 && !(is_in_grace && descendants.as_mut().is_some_and(Descendants::any_lives))
@@ -149,7 +150,7 @@ impl Job {
                     self.running_ranks().for_each(|pid| _ = process::kill_process(pid, signal));
                 }
                 Some(Signal::TSTP) => self.suspend(),
-                // A terminal that closes sends it twice: once from the shell, and once from the kernel.
+                // A terminal that closes sends SIGHUP twice: once from the shell, and once from the kernel.
                 Some(Signal::HUP) if kill_at.is_some() => {}
                 Some(signal) => {
                     descendants = Some(self.ask_to_end(signal));
@@ -167,8 +168,7 @@ impl Job {
                 descendants = Some(self.ask_to_end(Signal::TERM));
                 kill_at = Some(now + FAILURE_GRACE);
             }
-            thread::sleep(POLL);
-            now += POLL;
+            PACE.pause(now);
         }
         let culprit = cause.as_ref().and_then(WorldError::culprit);
         let blamed =
@@ -179,7 +179,7 @@ impl Job {
         }
     }
 
-    /// Sends `signal` to the job, and gives the processes that get time to act on it even if their ranks end first.
+    /// Sends `signal` to the job, and returns the processes that get time to act on it even if their ranks end first.
     fn ask_to_end(&mut self, signal: Signal) -> Descendants {
         let descendants = Descendants::before(signal, Pid::from_child(&self.guardian));
         self.signal(signal);
@@ -198,7 +198,7 @@ impl Job {
 
     /// Sends `signal` once to every process of the job. Those that have ended need none, so errors are ignored.
     fn signal(&mut self, signal: Signal) {
-        // No id here can have been used again: the guardian is reaped last, and a rank is checked first.
+        // No pid here can have been reused: the guardian is reaped last, and each rank is first checked to be running.
         let group = Pid::from_child(&self.guardian);
         let _ = process::kill_process_group(group, signal);
         for pid in self.running_ranks().filter(|&pid| process::getpgid(Some(pid)) != Ok(group)) {
@@ -226,7 +226,7 @@ fn start_guardian() -> io::Result<Child> {
     let mut command = Command::new("/bin/sh");
     command.args(["-c", GUARDIAN]).env_clear().process_group(0);
     let mut guardian = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
-    // Its first line says that a forwarded signal will no longer end it.
+    // The script prints a line once it ignores the signals that the job forwards.
     if let Some(mut output) = guardian.stdout.take() {
         output.read_exact(&mut [0])?;
     }

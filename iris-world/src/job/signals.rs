@@ -1,25 +1,10 @@
-//! What a launcher must know and change of its own process's signals.
-
-use std::fmt::Display;
-use std::fs;
-use std::sync::{Mutex, PoisonError};
+//! How a job changes the signal state of its own process.
 
 use libc::{SIG_DFL, SIG_IGN};
+use parking_lot::Mutex;
 use rustix::process::Signal;
 
-/// Whether this process ignores `signal`. A process inherits that from its parent.
-pub(super) fn is_ignored(signal: Signal) -> bool {
-    is_ignored_by("self", signal)
-}
-
-/// `process` is its name in /proc.
-pub(super) fn is_ignored_by(process: impl Display, signal: Signal) -> bool {
-    let status = fs::read(format!("/proc/{process}/status")).unwrap_or_default();
-    let status = String::from_utf8_lossy(&status);
-    let mask =
-        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    mask.is_some_and(|mask| mask & (1 << (signal.as_raw() - 1)) != 0)
-}
+use crate::procfs;
 
 /// Stops this process, and returns when it is continued.
 pub(super) fn stop_until_continued() {
@@ -37,9 +22,9 @@ static GUARDS: Mutex<(usize, bool)> = Mutex::new((0, false));
 
 impl KeepExitStatuses {
     pub(super) fn new() -> Self {
-        let (count, was_ignored) = &mut *GUARDS.lock().unwrap_or_else(PoisonError::into_inner);
+        let (count, was_ignored) = &mut *GUARDS.lock();
         *count += 1;
-        if is_ignored(Signal::CHILD) {
+        if procfs::ignores("self", Signal::CHILD) {
             *was_ignored = true;
             // SAFETY: the default action runs no code.
             unsafe { libc::signal(libc::SIGCHLD, SIG_DFL) };
@@ -50,7 +35,7 @@ impl KeepExitStatuses {
 
 impl Drop for KeepExitStatuses {
     fn drop(&mut self) {
-        let (count, was_ignored) = &mut *GUARDS.lock().unwrap_or_else(PoisonError::into_inner);
+        let (count, was_ignored) = &mut *GUARDS.lock();
         *count -= 1;
         if *count == 0 && std::mem::take(was_ignored) {
             // SAFETY: ignoring a signal runs no code.

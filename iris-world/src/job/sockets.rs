@@ -1,58 +1,79 @@
-//! Tells a [`Job`](super::Job) the first cause of a failure, which the order of exits does not show: a rank
-//! that has only heard of the failure may be the first to exit.
+//! The two things that a [`Job`](super::Job) and its ranks tell each other, over abstract sockets.
+//!
+//! A rank reports the world's first failure. The order of exits does not show it, because a rank that has only heard
+//! of the failure may be the first to exit.
+//!
+//! The job announces each rank that has exited with 0. Only the job sees that, and it is no failure unless the peers
+//! are still waiting for that rank in `init`.
 
 use std::os::fd::OwnedFd;
 
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketType};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketType};
 
-use super::WorldError;
-use super::launcher::JobId;
-use super::link::FLAGS;
+use crate::error::WorldError;
+use crate::ids::JobId;
+use crate::link::{FLAGS, Link, MAX_MESSAGE};
 
-const PURPOSE: &str = "report";
+const REPORTS: &str = "report";
 
-/// A rank's end.
-pub(super) struct Reporter(JobId);
+/// The most datagrams that one look for a report reads, so that a flood of stray ones cannot hold the job up.
+const MAX_DATAGRAMS: usize = 1024;
 
-impl Reporter {
-    pub(super) fn new(job: JobId) -> Self {
-        Self(job)
-    }
-
-    /// Never waits. Under another launcher nobody listens, and the report is lost.
-    pub(super) fn send(&self, failure: &WorldError) {
-        if let (Ok(socket), Ok(report)) = (socket(), postcard::to_stdvec(&(self.0, failure))) {
-            let _ = net::sendto(socket, &report, SendFlags::NOSIGNAL, &self.0.address(PURPOSE));
-        }
+/// Tells `job` of the world's first failure, without waiting. Under another launcher nobody listens.
+pub(crate) fn report_failure(job: JobId, failure: &WorldError) {
+    if let (Ok(socket), Ok(report)) = (datagram_socket(), postcard::to_stdvec(&(job, failure))) {
+        let _ = net::sendto(socket, &report, SendFlags::NOSIGNAL, &job.address(REPORTS));
     }
 }
 
-/// The launcher's end.
+/// Fails if `job` has announced the exit of `rank`, which has not come to `init`.
+pub(crate) fn check_not_exited(job: JobId, rank: usize) -> Result<(), WorldError> {
+    let is_announced =
+        |link: Link| net::connect(&link, &exit_address(job, rank)).is_ok() && link.is_same_user();
+    if Link::unconnected().is_ok_and(is_announced) {
+        let reason =
+            format!("rank {rank} exited with 0 before it reached init(), which every rank must call");
+        return Err(WorldError::Start { reason });
+    }
+    Ok(())
+}
+
+/// The job's side.
 #[derive(Debug)]
-pub(super) struct Reports {
+pub(super) struct JobSockets {
     job: JobId,
-    socket: OwnedFd,
+    reports: OwnedFd,
+    /// An announcement is a socket that listens.
+    exits: Vec<Link>,
 }
 
-impl Reports {
-    pub(super) fn listen(job: JobId) -> rustix::io::Result<Self> {
-        let socket = socket()?;
-        net::bind(&socket, &job.address(PURPOSE))?;
-        Ok(Self { job, socket })
+impl JobSockets {
+    pub fn open(job: JobId) -> rustix::io::Result<Self> {
+        let reports = datagram_socket()?;
+        net::bind(&reports, &job.address(REPORTS))?;
+        Ok(Self { job, reports, exits: Vec::new() })
     }
 
-    /// The earliest failure that this job's ranks have reported, if one has come.
-    pub(super) fn first(&self) -> Option<WorldError> {
-        let mut bytes = [0; 8192];
+    /// The earliest failure that this job's ranks have reported since the last call.
+    pub fn take_failure(&self) -> Option<WorldError> {
+        let mut bytes = [0; MAX_MESSAGE];
         let reports = std::iter::from_fn(|| {
-            let (length, _) = net::recv(&self.socket, &mut bytes, RecvFlags::empty()).ok()?;
+            let (length, _) = net::recv(&self.reports, &mut bytes, RecvFlags::empty()).ok()?;
             Some(postcard::from_bytes::<(JobId, WorldError)>(&bytes[..length]))
         });
-        // Bounded, so that a flood of strays cannot hold the launcher here.
-        reports.take(1024).flatten().find(|(job, _)| *job == self.job).map(|(_, failure)| failure)
+        reports.take(MAX_DATAGRAMS).flatten().find(|(job, _)| *job == self.job).map(|(_, failure)| failure)
+    }
+
+    /// If this fails, the peers of `rank` wait until their deadline.
+    pub fn announce_exit(&mut self, rank: usize) {
+        self.exits.extend(Link::listen(&exit_address(self.job, rank)));
     }
 }
 
-fn socket() -> rustix::io::Result<OwnedFd> {
+fn exit_address(job: JobId, rank: usize) -> SocketAddrUnix {
+    job.address(&format!("exited/{rank}"))
+}
+
+fn datagram_socket() -> rustix::io::Result<OwnedFd> {
     net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, FLAGS, None)
 }

@@ -2,9 +2,11 @@
 
 use std::fs;
 
+use crate::procfs::Stat;
+
 /// A process from which this one descends.
 pub(super) struct Ancestor {
-    /// As /proc numbers it. Zero if it is outside the PID namespace that /proc shows.
+    /// The pid in /proc, or zero if the process is outside the PID namespace that /proc shows.
     pid: u32,
     pub(super) generations: usize,
 }
@@ -20,31 +22,19 @@ impl Ancestor {
                 |entry: &String| environment.split(|&byte| byte == 0).any(|other| other == entry.as_bytes());
             entries.iter().all(has)
         };
-        let parent = parent_of("self").unwrap_or_else(std::os::unix::process::parent_id);
+        let parent = Stat::of("self").map_or_else(std::os::unix::process::parent_id, |stat| stat.parent);
         let mut ancestor = Self { pid: parent, generations: 1 };
         while inherited(ancestor.pid)
-            && let Some(pid) = parent_of(&ancestor.pid.to_string())
+            && let Some(stat) = Stat::of(ancestor.pid)
         {
-            ancestor = Self { pid, generations: ancestor.generations + 1 };
+            ancestor = Self { pid: stat.parent, generations: ancestor.generations + 1 };
         }
         ancestor
     }
 
-    /// Tells it from every other process, if it can be seen. Launchers in two containers can have the same pid.
+    /// A text that is unique to this process, if it can be seen. A pid is not: two containers can have the same one.
     pub(super) fn identity(&self) -> Option<String> {
-        const START_TIME: usize = 19;
-        let start_time = || status_field(&self.pid.to_string(), START_TIME).unwrap_or_default();
+        let start_time = || Stat::of(self.pid).map_or(0, |stat| stat.start_time);
         (self.pid != 0).then(|| format!("process {} started at {}", self.pid, start_time()))
     }
-}
-
-fn parent_of(process: &str) -> Option<u32> {
-    const PARENT: usize = 1;
-    status_field(process, PARENT)?.parse().ok()
-}
-
-/// A field of /proc/PROCESS/stat, counted from the one after the command's name.
-fn status_field(process: &str, index: usize) -> Option<String> {
-    let status = fs::read(format!("/proc/{process}/stat")).ok()?;
-    Some(String::from_utf8_lossy(&status).rsplit_once(')')?.1.split_whitespace().nth(index)?.into())
 }

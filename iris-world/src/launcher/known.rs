@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use super::{IRIS_JOB, IRIS_RANK, IRIS_WORLD_SIZE, JobSize, first_set, pals, pmi, pmix, variable};
 
-/// The variables that one launcher sets. Of a list, the first that is set counts.
+/// The variables that one launcher sets. In each list, the first variable that is set counts.
 pub(super) struct Launcher {
     pub name: &'static str,
     pub rank: &'static [&'static str],
@@ -12,7 +12,7 @@ pub(super) struct Launcher {
     pub local_rank: &'static [&'static str],
     pub local_size: &'static [&'static str],
     pub hosts: &'static [&'static str],
-    /// Together, those that are set tell this job from any other on the host.
+    /// Together, those of these variables that are set tell this job from any other on the host.
     pub job: &'static [&'static str],
     /// What must also hold for the variables to be this launcher's.
     pub condition: fn() -> bool,
@@ -50,8 +50,8 @@ const KUBEFLOW: Launcher = Launcher {
     ..DEFAULTS
 };
 
-/// In their usual order of nesting, innermost first, which decides when the processes' ancestry cannot. One that also
-/// sets another's variables comes before that other.
+/// The launchers in their usual order of nesting, innermost first. The order decides when the processes' ancestry
+/// cannot. A launcher that also sets another's variables comes before that other one.
 pub(super) const LAUNCHERS: [Launcher; 11] = [
     Launcher {
         name: "iris run",
@@ -166,7 +166,7 @@ pub(super) const RANK_VARIABLES: &[&str] = &[
     "SLURM_PROCID",
 ];
 
-/// So does a value above 1 in one of these. Slurm's sizes are left out, since a batch script has them too.
+/// A value above 1 in one of these says the same. Slurm's sizes are left out, since a batch script has them too.
 pub(super) const SIZE_VARIABLES: &[&str] = &[
     IRIS_WORLD_SIZE,
     "FLUX_JOB_SIZE",
@@ -180,7 +180,7 @@ pub(super) const SIZE_VARIABLES: &[&str] = &[
     "PMI_SIZE",
 ];
 
-/// Sizes that a user's shell may have too. Each counts only beside the rank that follows it.
+/// Pairs of a size and a rank. A user's shell may have such a size too, so it counts only if the rank is set.
 pub(super) const SIZES_WITH_A_RANK: &[(&str, &str)] =
     &[("MP_PROCS", "MP_CHILD"), ("WORLD_SIZE", "LOCAL_RANK")];
 
@@ -214,7 +214,7 @@ pub(crate) fn likely_cause_of_absence(launcher: &str) -> &'static str {
     }
 }
 
-/// All pods then share one network.
+/// Whether the master's address is a loopback one, which means that all pods share one network.
 fn is_master_on_loopback() -> bool {
     let is_loopback =
         |name: &str| name == "localhost" || name.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());

@@ -9,19 +9,19 @@ mod pmix;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
 use iris_ir::abi::{MAX_RANKS, MAX_WORLD_SIZE};
-use rustix::net::SocketAddrUnix;
-use serde::{Deserialize, Serialize};
 
-use super::WorldError;
 use ancestor::Ancestor;
-pub(super) use known::likely_cause_of_absence;
+pub(crate) use known::likely_cause_of_absence;
 use known::{LAUNCHERS, Launcher, RANK_VARIABLES, SIZE_VARIABLES, SIZES_WITH_A_RANK};
 
-pub(super) const IRIS_RANK: &str = "IRIS_RANK";
-pub(super) const IRIS_WORLD_SIZE: &str = "IRIS_WORLD_SIZE";
-pub(super) const IRIS_JOB: &str = "IRIS_JOB";
+use crate::error::WorldError;
+use crate::ids::JobId;
 
-/// For a process whose launcher Iris cannot join.
+pub(crate) const IRIS_RANK: &str = "IRIS_RANK";
+pub(crate) const IRIS_WORLD_SIZE: &str = "IRIS_WORLD_SIZE";
+pub(crate) const IRIS_JOB: &str = "IRIS_JOB";
+
+/// Advice for a process whose launcher Iris cannot join.
 const OTHER_WAYS: &str = "Start the ranks with `iris run -n N`, or give each IRIS_RANK, IRIS_WORLD_SIZE and IRIS_JOB. \
                           To run this process alone, use `iris run -n 1`";
 
@@ -36,11 +36,15 @@ struct JobSize {
 /// How this process was started.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Launch {
+    /// By no launcher, so it is a world of one rank.
     Alone,
+    /// As one of the ranks of a single host.
     OneHost(Placement),
-    /// MPI knows the rest.
+    /// As one of the ranks of several hosts. MPI knows which.
     SeveralHosts {
+        /// The launcher's name.
         launcher: &'static str,
+        /// The number of ranks that it started.
         world_size: usize,
     },
 }
@@ -48,31 +52,10 @@ pub enum Launch {
 /// This process's place among the ranks of one host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Placement {
-    pub(super) launcher: &'static str,
-    pub(super) rank: usize,
-    pub(super) world_size: usize,
-    pub(super) job: JobId,
-}
-
-/// Tells one job of this user from the others. Half is in the socket's address, which anyone can list;
-/// a rank must present all of it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(super) struct JobId(u128);
-
-impl JobId {
-    /// FNV-1a, which unlike the standard library's hash is the same in programs built by different compilers.
-    pub(super) fn new(text: &str) -> Self {
-        const BASIS: u128 = 0x6c62272e_07bb0142_62b82175_6295c58d;
-        const PRIME: u128 = (1 << 88) + 0x13b;
-        Self(text.bytes().fold(BASIS, |hash, byte| (hash ^ u128::from(byte)).wrapping_mul(PRIME)))
-    }
-
-    /// The abstract socket address at which this job does `purpose`.
-    pub(super) fn address(self, purpose: &str) -> SocketAddrUnix {
-        let (user, half) = (rustix::process::geteuid().as_raw(), (self.0 >> 64) as u64 ^ self.0 as u64);
-        SocketAddrUnix::new_abstract_name(format!("iris/{user}/{half:016x}/{purpose}").as_bytes())
-            .expect("the name is far shorter than a socket address")
-    }
+    pub(crate) launcher: &'static str,
+    pub(crate) rank: usize,
+    pub(crate) world_size: usize,
+    pub(crate) job: JobId,
 }
 
 /// The name of the launcher that started this process, and how many ranks it started, if there is one.
@@ -85,7 +68,7 @@ pub fn launcher() -> Result<Option<(&'static str, usize)>, WorldError> {
 }
 
 impl Launch {
-    /// What the innermost launcher says.
+    /// Reads the variables of the innermost launcher.
     pub fn detect() -> Result<Self, WorldError> {
         let launchers = LAUNCHERS.iter().filter(|launcher| launcher.is_present());
         let innermost = launchers
@@ -100,9 +83,10 @@ impl Launch {
 
 /// Fails if a variable says that this process is one of many. Each would otherwise run as a world of one, and succeed.
 fn require_alone() -> Result<(), WorldError> {
-    let exceeds = |names: &[&'static str], most: usize| {
+    let exceeds = |names: &[&'static str], limit: usize| {
         // An elastic job's size is a range, `2:4`.
-        let is_more = |text: &String| text.rsplit(':').next().and_then(|last| last.parse().ok()) > Some(most);
+        let is_more =
+            |text: &String| text.rsplit(':').next().and_then(|last| last.parse().ok()) > Some(limit);
         names.iter().find_map(|&name| Some((name, variable(name).filter(is_more)?)))
     };
     let beside_ranks = SIZES_WITH_A_RANK.iter().filter(|(_, rank)| variable(rank).is_some());
@@ -119,7 +103,7 @@ fn require_alone() -> Result<(), WorldError> {
 }
 
 impl Launcher {
-    /// Those that say which rank of which job a process is.
+    /// The variables that say which rank of which job a process is.
     fn variables(&self) -> impl Iterator<Item = &'static str> {
         [self.rank, self.local_rank, self.world_size, self.job].concat().into_iter()
     }
@@ -201,8 +185,8 @@ impl Launcher {
         Ok(Launch::OneHost(Placement { launcher: self.name, rank, world_size, job }))
     }
 
-    /// With no variable to name the job, the process that started the ranks names it. A rank in a PID namespace of its
-    /// own cannot see that process, but has a socket from it if the launcher is MPICH's.
+    /// A text that only this job's ranks share. If no variable names the job, the process that started the ranks
+    /// does. A rank in its own PID namespace cannot see that process, but MPICH's leaves it a socket.
     fn job_name(&self, ancestor: &Ancestor) -> String {
         let values: Vec<_> = self.job.iter().filter_map(|name| variable(name)).collect();
         let inherited_socket = || {

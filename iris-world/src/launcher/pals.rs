@@ -9,7 +9,7 @@ use super::{JobSize, pmix, variable};
 const RANKS_OFFSET: usize = 80;
 const HOSTS_OFFSET: usize = 104;
 
-/// From the file that PALS writes on each host or, where a container hides that, from its PMIx server.
+/// Reads the file that PALS writes on each host. If a container hides that file, asks PALS's PMIx server.
 pub(super) fn job_size() -> Result<JobSize, String> {
     let from_file = variable("PALS_APINFO").ok_or("PALS_APINFO is not set".into()).and_then(|path| {
         read_header(&path).map_err(|error| format!("cannot read PALS_APINFO, {path}: {error}"))

@@ -11,7 +11,7 @@ use super::{JobSize, variable};
 /// The server is on this host, and answers without waiting for other ranks.
 const ANSWER_WITHIN: Duration = Duration::from_secs(60);
 
-/// Asks once in a process, since MPI may be running by the next `init`.
+/// Asks the server only once in a process, since MPI may be running by the next `init`.
 pub(super) fn job_size() -> Result<JobSize, String> {
     static SIZE: OnceLock<Result<JobSize, String>> = OnceLock::new();
     let find = || {
@@ -30,8 +30,8 @@ pub(super) fn job_size() -> Result<JobSize, String> {
     SIZE.get_or_init(find).clone()
 }
 
-/// A whole session of the PMI-1 wire protocol. mpiexec kills a job in which one is left unfinished, and lets MPI start
-/// another afterwards.
+/// Runs a whole session of the PMI-1 wire protocol. mpiexec kills a job that leaves a session unfinished, but lets MPI
+/// start a new one afterwards.
 fn ask(address: &str, id: &str) -> io::Result<usize> {
     let server = TcpStream::connect(address)?;
     server.set_read_timeout(Some(ANSWER_WITHIN))?;

@@ -40,10 +40,10 @@ type Get =
     unsafe extern "C" fn(*const Process, *const c_char, *const c_void, usize, *mut *mut Value) -> c_int;
 type Finalize = unsafe extern "C" fn(*const c_void, usize) -> c_int;
 
-/// How to end the session, and the process that opened it: the exit of a forked child means nothing.
+/// The function that ends the session, and the process that opened it. A forked child must not end it.
 static SESSION: OnceLock<(Finalize, u32)> = OnceLock::new();
 
-/// Asks once in a process.
+/// Asks the server only once in a process.
 pub(super) fn job_size() -> Result<JobSize, String> {
     static SIZE: OnceLock<Result<JobSize, String>> = OnceLock::new();
     SIZE.get_or_init(ask).clone()
@@ -67,7 +67,7 @@ fn ask() -> Result<JobSize, String> {
     })?;
 
     let mut job = Process { namespace: [0; _], rank: 0 };
-    // SAFETY: it fills in `job`, and is given no options.
+    // SAFETY: `PMIx_Init` fills in `job`, and is given no options.
     match unsafe { init(&mut job, ptr::null_mut(), 0) } {
         0 => job.rank = WHOLE_JOB,
         status => return Err(format!("the PMIx server cannot be reached (PMIx_Init gave {status})")),

@@ -1,62 +1,54 @@
-//! The step in which the hosts' leaders compare their calls and gather what their hosts gave.
+//! The collective call of the hosts' leaders, in which they compare their operations and gather their hosts' payloads.
 //!
-//! It is Bruck's all-gather with a large radix. Up to 32 hosts it takes one round, in which each hears from every other
-//! and so knows who is missing. Up to 1,024 it takes two.
+//! It is Bruck's all-gather with a large radix. Up to 32 hosts it takes one round, in which each leader hears from every
+//! other and so knows who is missing. Up to 1,024 hosts it takes two.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
-use super::Fabric;
-use super::fabric::tag;
 use super::wait::{Purpose, Waiter};
+use crate::error::{Result, WorldError};
+use crate::fabric::{Fabric, tag};
 use crate::health::Health;
-use crate::operation::MAX_ENCODED;
-use crate::{Operation, World};
-use crate::{Result, WorldError};
+use crate::operation::{MAX_ENCODED, Operation};
 
 const RADIX: usize = 32;
 
-/// A leader's part in the barriers of its streams. It outlives the context.
-pub struct Envoy(Arc<Health>);
+/// The part of a stream barrier that the hosts' leaders run between hosts. It may outlive the world.
+pub struct LeaderBarrier {
+    pub(crate) health: Arc<Health>,
+    pub(crate) fabric: Arc<Fabric>,
+}
 
-impl Envoy {
+impl LeaderBarrier {
     /// Returns when every host's leader has come here.
-    pub fn meet(&self) -> Result<()> {
-        let Some(fabric) = &self.0.fabric else { return Ok(()) };
-        let (operation, tag) = (Operation::new("stream.barrier"), tag::STREAM_BARRIER);
-        let waiter = Waiter { health: &self.0, fabric, operation: &operation, purpose: Purpose::Transfer };
-        gather(waiter, operation, Vec::new(), tag).map(drop).map_err(|error| self.0.fail(error))
+    pub fn wait(&self) -> Result<()> {
+        let (Self { health, fabric }, operation) = (self, Operation::new("stream.barrier"));
+        let waiter = Waiter { health, fabric, operation: &operation, purpose: Purpose::Transfer };
+        gather(waiter, operation, Vec::new(), tag::STREAM_BARRIER)
+            .map(drop)
+            .map_err(|error| health.fail(error))
     }
 }
 
-impl World {
-    /// For the leader of one of several hosts.
-    pub fn envoy(&self) -> Option<Envoy> {
-        self.health.fabric.as_ref().filter(|fabric| fabric.is_leader()).map(|_| Envoy(self.health.clone()))
-    }
-}
-
-impl Fabric {
-    /// Returns when every leader has come here with the same `operation`, and gives each one's `block`, by host.
-    pub fn meet(
-        &self,
-        health: &Health,
-        operation: Operation,
-        block: Vec<u8>,
-        has_deadline: bool,
-    ) -> Result<Vec<Vec<u8>>> {
-        let purpose = Purpose::Meeting { has_deadline };
-        let waiter = Waiter { health, fabric: self, operation: &operation, purpose };
-        gather(waiter, operation, block, tag::MEETING).map_err(|error| health.fail(error))
-    }
+/// Returns when every leader has come here with the same `operation`, and gives each one's `block`, by host.
+pub(crate) fn gather_among_leaders(
+    health: &Health,
+    fabric: &Fabric,
+    operation: Operation,
+    block: Vec<u8>,
+    has_deadline: bool,
+) -> Result<Vec<Vec<u8>>> {
+    let waiter =
+        Waiter { health, fabric, operation: &operation, purpose: Purpose::Collective { has_deadline } };
+    gather(waiter, operation, block, tag::COLLECTIVE).map_err(|error| health.fail(error))
 }
 
 fn gather(waiter: Waiter, operation: Operation, block: Vec<u8>, tag: usize) -> Result<Vec<Vec<u8>>> {
-    let Fabric { hosts, rank, calls, .. } = waiter.fabric;
+    let Fabric { hosts, rank, .. } = waiter.fabric;
     let (own, count) = (waiter.fabric.host(), hosts.count());
     let mut buffer = [0; MAX_ENCODED];
     let encoded = operation.encode(&mut buffer);
-    // Those of this host and of the ones after it, in a ring.
+    // The blocks of this host and of the hosts after it, in a ring.
     let mut blocks = vec![block];
     while blocks.len() < count {
         let round = round(blocks.len(), count);
@@ -72,7 +64,7 @@ fn gather(waiter: Waiter, operation: Operation, block: Vec<u8>, tag: usize) -> R
             let theirs = parts.next().unwrap_or_default();
             if theirs != encoded {
                 let sides = [(*rank, operation.to_string()), (from, Operation::describe(theirs))];
-                return Err(WorldError::mismatch(calls.load(Relaxed), sides).into());
+                return Err(WorldError::mismatch(waiter.fabric.calls(), sides).into());
             }
             blocks.extend(parts.map(<[u8]>::to_vec));
         }
@@ -87,8 +79,8 @@ fn round(held: usize, count: usize) -> impl Iterator<Item = (usize, usize)> + Cl
     (held..count).step_by(held).take(RADIX - 1).map(move |distance| (distance, held.min(count - distance)))
 }
 
-/// Each part after its length.
-pub fn join<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Vec<u8> {
+/// Concatenates `parts`, each after its length.
+pub(crate) fn join<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Vec<u8> {
     let mut joined = Vec::new();
     for part in parts {
         joined.extend_from_slice(&part.len().to_le_bytes());
@@ -98,7 +90,7 @@ pub fn join<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Vec<u8> {
 }
 
 /// The parts that were [`join`]ed.
-pub fn split(mut joined: &[u8]) -> impl Iterator<Item = &[u8]> {
+pub(crate) fn split(mut joined: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
         let (length, rest) = joined.split_first_chunk()?;
         let (part, rest) = rest.split_at_checked(usize::from_le_bytes(*length))?;

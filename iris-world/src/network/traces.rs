@@ -6,85 +6,72 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
-use std::path::{Path, PathBuf};
-use std::thread;
+use std::path::Path;
 use std::time::Duration;
 
-use super::fabric::tag;
-use super::wait::{Purpose, Waiter};
-use super::{Fabric, lock};
-use crate::deadline::Deadline;
-use crate::health::Health;
-use crate::timeline::{self, ClockReading, now};
-use crate::{Error, Result, WorldError, log};
-use crate::{Operation, Turn};
+use iris_base::{Deadline, Failure, Pace, monotonic_ns};
+use iris_observe::timeline::{self, ClockReading};
+use iris_observe::{Options, log};
 
-/// The quickest of this many round trips gives the estimate.
+use super::wait::{Purpose, Waiter};
+use crate::deadline::warn_if_due;
+use crate::error::{Result, WorldError};
+use crate::fabric::{Fabric, tag};
+use crate::health::Health;
+
+/// The quickest of this many round trips gives the estimate of a clock's offset.
 const ROUND_TRIPS: usize = 32;
 
 /// About how much of a part goes in one message.
 const CHUNK_BYTES: usize = 1 << 20;
 
-/// What a leader must remember until its host's end.
-pub(super) struct SharedTrace {
-    path: PathBuf,
-    at_start: ClockReading,
+/// Aligns the hosts' clocks, and starts this rank's timeline at `path`, or in its host's part of that. `broadcast`
+/// must give every rank of the host the bytes that the leader passes.
+pub(crate) fn start_timeline(
+    health: &Health,
+    fabric: &Fabric,
+    options: &Options,
+    path: &Path,
+    broadcast: impl FnOnce(&[u8]) -> Result<Vec<u8>>,
+) -> Result<()> {
+    let waiter =
+        Waiter { health, fabric, operation: &"init()", purpose: Purpose::Collective { has_deadline: true } };
+    let mut at_start = ClockReading::default();
+    if fabric.rank == 0 {
+        (1..fabric.hosts.count()).try_for_each(|host| tell_time(waiter, fabric.hosts.leader(host)))?;
+    } else if fabric.is_leader() {
+        at_start = read_clock(waiter)?;
+    }
+    let (offset, host) =
+        (i64::from_le_bytes(word(&broadcast(&at_start.offset.to_le_bytes())?)), fabric.host());
+    log::debug!(health.origin, Timeline, "the first host's clock is {offset} ns ahead of this one's");
+
+    let mut path = path.to_owned();
+    if host != 0 {
+        path.as_mut_os_string().push(format!(".host{host}"));
+    }
+    log::start_timeline(&Options { trace: Some(path.clone()), ..options.clone() })?;
+    timeline::set_host(fabric.hosts.name(host), offset);
+    *fabric.trace.lock() = fabric.is_leader().then_some((path, at_start));
+    Ok(())
 }
 
-impl Turn<'_> {
-    /// Aligns the hosts' clocks, and starts this rank's timeline. Collective; all ranks trace, or none.
-    pub fn start_timeline(&mut self, settings: &iris_observe::Options) -> Result<()> {
-        let health = &*self.world.health;
-        let (Some(fabric), Some(path)) = (&health.fabric, &settings.trace) else {
-            return Ok(log::start_timeline(settings)?);
-        };
-        let operation = Operation::new("init");
-        let purpose = Purpose::Meeting { has_deadline: true };
-        let waiter = Waiter { health, fabric, operation: &operation, purpose };
-        let mut at_start = ClockReading::default();
-        if fabric.rank == 0 {
-            (1..fabric.hosts.count()).try_for_each(|host| tell_time(waiter, fabric.hosts.leader(host)))?;
-        } else if fabric.is_leader() {
-            at_start = read_clock(waiter)?;
-        }
-        let offset = self.hear_leader(operation, &at_start.offset.to_le_bytes())?;
-        let (offset, host) = (i64::from_le_bytes(word(&offset)), fabric.host());
-        log::debug!(health.origin, Timeline, "the first host's clock is {offset} ns ahead of this one's");
-
-        let mut path = path.clone();
-        if host != 0 {
-            path.as_mut_os_string().push(format!(".host{host}"));
-        }
-        log::start_timeline(&iris_observe::Options { trace: Some(path.clone()), ..settings.clone() })?;
-        timeline::set_host(fabric.hosts.name(host), offset);
-        if fabric.is_leader() {
-            *lock(&fabric.trace) = Some(SharedTrace { path, at_start });
-        }
-        Ok(())
+/// Brings the hosts' parts to rank 0. This rank must have left the world, and written its events.
+pub(crate) fn merge_timelines(health: &Health, fabric: &Fabric) {
+    let Some((path, at_start)) = fabric.trace.lock().take() else { return };
+    let waiter = Waiter { health, fabric, operation: &"the timeline's merge", purpose: Purpose::Shutdown };
+    let merged = health.check().and_then(|()| match fabric.rank {
+        0 => (1..fabric.hosts.count()).try_for_each(|host| receive_part(waiter, fabric.hosts.leader(host))),
+        _ => wait_for_host(waiter).and_then(|()| send_part(waiter, &path, at_start)),
+    });
+    let (Err(cause), path) = (merged, path.display()) else { return };
+    match fabric.rank {
+        0 => log::warn!(health.origin, Timeline, "other hosts keep their events, in {path}.hostN: {cause}"),
+        _ => log::warn!(health.origin, Timeline, "this host's events stay in {path}: {cause}"),
     }
 }
 
-impl Fabric {
-    /// For a rank that has left, and written its events.
-    pub(crate) fn merge_timelines(&self, health: &Health) {
-        let Some(trace) = lock(&self.trace).take() else { return };
-        let waiter =
-            Waiter { health, fabric: self, operation: &"the timeline's merge", purpose: Purpose::Farewell };
-        let merged = health.check().and_then(|()| match self.rank {
-            0 => (1..self.hosts.count()).try_for_each(|host| take_part(waiter, self.hosts.leader(host))),
-            _ => send_part(waiter, &trace),
-        });
-        let (Err(cause), path) = (merged, trace.path.display()) else { return };
-        match self.rank {
-            0 => {
-                log::warn!(health.origin, Timeline, "other hosts keep their events, in {path}.hostN: {cause}")
-            }
-            _ => log::warn!(health.origin, Timeline, "this host's events stay in {path}: {cause}"),
-        }
-    }
-}
-
-fn take_part(waiter: Waiter, leader: usize) -> Result<()> {
+fn receive_part(waiter: Waiter, leader: usize) -> Result<()> {
     tell_time(waiter, leader)?;
     loop {
         match waiter.receive(leader, tag::TIMELINE)? {
@@ -94,27 +81,33 @@ fn take_part(waiter: Waiter, leader: usize) -> Result<()> {
     }
 }
 
-fn send_part(waiter: Waiter, SharedTrace { path, at_start }: &SharedTrace) -> Result<()> {
-    let Health { control, origin, .. } = waiter.health;
-    let timeout = waiter.fabric.timeout;
-    let mut deadline = Deadline::after(timeout);
-    while let Some(rank) = control.ranks().find(|&rank| !control.has_finished(rank)) {
-        waiter.health.listen();
-        waiter.health.check()?;
+/// Waits until every rank of this host has finished, and so has written its events.
+fn wait_for_host(Waiter { health, fabric, .. }: Waiter) -> Result<()> {
+    let (control, mut deadline) = (&health.control, Deadline::after(fabric.timeout));
+    let unfinished = || control.ranks().iter().copied().find(|&rank| !control.status(rank).has_finished());
+    let check = |_| {
+        health.poll_hosts();
+        health.check()?;
+        let Some(rank) = unfinished() else { return Ok(()) };
         if deadline.has_passed(Duration::ZERO) {
-            return Err(
-                WorldError::Timeout { missing: vec![rank], operation: "its end".into(), timeout }.into()
-            );
+            let (missing, operation) = (vec![rank], "its end".into());
+            return Err(WorldError::Timeout { missing, operation, timeout: fabric.timeout }.into());
         }
-        deadline.warn_if_due(*origin, || format!("rank {rank} to end, so that the timeline can be merged"));
-        thread::sleep(Duration::from_millis(1));
-    }
+        warn_if_due(&mut deadline, health.origin, || {
+            format!("rank {rank} to end, so that the timeline can be merged")
+        });
+        Ok(())
+    };
+    Pace::sleeping(Duration::from_millis(1)).wait(|| unfinished().is_none().then_some(()), check)
+}
 
+/// Sends the part in chunks. An empty message ends it, and rank 0 answers with another once it has written all.
+fn send_part(waiter: Waiter, path: &Path, at_start: ClockReading) -> Result<()> {
     let at_end = read_clock(waiter)?;
-    let unreadable = |error: io::Error| Error::from(WorldError::system("read this host's timeline")(error));
+    let unreadable = |error: io::Error| Failure::from(WorldError::system("read this host's timeline")(error));
     let mut chunk = Vec::new();
     for line in events_of(path).map_err(unreadable)? {
-        timeline::correct_drift(&line.map_err(unreadable)?, [*at_start, at_end], &mut chunk);
+        timeline::correct_drift(&line.map_err(unreadable)?, [at_start, at_end], &mut chunk);
         if chunk.len() >= CHUNK_BYTES {
             waiter.send(std::mem::take(&mut chunk), 0, tag::TIMELINE)?;
         }
@@ -141,7 +134,7 @@ fn events_of(path: &Path) -> io::Result<impl Iterator<Item = io::Result<Vec<u8>>
 fn tell_time(waiter: Waiter, leader: usize) -> Result<()> {
     (0..ROUND_TRIPS).try_for_each(|_| {
         waiter.receive(leader, tag::TIMELINE)?;
-        waiter.send(now().to_le_bytes().into(), leader, tag::TIMELINE)
+        waiter.send(monotonic_ns().to_le_bytes().into(), leader, tag::TIMELINE)
     })
 }
 
@@ -149,10 +142,10 @@ fn tell_time(waiter: Waiter, leader: usize) -> Result<()> {
 fn read_clock(waiter: Waiter) -> Result<ClockReading> {
     let mut best = (u64::MAX, ClockReading::default());
     for _ in 0..ROUND_TRIPS {
-        let asked = now();
+        let asked = monotonic_ns();
         waiter.send(Vec::new(), 0, tag::TIMELINE)?;
         let theirs = u64::from_le_bytes(word(&waiter.receive(0, tag::TIMELINE)?));
-        let round_trip = now() - asked;
+        let round_trip = monotonic_ns() - asked;
         if round_trip < best.0 {
             best = (
                 round_trip,

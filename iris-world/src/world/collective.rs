@@ -1,77 +1,73 @@
-//! The one collective step of a host's ranks: post an operation, wait for every peer's, and compare. In a world of
-//! several hosts, their leaders meet between two such steps.
+//! The collective calls of host code. Each is one or more [`Step`]s among the ranks of a host. In a world of several
+//! hosts, the hosts' leaders meet between two such steps.
 
 use std::cell::Cell;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::{MutexGuard, PoisonError};
 use std::time::Duration;
-use std::{hint, thread};
 
-use super::control::POST_PAYLOAD;
-use super::deadline::{Deadline, NAP};
-use super::network::{self, LEADER_GRACE};
-use super::operation::MAX_ENCODED;
-use super::{Operation, World, WorldError};
-use crate::Result;
+use iris_base::{Deadline, Pace};
+use iris_observe::log;
+use parking_lot::MutexGuard;
 
-/// The most bytes that one rank may give to a host collective.
-pub const MAX_PAYLOAD: usize = 8 << 20;
+use super::World;
+use crate::control::{MAX_POST_PAYLOAD, Step, StepCounter};
+use crate::deadline::warn_if_due;
+use crate::error::{MAX_PAYLOAD, Result, WorldError};
+use crate::hang::WaitGraph;
+use crate::network::{self, LEADER_GRACE};
+use crate::operation::Operation;
 
-/// A few microseconds: enough for a peer on another core, and little to waste when the peer needs this core.
-const SPINS: u32 = 128;
-
-/// How long to keep offering the core to others before sleeping, which costs a wake-up of some 50 µs.
-const YIELD_FOR: Duration = Duration::from_micros(200);
+/// The futex wakes a sleeper within some 50 µs, so there is little to gain by yielding for long.
+const PACE: Pace = Pace { yield_for: Duration::from_micros(200), ..Pace::MEMORY };
 
 /// The right to make this rank's collective calls, held for all the steps of one call.
-pub struct Turn<'a> {
+pub struct CollectiveGuard<'a> {
+    /// The world in which the call is made.
     pub world: &'a World,
     progress: MutexGuard<'a, Progress>,
-    /// A rank that may take any time to make this call, until it is known to have made it.
-    unhurried: Option<usize>,
+    /// The deadline starts only when this rank has made the call. `None` once it has.
+    exempt_rank: Option<usize>,
 }
 
 /// How far a rank has come. It is the same on all ranks that agree.
 #[derive(Default)]
 pub(super) struct Progress {
-    /// The calls that the user has made, `init` being the first.
-    pub(super) calls: u64,
-    /// A call takes one step or several.
-    steps: u64,
+    /// The collective calls that the user has made, `init` being the first.
+    pub calls: u64,
+    steps: StepCounter,
 }
 
 thread_local! {
-    /// A constructor runs the user's closure, and a call from there would wait for its own thread.
-    static HAS_TURN: Cell<bool> = const { Cell::new(false) };
+    /// A buffer's constructor runs the user's closure, and a collective call from there would wait for its own thread.
+    static IS_IN_CALL: Cell<bool> = const { Cell::new(false) };
 }
 
 impl World {
-    /// Waits until no other thread of this rank is in a collective call.
-    pub fn turn(&self) -> Result<Turn<'_>> {
-        if HAS_TURN.replace(true) {
+    /// Starts a collective call, once no other thread of this rank is in one.
+    pub fn begin_collective(&self) -> Result<CollectiveGuard<'_>> {
+        if IS_IN_CALL.replace(true) {
             return Err(WorldError::Nested.into());
         }
-        let mut progress = self.progress.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut progress = self.progress.lock();
         progress.calls += 1;
-        self.health.control.group_calls(self.rank).note_thread();
+        self.health.control.calls(self.rank).note_thread();
         if let Some(fabric) = &self.health.fabric {
             fabric.count_call();
         }
-        Ok(Turn { world: self, progress, unhurried: None })
+        Ok(CollectiveGuard { world: self, progress, exempt_rank: None })
     }
 }
 
-impl Drop for Turn<'_> {
+impl Drop for CollectiveGuard<'_> {
     fn drop(&mut self) {
-        HAS_TURN.set(false);
+        IS_IN_CALL.set(false);
     }
 }
 
-impl Turn<'_> {
-    /// Starts this call's deadline only once `rank` has made the call. If that rank is on another host, this rank
-    /// cannot see when it does, and leaves the deadline to that host.
+impl<'a> CollectiveGuard<'a> {
+    /// Starts this call's deadline only once `rank` has made the call. If `rank` is on another host, this rank cannot
+    /// see when that happens, and leaves the deadline to that host.
     pub fn without_deadline_for(mut self, rank: usize) -> Self {
-        self.unhurried = Some(rank);
+        self.exempt_rank = Some(rank);
         self
     }
 
@@ -81,13 +77,13 @@ impl Turn<'_> {
         let health = &*self.world.health;
         let Some(fabric) = &health.fabric else { return Ok(()) };
         if fabric.is_leader() {
-            fabric.meet(health, operation, Vec::new(), self.unhurried.is_none())?;
+            network::gather_among_leaders(health, fabric, operation, Vec::new(), self.exempt_rank.is_none())?;
         }
-        self.step(operation, 0, &[], LEADER_GRACE)
+        self.step(operation, 0, &[], LEADER_GRACE).map(drop)
     }
 
     pub(super) fn barrier_on_host(&mut self, operation: Operation) -> Result<()> {
-        self.step(operation, 0, &[], Duration::ZERO)
+        self.step(operation, 0, &[], Duration::ZERO).map(drop)
     }
 
     /// As [`barrier`](Self::barrier), and returns each rank's `payload`, in order of rank.
@@ -97,25 +93,37 @@ impl Turn<'_> {
             return self.all_gather_on_host(operation, payload);
         };
         // A payload that is too large sends only its length, so that all hosts refuse it alike.
-        let own = [&payload.len().to_le_bytes()[..], if payload.len() > MAX_PAYLOAD { &[] } else { payload }]
-            .concat();
-        let host = self.gather_on_host(operation, &own, usize::MAX, Duration::ZERO)?;
+        let sent = if payload.len() > MAX_PAYLOAD { &[] } else { payload };
+        let own = [&payload.len().to_le_bytes(), sent].concat();
+        let of_host = self.gather_on_host(operation, &own, usize::MAX, Duration::ZERO)?;
         let mut all = Vec::new();
         if fabric.is_leader() {
-            let block = network::join(host.iter().map(Vec::as_slice));
-            all = fabric.meet(health, operation, block, self.unhurried.is_none())?.concat();
+            let (block, has_deadline) =
+                (network::join(of_host.iter().map(Vec::as_slice)), self.exempt_rank.is_none());
+            all = network::gather_among_leaders(health, fabric, operation, block, has_deadline)?.concat();
         }
-        let all = self.hear_leader(operation, &all)?;
+        let all = self.broadcast_from_leader(operation, &all)?;
         let mut gathered = vec![Vec::new(); hosts.world_size()];
-        for (rank, part) in (0..hosts.count()).flat_map(|host| hosts.ranks(host)).zip(network::split(&all)) {
+        for (&rank, part) in (0..hosts.count()).flat_map(|host| hosts.ranks(host)).zip(network::split(&all)) {
             let (length, payload) = part.split_first_chunk().unwrap_or((&[0; _], &[]));
-            let (rank, bytes) = (*rank, usize::from_le_bytes(*length));
+            let bytes = usize::from_le_bytes(*length);
             if bytes > MAX_PAYLOAD {
                 return Err(WorldError::ValueTooLarge { rank, bytes }.into());
             }
             gathered[rank] = payload.into();
         }
         Ok(gathered)
+    }
+
+    /// Aligns the hosts' clocks, and starts this rank's timeline. Either all ranks trace, or none does.
+    pub fn start_timeline(&mut self, options: &iris_observe::Options) -> Result<()> {
+        let (health, operation) = (&*self.world.health, Operation::new("init"));
+        match (&health.fabric, &options.trace) {
+            (Some(fabric), Some(path)) => network::start_timeline(health, fabric, options, path, |offset| {
+                self.broadcast_from_leader(operation, offset)
+            }),
+            _ => Ok(log::start_timeline(options)?),
+        }
     }
 
     /// As [`all_gather`](Self::all_gather), among the ranks of this host.
@@ -127,196 +135,118 @@ impl Turn<'_> {
         self.gather_on_host(operation, payload, MAX_PAYLOAD, Duration::ZERO)
     }
 
-    /// Gives all ranks of this host the `payload` of their leader, who has been with the other hosts.
-    pub(super) fn hear_leader(&mut self, operation: Operation, payload: &[u8]) -> Result<Vec<u8>> {
+    /// Gives all ranks of this host the `payload` of their leader, which may have been waiting for other hosts.
+    fn broadcast_from_leader(&mut self, operation: Operation, payload: &[u8]) -> Result<Vec<u8>> {
         if self.world.host_ranks().len() == 1 {
             return Ok(payload.into());
         }
-        let payload = if self.world.place() == 0 { payload } else { &[] };
+        let payload = if self.world.local_rank() == 0 { payload } else { &[] };
         Ok(self.gather_on_host(operation, payload, usize::MAX, LEADER_GRACE)?.swap_remove(0))
     }
 
+    /// Takes as many steps as the longest payload needs, unless one has more than `max_bytes`.
     fn gather_on_host(
         &mut self,
         operation: Operation,
         payload: &[u8],
-        limit: usize,
+        max_bytes: usize,
         grace: Duration,
     ) -> Result<Vec<Vec<u8>>> {
-        let control = &self.world.health.control;
-        let mut gathered = vec![Vec::new(); control.ranks().len()];
-        let mut parts = payload.chunks(POST_PAYLOAD);
+        let ranks = self.world.host_ranks();
+        let (mut gathered, mut parts) = (vec![Vec::new(); ranks.len()], payload.chunks(MAX_POST_PAYLOAD));
         loop {
-            self.step(operation, payload.len(), parts.next().unwrap_or_default(), grace)?;
-            let mut complete = true;
-            for (rank, received) in control.ranks().zip(&mut gathered) {
-                let post = control.post(rank, self.progress.steps);
-                let bytes = post.total.load(Relaxed);
-                if bytes > limit {
+            let step = self.step(operation, payload.len(), parts.next().unwrap_or_default(), grace)?;
+            if !step.has_payload() {
+                return Ok(gathered);
+            }
+            let mut is_complete = true;
+            for (&rank, received) in ranks.iter().zip(&mut gathered) {
+                let bytes = step.read_payload(rank, received);
+                if bytes > max_bytes {
                     // Every rank sees this in the same step, so the world can go on.
                     return Err(WorldError::ValueTooLarge { rank, bytes }.into());
                 }
-                if received.len() < bytes {
-                    post.payload.append_to(received);
-                }
-                complete &= received.len() >= bytes;
+                is_complete &= received.len() >= bytes;
             }
-            if complete {
+            if is_complete {
                 return Ok(gathered);
             }
         }
     }
 
-    /// One step among the ranks of this host, which may last `grace` longer than the timeout.
-    fn step(&mut self, operation: Operation, total: usize, part: &[u8], grace: Duration) -> Result<()> {
-        let world = self.world;
-        world.health.check()?;
-        self.progress.steps += 1;
-        let Progress { calls: call, steps: sequence } = *self.progress;
-        let unhurried = self.unhurried;
-        // A rank of this host will have come by the end of this step.
-        self.unhurried.take_if(|rank| world.health.control.place(*rank).is_some());
-        let mut buffer = [0; MAX_ENCODED];
-        let step = Step {
-            world,
-            call,
-            sequence,
-            operation,
-            encoded: operation.encode(&mut buffer),
-            grace,
-            unhurried,
-            arrived: Cell::new(0),
-        };
+    /// Arrives at the host's next step and waits until it is complete, for up to `grace` longer than the timeout.
+    fn step(&mut self, operation: Operation, total: usize, part: &[u8], grace: Duration) -> Result<Step<'a>> {
+        let World { health, rank, timeout, .. } = self.world;
+        health.check()?;
+        let (device, number) = (health.device(), self.progress.steps.next());
+        device.inspect(|device| device.enter_step(number));
+        let step = self.progress.steps.arrive(&health.control, *rank, operation, total, part);
 
-        let device = world.health.device.get();
-        device.inspect(|device| device.enter_step(sequence));
-
-        let post = world.health.control.post(world.rank, step.sequence);
-        post.total.store(total, Relaxed);
-        post.operation.store(step.encoded);
-        if !part.is_empty() {
-            post.payload.store(part);
-        }
-        post.sequence.store(step.sequence, SeqCst);
-
-        step.wait()?;
-        world.health.control.wake_sleepers();
-        device.inspect(|device| device.leave_step(sequence));
-        step.compare()
-    }
-}
-
-/// One step that this rank has posted.
-struct Step<'a> {
-    world: &'a World,
-    call: u64,
-    sequence: u64,
-    operation: Operation<'a>,
-    encoded: &'a [u8],
-    grace: Duration,
-    /// The deadline starts when this rank has arrived.
-    unhurried: Option<usize>,
-    /// The host's first so many ranks are known to have arrived.
-    arrived: Cell<usize>,
-}
-
-impl Step<'_> {
-    fn has_arrived(&self, rank: usize) -> bool {
-        self.world.health.control.post(rank, self.sequence).sequence.load(SeqCst) == self.sequence
-    }
-
-    fn is_complete(&self) -> bool {
-        let ranks = self.world.host_ranks();
-        while ranks.get(self.arrived.get()).is_some_and(|rank| self.has_arrived(*rank)) {
-            self.arrived.update(|count| count + 1);
-        }
-        self.arrived.get() == ranks.len()
-    }
-
-    fn wait(&self) -> Result<()> {
-        for _ in 0..SPINS {
-            if self.is_complete() {
+        let mut deadline = None;
+        let check = |waited| {
+            if waited < PACE.yield_for {
                 return Ok(());
             }
-            hint::spin_loop();
+            self.check_peers(&step, operation)?;
+            if self.exempt_rank.is_some_and(|rank| !self.is_on_host(rank) || !step.has_arrived(rank)) {
+                return Ok(());
+            }
+            self.check_deadline(
+                &step,
+                operation,
+                deadline.get_or_insert_with(|| Deadline::after(*timeout)),
+                grace,
+            )
+        };
+        let outcome = PACE.wait_with_sleep(|| step.is_complete().then_some(()), check, |_| step.sleep());
+        outcome.map_err(|error| health.fail(error))?;
+
+        device.inspect(|device| device.leave_step(number));
+        self.exempt_rank = self.exempt_rank.filter(|&rank| !self.is_on_host(rank));
+        Ok(step)
+    }
+
+    fn is_on_host(&self, rank: usize) -> bool {
+        self.world.health.control.local_rank(rank).is_some()
+    }
+
+    /// Fails if the world has ended, or if some rank can never complete `step`.
+    #[cold]
+    fn check_peers(&self, step: &Step, operation: Operation) -> Result<()> {
+        let World { health, rank: own, .. } = self.world;
+        health.poll_hosts();
+        health.first_cause().map_or(Ok(()), Err)?;
+        let blocked_peer = || health.fabric.as_ref()?.peer_blocked_on_this_thread();
+        if let Some(other) = step.disagreeing_rank(*own).or_else(blocked_peer) {
+            return Err(
+                WorldError::mismatch(self.progress.calls, [(*own, operation.to_string()), other]).into()
+            );
         }
-        self.wait_patiently()
+        match step.departed_rank() {
+            Some(rank) => {
+                Err(WorldError::Left { rank, waiter: *own, operation: operation.to_string() }.into())
+            }
+            None => Ok(()),
+        }
     }
 
     #[cold]
-    fn wait_patiently(&self) -> Result<()> {
-        let World { health, timeout, .. } = self.world;
-        let mut deadline = Deadline::after(*timeout);
-        while !self.is_complete() && deadline.waited() < YIELD_FOR {
-            thread::yield_now();
+    fn check_deadline(
+        &self,
+        step: &Step,
+        operation: Operation,
+        deadline: &mut Deadline,
+        grace: Duration,
+    ) -> Result<()> {
+        let World { health, rank, timeout, .. } = self.world;
+        if deadline.has_passed(grace) {
+            let (missing, operation) = (step.missing_ranks(), operation.to_string());
+            return Err(WorldError::Timeout { missing, operation, timeout: *timeout }.into());
         }
-        while !self.is_complete() {
-            let verdict = self.look_for_trouble().and_then(|()| self.check_deadline(&mut deadline));
-            // A step that every rank reached succeeds, whatever a faster rank has done since.
-            if verdict.is_err() && !self.is_complete() {
-                return verdict;
-            }
-            // Only the last rank to arrive wakes the others, so a nap is how soon two ranks that disagree find out
-            // while a third is still away.
-            health.control.sleep(NAP, || {
-                self.is_complete() || self.deserter().is_some() || health.control.first_failure().is_some()
-            });
-        }
+        warn_if_due(deadline, health.origin, || {
+            let late = WaitGraph::read(&health.control, *rank).name_late(&step.missing_ranks());
+            format!("{late} to reach {operation}")
+        });
         Ok(())
-    }
-
-    fn check_deadline(&self, deadline: &mut Deadline) -> Result<()> {
-        let World { health, timeout, .. } = self.world;
-        let is_away = |rank| health.control.place(rank).is_none() || !self.has_arrived(rank);
-        let missing: Vec<_> = health.control.ranks().filter(|&rank| is_away(rank)).collect();
-        if missing.is_empty() || self.unhurried.is_some_and(is_away) {
-            *deadline = Deadline::after(*timeout);
-            return Ok(());
-        }
-        let operation = self.operation;
-        if deadline.has_passed(self.grace) {
-            let timeout =
-                WorldError::Timeout { missing, operation: operation.to_string(), timeout: *timeout };
-            return Err(health.fail(timeout.into()));
-        }
-        deadline
-            .warn_if_due(health.origin, || format!("{} to reach {operation}", health.name_late(&missing)));
-        Ok(())
-    }
-
-    fn look_for_trouble(&self) -> Result<()> {
-        let World { health, rank: waiter, .. } = self.world;
-        health.listen();
-        health.check()?;
-        self.compare()?;
-        let operation = || self.operation.to_string();
-        if let Some(stranded) = health.fabric.as_ref().and_then(|fabric| fabric.stranded_peer()) {
-            return Err(
-                health.fail(WorldError::mismatch(self.call, [(*waiter, operation()), stranded]).into())
-            );
-        }
-        if let Some(rank) = self.deserter() {
-            return Err(
-                health.fail(WorldError::Left { rank, waiter: *waiter, operation: operation() }.into())
-            );
-        }
-        Ok(())
-    }
-
-    /// A rank that has left without coming here. It may arrive and leave at any time, so the order matters.
-    fn deserter(&self) -> Option<usize> {
-        let control = &self.world.health.control;
-        control.ranks().find(|&rank| control.has_left(rank) && !self.has_arrived(rank))
-    }
-
-    /// Fails the world if a rank that has arrived is in another operation.
-    fn compare(&self) -> Result<()> {
-        let World { health, rank: own, .. } = self.world;
-        let posted = |rank| &health.control.post(rank, self.sequence).operation;
-        let differs = |&rank: &usize| self.has_arrived(rank) && !posted(rank).equals(self.encoded);
-        let Some(other) = health.control.ranks().find(differs) else { return Ok(()) };
-        let ranks = [other.min(*own), other.max(*own)];
-        let operations = ranks.map(|rank| Operation::describe(&posted(rank).to_vec()));
-        Err(health.fail(WorldError::Mismatch { sequence: self.call, ranks, operations }.into()))
     }
 }

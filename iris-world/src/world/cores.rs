@@ -5,23 +5,25 @@ use std::thread;
 
 use rustix::thread::{CpuSet, sched_getaffinity};
 
-use super::{Operation, Turn};
-use crate::Result;
+use super::CollectiveGuard;
+use crate::error::Result;
+use crate::operation::Operation;
 
-impl Turn<'_> {
+impl CollectiveGuard<'_> {
     /// How many cores this rank can keep busy while its peers do the same. Collective.
     pub fn share_of_cores(&mut self) -> Result<usize> {
         // If the system does not say, all ranks seem to have the same cores.
         let allowed = sched_getaffinity(None).ok();
-        let own: Vec<u8> =
-            (0..CpuSet::MAX_CPU).map(|core| allowed.is_none_or(|set| set.is_set(core)).into()).collect();
+        let is_allowed = |core| allowed.is_none_or(|set| set.is_set(core));
+        let last = (0..CpuSet::MAX_CPU).rfind(|&core| is_allowed(core)).unwrap_or(0);
+        let own: Vec<u8> = (0..=last).map(|core| is_allowed(core).into()).collect();
         let all = self.all_gather_on_host(Operation::new("init"), &own)?;
         Ok(share(&own, &all, thread::available_parallelism().map_or(1, NonZeroUsize::get)))
     }
 }
 
-/// Each core is divided among the ranks that may use it. A mask has 1 for each such core, and `all` includes `own`.
-/// `usable` is less than the count of `own` under a CPU quota.
+/// Divides each core among the ranks that may use it. A rank's mask has a 1 for each core that it may use, and `all`
+/// includes `own`. `usable` is the number of those cores, or less under a CPU quota.
 fn share(own: &[u8], all: &[Vec<u8>], usable: usize) -> usize {
     let users = |core: usize| all.iter().filter(|mask| mask.get(core) == Some(&1)).count();
     let parts: Vec<_> =

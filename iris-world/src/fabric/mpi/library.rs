@@ -6,14 +6,16 @@
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 use std::{mem, process, ptr};
 
-use crate::WorldError;
-use crate::deadline::{Deadline, NAP};
-use crate::log::Origin;
+use iris_base::{Deadline, MAX_SLEEP};
+use iris_observe::log::Origin;
+use parking_lot::Mutex;
+
+use crate::deadline::warn_if_due;
+use crate::error::WorldError;
 
 /// The thread that has started MPI, or is starting it.
 struct Owner {
@@ -30,9 +32,9 @@ unsafe extern "C" {
     safe fn on_exit(callback: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
 }
 
-/// Initialises MPI unless it has been, and has it finalised when the process exits well.
+/// Initialises MPI unless it has been, and has it finalised when the process exits with 0.
 pub(super) fn start(timeout: Duration) -> Result<(), WorldError> {
-    let mut owner = OWNER.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut owner = OWNER.lock();
     if mpi::environment::is_initialized() {
         return Ok(());
     }
@@ -55,9 +57,9 @@ pub(super) fn start(timeout: Duration) -> Result<(), WorldError> {
     *owner = Some(Owner { process: process::id(), finalize, thread });
     let mut deadline = Deadline::after(timeout);
     let outcome = loop {
-        match has_started.recv_timeout(NAP) {
+        match has_started.recv_timeout(MAX_SLEEP) {
             Err(RecvTimeoutError::Timeout) if !deadline.has_passed(Duration::ZERO) => {
-                deadline.warn_if_due(Origin::UNKNOWN, || "every rank to reach init() and start MPI");
+                warn_if_due(&mut deadline, Origin::UNKNOWN, || "every rank to reach init() and start MPI");
             }
             outcome => break outcome,
         }
@@ -65,7 +67,7 @@ pub(super) fn start(timeout: Duration) -> Result<(), WorldError> {
     match outcome {
         Ok(threading) if threading >= mpi::Threading::Serialized => {
             // If this fails, the launcher reports that MPI was not finalised.
-            on_exit(finalize_if_well, ptr::null_mut());
+            on_exit(finalize_on_success, ptr::null_mut());
             Ok(())
         }
         Ok(_) => refuse("this MPI supports no threads; initialise it, and pass its communicator".into()),
@@ -82,11 +84,11 @@ pub(super) fn never_finalize() {
     HAS_FAILED.store(true, Relaxed);
 }
 
-/// After a failure the others may never come. An exit without `MPI_Finalize` makes the launcher end them.
-extern "C" fn finalize_if_well(status: c_int, _: *mut c_void) {
-    let Some(owner) = OWNER.try_lock().ok().and_then(|mut owner| owner.take()) else { return };
-    let is_well = status == 0 && !HAS_FAILED.load(Relaxed) && owner.process == process::id();
-    if is_well && !mpi::environment::is_finalized() && owner.finalize.send(()).is_ok() {
+/// After a failure the other ranks may never reach `MPI_Finalize`. Exiting without it makes the launcher end them.
+extern "C" fn finalize_on_success(status: c_int, _: *mut c_void) {
+    let Some(owner) = OWNER.try_lock().and_then(|mut owner| owner.take()) else { return };
+    let is_success = status == 0 && !HAS_FAILED.load(Relaxed) && owner.process == process::id();
+    if is_success && !mpi::environment::is_finalized() && owner.finalize.send(()).is_ok() {
         // A panic in it has been printed already.
         let _ = owner.thread.join();
     } else {

@@ -11,7 +11,7 @@ use std::thread::{self, ThreadId};
 use mpi::ffi;
 use mpi::raw::AsRaw;
 
-use crate::WorldError;
+use crate::error::WorldError;
 
 type Result<T> = std::result::Result<T, WorldError>;
 
@@ -26,9 +26,9 @@ unsafe impl<T> Sync for Handle<T> {}
 
 /// Iris's own copy of a communicator, on which errors are returned.
 ///
-/// It is never freed. A rank that leaves does not wait for the others, so their last words may still be on the way,
-/// and would reach the next communicator to get the same number.
-pub struct Communicator {
+/// It is never freed. A rank that leaves does not wait for the others, so their notices may still be on the way.
+/// Those would reach the next communicator that got the same number.
+pub(crate) struct Communicator {
     raw: Handle<ffi::MPI_Comm>,
     /// The one thread that may call MPI, unless any may.
     thread: Option<ThreadId>,
@@ -36,32 +36,32 @@ pub struct Communicator {
 }
 
 /// An operation that has been started.
-pub(super) struct Request(Handle<ffi::MPI_Request>);
+pub(crate) struct Request(Handle<ffi::MPI_Request>);
 
 /// How a request ended.
-pub(super) enum Outcome {
-    /// For a receive, with the length of the message.
+pub(crate) enum Outcome {
+    /// It succeeded. For a receive, this holds the length of the message.
     Done(usize),
     /// The message was longer than the room for it.
     Truncated,
 }
 
 /// A message that has arrived, and that no other receive can now take.
-pub(super) struct Arrival {
+pub(crate) struct Arrival {
     raw: ffi::MPI_Message,
-    pub(super) from: usize,
-    pub(super) bytes: usize,
+    pub from: usize,
+    pub bytes: usize,
 }
 
 impl Communicator {
     /// Starts to copy the world's communicator, and MPI itself if the application has not.
-    pub(super) fn of_world(timeout: std::time::Duration) -> Result<Duplicate> {
+    pub fn duplicate_world(timeout: std::time::Duration) -> Result<Duplicate> {
         library::start(timeout)?;
-        Self::of(&mpi::topology::SimpleCommunicator::world())
+        Self::duplicate(&mpi::topology::SimpleCommunicator::world())
     }
 
     /// Starts to copy an application's communicator.
-    pub fn of(original: &impl AsRaw<Raw = ffi::MPI_Comm>) -> Result<Duplicate> {
+    pub fn duplicate(original: &impl AsRaw<Raw = ffi::MPI_Comm>) -> Result<Duplicate> {
         let refuse = |reason: &str| Err(WorldError::Start { reason: reason.into() });
         if !mpi::environment::is_initialized() || mpi::environment::is_finalized() {
             return refuse("MPI is not running: it has not been initialised, or has been finalised");
@@ -86,42 +86,42 @@ impl Communicator {
     }
 
     /// Whether this thread may call MPI now. Every other method needs that.
-    pub(super) fn is_usable_here(&self) -> bool {
+    pub fn is_usable_here(&self) -> bool {
         !self.is_closed.load(Relaxed) && self.thread.is_none_or(|thread| thread == thread::current().id())
     }
 
-    pub(super) fn takes_any_thread(&self) -> bool {
+    pub fn takes_any_thread(&self) -> bool {
         self.thread.is_none()
     }
 
-    /// MPI is about to end.
-    pub(super) fn close(&self) {
+    /// Forbids further calls, because MPI is about to end.
+    pub fn close(&self) {
         self.is_closed.store(true, Relaxed);
     }
 
     /// Has the launcher end the job.
-    pub(super) fn abort(&self) {
+    pub fn abort(&self) {
         // SAFETY: the communicator is never freed.
         unsafe { ffi::MPI_Abort(self.raw.0, 1) };
     }
 
     /// This process's rank, and the number of ranks.
-    pub(super) fn place(&self) -> Result<(usize, usize)> {
+    pub fn rank_and_size(&self) -> Result<(usize, usize)> {
         // SAFETY: the communicator is never freed.
         let [rank, size] =
             [ffi::MPI_Comm_rank, ffi::MPI_Comm_size].map(|ask| unsafe { output(|out| ask(self.raw.0, out)) });
         Ok((rank? as usize, size? as usize))
     }
 
-    pub(super) fn max_tag(&self) -> Result<usize> {
+    pub fn max_tag(&self) -> Result<usize> {
         /// What the standard promises.
-        const LEAST: usize = 32_767;
+        const MIN_TAG_BOUND: usize = 32_767;
         let mut value: *const c_int = ptr::null();
         // SAFETY: the attribute is a pointer to an integer that lives as long as MPI.
         unsafe {
             let (world, key) = (ffi::RSMPI_COMM_WORLD, ffi::MPI_TAG_UB as c_int);
             let found = output(|found| ffi::MPI_Comm_get_attr(world, key, (&raw mut value).cast(), found))?;
-            Ok(if found == 0 { LEAST } else { *value as usize })
+            Ok(if found == 0 { MIN_TAG_BOUND } else { *value as usize })
         }
     }
 
@@ -129,7 +129,7 @@ impl Communicator {
     ///
     /// # Safety
     /// `bytes` must stay readable until the request has ended.
-    pub(super) unsafe fn send(
+    pub unsafe fn send(
         &self,
         bytes: *const [u8],
         to: usize,
@@ -138,7 +138,7 @@ impl Communicator {
     ) -> Result<Request> {
         let send = if is_confirmed { ffi::MPI_Issend } else { ffi::MPI_Isend };
         let (count, to, tag) = (count(bytes)?, to as c_int, tag as c_int);
-        // SAFETY: the caller's promise is the same.
+        // SAFETY: the caller keeps the memory valid until the request has ended.
         unsafe {
             start(|request| send(bytes.cast(), count, ffi::RSMPI_UINT8_T, to, tag, self.raw.0, request))
         }
@@ -146,9 +146,9 @@ impl Communicator {
 
     /// # Safety
     /// `room` must stay writable until the request has ended.
-    pub(super) unsafe fn receive(&self, room: *mut [u8], from: usize, tag: usize) -> Result<Request> {
+    pub unsafe fn receive(&self, room: *mut [u8], from: usize, tag: usize) -> Result<Request> {
         let (count, from, tag) = (count(room)?, from as c_int, tag as c_int);
-        // SAFETY: the caller's promise is the same.
+        // SAFETY: the caller keeps the memory valid until the request has ended.
         unsafe {
             start(|request| {
                 ffi::MPI_Irecv(room.cast(), count, ffi::RSMPI_UINT8_T, from, tag, self.raw.0, request)
@@ -157,7 +157,7 @@ impl Communicator {
     }
 
     /// The next message with `tag`, from one rank or from any, if it has begun to arrive.
-    pub(super) fn probe(&self, from: Option<usize>, tag: usize) -> Result<Option<Arrival>> {
+    pub fn probe(&self, from: Option<usize>, tag: usize) -> Result<Option<Arrival>> {
         let (mut raw, mut status) = (MaybeUninit::uninit(), MaybeUninit::zeroed());
         // SAFETY: MPI fills both if it finds a message.
         unsafe {
@@ -180,9 +180,9 @@ impl Communicator {
     /// # Safety
     /// `all` must have room for `own` from every rank. Both must stay valid until
     /// the request has ended.
-    pub(super) unsafe fn all_gather(&self, own: *const [u8], all: *mut [u8]) -> Result<Request> {
+    pub unsafe fn all_gather(&self, own: *const [u8], all: *mut [u8]) -> Result<Request> {
         let count = count(own)?;
-        // SAFETY: the caller's promise is the same.
+        // SAFETY: the caller keeps the memory valid until the request has ended.
         unsafe {
             let byte = ffi::RSMPI_UINT8_T;
             start(|request| {
@@ -191,13 +191,13 @@ impl Communicator {
         }
     }
 
-    pub(super) fn barrier(&self) -> Result<Request> {
+    pub fn barrier(&self) -> Result<Request> {
         // SAFETY: it touches no memory of the caller's.
         unsafe { start(|request| ffi::MPI_Ibarrier(self.raw.0, request)) }
     }
 
     /// Has `close` called when anyone finalises MPI, while MPI still works.
-    pub(super) fn before_the_end(&self, close: Box<dyn FnOnce() + Send>) -> Result<()> {
+    pub fn before_finalize(&self, close: Box<dyn FnOnce() + Send>) -> Result<()> {
         type Close = Box<dyn FnOnce() + Send>;
         unsafe extern "C" fn delete(_: ffi::MPI_Comm, _: c_int, close: *mut c_void, _: *mut c_void) -> c_int {
             // SAFETY: it is the box from below, and MPI deletes an attribute once.
@@ -224,8 +224,8 @@ impl Communicator {
         }
     }
 
-    /// The world has failed, so its other ranks may never come to `MPI_Finalize`.
-    pub(super) fn give_up(&self) {
+    /// Keeps Iris from calling `MPI_Finalize`, which the other ranks of a failed world may never reach.
+    pub fn never_finalize(&self) {
         library::never_finalize();
     }
 }
@@ -239,7 +239,7 @@ pub(crate) struct Duplicate {
 }
 
 impl Duplicate {
-    pub(super) fn poll(&mut self) -> Result<Option<Communicator>> {
+    pub fn poll(&mut self) -> Result<Option<Communicator>> {
         if self.request.poll()?.is_none() {
             return Ok(None);
         }
@@ -252,8 +252,8 @@ impl Duplicate {
 }
 
 impl Request {
-    /// Moves every operation on, and says how this one has ended, if it has.
-    pub(super) fn poll(&mut self) -> Result<Option<Outcome>> {
+    /// Lets MPI make progress on every request, and says how this one has ended, if it has.
+    pub fn poll(&mut self) -> Result<Option<Outcome>> {
         let (mut is_done, mut status) = (0, MaybeUninit::zeroed());
         // SAFETY: the request is live, or null after it has ended. Zeros are a valid status.
         unsafe {
@@ -274,9 +274,9 @@ impl Request {
 impl Arrival {
     /// # Safety
     /// `room` must stay writable until the request has ended.
-    pub(super) unsafe fn receive(mut self, room: *mut [u8]) -> Result<Request> {
+    pub unsafe fn receive(mut self, room: *mut [u8]) -> Result<Request> {
         let count = count(room)?;
-        // SAFETY: the caller's promise is the same.
+        // SAFETY: the caller keeps the memory valid until the request has ended.
         unsafe {
             start(|request| ffi::MPI_Imrecv(room.cast(), count, ffi::RSMPI_UINT8_T, &mut self.raw, request))
         }
@@ -298,14 +298,14 @@ fn length(status: &ffi::MPI_Status) -> Result<usize> {
 unsafe fn output<T>(call: impl FnOnce(*mut T) -> c_int) -> Result<T> {
     let mut value = MaybeUninit::uninit();
     check(call(value.as_mut_ptr()))?;
-    // SAFETY: it succeeded.
+    // SAFETY: `call` succeeded, so it wrote the value.
     Ok(unsafe { value.assume_init() })
 }
 
 /// # Safety
 /// As for [`output`].
 unsafe fn start(call: impl FnOnce(*mut ffi::MPI_Request) -> c_int) -> Result<Request> {
-    // SAFETY: the caller's promise is the same.
+    // SAFETY: the caller promises that `call` writes the request.
     Ok(Request(Handle(unsafe { output(call) }?)))
 }
 
