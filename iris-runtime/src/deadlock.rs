@@ -4,7 +4,7 @@
 //! rank waits for the first, neither can go on: that is a [`WorldError::Deadlock`](crate::WorldError::Deadlock).
 
 use iris_lang::lang::Rank;
-use iris_world::GroupCalls;
+use iris_world::GroupCounter;
 pub use iris_world::Peers;
 
 use crate::context::Context;
@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::stream::Stream;
 
 /// Counts the calls of one group of ranks. [`Context::call_counter`] makes it.
-pub struct CallCounter(GroupCalls);
+pub struct CallCounter(GroupCounter);
 
 impl Context {
     /// Starts to count the calls of a new group, on the default stream. All `members` are on this host, and each calls
@@ -27,14 +27,18 @@ impl Context {
         uncounted: impl Fn(usize) -> Option<u64> + Send + Sync + 'static,
     ) -> Result<CallCounter> {
         let members: Vec<_> = members.iter().map(|member| member.index()).collect();
-        Ok(CallCounter(self.world.group_calls(&members, describe, Box::new(uncounted))?))
+        Ok(CallCounter(self.world().group_counter(&members, describe, Box::new(uncounted))?))
     }
 }
 
 impl CallCounter {
     /// Counts a call that this rank is about to queue, and that `peers` must answer with calls of their own. One thread
     /// at a time may count.
+    ///
+    /// # Panics
+    /// If `peers` is an index past the group's members.
     #[inline]
+    #[track_caller]
     pub fn count(&self, peers: Peers, call: u64) {
         self.0.count(peers, call);
     }

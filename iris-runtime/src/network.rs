@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use iris_device::DeviceKind;
 use iris_lang::lang::{Element, Rank, View};
-use iris_world::network::{Channel, Memory, Pending};
+use iris_world::{Channel, Memory, Pending};
 
 use crate::buffer::Span;
 use crate::context::Context;
@@ -34,7 +34,7 @@ pub struct Transfer {
 
 /// Where MPI finds a message, or leaves it.
 enum Payload {
-    /// Only on the `cpu` device.
+    /// In the heap itself, which only the `cpu` device allows.
     Heap {
         _mapped: Arc<Heap>,
         address: u64,
@@ -65,9 +65,13 @@ enum Delivery {
 }
 
 impl Context {
-    /// A new channel, unless the world has one host. It is local, but every rank must ask equally often.
+    /// A new channel, unless the world has one host. The call waits for nobody, but every rank must make it equally often.
     pub fn network(&self) -> Option<Network> {
-        Some(Network { channel: self.world.channel()?, heap: self.heap.clone(), pool: self.staging.clone() })
+        Some(Network {
+            channel: self.world().channel()?,
+            heap: self.heap().clone(),
+            pool: self.staging().clone(),
+        })
     }
 }
 
@@ -128,7 +132,7 @@ impl Network {
         self.start(Channel::receive, Payload::Bytes(vec![0; len]), from, lane, Delivery::ToCaller)
     }
 
-    /// Waits for one transfer, and moves all others on meanwhile. `operation` names the call in errors.
+    /// Waits for one transfer, while MPI makes progress on all. `operation` names the call in errors.
     ///
     /// It gives the bytes of a [`receive_bytes`](Self::receive_bytes), and otherwise none.
     #[track_caller]
@@ -162,7 +166,7 @@ impl Network {
 
     /// The race checker must see every access, so only `cpu` lets MPI into the heap.
     fn payload<T: Element>(&self, stream: &Stream, span: Span<'_, T>) -> Result<Payload> {
-        // Both must be this rank's.
+        // Binding checks that the span and the stream are this rank's.
         let _: [View<T>; 2] = [span.bind(stream, Binding(()))?, span.bind(&self.heap.stream, Binding(()))?];
         let (address, len) = (span.addresses().start, span.len() * size_of::<T>());
         require_length(len)?;

@@ -1,19 +1,20 @@
 //! Starts a rank: it joins the world, opens its device and makes its heap.
 
 use std::io;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 
 use iris_base::{Handle, Sharing};
-use iris_device::{BundleRequest, Device, DeviceError, DeviceKind, DeviceOptions};
+use iris_device::{BundleRequest, Device, DeviceKind, DeviceOptions, system_error};
 use iris_lang::lang::Rank;
 use iris_observe::log::{self, Source};
 use iris_race::Observer;
-use iris_world::{Launch, Operation, Seat, Turn, World, WorldError};
+use iris_world::{CollectiveGuard, Launch, Membership, Operation, World, WorldError};
 
-use super::Context;
 use super::watched::WatchedDevice;
+use super::{Context, ContextState};
 use crate::error::Result;
 use crate::heap::Heap;
 use crate::settings::Settings;
@@ -37,7 +38,7 @@ pub fn init_with(settings: Settings) -> Result<Context> {
     } else {
         log::start(&settings.observe())
     }?;
-    Context::new(Seat::for_process(launch, settings.timeout)?, settings, thread::current().id())
+    Context::new(Membership::for_process(launch, settings.timeout)?, settings, thread::current().id())
 }
 
 /// As [`init_with`], for an application that has initialised MPI: the world is the ranks of `communicator`, in its
@@ -51,18 +52,22 @@ pub fn init_with_communicator(
     communicator: &impl mpi::traits::Communicator,
 ) -> Result<Context> {
     log::start_lines(&settings.observe())?;
-    Context::new(Seat::for_communicator(communicator, settings.timeout)?, settings, thread::current().id())
+    Context::new(
+        Membership::for_communicator(communicator, settings.timeout)?,
+        settings,
+        thread::current().id(),
+    )
 }
 
 impl Context {
     /// `starter` is the thread that started this process's ranks.
-    pub(crate) fn new(seat: Seat, settings: Settings, starter: ThreadId) -> Result<Self> {
-        let starts_timeline = seat.is_from_mpi;
-        let world = World::new(seat, settings.timeout)?;
+    pub(crate) fn new(membership: Membership, settings: Settings, starter: ThreadId) -> Result<Self> {
+        let starts_timeline = membership.is_from_mpi();
+        let world = World::new(membership, settings.timeout)?;
         log::warn_of_idle_settings(&settings.observe(), world.origin());
         let heap = open(&world, &settings, starts_timeline, starter).map_err(|error| world.fail(error))?;
         let host_ranks = world.host_ranks().iter().copied().map(Rank::new).collect();
-        Ok(Self {
+        let state = ContextState {
             world,
             stream: heap.stream.clone(),
             heap,
@@ -70,26 +75,27 @@ impl Context {
             settings,
             staging: Arc::default(),
             choices: Default::default(),
-        })
+        };
+        Ok(Self { state: ManuallyDrop::new(Box::new(state)) })
     }
 }
 
 /// Opens the device and makes the heap.
 fn open(world: &World, settings: &Settings, starts_timeline: bool, starter: ThreadId) -> Result<Arc<Heap>> {
     let kind = settings.device.unwrap_or_else(DeviceKind::detect);
-    let mut turn = world.turn()?;
-    require_same_settings(&mut turn, kind, settings)?;
+    let mut guard = world.begin_collective()?;
+    require_same_settings(&mut guard, kind, settings)?;
     if starts_timeline {
-        turn.start_timeline(&settings.observe())?;
+        guard.start_timeline(&settings.observe())?;
     }
     let observer = (kind == DeviceKind::Reference)
-        .then(|| start_race_checker(&mut turn, settings.timeout))
+        .then(|| start_race_checker(&mut guard, settings.timeout))
         .transpose()?;
     let device = Device::open(DeviceOptions {
         kind,
         origin: world.origin(),
-        local_rank: world.place(),
-        cores: turn.share_of_cores()?,
+        local_rank: world.local_rank(),
+        cores: guard.share_of_cores()?,
         process_ranks: if world.sharing() == Sharing::Threads { world.host_ranks().len() } else { 1 },
         starter,
         threads: settings.threads,
@@ -100,25 +106,25 @@ fn open(world: &World, settings: &Settings, starts_timeline: bool, starter: Thre
         first_failure: world.first_failure(),
         observer,
     })?;
-    device.on_failure(world.watch(Box::new(WatchedDevice(device.clone()))));
+    device.monitor().on_failure(world.watch(Box::new(WatchedDevice(device.clone()))));
     log::info!(world, Device, "opened {}", device.name());
-    let heap = Heap::create(&mut turn, &device, settings)?;
-    turn.barrier(Operation::new("init"))?;
+    let heap = Heap::create(&mut guard, &device, settings)?;
+    guard.barrier(Operation::new("init"))?;
     Ok(heap)
 }
 
 /// Fails unless all ranks want the same device, heap and timeline. Collective.
-fn require_same_settings(turn: &mut Turn, kind: DeviceKind, settings: &Settings) -> Result<()> {
+fn require_same_settings(guard: &mut CollectiveGuard, kind: DeviceKind, settings: &Settings) -> Result<()> {
     let mut wanted = format!(
         "IRIS_DEVICE={kind} IRIS_ALLOCATOR={} IRIS_HEAP_SIZE={}",
         settings.allocator, settings.heap_size
     );
     let mut hint = "";
-    if turn.world.hosts().count() > 1 {
+    if guard.world.hosts().count() > 1 {
         wanted += if settings.trace.is_some() { " and IRIS_TRACE" } else { " and no IRIS_TRACE" };
         hint = " (mpirun passes a variable to other hosts only with `-x NAME`)";
     }
-    let all = turn.all_gather(Operation::new("init"), wanted.as_bytes())?;
+    let all = guard.all_gather(Operation::new("init"), wanted.as_bytes())?;
     if let Some(rank) = all.iter().position(|other| *other != all[0]) {
         let [first, other] = [0, rank].map(|rank| String::from_utf8_lossy(&all[rank]));
         let reason =
@@ -128,18 +134,18 @@ fn require_same_settings(turn: &mut Turn, kind: DeviceKind, settings: &Settings)
     Ok(())
 }
 
-/// Collective. Ranks that are processes share a journal, which the host's first rank makes.
-fn start_race_checker(turn: &mut Turn, timeout: Duration) -> Result<Arc<Observer>> {
-    let (world, cannot_share) = (turn.world, DeviceError::system("share the race checker between ranks"));
-    let (place, size, mut journal) = (world.place(), world.host_ranks().len(), None);
+/// Starts the race checker. Ranks that are processes share its journal, which the host's first rank makes. Collective.
+fn start_race_checker(guard: &mut CollectiveGuard, timeout: Duration) -> Result<Arc<Observer>> {
+    let (world, cannot_share) = (guard.world, system_error("share the race checker between ranks"));
+    let (local_rank, size, mut journal) = (world.local_rank(), world.host_ranks().len(), None);
     if size > 1 && world.sharing() == Sharing::Processes {
-        journal = (place == 0).then(Observer::create_journal).transpose().map_err(&cannot_share)?;
+        journal = (local_rank == 0).then(Observer::create_journal).transpose().map_err(&cannot_share)?;
         let descriptor = journal.as_ref().map(|file| file.try_clone()).transpose().map_err(&cannot_share)?;
-        turn.exchange(Handle { bytes: Vec::new(), descriptor }, |_, handle| {
+        guard.exchange(Handle { bytes: Vec::new(), descriptor }, |_, handle| {
             journal = journal.take().or(handle.descriptor);
             Ok(())
         })?;
         journal.as_ref().ok_or_else(|| cannot_share(io::ErrorKind::NotFound.into()))?;
     }
-    Ok(Observer::new(world.origin(), place, size, journal, timeout).map_err(cannot_share)?)
+    Ok(Observer::new(world.origin(), local_rank, size, journal, timeout).map_err(cannot_share)?)
 }

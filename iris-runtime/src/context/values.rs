@@ -18,7 +18,7 @@ impl Context {
     /// A value may take 8 MiB, serialised. This does not wait for queued kernels.
     #[entry(module = Collective, skip(value), fields(value = type_name::<T>()))]
     pub fn broadcast<T: Serialize + DeserializeOwned>(&self, value: T, root: Rank) -> Result<T> {
-        self.broadcast_in(true, value, root)
+        self.broadcast_value(true, value, root)
     }
 
     /// As [`broadcast`](Self::broadcast), where `root` may take any time to call it, as a server's first rank does
@@ -43,10 +43,10 @@ impl Context {
         value: T,
         root: Rank,
     ) -> Result<T> {
-        self.broadcast_in(false, value, root)
+        self.broadcast_value(false, value, root)
     }
 
-    fn broadcast_in<T: Serialize + DeserializeOwned>(
+    fn broadcast_value<T: Serialize + DeserializeOwned>(
         &self,
         has_deadline: bool,
         value: T,
@@ -54,9 +54,9 @@ impl Context {
     ) -> Result<T> {
         let operation = Operation::new("broadcast").of(type_name::<T>()).rooted(root.index());
         let payload = if root == self.rank() { self.encode(&value)? } else { Vec::new() };
-        let turn = self.world.turn()?;
-        let mut turn = if has_deadline { turn } else { turn.without_deadline_for(root.index()) };
-        let payloads = turn.all_gather(operation, &payload)?;
+        let guard = self.world().begin_collective()?;
+        let mut guard = if has_deadline { guard } else { guard.without_deadline_for(root.index()) };
+        let payloads = guard.all_gather(operation, &payload)?;
         decode(&payloads[self.rank_at(root.index())?.index()])
     }
 
@@ -84,13 +84,13 @@ impl Context {
         value: T,
     ) -> Result<Vec<T>> {
         let payload = self.encode(&value)?;
-        let payloads = self.world.turn()?.all_gather(operation, &payload)?;
+        let payloads = self.world().begin_collective()?.all_gather(operation, &payload)?;
         payloads.iter().map(|payload| decode(payload)).collect()
     }
 
-    /// The peers are about to wait for this value, so a failure is theirs too.
+    /// A failure ends the world, because the peers are about to wait for this value.
     fn encode<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<u8>> {
-        encoding::encode(value).map_err(|error| self.world.fail(bad_value::<T>(error)).into())
+        encoding::encode(value).map_err(|error| self.world().fail(bad_value::<T>(error)).into())
     }
 }
 

@@ -12,15 +12,15 @@ pub(super) struct WatchedDevice(pub Device);
 impl iris_world::Device for WatchedDevice {
     fn poll(&self) {
         // The world reads the outcome from the rank's first failure.
-        let _ = self.0.check();
+        let _ = self.0.monitor().check();
     }
 
     fn abort(&self, cause: Failure) {
-        self.0.abort(cause);
+        self.0.monitor().fail(cause);
     }
 
     fn interrupt_waits(&self, reason: String) {
-        self.0.interrupt_waits(reason.into());
+        self.0.monitor().interrupt_waits(reason.into());
     }
 
     fn finish(&self) {
@@ -28,11 +28,11 @@ impl iris_world::Device for WatchedDevice {
     }
 
     fn unreturned_failure(&self) -> Option<Failure> {
-        self.0.unreturned_failure()
+        self.0.monitor().unreturned_failure()
     }
 
     fn has_timed_out(&self) -> bool {
-        matches!(self.0.check(), Err(DeviceError::Fault(fault)) if fault.cause.is_timeout())
+        matches!(self.0.monitor().check(), Err(DeviceError::Fault(fault)) if fault.cause.is_timeout())
     }
 
     fn is_interruption(&self, failure: &Failure) -> bool {
@@ -40,7 +40,8 @@ impl iris_world::Device for WatchedDevice {
     }
 
     fn abandoned_wait(&self) -> Option<KernelWait> {
-        let Fault { kernel, location, cause, details, .. } = Fault::clone(&*self.0.abandoned_wait()?);
+        let Fault { kernel, location, cause, details, .. } =
+            Fault::clone(&*self.0.monitor().abandoned_wait()?);
         Some(KernelWait { kernel, location, cause, details })
     }
 
@@ -49,7 +50,7 @@ impl iris_world::Device for WatchedDevice {
     }
 
     fn take_overdue_wait(&self) -> bool {
-        self.0.take_overdue_wait()
+        self.0.monitor().take_overdue_wait()
     }
 
     fn holds_up_host(&self) -> bool {
@@ -61,11 +62,11 @@ impl iris_world::Device for WatchedDevice {
     }
 
     fn has_other_streams(&self) -> bool {
-        self.0.has_other_streams()
+        self.0.streams().has_others()
     }
 
     fn checkpoint(&self) -> Box<dyn Fn() -> bool> {
-        let checkpoint = self.0.checkpoint().unwrap_or_default();
+        let checkpoint = self.0.streams().checkpoint().unwrap_or_default();
         Box::new(move || checkpoint.is_reached())
     }
 
@@ -74,15 +75,15 @@ impl iris_world::Device for WatchedDevice {
     }
 
     fn enter_step(&self, step: u64) {
-        self.0.observer().inspect(|observer| observer.order(observer.host(), meeting(step)));
+        self.0.observer().inspect(|observer| observer.order(observer.host(), step_clock(step)));
     }
 
     fn leave_step(&self, step: u64) {
-        self.0.observer().inspect(|observer| observer.order(meeting(step), observer.host()));
+        self.0.observer().inspect(|observer| observer.order(step_clock(step), observer.host()));
     }
 }
 
-/// Steps take turns between two clocks, because a fast rank can enter the next step before a slow one has left this.
-fn meeting(step: u64) -> Holder {
+/// The race checker's clock for `step`. Steps alternate between two, because a fast rank can enter the next step before a slow one has left this.
+fn step_clock(step: u64) -> Holder {
     Holder::Meeting { is_odd: step % 2 == 1 }
 }

@@ -6,7 +6,8 @@ use std::thread;
 
 use iris_device::DeviceError;
 use iris_race::Observer;
-use iris_world::{Seat, WorldError};
+use iris_world::{Membership, WorldError};
+use parking_lot::Mutex;
 
 use crate::context::Context;
 use crate::error::{Error, Result};
@@ -37,41 +38,50 @@ pub fn run_ranks_with<T: Send>(
     world_size: usize,
     body: impl Fn(&Context) -> Result<T> + Sync,
 ) -> Result<Vec<T>> {
-    run_threads(&settings, world_size, &body).map_err(|(_, error)| error)
+    // Only this closure knows `T`, so the caller's crate does not compile the rest.
+    let results = Mutex::new(Vec::new());
+    let run = |ctx: &Context| {
+        let (result, mut results) = (body(ctx)?, results.lock());
+        results.resize_with(world_size, || None);
+        results[ctx.rank().index()] = Some(result);
+        Ok(())
+    };
+    run_threads(&settings, world_size, &run).map_err(|(_, error)| error)?;
+    Ok(results.into_inner().into_iter().flatten().collect())
 }
 
-/// The error comes with the rank that returned it, unless no rank started.
-pub(crate) fn run_threads<T: Send>(
+/// Runs `body` on each rank. An error comes with the rank that returned it, unless no rank started.
+pub(crate) fn run_threads(
     settings: &Settings,
     world_size: usize,
-    body: &(dyn Fn(&Context) -> Result<T> + Sync),
-) -> Result<Vec<T>, (Option<usize>, Error)> {
+    body: &(dyn Fn(&Context) -> Result<()> + Sync),
+) -> Result<(), (Option<usize>, Error)> {
     log::start(settings).map_err(|error| (None, error.into()))?;
-    let seats = Seat::for_threads(world_size).map_err(|error| (None, error.into()))?;
-    let (supervisor, starter) = (seats[0].supervisor(), thread::current().id());
-    let run = |seat| match Context::new(seat, settings.clone(), starter) {
+    let memberships = Membership::for_threads(world_size).map_err(|error| (None, error.into()))?;
+    let (supervisor, starter) = (memberships[0].supervisor(), thread::current().id());
+    let run = |membership| match Context::new(membership, settings.clone(), starter) {
         Ok(ctx) => (run_rank(&ctx, body), Some(ctx)),
         Err(error) => (Err(error), None),
     };
     // Every context outlives every rank, so no heap is freed while a peer's kernel still writes to it.
     let (outcomes, _contexts): (Vec<_>, Vec<_>) = thread::scope(|scope| {
-        let start = |seat: Seat| {
-            let rank = seat.rank();
+        let start = |membership: Membership| {
+            let rank = membership.rank();
             let thread = thread::Builder::new().name(format!("rank {rank}")).stack_size(STACK_BYTES);
-            thread.spawn_scoped(scope, move || run(seat)).map_err(|error| {
+            thread.spawn_scoped(scope, move || run(membership)).map_err(|error| {
                 let failure = WorldError::system("start a rank's thread")(error);
                 supervisor.fail(rank, &failure);
                 failure
             })
         };
-        let threads: Vec<_> = seats.into_iter().map(start).collect();
+        let threads: Vec<_> = memberships.into_iter().map(start).collect();
         let finish = |thread: Result<thread::ScopedJoinHandle<_>, WorldError>| match thread {
             Ok(thread) => thread.join().unwrap_or_else(|payload| panic::resume_unwind(payload)),
             Err(failure) => (Err(failure.into()), None),
         };
         threads.into_iter().map(finish).unzip()
     });
-    // A failure before a race is found is most often the wrong value that it caused.
+    // A race wins over an earlier failure, which is most often about a wrong value that the race caused.
     let raced =
         outcomes.iter().position(|outcome| matches!(outcome, Err(Error::Device(DeviceError::Race(_)))));
     if let Some(first) = raced.or(supervisor.first_to_fail())
@@ -82,14 +92,13 @@ pub(crate) fn run_threads<T: Send>(
     outcomes
         .into_iter()
         .enumerate()
-        .map(|(rank, outcome)| outcome.map_err(|error| (Some(rank), error)))
-        .collect()
+        .try_for_each(|(rank, outcome)| outcome.map_err(|error| (Some(rank), error)))
 }
 
 /// Runs `body`, tells the peers how it ended, and leaves the world.
-pub(crate) fn run_rank<T>(ctx: &Context, body: &dyn Fn(&Context) -> Result<T>) -> Result<T> {
-    let world = &ctx.world;
-    // After a panic the context is only told of it, and dropped.
+pub(crate) fn run_rank(ctx: &Context, body: &dyn Fn(&Context) -> Result<()>) -> Result<()> {
+    let world = ctx.world();
+    // Unwind safety: after a panic the context is only told of it, and then dropped.
     let outcome = panic::catch_unwind(AssertUnwindSafe(|| body(ctx))).unwrap_or_else(|payload| {
         Err(WorldError::Panicked { rank: world.rank(), message: panic_message(&*payload) }.into())
     });
@@ -97,10 +106,9 @@ pub(crate) fn run_rank<T>(ctx: &Context, body: &dyn Fn(&Context) -> Result<T>) -
         world.fail(error.clone());
     }
     // The caller gets a kernel's failure that no call has returned.
-    let unreturned =
-        world.leave().and_then(|first| first.get().cloned()).map(|failure| world.fail(failure).into());
+    let unreturned = world.leave().then(|| world.check()).and_then(Result::err).map(Error::from);
     let race =
-        ctx.heap.observer().and_then(Observer::race).map(|race| DeviceError::Race(race.clone()).into());
+        ctx.heap().observer().and_then(Observer::race).map(|race| DeviceError::Race(race.clone()).into());
     race.or(unreturned).map_or(outcome, Err)
 }
 

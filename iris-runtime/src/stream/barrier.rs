@@ -8,8 +8,7 @@ use iris_lang::kernel::raw;
 use iris_lang::lang::{Barrier, Rank};
 use iris_macros::iris_kernel;
 use iris_observe::log::entry;
-use iris_world::network::Envoy;
-use iris_world::{BarrierCounter, World, WorldError};
+use iris_world::{BarrierCounter, LeaderBarrier, World, WorldError};
 
 use super::{Argument, Binding, Queue, Sequence, Stream};
 use crate::error::Result;
@@ -22,11 +21,12 @@ fn stream_barrier(barrier: Barrier) {
 /// One rank's share of the barrier that all its streams use.
 pub(crate) struct StreamBarrier {
     _heaps: Arc<Heaps>,
-    /// In the heap, and filled before the ranks finish `init`.
+    /// The barrier's words. They are in the heap, and are filled before the ranks finish `init`.
     address: u64,
     words: usize,
     has_other_hosts: bool,
-    envoy: Option<Envoy>,
+    /// Set on the first rank of each host, if the world has several.
+    between_hosts: Option<LeaderBarrier>,
     /// The barriers that this rank has queued.
     queued: Sequence,
     counter: BarrierCounter,
@@ -49,11 +49,11 @@ impl StreamBarrier {
             address,
             words: words.len(),
             has_other_hosts: world.hosts().count() > 1,
-            envoy: world.envoy(),
+            between_hosts: world.leader_barrier(),
             queued: Sequence::default(),
-            counter: BarrierCounter::new(world),
+            counter: world.barrier_counter(),
         });
-        let (executor, device) = (device.default_executor(), device.clone());
+        let (executor, device) = (device.streams().first(), device.clone());
         let stream = Stream { executor, device, barrier: Arc::downgrade(&barrier), is_default: true };
         let bytes: Vec<_> = words.iter().flat_map(|word| word.to_ne_bytes()).collect();
         // SAFETY: a region has memory behind its first page.
@@ -68,7 +68,7 @@ impl fmt::Debug for StreamBarrier {
     }
 }
 
-// SAFETY: it binds for this queue, and keeps nothing.
+// SAFETY: only `Stream::barrier` binds it, and for a stream of the rank that owns these words.
 unsafe impl Argument<Barrier> for &StreamBarrier {
     fn bind(&self, _: &impl Queue, _: Binding) -> Result<Barrier> {
         // SAFETY: the words are the heap's own, and it waits for all kernels before it is unmapped.
@@ -90,15 +90,16 @@ impl Stream {
             if barrier.has_other_hosts {
                 return Err(DeviceError::Capturing.into());
             }
-            barrier.counter.give_up();
+            barrier.counter.mark_unreliable();
         }
         barrier.queued.append(self, || {
             barrier.counter.count(self.is_default);
-            stream_barrier::launch(self, 1, barrier).inspect_err(|_| barrier.counter.give_up())?;
-            if let Some(envoy) = &barrier.envoy {
+            stream_barrier::launch(self, 1, barrier).inspect_err(|_| barrier.counter.mark_unreliable())?;
+            if let Some(between_hosts) = &barrier.between_hosts {
                 self.synchronize()?;
-                envoy.meet()?;
+                between_hosts.wait()?;
             }
+            // The host's other ranks wait in this second round until their leader has met the other hosts.
             if barrier.has_other_hosts {
                 stream_barrier::launch(self, 1, barrier)?;
             }
