@@ -24,8 +24,7 @@ pub mod settings;
 mod shape;
 mod staging;
 mod stream;
-#[doc(hidden)]
-pub mod testing;
+mod testing;
 mod tune;
 mod undo;
 

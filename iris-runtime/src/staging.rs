@@ -3,7 +3,7 @@
 use std::ptr;
 use std::sync::Arc;
 
-use iris_device::{Device, SharedBlock};
+use iris_device::{Device, HostMemory};
 use parking_lot::Mutex;
 
 use crate::error::Result;
@@ -15,11 +15,11 @@ const MAX_IDLE_BYTES: usize = 128 << 20;
 
 /// One rank's blocks that are not in use, with their sizes. Pinning memory takes far longer than a copy into it.
 #[derive(Default)]
-pub(crate) struct Pool(Mutex<Vec<(usize, Box<dyn SharedBlock>)>>);
+pub(crate) struct Pool(Mutex<Vec<(usize, HostMemory)>>);
 
 /// Part of a block, which goes back to its pool when this is dropped.
 pub(crate) struct Staged {
-    block: Option<(usize, Box<dyn SharedBlock>)>,
+    block: Option<(usize, HostMemory)>,
     len: usize,
     pool: Arc<Pool>,
 }
@@ -30,7 +30,7 @@ impl Pool {
         let idle = self.0.lock().extract_if(.., |(idle, _)| *idle == size).next();
         let block = match idle {
             Some(block) => block,
-            None => (size, device.allocate_host(size)?),
+            None => (size, device.host_memory(size)?),
         };
         Ok(Staged { block: Some(block), len, pool: self.clone() })
     }

@@ -50,7 +50,7 @@ impl Context {
     /// 0, 1, 2 and so on, row by row, each converted as by `as`.
     #[track_caller]
     pub fn arange<T: Number>(&self, shape: impl Into<Shape>) -> Result<Buffer<T>> {
-        self.allocate("arange", shape.into(), Buffer::set_indices)
+        self.allocate("arange", shape.into(), |buffer| buffer.bytes().set_indices(T::SCALAR))
     }
 
     /// Evenly spaced values, row by row. The first is exactly the start of `range` and, if there are several, the last

@@ -2,15 +2,13 @@
 //!
 //! A peer may write the buffer meanwhile: the values are then unspecified, and nothing worse happens.
 
-use std::any::TypeId;
-use std::marker::PhantomData;
 use std::ops::Range;
 use std::slice;
 
 use super::{Buffer, Shape};
 use crate::Result;
 use crate::undo::Use;
-use iris_lang::lang::Element;
+use iris_lang::lang::{DType, Element};
 use iris_observe::log::entry;
 
 /// How much of a buffer the host computes at a time. It stays in the second-level cache.
@@ -31,7 +29,7 @@ impl<T: Element> Buffer<T> {
     #[entry(module = Transfer, skip(values), fields(buffer = self))]
     pub fn copy_to_slice(&self, values: &mut [T]) -> Result<()> {
         self.require_len(Shape::Vector(values.len()))?;
-        if TypeId::of::<T>() == TypeId::of::<bool>() {
+        if T::DTYPE == DType::Bool {
             // A kernel or a peer may have stored any byte, and only 0 and 1 are valid in a `bool`.
             let mut bytes = vec![0; values.len()];
             self.bytes().read(&mut bytes)?;
@@ -62,17 +60,17 @@ impl<T: Element> Buffer<T> {
         for start in (0..self.len()).step_by(chunk_len) {
             chunk.truncate(self.len() - start);
             prepare(start, &mut chunk);
-            self.part(start, Shape::Vector(chunk.len()), chunk.len()).bytes().write(as_bytes(&chunk))?;
+            let bytes = as_bytes(&chunk);
+            self.part::<u8>(start, Shape::Vector(bytes.len()), bytes.len()).write(bytes)?;
         }
         Ok(())
     }
 
     /// The same memory as bytes. The copies work on that, so that they are compiled once and not for each type.
-    fn bytes(&self) -> Buffer<u8> {
+    pub(super) fn bytes(&self) -> Buffer<u8> {
         let (rows, cols) = if self.is_contiguous() { (1, self.len()) } else { (self.rows(), self.cols()) };
-        let (shape, stride) = (Shape::Matrix(rows, cols * size_of::<T>()), self.stride * size_of::<T>());
-        let Self { owner, address, is_scratch, .. } = *self;
-        Buffer { block: self.block.clone(), owner, address, shape, stride, is_scratch, element: PhantomData }
+        let stride = if self.is_contiguous() { cols } else { self.stride };
+        self.part(0, Shape::Matrix(rows, cols * size_of::<T>()), stride * size_of::<T>())
     }
 }
 

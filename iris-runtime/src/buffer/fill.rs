@@ -1,15 +1,23 @@
-//! The ways to fill a buffer. Each returns when it is filled.
+//! The ways to fill a buffer. Each returns when the buffer is filled.
+//!
+//! The functions that launch a kernel are not generic, so a user's crate does not compile these kernels again.
+
+use half::{bf16, f16};
+use iris_device::DeviceKind;
+use iris_ir::ir::Scalar;
+use iris_lang::lang::{Element, Number, View, iota, program_id, store};
+use iris_macros::iris_kernel;
+use iris_observe::log::entry;
 
 use super::Buffer;
-use crate::stream::Queue;
+use crate::error::Result;
+use crate::instances::Kernel;
+use crate::stream::{Queue, Stream};
 use crate::undo::Use;
-use crate::{DeviceKind, Result, iris_kernel};
-use iris_lang::lang::{Element, Number, View, iota, program_id, store};
-use iris_observe::log::entry;
 
 const BLOCK: usize = 4096;
 
-/// Below this, a copy from the host takes less time than compiling and loading a kernel ever would.
+/// A smaller buffer is filled by a copy from the host, which takes less time than compiling and loading a kernel.
 const MIN_KERNEL_BYTES: usize = 1 << 20;
 
 #[iris_kernel]
@@ -30,46 +38,18 @@ impl<T: Element> Buffer<T> {
     #[entry(module = Transfer, fields(buffer = self))]
     pub fn fill(&self, value: T) -> Result<()> {
         self.save_for_undo(Use::Local)?;
-        if self.is_contiguous() {
-            return self.set_all(value);
-        }
-        for row in 0..self.rows() {
-            self.row(row)?.set_all(value)?;
-        }
-        Ok(())
+        self.set_all(value)
     }
 
     pub(super) fn clear(&self) -> Result<()> {
-        let stream = &self.block.heap.stream;
         // SAFETY: the range is the buffer, which outlives the wait below.
-        unsafe { stream.zero(self.address, self.len() * size_of::<T>()) }?;
-        stream.synchronize()
+        unsafe { self.stream().zero(self.address, self.len() * size_of::<T>()) }?;
+        self.stream().synchronize()
     }
 
     #[track_caller]
     pub(super) fn set_all(&self, value: T) -> Result<()> {
-        if self.is_filled_by(fill_value::kernel::<T>)? {
-            let stream = &self.block.heap.stream;
-            fill_value::launch::<T>(stream, self.len().div_ceil(BLOCK), self, value)?;
-            return stream.synchronize();
-        }
-        self.write_chunks(&mut |start, chunk| {
-            if start == 0 {
-                chunk.fill(value);
-            }
-        })
-    }
-
-    pub(super) fn set_indices(&self) -> Result<()>
-    where
-        T: Number,
-    {
-        if self.is_filled_by(fill_indices::kernel::<T>)? {
-            let stream = &self.block.heap.stream;
-            fill_indices::launch::<T>(stream, self.len().div_ceil(BLOCK), self)?;
-            return stream.synchronize();
-        }
-        self.set_each(|index| (index as u64).cast())
+        self.bytes().repeat_bits(value.to_raw(), size_of::<T>())
     }
 
     pub(super) fn set_each(&self, mut value: impl FnMut(usize) -> T) -> Result<()> {
@@ -78,14 +58,83 @@ impl<T: Element> Buffer<T> {
         })
     }
 
-    /// Whether to fill it with `kernel`. On a GPU that saves a copy over the bus, and `simt` imitates a GPU. On the other
-    /// devices the host writes the memory itself, which needs no compiler.
-    fn is_filled_by(&self, kernel: fn() -> Result<&'static crate::instances::Kernel>) -> Result<bool> {
-        let stream = &self.block.heap.stream;
-        let has_kernels = stream.device().is_gpu() || matches!(stream.device(), DeviceKind::Simt(_));
+    /// Whether to fill the buffer with `kernel`. On a GPU that saves a copy over the bus, and `simt` imitates a GPU. On
+    /// the other devices the host writes the memory itself, which needs no compiler.
+    fn is_filled_by(&self, kernel: fn() -> Result<&'static Kernel>) -> Result<bool> {
+        let device = self.stream().device();
+        let has_kernels = device.is_gpu() || matches!(device, DeviceKind::Simt(_));
         if has_kernels {
-            stream.include_kernels(|kernels| kernel().map(|kernel| kernels.push(kernel)))?;
+            self.stream().include_kernels(|kernels| kernel().map(|kernel| kernels.push(kernel)))?;
         }
         Ok(has_kernels && self.len() * size_of::<T>() >= MIN_KERNEL_BYTES)
+    }
+
+    fn stream(&self) -> &Stream {
+        &self.block.heap.stream
+    }
+}
+
+impl Buffer<u8> {
+    /// Fills each row with the low `size` bytes of `bits`.
+    #[track_caller]
+    fn repeat_bits(&self, bits: u128, size: usize) -> Result<()> {
+        for row in 0..self.rows() {
+            let row = self.row(row)?;
+            match size {
+                1 => row.repeat(bits as u8),
+                2 => row.repeat(bits as u16),
+                4 => row.repeat(bits as u32),
+                8 => row.repeat(bits as u64),
+                _ => row.repeat(bits),
+            }?;
+        }
+        Ok(())
+    }
+
+    #[track_caller]
+    fn repeat<T: Element>(&self, value: T) -> Result<()> {
+        let buffer = self.as_elements::<T>();
+        if buffer.is_filled_by(fill_value::kernel::<T>)? {
+            fill_value::launch::<T>(self.stream(), buffer.len().div_ceil(BLOCK), &buffer, value)?;
+            return self.stream().synchronize();
+        }
+        // Each chunk keeps the values of the one before it.
+        buffer.write_chunks(&mut |start, chunk| {
+            if start == 0 {
+                chunk.fill(value);
+            }
+        })
+    }
+
+    /// Fills a contiguous buffer with the numbers 0, 1, 2 and so on, of type `scalar`.
+    pub(super) fn set_indices(&self, scalar: Scalar) -> Result<()> {
+        // An integer wraps, so its sign makes no difference to the bits.
+        match scalar {
+            Scalar::F16 => self.count::<f16>(),
+            Scalar::BF16 => self.count::<bf16>(),
+            Scalar::F32 => self.count::<f32>(),
+            Scalar::F64 => self.count::<f64>(),
+            Scalar::I8 | Scalar::U8 => self.count::<u8>(),
+            Scalar::I16 | Scalar::U16 => self.count::<u16>(),
+            Scalar::I32 | Scalar::U32 => self.count::<u32>(),
+            Scalar::I64 | Scalar::U64 => self.count::<u64>(),
+            Scalar::I128 | Scalar::U128 => self.count::<u128>(),
+            Scalar::Bool | Scalar::Ptr => unreachable!("`arange` takes only numbers"),
+        }
+    }
+
+    fn count<T: Number>(&self) -> Result<()> {
+        let buffer = self.as_elements::<T>();
+        if buffer.is_filled_by(fill_indices::kernel::<T>)? {
+            fill_indices::launch::<T>(self.stream(), buffer.len().div_ceil(BLOCK), &buffer)?;
+            return self.stream().synchronize();
+        }
+        buffer.set_each(|index| (index as u64).cast())
+    }
+
+    /// The contiguous bytes of a buffer whose elements have the size of `T`, as a vector of `T`.
+    fn as_elements<T: Element>(&self) -> Buffer<T> {
+        let len = self.len() / size_of::<T>();
+        self.part(0, len.into(), len)
     }
 }

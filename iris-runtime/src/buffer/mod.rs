@@ -172,10 +172,11 @@ impl<T: Element> Buffer<T> {
         Ok(self.part(0, shape, shape.cols()))
     }
 
-    /// The sub-view that starts `skip` elements in, which the caller has checked.
-    fn part(&self, skip: usize, shape: Shape, stride: usize) -> Self {
+    /// The sub-view that starts `skip` elements in, as elements of `U`. The caller has checked that it fits.
+    fn part<U>(&self, skip: usize, shape: Shape, stride: usize) -> Buffer<U> {
+        let Self { owner, is_scratch, .. } = *self;
         let address = self.address + (skip * size_of::<T>()) as u64;
-        Self { block: self.block.clone(), address, shape, stride, ..*self }
+        Buffer { block: self.block.clone(), owner, address, shape, stride, is_scratch, element: PhantomData }
     }
 
     /// The start and the length of `range`, if it lies within `0..extent`.

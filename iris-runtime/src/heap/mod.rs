@@ -269,7 +269,7 @@ impl Drop for Block {
         let Self { heap, offset, bytes } = self;
         log::debug!(heap.origin, Heap, "dropped {bytes} bytes at offset {offset:#x}");
         // If the driver cannot mark the streams, nothing will ever say that the block is idle: it stays taken.
-        if let Ok(checkpoint) = heap.stream.device.checkpoint() {
+        if let Ok(checkpoint) = heap.stream.device.streams().checkpoint() {
             heap.dropped.lock().push((*offset, checkpoint));
         }
     }

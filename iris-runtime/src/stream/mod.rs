@@ -159,9 +159,9 @@ impl Stream {
 
     #[inline]
     fn submit(&self, launch: Launch<'_>) -> Result<()> {
-        if self.device.is_troubled() {
+        if self.device.monitor().is_troubled() {
             std::hint::cold_path();
-            self.device.conclude(Ok(()))?;
+            self.device.monitor().conclude(Ok(()))?;
         }
         if programs(launch.grid) == 0 {
             self.executor.skip(launch.kernel);
@@ -171,7 +171,7 @@ impl Stream {
         // SAFETY: a `Launch` is made only with a grid in range, and from arguments that were bound to this queue.
         let outcome = self.device.holding_up_host(|| unsafe { self.executor.launch(&launch) });
         // The launch may have met a failure that came just now.
-        Ok(outcome.or_else(|error| self.device.conclude(Ok(())).and(Err(error)))?)
+        Ok(outcome.or_else(|error| self.device.monitor().conclude(Ok(())).and(Err(error)))?)
     }
 }
 
@@ -183,7 +183,7 @@ impl Source for Stream {
     /// It ends at a failure, so that its last calls are those that led there.
     #[inline]
     fn history(&self) -> Option<&History> {
-        (!self.device.is_troubled()).then(|| self.device.history())
+        (!self.device.monitor().is_troubled()).then(|| self.device.history())
     }
 }
 
@@ -191,7 +191,7 @@ impl Event {
     /// Whether the stream has got there. It does not wait.
     pub fn is_reached(&self) -> Result<bool> {
         let reached = self.mark.is_reached();
-        self.device.conclude(reached.clone().map(drop))?;
+        self.device.monitor().conclude(reached.clone().map(drop))?;
         Ok(reached?)
     }
 

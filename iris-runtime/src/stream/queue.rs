@@ -36,15 +36,18 @@ pub trait Queue: Source + Sealed {
     where
         Self: Sized,
     {
-        let device = &self.as_stream().device;
-        if !device.is_recording() {
-            return Ok(());
-        }
-        std::hint::cold_path();
-        let mut kernels = Vec::new();
-        list(&mut kernels)?;
-        kernels.iter().try_for_each(|kernel| Ok(device.include(&kernel.0)?))
+        let stream = self.as_stream();
+        if stream.device.is_recording() { include_listed(stream, Box::new(list)) } else { Ok(()) }
     }
+}
+
+type KernelList<'a> = Box<dyn FnOnce(&mut Vec<&'static Kernel>) -> Result<()> + 'a>;
+
+#[cold]
+fn include_listed(stream: &Stream, list: KernelList<'_>) -> Result<()> {
+    let mut kernels = Vec::new();
+    list(&mut kernels)?;
+    kernels.iter().try_for_each(|kernel| Ok(stream.device.include(&kernel.0)?))
 }
 
 /// Keeps applications from implementing [`Queue`]: such a queue could hand one rank's addresses to another's device.
