@@ -105,14 +105,14 @@ impl Context {
     ) -> Result<Arc<Block>> {
         let rows = matches!(shape, Shape::Matrix(..)).then_some(shape.rows());
         let operation = Operation::new(constructor).of(element.name).sized(rows, shape.cols());
-        let mut turn = self.world.turn()?;
+        let mut guard = self.world().begin_collective()?;
         let Some(bytes) = shape.checked_len().and_then(|len| len.checked_mul(element.bytes)) else {
             // Peers that asked for something else must not be left waiting.
-            turn.barrier(operation)?;
+            guard.barrier(operation)?;
             return Err(BufferError::TooLarge { shape, element: element.name }.into());
         };
         let caller = Location::caller();
-        self.heap.allocate(&mut turn, operation, bytes as u64, |block| {
+        self.heap().allocate(&mut guard, operation, bytes as u64, |block| {
             if let Some(observer) = block.heap.observer() {
                 let allocation = Allocation::new(operation, shape.matrix_cols(), element.bytes, caller);
                 observer.allocate(block.address(), bytes as u64, allocation);

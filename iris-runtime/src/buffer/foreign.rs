@@ -35,7 +35,7 @@ impl Context {
     pub unsafe fn foreign<T: Element>(&self, pointer: *mut T, shape: impl Into<Shape>) -> ForeignBuffer<T> {
         let address = pointer.expose_provenance() as u64;
         let shape = shape.into();
-        if let Some(observer) = self.heap.observer() {
+        if let Some(observer) = self.heap().observer() {
             let name = format_args!("foreign::<{}>({shape:?})", element_name::<T>());
             let bytes = shape.rows() * shape.cols() * size_of::<T>();
             observer.adopt(

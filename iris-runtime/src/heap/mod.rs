@@ -13,7 +13,7 @@ use iris_device::{Checkpoint, Device, DeviceError, Heaps, Region};
 use iris_lang::kernel::raw;
 use iris_observe::log::{self, Origin, Source};
 use iris_race::{Allocation, Observer};
-use iris_world::{Hosts, MAX_PAYLOAD, Operation, Turn};
+use iris_world::{CollectiveGuard, Hosts, MAX_PAYLOAD, Operation};
 use parking_lot::Mutex;
 
 use crate::error::{Error, HeapFull, Result};
@@ -69,8 +69,12 @@ pub(crate) struct Block {
 
 impl Heap {
     /// Makes this rank's heap and maps every peer's. Collective.
-    pub(crate) fn create(turn: &mut Turn, device: &Device, settings: &Settings) -> Result<Arc<Self>> {
-        let world = turn.world;
+    pub(crate) fn create(
+        guard: &mut CollectiveGuard,
+        device: &Device,
+        settings: &Settings,
+    ) -> Result<Arc<Self>> {
+        let world = guard.world;
         let (origin, rank, allocator) = (world.origin(), world.rank(), settings.allocator);
         let capacity = (settings.heap_size as u64).checked_next_multiple_of(ALIGNMENT).unwrap_or(u64::MAX);
         let own = device.create_region(allocator, capacity.saturating_add(RESERVED))?;
@@ -79,7 +83,7 @@ impl Heap {
 
         let mut regions: Vec<_> = (0..world.size()).map(|_| None).collect();
         if let peers @ 1.. = world.host_ranks().len() - 1 {
-            turn.exchange(own.export(world.sharing())?, |peer, handle| {
+            guard.exchange(own.export(world.sharing())?, |peer, handle| {
                 regions[peer] = Some(device.import_region(peer, handle)?);
                 Ok(())
             })?;
@@ -120,7 +124,7 @@ impl Heap {
 
     /// The address of `rank`'s heap, as this rank's device sees it.
     pub(crate) fn base_on(&self, rank: usize) -> Result<u64> {
-        self.hosts.require_beside(self.rank, rank)?;
+        self.hosts.require_same_host(self.rank, rank)?;
         Ok(self.regions.of(rank).address() + RESERVED)
     }
 
@@ -141,21 +145,21 @@ impl Heap {
     /// `operation`, which must determine `bytes`.
     pub(crate) fn allocate(
         self: &Arc<Self>,
-        turn: &mut Turn,
+        guard: &mut CollectiveGuard,
         operation: Operation,
         bytes: u64,
         fill: impl FnOnce(&Arc<Block>) -> Result<()>,
     ) -> Result<Arc<Block>> {
-        let world = turn.world;
-        let offset = self.find_room(turn, operation, bytes)?;
+        let world = guard.world;
+        let offset = self.find_room(guard, operation, bytes)?;
         let block = Arc::new(Block { heap: self.clone(), offset, bytes });
         log::debug!(self.origin, Heap, "allocated {bytes} bytes at offset {offset:#x}");
         let start = RESERVED + offset;
-        self.commit(turn, operation, start + bytes)?;
+        self.commit(guard, operation, start + bytes)?;
         self.own().warm(start, bytes);
         // A rank can fail alone here, and the others must hear of it.
         fill(&block).map_err(|error| world.fail(error))?;
-        turn.barrier(operation)?;
+        guard.barrier(operation)?;
         let ranks = world.host_ranks();
         let distances = if ranks.len() <= MAX_PREFAULTED_PEERS + 1 {
             (1..ranks.len()).collect()
@@ -163,13 +167,13 @@ impl Heap {
             vec![1, ranks.len() - 1]
         };
         for distance in distances {
-            self.regions.of(ranks[(world.place() + distance) % ranks.len()]).warm(start, bytes);
+            self.regions.of(ranks[(world.local_rank() + distance) % ranks.len()]).warm(start, bytes);
         }
         Ok(block)
     }
 
-    fn find_room(&self, turn: &mut Turn, operation: Operation, bytes: u64) -> Result<u64> {
-        self.reclaim(turn, operation)?;
+    fn find_room(&self, guard: &mut CollectiveGuard, operation: Operation, bytes: u64) -> Result<u64> {
+        self.reclaim(guard, operation)?;
         if let Some(offset) = self.ledger.lock().allocate(bytes) {
             return Ok(offset);
         }
@@ -177,8 +181,8 @@ impl Heap {
         let dropped = std::mem::take(&mut *self.dropped.lock());
         let waited = dropped.iter().try_for_each(|(_, checkpoint)| checkpoint.wait());
         self.dropped.lock().extend(dropped);
-        waited.map_err(|error| turn.world.fail(error))?;
-        self.reclaim(turn, operation)?;
+        waited.map_err(|error| guard.world.fail(error))?;
+        self.reclaim(guard, operation)?;
 
         let mut ledger = self.ledger.lock();
         ledger.allocate(bytes).ok_or_else(|| {
@@ -195,7 +199,7 @@ impl Heap {
     }
 
     /// Tells every rank which blocks each has finished with.
-    fn reclaim(&self, turn: &mut Turn, operation: Operation) -> Result<()> {
+    fn reclaim(&self, guard: &mut CollectiveGuard, operation: Operation) -> Result<()> {
         loop {
             let finished: Vec<u8> = self
                 .dropped
@@ -204,7 +208,7 @@ impl Heap {
                 .take(MAX_RELEASES)
                 .flat_map(|(offset, _)| offset.to_le_bytes())
                 .collect();
-            let releases = turn.all_gather(operation, &finished)?;
+            let releases = guard.all_gather(operation, &finished)?;
             let mut ledger = self.ledger.lock();
             for offset in releases.iter().flat_map(|offsets| offsets.as_chunks().0) {
                 ledger.release(u64::from_le_bytes(*offset));
@@ -216,8 +220,8 @@ impl Heap {
     }
 
     /// Puts memory behind the first `end` bytes of every rank's region.
-    fn commit(&self, turn: &mut Turn, operation: Operation, end: u64) -> Result<()> {
-        let (world, own) = (turn.world, self.own());
+    fn commit(&self, guard: &mut CollectiveGuard, operation: Operation, end: u64) -> Result<()> {
+        let (world, own) = (guard.world, self.own());
         if end <= own.committed() {
             return Ok(());
         }
@@ -228,9 +232,9 @@ impl Heap {
             }
             Err(error) => return Err(world.fail(error).into()),
         };
-        let are_short = turn.all_gather(operation, &[shortage.is_some().into()])?;
+        let are_short = guard.all_gather(operation, &[shortage.is_some().into()])?;
         match shortage {
-            None => self.share_growth(turn).map_err(|error| world.fail(error).into()),
+            None => self.share_growth(guard).map_err(|error| world.fail(error).into()),
             Some(shortage) if are_short.iter().all(|is_short| is_short == &[1]) => {
                 log::error!(self.origin, Heap, "{shortage}");
                 Err(shortage.into())
@@ -240,12 +244,12 @@ impl Heap {
         }
     }
 
-    fn share_growth(&self, turn: &mut Turn) -> Result<()> {
+    fn share_growth(&self, guard: &mut CollectiveGuard) -> Result<()> {
         let own = self.own();
         log::debug!(self.origin, Heap, "grew to {}", ByteSize(own.committed()));
-        if turn.world.host_ranks().len() > 1 {
-            let handle = own.export(turn.world.sharing())?;
-            turn.exchange(handle, |peer, handle| Ok(self.regions.of(peer).extend(handle)?))?;
+        if guard.world.host_ranks().len() > 1 {
+            let handle = own.export(guard.world.sharing())?;
+            guard.exchange(handle, |peer, handle| Ok(self.regions.of(peer).extend(handle)?))?;
         }
         Ok(())
     }

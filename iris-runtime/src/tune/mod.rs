@@ -99,11 +99,11 @@ impl Context {
         candidates: &'c [Candidate<'a>],
     ) -> Result<&'c Candidate<'a>> {
         let question = [candidates.iter().map(|candidate| candidate.kernel.0.id()).collect(), key.into()];
-        if let Some(&chosen) = self.choices.lock().get(&question) {
+        if let Some(&chosen) = self.choices().lock().get(&question) {
             return Ok(&candidates[chosen]);
         }
         let chosen = choose(self, key, candidates)?;
-        self.choices.lock().insert(question, chosen);
+        self.choices().lock().insert(question, chosen);
         Ok(&candidates[chosen])
     }
 }
@@ -124,7 +124,7 @@ fn choose(ctx: &Context, key: &[usize], candidates: &[Candidate<'_>]) -> Result<
         return Ok(only);
     }
     // The peers are about to wait for this rank, so a failure is theirs too.
-    let times = timing::run(ctx, candidates, &runnable).map_err(|error| ctx.world.fail(error))?;
+    let times = timing::run(ctx, candidates, &runnable).map_err(|error| ctx.world().fail(error))?;
     for &(time, index) in &times {
         log::debug!(ctx, Compile, "{} takes {time:.1?} for {key:?}", candidates[index]);
     }
@@ -145,7 +145,7 @@ fn choose(ctx: &Context, key: &[usize], candidates: &[Candidate<'_>]) -> Result<
 
 fn check_agreement(ctx: &Context, key: &[usize], candidates: &[Candidate<'_>]) -> Result<()> {
     let own = format!("key {key:?} and candidates {candidates:?}");
-    let all = ctx.world.turn()?.all_gather(Operation::new("autotune"), own.as_bytes())?;
+    let all = ctx.world().begin_collective()?.all_gather(Operation::new("autotune"), own.as_bytes())?;
     if let Some(rank) = all.iter().position(|other| *other != all[0]) {
         let [first, other] = [0, rank].map(|rank| String::from_utf8_lossy(&all[rank]));
         return Err(refusal(format!("rank 0 has {first}, but rank {rank} has {other}")));
@@ -167,7 +167,7 @@ fn prepare(ctx: &Context, candidates: &[Candidate<'_>], max: usize) -> Result<Ve
                 error @ (DeviceError::Compile(iris_compiler::Error::Unsupported { .. })
                 | DeviceError::NotBundled { .. }),
             )) => Some(error.to_string()),
-            Err(error) => return Err(ctx.world.fail(error).into()),
+            Err(error) => return Err(ctx.world().fail(error).into()),
         };
         match ctx.all_gather(refusal)?.into_iter().flatten().next() {
             Some(refusal) => {

@@ -21,7 +21,7 @@ pub(super) fn run(
     runnable: &[usize],
 ) -> Result<Vec<(Duration, usize)>> {
     // The candidates take turns, so that a change in the machine's speed favours none.
-    let undo = UndoLog::new(ctx.heap.clone(), ctx.rank().index(), ctx.world.host_ranks())?;
+    let undo = UndoLog::new(ctx.heap().clone(), ctx.rank().index(), ctx.world().host_ranks())?;
     let round =
         || runnable.iter().map(|&index| time(ctx, &candidates[index], &undo)).collect::<Result<Vec<_>>>();
     let _warm_up = round()?;
