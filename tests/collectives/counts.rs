@@ -11,7 +11,7 @@ const TEN_MILLION: usize = 10_556_587;
 
 fn check_on(ctx: &Context, group: &Group, cases: &[Case]) -> Result<()> {
     for &case in cases {
-        // Only two shots care where the buffers are.
+        // Only `TwoShot` depends on where the buffers are.
         let all_in_heap = ctx.all_gather(case.1 == Home::Heap)?.iter().all(|is| *is);
         let mut forced = ALGORITHMS.into_iter().filter(|way| *way == Algorithm::TwoShot || all_in_heap);
         forced.try_for_each(|algorithm| check_all_reduce(ctx, group, case, Some(algorithm)))?;
@@ -49,7 +49,7 @@ fn many_ranks_take_part(ctx: &Context) -> Result<()> {
         &group,
         &[(ctx.world_size() - 1, Home::Heap), (3_001, Home::Heap), (3_001, Home::Foreign)],
     )?;
-    // It takes several rounds.
+    // This count takes several rounds.
     check_all_reduce(ctx, &group, (count, Home::Foreign), None)?;
     ctx.barrier()
 }

@@ -1,4 +1,4 @@
-//! Ranks that disagree get an error with both sides, long before the timeout.
+//! Ranks that disagree get an error that shows both of their calls, long before the timeout.
 
 use std::sync::Mutex;
 use std::time::Duration;
@@ -27,7 +27,7 @@ impl Fixture<'_> {
 
 type Side = fn(&Fixture) -> Result<()>;
 
-/// The last of `ranks` takes the second side, and the others the first. Every rank's error must have all of `expected`.
+/// The last of `ranks` runs the second of `sides`, and the others the first. Every error must contain all of `expected`.
 fn check_on(device: Option<DeviceKind>, ranks: usize, sides: [Side; 2], expected: &[&str]) {
     let settings = settings().unwrap();
     let device = settings.device.or(device);
@@ -182,7 +182,7 @@ fn in_a_circle() {
         [|f| f.all_reduce(8, SUM), |f| f.other_group.barrier()],
         &["rank 0 is in all_reduce::<f32>(8, Sum", "rank 1 is in group.barrier()"],
     );
-    // Only a host device shows the host a kernel's barrier, so `IRIS_DEVICE` must not move this case to a GPU.
+    // The host can see a kernel's barrier only in host memory, so `IRIS_DEVICE` must not move this case to a GPU.
     let settings = settings().unwrap();
     let device = settings.device.filter(|device| !device.is_gpu()).unwrap_or(DeviceKind::Cpu);
     check_with(
@@ -243,7 +243,7 @@ fn a_rank_outside_a_slow_group_may_wait_on_the_host(ctx: &Context) -> Result<()>
     ctx.barrier()
 }
 
-/// Longer than it takes to find a deadlock.
+/// A delay in which the deadlock detector has time to report.
 const LONG: Duration = Duration::from_millis(900);
 
 #[iris::test(ranks = 2)]

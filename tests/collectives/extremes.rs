@@ -30,7 +30,7 @@ fn ways() -> impl Iterator<Item = Way> + Clone {
     ALGORITHMS.map(Way::AllReduce).into_iter().chain([Way::ReduceScatter, Way::Reduce, Way::InKernel])
 }
 
-/// On the slow devices, it takes more than one round through the workspace.
+/// On the slow devices, this many elements take more than one round through the workspace.
 const COUNT: usize = 1_001;
 
 #[iris::test(ranks = 3, devices = [reference, cpu])]

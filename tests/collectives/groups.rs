@@ -5,7 +5,7 @@ use iris::{Result, Settings};
 
 use crate::{Home, Operand, total, value, values_of};
 
-/// The environment's, for tests that start their own worlds.
+/// The environment's settings, for tests that start their own worlds.
 pub fn settings() -> Result<Settings> {
     Ok(Settings::from_env()?.with_heap_size(64 << 20).with_log_level(iris::log::LevelFilter::OFF))
 }
@@ -67,7 +67,7 @@ fn calls_stay_in_order_across_streams(ctx: &Context) -> Result<()> {
 
 #[iris::test(ranks = 2)]
 fn dropped_groups_free_their_workspace(ctx: &Context) -> Result<()> {
-    // More than the heap holds, and than a rank can have at once.
+    // This is more groups than the heap holds, and more than a rank can have at once.
     for _ in 0..260 {
         ctx.world_group()?.barrier()?;
     }

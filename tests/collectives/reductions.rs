@@ -15,7 +15,7 @@ fn a_large_odd_count_has_its_tail_written(ctx: &Context) -> Result<()> {
     let sum: i32 = (1..=ctx.world_size() as i32).sum();
     for dst in [&dst, &src] {
         group.all_reduce(&src, dst, ReduceOp::Sum)?;
-        // The ends, and the middle where two ranks' shards meet. Unoptimised, reading it all takes seconds.
+        // Check only the ends and the border of two ranks' shards: an unoptimised build takes seconds to read it all.
         for start in [0, count / 2 - 10_000, count - 20_000] {
             assert!(dst.slice(start..start + 20_000)?.to_vec()? == [sum; 20_000]);
         }
@@ -23,7 +23,7 @@ fn a_large_odd_count_has_its_tail_written(ctx: &Context) -> Result<()> {
     ctx.barrier()
 }
 
-/// Values from -3 to 4, or 1 to 4 without a sign, so that every type holds every result of three ranks exactly.
+/// Values from -3 to 4, or 1 to 4 for unsigned types, so that every type holds every result of three ranks exactly.
 fn check_type<T: Reducible>(ctx: &Context, group: &Group, op: ReduceOp, algorithm: Algorithm) -> Result<()> {
     let has_sign = (-1).cast::<T>() < T::ZERO;
     let small = |rank, index| if has_sign { value(rank, index) % 8 - 3 } else { value(rank, index) % 4 + 1 };
@@ -113,7 +113,7 @@ fn narrow_floats_accumulate_in_f32_in_the_gpu_lowering(ctx: &Context) -> Result<
 
 fn check_bf16(ctx: &Context) -> Result<()> {
     let group = ctx.world_group()?;
-    // Each rank has the large value at one index, so that no order of adding is lucky.
+    // Each rank has the large value at one index, so that no order of addition gets the right sum by luck.
     let src =
         ctx.from_fn(3, |index| bf16::from_f32(if index == ctx.rank().index() { 256.0 } else { 1.0 }))?;
     for algorithm in ALGORITHMS {

@@ -1,4 +1,4 @@
-//! The tile-level steps, in a user's kernel.
+//! The methods of `Members`, in a user's kernel.
 
 use iris::Result;
 use iris::prelude::*;
@@ -6,7 +6,7 @@ use iris::prelude::*;
 use crate::groups::settings;
 use crate::value;
 
-/// Each member takes every `size`-th band of two rows, and gives all the doubled greatest values.
+/// Each member takes every `size`-th band of two rows, and broadcasts twice the members' maximum.
 #[iris_kernel]
 fn doubled_maximum(members: Members, src: SymmetricMatrix<i16>, dst: SymmetricMatrix<i32>) {
     members.barrier();

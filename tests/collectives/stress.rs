@@ -7,16 +7,16 @@ use iris::{DeviceKind, Result};
 
 use crate::ALGORITHMS;
 
-/// Both sides of the size at which data stops going through the workspace.
+/// Counts below and above the size from which peers read a buffer directly.
 const COUNTS: [usize; 3] = [1, 30, 700];
 
-/// Counts up from `first`, on the stream: a copy from the host would wait for the call before.
+/// Fills `data` with `first`, `first + 1` and so on. It is a kernel because a copy from the host would wait for the stream.
 #[iris_kernel]
 fn count_from(data: View<i32>, first: i32) {
     store(data.tile::<1024>(program_id() * 1024), iota::<i32, 1024>() + (program_id() * 1024) as i32 + first);
 }
 
-/// Adds to `wrong[0]` the elements that are not `first + step * index`.
+/// Adds to `wrong[0]` the number of elements that are not `first + step * index`.
 #[iris_kernel]
 fn count_wrong(data: View<i32>, first: i32, step: i32, wrong: View<i32>) {
     let expected = iota::<i32, 1024>() * step + first;

@@ -18,7 +18,7 @@ fn assert_biased(out: &Buffer<f32>, sum: usize, left: usize, case: impl std::fmt
     Ok(())
 }
 
-/// At a depth of 2 the host's devices move factors, and at 20 sums.
+/// On these devices, members exchange their factors at a depth of 2, and their partial sums at 20.
 #[iris::test(ranks = 3, devices = [reference, cpu])]
 fn one_members_bias_reaches_every_element_of_a_sum_once(ctx: &Context) -> Result<()> {
     let (group, workspace) = (ctx.world_group()?, MatmulWorkspace::new(ctx)?);

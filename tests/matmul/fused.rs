@@ -14,7 +14,7 @@ struct Case<'a> {
     b: Host,
     bias: Option<Host>,
     product: Host,
-    /// Of the factors.
+    /// How the factors' rows are aligned.
     rows: Rows,
 }
 
@@ -85,7 +85,7 @@ impl<'a> Case<'a> {
         out.check(&self.product, &self.name("matmul_all_gather", Some(split)))
     }
 
-    /// This member's part of `0..len`, worked out apart from the library.
+    /// This member's part of `0..len`, computed without the library.
     fn range(&self, len: usize) -> std::ops::Range<usize> {
         let (index, each) = (self.group.map_or(0, Group::index), len.div_ceil(self.members));
         len.min(index * each)..len.min((index + 1) * each)
@@ -175,7 +175,7 @@ fn check_sums(ctx: &Context, shape: [usize; 3]) -> Result<()> {
     ctx.barrier()
 }
 
-/// The first is shallow enough for factors to travel in place of sums, and the second is not.
+/// The first shape is shallow enough for members to exchange factors in place of sums, and the second is not.
 #[test]
 fn large_tiles_match_f64() -> Result<()> {
     on_threads(2, 2, |ctx| check::<bf16>(ctx, &[[270, 270, 5], [10, 1030, 5]], false))
@@ -189,13 +189,13 @@ fn aligned_factors_of_a_gpus_large_tiles_match_f64(ctx: &Context) -> Result<()> 
     Case { rows: Rows::Aligned, ..case }.run_all::<bf16>(&workspace)
 }
 
-/// The members do not divide the tiles, nor the threads a member's.
+/// The tiles do not divide evenly among the members, nor a member's tiles among its threads.
 #[test]
 fn several_threads_of_a_rank_pass_sums_on_at_once() -> Result<()> {
     on_threads(3, 3, |ctx| check::<f32>(ctx, &[[3, 700, 4]], true))
 }
 
-/// Members post factors up to four deep: all of them at first, and then only the last.
+/// A member posts its factors if its depth is at most 4. All do so for the first product, and only the last for the second.
 #[iris::test(ranks = 3, devices = [reference, cpu, simt32])]
 fn shallow_products_match_f64_whoever_posts_factors(ctx: &Context) -> Result<()> {
     let (group, workspace) = (ctx.world_group()?, MatmulWorkspace::new(ctx)?);
@@ -232,7 +232,7 @@ fn one_workspace_serves_any_group(ctx: &Context) -> Result<()> {
     Case { group: three.as_ref(), members: 3, ..case }.run_all::<f32>(&workspace)
 }
 
-/// The checker would report a slot, a factor or a result that one call touched while another still needed it.
+/// The race checker would report a slot, a factor or a result that one call touched while another still needed it.
 #[iris::test(ranks = 3, devices = [reference, cpu])]
 fn calls_may_follow_each_other_at_once_on_two_streams(ctx: &Context) -> Result<()> {
     let (first, mut second, workspace) = (ctx.world_group()?, ctx.world_group()?, MatmulWorkspace::new(ctx)?);

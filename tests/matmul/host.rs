@@ -1,4 +1,4 @@
-//! Matrices of `f64` on the host, which the tests' answers come from.
+//! Matrices of `f64` on the host, from which the tests compute their expected results.
 
 use std::num::NonZeroUsize;
 use std::ops::Range;
@@ -6,8 +6,8 @@ use std::ops::Range;
 use iris::prelude::*;
 use iris::{DeviceKind, Result, Settings};
 
-/// Runs `body` on `cpu` with so many `threads` for each rank. They decide the tile size, which so is the same on any
-/// machine.
+/// Runs `body` on `cpu` with `threads` threads for each rank. The number of threads decides the tile size, so fixing it
+/// makes a test the same on every machine.
 pub fn on_threads(ranks: usize, threads: usize, body: fn(&Context) -> Result<()>) -> Result<()> {
     let settings = Settings::default()
         .with_device(DeviceKind::Cpu)
@@ -80,7 +80,7 @@ impl Host {
         Ok(Self { rows: buffer.shape().rows(), cols: buffer.shape().cols(), values })
     }
 
-    /// Asserts that `self` is `expected`, but for sums in `f32` and one rounding to `U`. NaNs must match.
+    /// Asserts that `self` is `expected`, within the error of sums in `f32` and one rounding to `U`. NaNs must match.
     #[track_caller]
     pub fn assert_near<U: Factor>(&self, expected: &Self, case: &str) {
         assert_eq!((self.rows, self.cols), (expected.rows, expected.cols), "{case}");
@@ -108,7 +108,7 @@ impl Host {
 #[derive(Clone, Copy)]
 pub enum Rows {
     AtOddPlaces,
-    /// At multiples of 16 bytes. If they end so too, a GPU copies them to shared memory asynchronously.
+    /// At multiples of 16 bytes. If rows also end there, a GPU copies them to shared memory asynchronously.
     Aligned,
 }
 
@@ -119,7 +119,7 @@ pub struct Framed<T> {
 }
 
 impl<T: Factor> Framed<T> {
-    /// Collective.
+    /// Every rank must call it.
     pub fn with(ctx: &Context, matrix: &Host, rows: Rows) -> Result<Self> {
         let (margin, width) = match rows {
             Rows::AtOddPlaces => (1, matrix.cols + 3),

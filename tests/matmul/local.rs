@@ -36,7 +36,7 @@ fn sixteen_bit_floats_are_summed_in_f32(ctx: &Context) -> Result<()> {
     check::<f16, f32>(ctx, [33, 70, 100], false)
 }
 
-/// Deep enough for a GPU to use each stage of its pipeline again.
+/// The product is deep enough for a GPU to reuse each stage of its pipeline.
 #[iris::test(ranks = 1, devices = all)]
 fn aligned_factors_match_f64(ctx: &Context) -> Result<()> {
     check_with::<bf16, bf16>(ctx, [33, 72, 200], true, Rows::Aligned)?;

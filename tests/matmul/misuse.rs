@@ -47,7 +47,7 @@ fn shapes_that_do_not_fit_are_shown(ctx: &Context) -> Result<()> {
         "cannot matmul_all_gather: `a` is [5, 3], `b` is [3, 4] and `out` is [5, 4], but `b` must be [3, 2], so that \
          the product is one of 2 shares of the columns of [5, 4]",
     );
-    // None of them was queued.
+    // None of the refused calls was queued.
     group.matmul_all_reduce(&a, &b, None, &out, &workspace)?;
     assert_eq!(out.to_vec()?, [6.0; 20]);
     ctx.barrier()
@@ -69,7 +69,7 @@ fn a_result_may_lie_beside_a_factor_but_not_on_it(ctx: &Context) -> Result<()> {
 
 type Call = fn(&Context, &Group, &MatmulWorkspace, [Buffer<f32>; 2]) -> Result<()>;
 
-/// Both ranks run `call`, and must get an error that has all of `expected`.
+/// Both ranks run `call`, and must get an error that contains all of `expected`.
 #[track_caller]
 fn check_disagreement(call: Call, expected: &[&str]) {
     check_disagreement_of(2, call, expected);

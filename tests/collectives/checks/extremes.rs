@@ -5,7 +5,7 @@ use std::any::type_name;
 use iris::Result;
 use iris::prelude::*;
 
-/// One way to reduce.
+/// The call, or the user's kernel, that does a reduction.
 #[derive(Clone, Copy, Debug)]
 pub enum Way {
     AllReduce(Algorithm),
@@ -37,7 +37,7 @@ pub fn check_integer_averages<T: Reducible + Integer>(
     check(ctx, group, ReduceOp::Average, way, count, &columns)
 }
 
-/// Rounded toward zero. It works on the distances from the least value, which are never negative.
+/// The average, rounded toward zero. To avoid overflow it adds up distances from the type's least value.
 fn exact_average<T: Integer>(values: &[T]) -> T {
     let (count, least) = (values.len() as u128, T::LEAST.cast::<u128>());
     let distances = values.iter().map(|value| value.cast::<u128>().wrapping_sub(least));
@@ -48,7 +48,7 @@ fn exact_average<T: Integer>(values: &[T]) -> T {
 }
 
 /// Averages `count` floats: some whose sums overflow, and the tiniest, which would vanish if they were divided first. Then
-/// it does so with no large one.
+/// it repeats the check with no large value.
 pub fn check_float_averages<T: Reducible + Float>(
     ctx: &Context,
     group: &Group,
@@ -87,7 +87,8 @@ pub fn check_nans<T: Reducible + Float>(ctx: &Context, group: &Group, way: Way, 
     check(ctx, group, op, way, 101, &Vec::from_iter((0..=size).map(column)))
 }
 
-/// Every way that works between hosts, with so little data that an average keeps its scaled sums unasked, and with more.
+/// Checks each [`Way`] that works between hosts. With little data an average always keeps its scaled sums, and with more
+/// it first looks for large values.
 #[allow(dead_code, reason = "only the tests between hosts call it")]
 pub fn check_between_hosts(ctx: &Context, group: &Group) -> Result<()> {
     let [one_shot, two_shot] = [Algorithm::OneShot, Algorithm::TwoShot].map(Way::AllReduce);
@@ -115,7 +116,7 @@ fn reduce_in_kernel<T: Reducible>(
     members.barrier();
 }
 
-/// Reduces `count` elements, which go through `columns` again and again.
+/// Reduces `count` elements, which repeat the values of `columns`.
 fn check<T: Reducible>(
     ctx: &Context,
     group: &Group,

@@ -10,10 +10,10 @@ use iris::{AsSpan, DeviceKind, ForeignBuffer, Result, Span};
 /// A count, and where the buffers are.
 pub type Case = (usize, Home);
 
-/// No result equals it.
+/// A value that no result equals.
 pub const POISON: i32 = -77;
 
-/// What `rank` gives at `index`. It has no short period, so a misplaced tile shows.
+/// What `rank` gives at `index`. The values have no short period, so a test notices a misplaced tile.
 pub fn value(rank: Rank, index: usize) -> i32 {
     ((index as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 50) as i32 * (rank.index() as i32 + 1) + 1
 }
@@ -48,7 +48,7 @@ pub struct Operand {
 }
 
 impl Operand {
-    /// Collective. `room` is the same on every rank, and at least the length of `values`.
+    /// Every rank must call it. `room` is the same on every rank, and at least the length of `values`.
     pub fn new(
         ctx: &Context,
         home: Home,
@@ -68,7 +68,7 @@ impl Operand {
 
     fn within(ctx: &Context, home: Home, whole: Buffer<i32>, start: usize, len: usize) -> Result<Self> {
         let inner = whole.slice(start..start + len)?;
-        // SAFETY: `whole` keeps the memory, until the kernels queued before its drop have finished. Heap memory stands
+        // SAFETY: `whole` keeps the memory until the kernels queued before its drop have finished. Heap memory stands
         // in for another allocator's, since every device has it.
         let foreign = (home == Home::Foreign).then(|| unsafe { ctx.foreign(inner.as_ptr(), len) });
         Ok(Self { whole, start, inner, foreign })
@@ -96,7 +96,7 @@ impl AsSpan<i32> for Operand {
     }
 }
 
-/// The counts and homes that a test runs through. Below the size for direct access, the home changes nothing.
+/// The counts and homes that a test runs through. Small counts are always staged, so they need only one home.
 pub fn cases(ctx: &Context) -> [Case; 5] {
     let small = [0, 1, ctx.world_size() - 1].map(|count| (count, Home::Heap));
     [small[0], small[1], small[2], (large(ctx), Home::Heap), (large(ctx), Home::Foreign)]

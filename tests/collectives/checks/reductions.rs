@@ -5,7 +5,7 @@ use iris::prelude::*;
 
 use super::{Case, Home, Operand, POISON, last_rank, total, value, values_of};
 
-/// Out of place, and then in place on the same source, which the first call must have left alone.
+/// Reduces out of place, and then in place on the same source, which the first call must not have changed.
 pub fn check_all_reduce(
     ctx: &Context,
     group: &Group,
@@ -42,7 +42,7 @@ fn check_reduce(ctx: &Context, group: &Group, case @ (count, home): Case) -> Res
     let (src, dst) =
         (Operand::new(ctx, home, count, values_of(ctx, count))?, Operand::poisoned(ctx, home, count)?);
     let (first, last) = (Rank::new(0), last_rank(ctx));
-    // Where an unused destination is does not matter.
+    // A destination that is not used may be anywhere.
     let unused = Operand::poisoned(ctx, Home::Foreign, 0)?;
     group.reduce(&src, if ctx.rank() == last { &dst } else { &unused }, ReduceOp::Sum, last)?;
     dst.check(case, |index| if ctx.rank() == last { total(group, index) } else { POISON })?;
