@@ -1,11 +1,10 @@
 //! The calls that move no data: `barrier` only waits for the members, and `agree` also compares their arguments.
 
-use iris::Result;
-use iris::compiler::ir::Scalar as DType;
 use iris::deadlock::Peers;
 use iris::kernel::{Argument, Binding, Queue, record};
 use iris::log::entry;
 use iris::prelude::*;
+use iris::{DType, Result};
 
 use super::call::CallWord;
 use super::channel::Channel;
@@ -53,7 +52,7 @@ impl Group {
     /// or in one of up to eight labelled `numbers`, they get the same error as in a collective.
     #[track_caller]
     pub fn agree<T: Element>(&self, name: &'static str, numbers: &[(&'static str, usize)]) -> Result<()> {
-        self.agree_with_payload(name, T::SCALAR, numbers, [0; 2])
+        self.agree_with_payload(name, T::DTYPE, numbers, [0; 2])
     }
 
     /// As [`agree`](Self::agree), and each member also sends the others a `payload`, which may differ between members.

@@ -12,7 +12,7 @@
 
 use std::fmt;
 
-use iris::compiler::ir::Scalar as DType;
+use iris::DType;
 use iris::lang::Description;
 use iris::prelude::*;
 use parking_lot::Mutex;
@@ -27,7 +27,7 @@ const DETAIL: u32 = 36;
 const DTYPE: u32 = 39;
 const KIND: u32 = 44;
 const RANK: u32 = 50;
-const _: () = assert!(DTYPES.len() <= 1 << (KIND - DTYPE));
+const _: () = assert!(DType::ALL.len() <= 1 << (KIND - DTYPE));
 
 /// The most elements in one call.
 pub(super) const MAX_COUNT: usize = (1 << DETAIL) - 1;
@@ -162,14 +162,9 @@ impl CallWord {
             Kind::Reduce => ("reduce", rooted(&format!(", {op:?}"))),
             Kind::ReduceScatter => ("reduce_scatter", format!("{count}, {op:?}")),
         };
-        Some(format!("{name}::<{}>({arguments})", DTYPES.get(self.field(DTYPE, KIND))?))
+        Some(format!("{name}::<{}>({arguments})", DType::ALL.get(self.field(DTYPE, KIND))?))
     }
 }
-
-const DTYPES: [DType; 15] = {
-    use DType::*;
-    [Bool, I8, I16, I32, I64, I128, U8, U16, U32, U64, U128, F16, BF16, F32, F64]
-};
 
 const UNKNOWN_CALL: &str = "an unknown call";
 
@@ -232,7 +227,7 @@ mod tests {
 
     #[test]
     fn the_tables_are_in_the_order_of_their_enums() {
-        assert!(DTYPES.iter().enumerate().all(|(index, element)| *element as usize == index));
+        assert!(DType::ALL.iter().enumerate().all(|(index, element)| *element as usize == index));
         assert!(ReduceOp::ALL.iter().enumerate().all(|(index, op)| *op as usize == index));
         assert!(Algorithm::ALL.iter().enumerate().all(|(index, algorithm)| *algorithm as usize == index));
     }

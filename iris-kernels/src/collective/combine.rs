@@ -1,6 +1,6 @@
 //! How a reduction combines values, and in which type.
 
-use iris::compiler::ir::Scalar as DType;
+use iris::DType;
 use iris::lang::{maximum, minimum};
 use iris::prelude::*;
 
@@ -142,7 +142,7 @@ macro_rules! accumulators {
                 #[comptime] op: ReduceOp,
             ) {
                 $(
-                    if comptime!(can_add_atomically(op, Self::SCALAR)) {
+                    if comptime!(can_add_atomically(op, Self::DTYPE)) {
                         atomic(totals.tile::<N>(at)).ordering(Relaxed).fetch_add(tile);
                     } else {
                         combine_by_exchange::<Self, $bits, N>(totals, at, tile, op);

@@ -2,11 +2,10 @@
 
 use std::ops::Range;
 
-use iris::compiler::ir::Scalar as DType;
 use iris::deadlock::Peers;
 use iris::kernel::{Kernel, Queue};
 use iris::prelude::*;
-use iris::{Result, network};
+use iris::{DType, Result, network};
 
 use super::barrier::agree;
 use super::call::{CallWord, IS_DIRECT, IS_IN_PLACE, IS_RECEIVING, Kind, MAX_COUNT};

@@ -129,7 +129,7 @@ pub(super) fn reduce_all<T: Reducible>(
 ) {
     let (members, first, second) = (channel.members, parts.of(0), parts.of(1));
     let (own, next) = (results.of(members.index), results.of(members.after(1)));
-    let method = comptime!(Accumulation::new(config.op, T::SCALAR));
+    let method = comptime!(Accumulation::new(config.op, T::DTYPE));
     for at in (0..first.len()).step_by(BLOCK) {
         let (a, b) = (load(first.tile::<BLOCK>(at)), load(second.tile::<BLOCK>(at)));
         let mut total = merge(total_of(a, method), total_of(b, method), method);

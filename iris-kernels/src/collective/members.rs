@@ -71,7 +71,7 @@ impl Members {
         place: Place<Tile<T, R, C>, Heap>,
         #[comptime] op: ReduceOp,
     ) -> Tile<T::Accumulator, R, C> {
-        let method = comptime!(Accumulation::new(op, T::SCALAR));
+        let method = comptime!(Accumulation::new(op, T::DTYPE));
         let mut total = total_of(load(place.on(self.rank(0))), method);
         for member in 1..self.size {
             total = merge(total, total_of(load(place.on(self.rank(member))), method), method);

@@ -17,7 +17,7 @@ pub(crate) fn all_reduce_ring<T: Reducible>(
     #[comptime] op: ReduceOp,
 ) {
     let (channel, size) = (Channel::open(members), members.size);
-    let method = comptime!(Accumulation::new(op, T::SCALAR));
+    let method = comptime!(Accumulation::new(op, T::DTYPE));
     let width = comptime!(method.width());
     let (next, previous) = (members.after(1), members.after(size - 1));
     let (first, share) = channel.share::<T>(src.len());
@@ -79,7 +79,7 @@ pub(crate) fn all_reduce_atomic<T: Reducible>(
     #[comptime] op: ReduceOp,
 ) {
     let (channel, size) = (Channel::open(members), members.size);
-    let method = comptime!(Accumulation::new(op, T::SCALAR));
+    let method = comptime!(Accumulation::new(op, T::DTYPE));
     let width = comptime!(method.width());
     let (mut start, mut left) = channel.share::<T>(src.len());
     loop {

@@ -3,9 +3,8 @@
 use std::fmt;
 use std::ops::Range;
 
-use iris::compiler::ir::Scalar as DType;
 use iris::lang::Element;
-use iris::{AsSpan, Result, Span};
+use iris::{AsSpan, DType, Result, Span};
 
 /// A [`Span`] whose element type is known only at run time.
 #[derive(Clone, Copy)]
@@ -20,7 +19,7 @@ impl<'a> DynSpan<'a> {
     #[inline]
     pub fn of<T: Element>(buffer: &'a impl AsSpan<T>) -> Result<Self> {
         let bytes = buffer.span()?.reinterpret().expect("anything can be seen as bytes");
-        Ok(Self { bytes, dtype: T::SCALAR, shift: size_of::<T>().ilog2() })
+        Ok(Self { bytes, dtype: T::DTYPE, shift: size_of::<T>().ilog2() })
     }
 
     #[inline]

@@ -1,6 +1,6 @@
 //! The running total of a reduction, from its first value to its result.
 
-use iris::compiler::ir::Scalar as DType;
+use iris::DType;
 use iris::prelude::*;
 
 use super::loops::{BLOCK, window};

@@ -51,7 +51,7 @@ pub(super) fn bias_payload<U: Factor>(bias: &Buffer<U>) -> [u64; 2] {
 
 #[iris_fn]
 fn len_and_type<U: Factor>(len: usize) -> u64 {
-    (len as u64) << 8 | comptime!(U::SCALAR as u64)
+    (len as u64) << 8 | comptime!(U::DTYPE as u64)
 }
 
 /// The biases of all members, each of `len` elements.

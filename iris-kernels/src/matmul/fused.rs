@@ -2,11 +2,10 @@
 
 use std::ops::Range;
 
-use iris::Result;
-use iris::compiler::ir::Scalar as DType;
 use iris::kernel::Queue;
 use iris::log::entry;
 use iris::prelude::*;
+use iris::{DType, Result};
 
 use super::bias::bias_payload;
 use super::gather::{all_gather_columns_matmul, all_gather_rows_matmul, matmul_all_gather};
@@ -129,7 +128,7 @@ impl Group {
             ("heap offset of a", a.heap_offset() as usize),
             ("row stride of a", a.row_stride()),
         ];
-        self.agree_with_payload(operands.operation, T::SCALAR, &numbers, bias_payload(bias))?;
+        self.agree_with_payload(operands.operation, T::DTYPE, &numbers, bias_payload(bias))?;
         let shares = if split == Split::Rows { self.size() } else { 1 };
         let tiling = Tiling::choose(stream.device(), stream.threads(), [part[0], cols], shares);
         let grid = [tiling.tiles([part[0], cols]), shares];
@@ -184,7 +183,7 @@ impl Group {
             ("heap offset of out", out.heap_offset() as usize),
             ("row stride of out", out.row_stride()),
         ];
-        self.agree_with_payload(operands.operation, U::SCALAR, &numbers, bias_payload(bias))?;
+        self.agree_with_payload(operands.operation, U::DTYPE, &numbers, bias_payload(bias))?;
         let tiling = Tiling::choose(stream.device(), stream.threads(), part, 1);
         let (grid, style) = (tiling.tiles([rows, cols]), Style::for_result(stream, out, !bias.is_empty()));
         let (a, b) = (&a.slice_rows(..rows)?, &b.block(.., ..cols)?);
@@ -220,13 +219,13 @@ impl Group {
         let of_both = [
             ("bits in a factor", 8 * size_of::<T>()),
             // This tells `f16` from `bf16`, by a number that makes sense in an error.
-            ("exponent bits in a factor", if T::SCALAR == DType::F16 { 5 } else { 8 }),
+            ("exponent bits in a factor", if T::DTYPE == DType::F16 { 5 } else { 8 }),
             ("heap offset of workspace", workspace.heap_offset()),
             ("other groups' earlier calls on the workspace", ticket.calls_of_others),
         ];
         let of_kind: &[_] = if SCATTERS { &[("split axis", split.axis())] } else { &of_out };
         let numbers = [&[("rows", rows), ("columns", cols)], of_kind, &of_both].concat();
-        let agree = || self.agree_with_payload(operands.operation, U::SCALAR, &numbers, bias_payload(bias));
+        let agree = || self.agree_with_payload(operands.operation, U::DTYPE, &numbers, bias_payload(bias));
         // If a peer has ordered the other group's call after this one, that call never ends. So compare before waiting.
         if ticket.follows_another_group {
             agree()?;

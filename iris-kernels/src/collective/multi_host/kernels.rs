@@ -1,9 +1,8 @@
 //! The kernels that prepare running totals for other hosts and combine those that arrive. None waits for a peer.
 
-use iris::Result;
-use iris::compiler::ir::Scalar as DType;
 use iris::kernel::Kernel;
 use iris::prelude::*;
+use iris::{DType, Result};
 
 use super::Session;
 use crate::collective::channel::part;
@@ -38,7 +37,7 @@ pub(in crate::collective) trait TotalKernels: Sync {
 
 impl<T: Reducible> TotalKernels for KernelsFor<T> {
     fn accumulator(&self) -> DType {
-        T::Accumulator::SCALAR
+        T::Accumulator::DTYPE
     }
 
     fn for_accumulator(&self) -> &'static dyn ReduceKernels {

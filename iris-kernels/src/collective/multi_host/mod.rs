@@ -14,10 +14,9 @@ mod tree;
 
 use std::ops::Range;
 
-use iris::compiler::ir::Scalar as DType;
 use iris::network::{Network, Transfer};
 use iris::prelude::*;
-use iris::{Result, WorldError};
+use iris::{DType, Result, WorldError};
 
 use super::barrier::MAX_NUMBERS;
 use super::call::CallWord;

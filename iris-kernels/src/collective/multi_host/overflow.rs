@@ -1,7 +1,6 @@
 //! Finds out whether an average needs its scaled sums, which double the bytes that cross the network.
 
-use iris::Result;
-use iris::compiler::ir::Scalar as DType;
+use iris::{DType, Result};
 
 use super::Session;
 use crate::collective::ReduceOp;
