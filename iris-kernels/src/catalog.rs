@@ -24,8 +24,6 @@ use crate::transfer::{copy, get, put, with_block};
 /// A kernel's name, and the function that instantiates it.
 pub type NamedKernel = (&'static str, fn(Variant) -> Result<&'static Kernel>);
 
-pub use NamedKernel as Entry;
-
 /// Selects one instantiation of a kernel, whose element types are fixed. A kernel ignores the fields that do not apply
 /// to it. Start from [`Variant::usual`].
 #[derive(Clone, Copy, Debug)]

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use clap::ValueHint;
 use clap::builder::PossibleValuesParser;
 use iris::compiler::{Stage, Target};
-use iris::kernels::catalog::{self, Entry, Variant};
+use iris::kernels::catalog::{self, NamedKernel, Variant};
 use iris::prelude::{LoadCache, StoreCache, bf16, f16};
 
 use super::Result;
@@ -41,7 +41,7 @@ pub struct Args {
 }
 
 /// The library's kernels for `dtype`. Every kernel exists for `f32`.
-fn kernels(dtype: Dtype) -> Vec<Entry> {
+fn kernels(dtype: Dtype) -> Vec<NamedKernel> {
     let products = match dtype {
         Dtype::F16 => catalog::for_factors::<f16, f16>(),
         Dtype::Bf16 => catalog::for_factors::<bf16, bf16>(),

@@ -6,7 +6,7 @@ use std::{fs, panic};
 
 use iris::compiler::{Sm, Target, Warp};
 use iris::kernel::Kernel;
-use iris::kernels::catalog::{Entry, Variant, for_factors, for_numbers};
+use iris::kernels::catalog::{NamedKernel, Variant, for_factors, for_numbers};
 use iris::prelude::*;
 use iris::{DeviceKind, Result, Settings};
 
@@ -20,7 +20,7 @@ fn usual() -> Variant {
 }
 
 /// Each kernel once, though several operations may share it.
-fn instantiate(entries: &[Vec<Entry>], variants: &[Variant]) -> Result<Vec<&'static Kernel>> {
+fn instantiate(entries: &[Vec<NamedKernel>], variants: &[Variant]) -> Result<Vec<&'static Kernel>> {
     let mut kernels: Vec<&Kernel> = Vec::new();
     for (_, instantiate) in entries.concat() {
         for &variant in variants {
