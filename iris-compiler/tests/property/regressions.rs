@@ -16,7 +16,7 @@ use crate::{run_on, run_passes, watchdog};
 
 #[test]
 fn each_file_passes() {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/property/regressions");
+    let folder = Path::new("tests/property/regressions");
     let paths: Vec<_> = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
     assert!(!paths.is_empty(), "no regression was found");
     for path in paths {

@@ -44,7 +44,7 @@ const OUTPUT: &str = "\n--- output\n";
 
 #[test]
 fn each_case_gives_its_output() {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/passes/files");
+    let folder = Path::new("tests/passes/files");
     let updates = env::var("INSTA_UPDATE").is_ok_and(|value| value == "always");
     let (mut failures, mut cases) = (Vec::new(), 0);
     for entry in fs::read_dir(folder).unwrap() {
