@@ -3,7 +3,7 @@
 //! While `iris bundle` runs the program, the lookup also records each kernel that it is asked for.
 
 mod bundle;
-mod request;
+mod recorder;
 mod tables;
 
 use std::borrow::Cow;
@@ -18,7 +18,7 @@ use iris_lang::kernel::Kernel;
 use iris_observe::artifacts;
 use iris_observe::log::{Origin, Source};
 
-pub use request::BundleRequest;
+pub use recorder::BundleRequest;
 pub(crate) use tables::{KernelTable, OnceMap};
 
 use crate::error::Result;
