@@ -10,7 +10,7 @@ use iris_observe::log::{History, Origin, Source};
 use iris_race::Observer;
 
 use crate::backend::Backend;
-use crate::code::{BundleRequest, CodeLookup};
+use crate::code::{CodeLookup, Recorder};
 use crate::error::{DeviceError, Result};
 use crate::executor::Executor;
 use crate::gpu::{self, GpuBackend};
@@ -36,7 +36,7 @@ struct Parts {
     id: u64,
     kind: DeviceKind,
     observer: Option<Arc<Observer>>,
-    recorder: Option<&'static BundleRequest>,
+    is_recording: bool,
     history: History,
     is_blocking_host: AtomicBool,
 }
@@ -57,9 +57,9 @@ impl Device {
             code,
             backend,
             id: OPENED.fetch_add(1, Relaxed),
-            kind: recorder.map_or(options.kind, BundleRequest::device),
+            kind: recorder.map_or(options.kind, Recorder::device),
             observer,
-            recorder,
+            is_recording: recorder.is_some(),
             history: History::default(),
             is_blocking_host: false.into(),
         })))
@@ -105,12 +105,12 @@ impl Device {
     /// Whether `iris bundle` is recording the kernels that this rank uses.
     #[inline]
     pub fn is_recording(&self) -> bool {
-        self.0.recorder.is_some()
+        self.0.is_recording
     }
 
     /// Puts `kernel` in the bundle that is being recorded, if one is.
     pub fn include(&self, kernel: &Kernel) -> Result<()> {
-        self.0.recorder.map_or(Ok(()), |recorder| recorder.record(kernel))
+        self.0.code.record(kernel)
     }
 
     /// The rank's end of the race checker, on the reference device.

@@ -23,7 +23,7 @@ mod probe;
 mod region;
 mod streams;
 
-pub use code::BundleRequest;
+pub use code::{BundleRequest, Recorder};
 pub use device::{Device, Heaps, probe};
 pub use error::{DeviceError, DriverError, Fault, cudarc_error, system_error};
 pub use executor::{Executor, Mark, programs};

@@ -12,7 +12,7 @@ use iris_compiler::Warp;
 use iris_observe::log::Origin;
 use iris_race::Observer;
 
-use crate::code::BundleRequest;
+use crate::code::Recorder;
 use crate::error::{DeviceError, Result};
 use crate::kind::{Allocator, DeviceKind};
 
@@ -40,7 +40,7 @@ pub struct DeviceOptions {
     /// A file of kernels that were compiled ahead of time.
     pub bundle: Option<PathBuf>,
     /// Set while `iris bundle` collects the program's kernels.
-    pub recorder: Option<&'static BundleRequest>,
+    pub recorder: Option<&'static Recorder>,
     /// Where the device reports a fault, and learns that the rank has failed for another cause.
     pub first_failure: Arc<FirstFailure>,
     /// The race checker, on the reference device.

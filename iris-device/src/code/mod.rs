@@ -1,42 +1,60 @@
-//! The one lookup of a kernel's code: in memory, then in the bundle, then in the disk cache, and last by compiling.
+//! The one lookup of a kernel's code. It tries these places in order:
 //!
-//! While `iris bundle` runs the program, the lookup also records each kernel that it is asked for.
+//! 1. The rank's [`KernelTable`]. A warm launch gets no further.
+//! 2. The code that any rank of this process has found.
+//! 3. The bundle, if `IRIS_BUNDLE` names one.
+//! 4. The [`Compiler`], which tries its disk cache before it compiles.
+//!
+//! A lookup that was given a [`Recorder`] also adds each kernel to the bundle that `iris bundle` is making.
 
 mod bundle;
 mod recorder;
 mod tables;
 
+use std::any::Any;
 use std::borrow::Cow;
 use std::path::PathBuf;
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use iris_compiler::host::Module;
-use iris_compiler::{Bundle, Compiled, Compiler, Target};
+use iris_compiler::{Compiled, Compiler, Target};
 use iris_ir::ir;
 use iris_lang::kernel::Kernel;
 use iris_observe::artifacts;
 use iris_observe::log::{Origin, Source};
 
-pub use recorder::BundleRequest;
+pub use recorder::{BundleRequest, Recorder};
 pub(crate) use tables::{KernelTable, OnceMap};
 
 use crate::error::Result;
-use tables::TryOnce;
+use bundle::BundleFile;
 
 /// A kernel's machine code. Like the kernel, it lives as long as the process.
 pub(crate) struct Code {
     pub compiled: Compiled,
     /// The IR that it was compiled from. Code from a bundle may log less than the kernel asks for.
-    pub ir: Cow<'static, ir::Kernel>,
-    /// The code loaded into this process, if it is for the host.
-    module: TryOnce<Module>,
+    ir: Cow<'static, ir::Kernel>,
+    /// The module that each device has made of this code, by the device's ordinal.
+    modules: OnceMap<i32, &'static (dyn Any + Send + Sync)>,
+}
+
+impl Code {
+    /// The code as loaded onto one device, which is a GPU's ordinal or 0 for the host. Only the first rank to ask
+    /// calls `load`.
+    pub fn load_once<M: Any + Send + Sync>(
+        &self,
+        device: i32,
+        load: impl FnOnce() -> Result<&'static M>,
+    ) -> Result<&'static M> {
+        let module = self.modules.get_or_try_make(device, || Ok(load()?))?;
+        Ok(module.downcast_ref().expect("only one backend loads the code of a target"))
+    }
 }
 
 /// The code that this process has found with one compiler and one bundle. Ranks that are threads share it.
 struct Store {
     compiler: Compiler,
-    bundle: Option<(PathBuf, Bundle)>,
+    bundle: Option<BundleFile>,
+    /// By the kernel's id and the target.
     code: OnceMap<(usize, Target), &'static Code>,
 }
 
@@ -45,7 +63,7 @@ pub(crate) struct CodeLookup {
     store: &'static Store,
     origin: Origin,
     observe: iris_observe::Options,
-    recorder: Option<&'static BundleRequest>,
+    recorder: Option<&'static Recorder>,
     /// How many of the rank's threads are compiling a kernel, or waiting for another rank to compile one.
     compiling: AtomicUsize,
 }
@@ -56,14 +74,13 @@ impl CodeLookup {
         origin: Origin,
         observe: iris_observe::Options,
         bundle: Option<PathBuf>,
-        recorder: Option<&'static BundleRequest>,
+        recorder: Option<&'static Recorder>,
     ) -> Result<Self> {
-        static STORES: LazyLock<OnceMap<(Compiler, Option<PathBuf>), &Store>> =
-            LazyLock::new(OnceMap::default);
+        static STORES: OnceMap<(Compiler, Option<PathBuf>), &Store> = OnceMap::new();
         let compiler = observe.compiler.clone();
         let store = STORES.get_or_try_make((compiler.clone(), bundle.clone()), || {
-            let bundle = bundle.map(|path| Bundle::read(&path).map(|bundle| (path, bundle))).transpose()?;
-            Ok(Box::leak(Box::new(Store { compiler, bundle, code: OnceMap::default() })))
+            let bundle = bundle.map(BundleFile::read).transpose()?;
+            Ok(Box::leak(Box::new(Store { compiler, bundle, code: OnceMap::new() })))
         })?;
         Ok(Self { store, origin, observe, recorder, compiling: AtomicUsize::new(0) })
     }
@@ -77,26 +94,20 @@ impl CodeLookup {
         code
     }
 
+    /// Adds `kernel` to the bundle that is being recorded, if one is.
+    #[inline]
+    pub fn record(&self, kernel: &Kernel) -> Result<()> {
+        self.recorder.map_or(Ok(()), |recorder| recorder.record(kernel))
+    }
+
     /// Records `kernel` and writes its artifacts, before this rank first launches it. The reference device has no `code`.
     pub fn note_prepared(&self, kernel: &Kernel, grid: Option<[u32; 3]>, code: Option<&Code>) -> Result<()> {
-        self.recorder.map_or(Ok(()), |recorder| recorder.record(kernel))?;
+        self.record(kernel)?;
         let compiled = code.map(|code| &code.compiled);
         Ok(artifacts::prepared(&self.observe, self.origin, kernel.ir(), grid, compiled)?)
     }
 
-    /// Loads host code, once in a process. With a folder for artifacts it is loaded from a file there, so that
-    /// profilers can find its symbols.
-    pub fn load_on_host(&self, code: &'static Code) -> Result<&'static Module> {
-        // SAFETY: the code is the compiler's, fresh or from a file whose checksum has been checked.
-        code.module.get_or_try_make(|| unsafe {
-            match &self.observe.kernel_artifacts_dir {
-                Some(folder) => Ok(Module::load_through(&code.compiled, &folder.join("objects"))?),
-                None => Ok(Module::load(&code.compiled)?),
-            }
-        })
-    }
-
-    /// The IR of the code with this fingerprint, which names the place and the cause of a fault.
+    /// The IR of the code with this fingerprint. A fault carries only numbers, and the IR has its line and its cause.
     pub fn ir_of(&self, fingerprint: u64) -> Option<&'static ir::Kernel> {
         self.store.code.find(|code| code.compiled.fingerprint == fingerprint).map(|code| &*code.ir)
     }
@@ -114,10 +125,10 @@ impl CodeLookup {
     fn compile(&self, kernel: &'static Kernel, target: Target) -> Result<Code> {
         let Store { compiler, bundle, .. } = self.store;
         let (compiled, ir) = match bundle {
-            Some((path, bundle)) => bundle::code_for(kernel, target, path, bundle, compiler, self.origin)?,
+            Some(bundle) => bundle.find_or_compile(kernel, target, compiler, self.origin)?,
             None => (compiler.compile(kernel.ir(), target)?, Cow::Borrowed(kernel.ir())),
         };
-        Ok(Code { compiled, ir, module: TryOnce::default() })
+        Ok(Code { compiled, ir, modules: OnceMap::new() })
     }
 }
 

@@ -30,7 +30,7 @@ pub struct BundleRequest {
 }
 
 impl BundleRequest {
-    /// The variable that passes this request to a program. It fails on a path that is not UTF-8.
+    /// The name and value of the environment variable that passes this request on. A path must be UTF-8.
     pub fn variable(&self) -> serde_json::Result<(&'static str, String)> {
         Ok((VARIABLE, serde_json::to_string(self)?))
     }
@@ -46,26 +46,36 @@ impl BundleRequest {
         }
         Ok(bundle)
     }
+}
 
-    /// The request that this process was started with.
+/// The program's side of a [`BundleRequest`]: it compiles each kernel that it is given for the request's target.
+pub struct Recorder {
+    request: BundleRequest,
+    /// The ids of the kernels that this process has recorded.
+    recorded: Mutex<BTreeSet<usize>>,
+}
+
+impl Recorder {
+    /// The recorder for the request that this process was started with, if there is one.
     #[inline]
     pub fn from_env() -> Option<&'static Self> {
-        static CURRENT: LazyLock<Option<BundleRequest>> =
-            LazyLock::new(|| serde_json::from_str(&std::env::var(VARIABLE).ok()?).ok());
-        CURRENT.as_ref()
+        static RECORDER: LazyLock<Option<Recorder>> = LazyLock::new(|| {
+            let request = serde_json::from_str(&std::env::var(VARIABLE).ok()?).ok()?;
+            Some(Recorder { request, recorded: Mutex::default() })
+        });
+        RECORDER.as_ref()
     }
 
     /// The device that the program is told it has, so that it picks the same tile sizes as it will on the target.
-    pub fn device(&self) -> DeviceKind {
-        DeviceKind::of(self.target)
+    pub(crate) fn device(&self) -> DeviceKind {
+        DeviceKind::of(self.request.target)
     }
 
     /// Compiles `kernel` for the bundle, unless that has been done.
     pub fn record(&self, kernel: &Kernel) -> Result<()> {
-        static RECORDED: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
-        let mut recorded = RECORDED.lock();
+        let mut recorded = self.recorded.lock();
         if !recorded.contains(&kernel.id()) {
-            let loudest = if self.all_logs { Variant::LOUDEST } else { Variant::DEFAULT };
+            let loudest = if self.request.all_logs { Variant::LOUDEST } else { Variant::DEFAULT };
             // A variant that cannot be staged is skipped: a run that asked for it would fail with or without a bundle.
             for ir in loudest.and_quieter().filter_map(|variant| kernel.staged_as(variant).ok()) {
                 self.compile_once(&ir)?;
@@ -75,14 +85,15 @@ impl BundleRequest {
         Ok(())
     }
 
-    /// The first rank to want a kernel compiles it, and the others wait for that.
+    /// The first process to lock the kernel's file compiles the kernel, and the others wait for the lock.
     fn compile_once(&self, ir: &iris_ir::ir::Kernel) -> Result<()> {
-        let path = self.folder.join(Bundle::digest(ir)).with_extension("iris");
+        let BundleRequest { folder, target, compiler, .. } = &self.request;
+        let path = folder.join(Bundle::digest(ir)).with_extension("iris");
         let lock = File::create(path.with_extension("lock")).and_then(|file| file.lock().map(|()| file));
         let _lock = lock.map_err(system_error("record a kernel for the bundle"))?;
         if !path.exists() {
             let mut bundle = Bundle::default();
-            bundle.add(ir, self.compiler.compile(ir, self.target)?);
+            bundle.add(ir, compiler.compile(ir, *target)?);
             bundle.write(&path)?;
         }
         Ok(())

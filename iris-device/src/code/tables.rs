@@ -1,57 +1,41 @@
 //! Tables whose values are made once and never change.
 
 use std::collections::HashMap;
-use std::hash::Hash;
+use std::hash::{BuildHasherDefault, DefaultHasher, Hash};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
 use crate::error::Result;
 
-/// A value that is made once, while other threads that want it wait. A failure is not kept, since its cause may be put
-/// right.
-pub(super) struct TryOnce<V> {
-    making: Mutex<()>,
-    value: OnceLock<V>,
-}
+/// A value for each key, made once. Making one value blocks only the threads that want that value.
+pub(crate) struct OnceMap<K, V>(Mutex<HashMap<K, Arc<Slot<V>>, BuildHasherDefault<DefaultHasher>>>);
 
-impl<V> Default for TryOnce<V> {
-    fn default() -> Self {
-        Self { making: Mutex::new(()), value: OnceLock::new() }
-    }
-}
-
-impl<V> TryOnce<V> {
-    pub(super) fn get_or_try_make(&self, make: impl FnOnce() -> Result<V>) -> Result<&V> {
-        let _making = self.making.lock();
-        self.value.get().map_or_else(|| make().map(|made| self.value.get_or_init(|| made)), Ok)
-    }
-}
-
-/// A [`TryOnce`] for each key. Making one value blocks only the threads that want that value.
-pub(crate) struct OnceMap<K, V>(Mutex<HashMap<K, Arc<TryOnce<V>>>>);
-
-impl<K, V> Default for OnceMap<K, V> {
-    fn default() -> Self {
-        Self(Mutex::default())
-    }
-}
+/// The lock is held while the value is being made.
+type Slot<V> = (Mutex<()>, OnceLock<V>);
 
 impl<K: Hash + Eq, V: Copy> OnceMap<K, V> {
-    pub(crate) fn get_or_try_make(&self, key: K, make: impl FnOnce() -> Result<V>) -> Result<V> {
-        let slot = self.0.lock().entry(key).or_default().clone();
-        slot.get_or_try_make(make).copied()
+    pub(crate) const fn new() -> Self {
+        Self(Mutex::new(HashMap::with_hasher(BuildHasherDefault::new())))
     }
 
-    /// Searches the values that have been made. It waits for none.
+    /// A failure is not kept, since its cause may be put right.
+    pub(crate) fn get_or_try_make(&self, key: K, make: impl FnOnce() -> Result<V>) -> Result<V> {
+        let slot = self.0.lock().entry(key).or_default().clone();
+        let (_making, value) = (slot.0.lock(), &slot.1);
+        value.get().copied().map_or_else(|| make().map(|made| *value.get_or_init(|| made)), Ok)
+    }
+
+    /// Searches the values that have been made, without waiting for those that are being made.
     pub(crate) fn find(&self, is_wanted: impl Fn(&V) -> bool) -> Option<V> {
-        self.0.lock().values().filter_map(|slot| slot.value.get().copied()).find(is_wanted)
+        self.0.lock().values().filter_map(|slot| slot.1.get().copied()).find(is_wanted)
     }
 }
 
-/// A value for each kernel that a rank has prepared. Reading takes no lock and no hash, and entries never move.
+/// What a rank needs to launch each kernel that it has prepared, by the kernel's id. Every launch reads this table, so
+/// reading takes no lock and no hash. Entries never move.
 pub(crate) struct KernelTable<T> {
-    /// Page `n` has the kernels whose number plus one has `n` as its highest bit.
+    /// Page `n` has `2^n` slots, for the ids from `2^n - 1` up.
     pages: [OnceLock<Box<[OnceLock<T>]>>; usize::BITS as usize],
 }
 
@@ -102,7 +86,7 @@ mod tests {
 
     #[test]
     fn a_once_map_makes_a_value_once_and_forgets_a_failure() {
-        let (map, made) = (OnceMap::default(), AtomicU32::new(0));
+        let (map, made) = (OnceMap::new(), AtomicU32::new(0));
         assert!(map.get_or_try_make(1, || Err(DeviceError::ForeignEvent)).is_err());
         std::thread::scope(|scope| {
             for _ in 0..8 {

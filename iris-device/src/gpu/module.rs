@@ -65,8 +65,8 @@ impl GpuBackend {
         let gpu = self.session.gpu;
         let announced = gpu.driver.loads_synchronize.then(|| gpu.scheduler.announce_load());
         let code = self.code.find(kernel, self.target)?;
-        let load = || self.load_module(&kernel.ir().name, &code.compiled, purpose);
-        let module = gpu.modules.get_or_try_make(std::ptr::from_ref(&code.compiled).addr(), load)?;
+        let module =
+            code.load_once(gpu.ordinal, || self.load_module(&kernel.ir().name, &code.compiled, purpose))?;
         drop(announced);
 
         let grid = if let Purpose::Launch { grid, .. } = purpose { Some(grid) } else { None };

@@ -1,15 +1,14 @@
 //! A GPU as all the ranks of this process share it, and one rank's handle to it.
 
 use std::ops::Deref;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
 use iris_compiler::Target;
 use parking_lot::Mutex;
 
 use super::driver::{self, Call, Driver, Identity, Ordinal, Properties, RawContext};
-use super::module::Module;
 use super::retry::Retry;
 use super::scheduler::{DeferredCall, Scheduler, TrackedStream};
 use super::spare::SpareContexts;
@@ -32,8 +31,6 @@ pub(super) struct PhysicalGpu {
     pub spare_contexts: SpareContexts,
     /// How many ranks have the GPU open, of any world.
     pub ranks: AtomicU64,
-    /// The kernels that have been loaded, by the address of their code.
-    pub modules: OnceMap<usize, &'static Module>,
     /// When a rank last found one of its kernels in a long wait.
     pub last_long_wait: Mutex<Option<Instant>>,
 }
@@ -51,7 +48,6 @@ impl PhysicalGpu {
             properties,
             spare_contexts: SpareContexts::default(),
             ranks: AtomicU64::new(0),
-            modules: OnceMap::default(),
             last_long_wait: Mutex::default(),
         })))
     }
@@ -97,7 +93,7 @@ impl Source for Session {
 
 impl Session {
     pub(super) fn open(driver: &'static Driver, ordinal: Ordinal, origin: Origin) -> Result<Self> {
-        static GPUS: LazyLock<OnceMap<(DeviceKind, Ordinal), &PhysicalGpu>> = LazyLock::new(OnceMap::default);
+        static GPUS: OnceMap<(DeviceKind, Ordinal), &PhysicalGpu> = OnceMap::new();
         let open = || PhysicalGpu::open(driver, ordinal).map_err(|error| report(origin, error));
         Ok(Self { gpu: GPUS.get_or_try_make((driver.kind, ordinal), open)?, origin })
     }

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread;
 use std::time::Instant;
 
+use iris_compiler::Compiled;
 use iris_compiler::host::Module;
 use iris_lang::kernel::{Kernel, Launch, STACK_BYTES};
 use iris_race::Running;
@@ -48,9 +49,20 @@ impl HostBackend {
     #[cold]
     fn prepare_new(&self, kernel: &'static Kernel, grid: Option<[u32; 3]>) -> Result<&PreparedKernel> {
         let code = super::target(self.kind).map(|target| self.code.find(kernel, target)).transpose()?;
-        let module = code.map(|code| self.code.load_on_host(code)).transpose()?;
+        let module = code.map(|code| code.load_once(0, || self.load(&code.compiled))).transpose()?;
         self.code.note_prepared(kernel, grid, code)?;
         Ok(self.kernels.insert(kernel.id(), PreparedKernel { module, program_ns: WORTH_SHARING_NS.into() }))
+    }
+
+    fn load(&self, compiled: &Compiled) -> Result<&'static Module> {
+        // SAFETY: the code is the compiler's, fresh or from a file whose checksum has been checked.
+        let module = unsafe {
+            match &self.artifacts {
+                Some(folder) => Module::load_through(compiled, &folder.join("objects")),
+                None => Module::load(compiled),
+            }
+        };
+        Ok(Box::leak(Box::new(module?)))
     }
 
     /// Runs a launch of compiled code, on as many threads as pay off.

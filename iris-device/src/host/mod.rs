@@ -9,6 +9,7 @@ mod scratch;
 
 use std::cell::UnsafeCell;
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use iris_compiler::Target;
@@ -40,6 +41,8 @@ pub(crate) struct HostBackend {
     code: Arc<CodeLookup>,
     environment: UnsafeCell<Box<Environment>>,
     kernels: KernelTable<PreparedKernel>,
+    /// The folder for artifacts. Code is loaded from files there, so that profilers can find its symbols.
+    artifacts: Option<PathBuf>,
     pool: Pool,
     /// The race checker, on the reference device.
     observer: Option<Arc<Observer>>,
@@ -61,6 +64,7 @@ impl HostBackend {
             monitor,
             code,
             kernels: KernelTable::default(),
+            artifacts: options.observe.kernel_artifacts_dir.clone(),
             pool: Pool::new(threads(options.kind, options.threads.map_or(options.cores, NonZeroUsize::get))),
             observer: options.observer.clone(),
         })
