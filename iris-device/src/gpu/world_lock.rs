@@ -8,9 +8,10 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread::{self, ThreadId};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex};
+use iris_base::Pace;
+use parking_lot::Mutex;
 
 use super::driver::Ordinal;
 use crate::options::DeviceOptions;
@@ -25,12 +26,14 @@ const FEW_RANKS: usize = 8;
 /// After this long the new world joins them whatever their size.
 const CROWD_AFTER: Duration = Duration::from_secs(60);
 
-static RUNNING: Mutex<Running> = Mutex::new(Running { worlds: BTreeMap::new(), last_end: None });
-static CHANGED: Condvar = Condvar::new();
+const PACE: Pace = Pace::sleeping(Duration::from_millis(5));
+
+static RUNNING: Mutex<Running> = Mutex::new(Running { worlds: BTreeMap::new(), ended: 0 });
 
 struct Running {
     worlds: BTreeMap<u64, RunningWorld>,
-    last_end: Option<Instant>,
+    /// How many worlds have ended so far.
+    ended: u64,
 }
 
 #[derive(Default)]
@@ -52,30 +55,33 @@ pub(super) struct WorldLock {
 impl WorldLock {
     /// Waits for other worlds to end, unless the thread that starts this world belongs to one of them.
     pub(super) fn acquire(options: &DeviceOptions, gpu: Ordinal) -> Self {
-        let (world, ranks, start) = (options.origin.world, options.process_ranks, Instant::now());
-        let mut running = RUNNING.lock();
+        let (world, ranks) = (options.origin.world, options.process_ranks);
         let is_related =
             |(&id, other): (&u64, &RunningWorld)| id == world || other.threads.contains(&options.starter);
-        while !running.worlds.is_empty() && !running.worlds.iter().any(is_related) {
-            let total = ranks + running.worlds.values().map(|other| other.ranks).sum::<usize>();
-            let deadline = if options.origin.world_size() == Some(ranks) {
-                let since = running.last_end.map_or(start, |end| end.max(start));
-                since + if total <= FEW_RANKS { SHARE_AFTER } else { CROWD_AFTER }
-            } else {
-                // The ranks in other processes are waiting for this one, and would time out.
-                start + SHARE_AFTER.min(options.timeout / 2)
-            };
-            if Instant::now() >= deadline {
-                log::info!(options.origin, Device, "sharing the GPUs with another world of this process");
-                break;
+        let lock_if_free =
+            || Some(RUNNING.lock()).filter(|it| it.worlds.is_empty() || it.worlds.iter().any(is_related));
+        // The count of ended worlds that was last seen, and this wait's age when that count last changed.
+        let (mut ended, mut last_end) = (0, Duration::ZERO);
+        let check_limit = |waited| {
+            let running = RUNNING.lock();
+            if running.ended != ended {
+                (ended, last_end) = (running.ended, waited);
             }
-            CHANGED.wait_until(&mut running, deadline);
-        }
-
-        let own = running.worlds.entry(world).or_insert_with(|| {
-            CHANGED.notify_all();
-            RunningWorld { ranks, threads: vec![options.starter], ..RunningWorld::default() }
+            let total = ranks + running.worlds.values().map(|other| other.ranks).sum::<usize>();
+            let limit = match options.origin.world_size() == Some(ranks) {
+                true => last_end + if total <= FEW_RANKS { SHARE_AFTER } else { CROWD_AFTER },
+                // The ranks in other processes are waiting for this one, and would time out.
+                false => SHARE_AFTER.min(options.timeout / 2),
+            };
+            if waited < limit { Ok(()) } else { Err(()) }
+        };
+        let mut running = PACE.wait(lock_if_free, check_limit).unwrap_or_else(|()| {
+            log::info!(options.origin, Device, "sharing the GPUs with another world of this process");
+            RUNNING.lock()
         });
+
+        let new = || RunningWorld { ranks, threads: vec![options.starter], ..RunningWorld::default() };
+        let own = running.worlds.entry(world).or_insert_with(new);
         own.locks += 1;
         own.threads.push(thread::current().id());
         let ranks_on_gpu = own.ranks_on_gpu.entry(gpu).or_default().clone();
@@ -97,8 +103,7 @@ impl Drop for WorldLock {
         own.locks -= 1;
         if own.locks == 0 {
             running.worlds.remove(&self.world);
-            running.last_end = Some(Instant::now());
-            CHANGED.notify_all();
+            running.ended += 1;
         }
     }
 }
