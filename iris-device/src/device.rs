@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use iris_base::Handle;
-use iris_ir::abi::Peer;
+use iris_ir::abi::{Peer, Status};
 use iris_lang::kernel::Kernel;
 use iris_observe::log::{History, Origin, Source};
 use iris_race::Observer;
@@ -31,6 +31,8 @@ struct Parts {
     /// They come first, so that they finish their work before the rest is dropped.
     streams: Streams,
     monitor: Arc<Monitor>,
+    /// Points into the monitor. Every launch reads the status, and this saves it a load.
+    status: &'static Status,
     code: Arc<CodeLookup>,
     backend: Arc<dyn Backend>,
     id: u64,
@@ -54,6 +56,8 @@ impl Device {
         Ok(Self(Arc::new(Parts {
             streams: Streams::new(backend.clone().default_stream()),
             monitor: backend.monitor().clone(),
+            // SAFETY: the monitor is in the same structure, and the reference never leaves it.
+            status: unsafe { backend.monitor().status_unbounded() },
             code,
             backend,
             id: OPENED.fetch_add(1, Relaxed),
@@ -72,6 +76,7 @@ impl Device {
     }
 
     /// The kind that programs choose their kernels by. While a bundle is being recorded, it is that of the bundle.
+    #[inline]
     pub fn kind(&self) -> DeviceKind {
         self.0.kind
     }
@@ -92,6 +97,12 @@ impl Device {
         &self.0.monitor
     }
 
+    /// Whether a kernel has faulted, or the kernels have been told to stop. It is cheap enough for every launch.
+    #[inline]
+    pub fn is_troubled(&self) -> bool {
+        self.0.status.abort.load(Relaxed) | self.0.status.fault.load(Relaxed) != 0
+    }
+
     /// The rank's streams.
     pub fn streams(&self) -> &Streams {
         &self.0.streams
@@ -109,6 +120,7 @@ impl Device {
     }
 
     /// Puts `kernel` in the bundle that is being recorded, if one is.
+    #[inline]
     pub fn include(&self, kernel: &Kernel) -> Result<()> {
         self.0.code.record(kernel)
     }
@@ -187,6 +199,7 @@ impl Device {
 }
 
 impl Source for Device {
+    #[inline]
     fn origin(&self) -> Origin {
         self.0.monitor.origin()
     }

@@ -24,10 +24,6 @@ impl Device {
     pub fn abandoned_wait(&self) -> Option<Arc<Fault>> {
         self.monitor().abandoned_wait()
     }
-    #[inline]
-    pub fn is_troubled(&self) -> bool {
-        self.monitor().is_troubled()
-    }
     pub fn conclude(&self, outcome: Result<()>) -> Result<()> {
         self.monitor().conclude(outcome)
     }

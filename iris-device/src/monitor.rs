@@ -76,8 +76,8 @@ impl Monitor {
         let HostMemory { start, device_address, .. } = monitor.block;
         monitor.log_allocation("status and ring", device_address, Self::BYTES as u64, &format!("{start:p}"));
         if !matches!(kind, DeviceKind::Reference | DeviceKind::Cpu) {
-            // SAFETY: the status is in the block, and the thread is joined before that is freed.
-            monitor.host_clock = Some(start_host_clock(unsafe { start.cast().as_ref() })?);
+            // SAFETY: the monitor joins the thread before it frees the block.
+            monitor.host_clock = Some(start_host_clock(unsafe { monitor.status_unbounded() })?);
         }
         Ok(monitor)
     }
@@ -103,17 +103,16 @@ impl Monitor {
         environment
     }
 
-    #[inline]
     fn status(&self) -> &Status {
-        // SAFETY: the block is aligned, large enough and lives as long as `self`; zero is a valid `Status`, and all
-        // of its fields are atomic.
-        unsafe { self.block.start.cast().as_ref() }
+        // SAFETY: the reference borrows `self`.
+        unsafe { self.status_unbounded() }
     }
 
-    /// Whether a kernel has faulted or been told to stop. It is cheap enough for every launch.
-    #[inline]
-    pub fn is_troubled(&self) -> bool {
-        self.status().abort.load(Relaxed) | self.status().fault.load(Relaxed) != 0
+    /// # Safety
+    /// The result must not be used after this monitor has been dropped.
+    pub(crate) unsafe fn status_unbounded(&self) -> &'static Status {
+        // SAFETY: the block is aligned and large enough, zero is a valid `Status`, and all of its fields are atomic.
+        unsafe { self.block.start.cast().as_ref() }
     }
 
     /// The rank's first failure so far, which may be a fault that is found now. It does not wait.
@@ -256,6 +255,7 @@ impl Drop for Monitor {
 }
 
 impl Source for Monitor {
+    #[inline]
     fn origin(&self) -> Origin {
         self.origin
     }
