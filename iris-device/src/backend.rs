@@ -15,7 +15,7 @@ use crate::monitor::Monitor;
 pub(crate) trait Backend: Send + Sync {
     fn monitor(&self) -> &Arc<Monitor>;
 
-    /// The hardware, for people.
+    /// Describes the hardware, for logs and reports.
     fn name(&self) -> String;
 
     /// The number of host threads that run programs.
@@ -27,7 +27,7 @@ pub(crate) trait Backend: Send + Sync {
 
     fn new_stream(self: Arc<Self>) -> Result<Arc<dyn Executor>>;
 
-    /// Compiles and loads `kernel`, and returns the most programs of a cooperative launch.
+    /// Compiles and loads `kernel`, and returns how many programs a cooperative launch of it may have.
     fn prepare(&self, kernel: &'static Kernel) -> Result<u64>;
 
     /// Called when one of the rank's programs is found in a long wait.
@@ -36,12 +36,12 @@ pub(crate) trait Backend: Send + Sync {
     /// The length and the offset of every chunk of a heap must be multiples of this.
     fn granularity(&self, allocator: Allocator) -> Result<u64>;
 
-    /// An empty mapping that can grow to `capacity` bytes.
+    /// A heap's mapping, which has no memory yet and can grow to `capacity` bytes.
     fn new_mapping(&self, allocator: Allocator, capacity: u64) -> Result<Box<dyn Mapping>>;
 
     fn allocate_host(&self, bytes: usize) -> Result<HostMemory>;
 
-    /// Writes the table of peers in the environment that kernels take.
+    /// Writes the table of peers into the environment, which is every kernel's hidden argument.
     ///
     /// # Safety
     /// No kernel may be queued or running, and `peers` must fit the table.

@@ -28,7 +28,7 @@ use crate::streams::Streams;
 pub struct Device(Arc<Parts>);
 
 struct Parts {
-    /// They come first, so that they finish their work before the rest is dropped.
+    /// The streams are dropped first, because their unfinished work uses the other fields.
     streams: Streams,
     monitor: Arc<Monitor>,
     /// Points into the monitor. Every launch reads the status, and this saves it a load.
@@ -69,19 +69,20 @@ impl Device {
         })))
     }
 
-    /// Tells this rank's device from every other of the process.
+    /// A number that no other device of this process has. Buffers carry it, so that no other rank can use them.
     #[inline]
     pub fn owner(&self) -> u64 {
         self.0.id
     }
 
-    /// The kind that programs choose their kernels by. While a bundle is being recorded, it is that of the bundle.
+    /// The kind of device that the application should choose its kernels for. While a bundle is being recorded, that is
+    /// the kind of the bundle's target, and not the kind that runs the kernels.
     #[inline]
     pub fn kind(&self) -> DeviceKind {
         self.0.kind
     }
 
-    /// The hardware, for people: `cpu, 8 threads`.
+    /// Describes the hardware, such as `cpu, 8 threads`.
     pub fn name(&self) -> String {
         self.0.backend.name()
     }
@@ -91,7 +92,7 @@ impl Device {
         self.0.backend.threads()
     }
 
-    /// The rank's faults, and the control of its kernels' waits.
+    /// The part that reports the kernels' faults, and can end their waits.
     #[inline]
     pub fn monitor(&self) -> &Monitor {
         &self.0.monitor
@@ -125,7 +126,7 @@ impl Device {
         self.0.code.record(kernel)
     }
 
-    /// The rank's end of the race checker, on the reference device.
+    /// The rank's connection to the race checker. Only the reference device has one.
     #[inline]
     pub fn observer(&self) -> Option<&Observer> {
         self.0.observer.as_deref()
@@ -142,7 +143,7 @@ impl Device {
         self.0.streams.reuse_or(|| self.0.backend.clone().new_stream())
     }
 
-    /// Compiles and loads `kernel`, and returns the most programs of a cooperative launch.
+    /// Compiles and loads `kernel`, and returns how many programs a cooperative launch of it may have.
     pub fn prepare(&self, kernel: &'static Kernel) -> Result<u64> {
         self.0.backend.prepare(kernel)
     }
@@ -157,12 +158,12 @@ impl Device {
         self.0.monitor.conclude_quietly(self.holding_up_host(|| self.0.streams.synchronize()))
     }
 
-    /// Runs `wait` as a synchronising call: one that then prints the kernels' log lines and returns any failure.
+    /// Runs `wait`, and then prints the kernels' log lines and returns the rank's first failure, if there is one.
     pub fn wait_for(&self, wait: impl FnOnce() -> Result<()>) -> Result<()> {
         self.0.monitor.conclude(self.holding_up_host(wait))
     }
 
-    /// Runs `work`, which may block for as long as a kernel runs.
+    /// Runs `work`, which may block for as long as a kernel runs. The diagnosis of a hang sees the host as blocked.
     #[inline(always)]
     pub fn holding_up_host<T>(&self, work: impl FnOnce() -> T) -> T {
         self.0.is_blocking_host.store(true, Relaxed);
@@ -176,23 +177,23 @@ impl Device {
         self.0.is_blocking_host.load(Relaxed)
     }
 
-    /// Whether a program has been in a long wait since the last call. If so, the kernels' log lines are printed, since
-    /// the next synchronising call may never end.
+    /// Whether a program has been in a long wait since the last call. If so, it prints the kernels' log lines now,
+    /// because the synchronising call that would print them may never return.
     pub fn take_long_wait(&self) -> bool {
         self.0.monitor.take_long_wait().then(|| self.0.backend.note_long_wait()).is_some()
     }
 
-    /// This rank's heap. With [`Allocator::Fixed`] all of it is committed, and otherwise a first chunk.
+    /// Creates this rank's heap. [`Allocator::Fixed`] commits all of its memory, and the other allocator one chunk.
     pub fn create_region(&self, allocator: Allocator, capacity: u64) -> Result<Region> {
         Region::create(&*self.0.backend, allocator, capacity)
     }
 
-    /// A peer's heap, from the handle of its first chunk.
+    /// Maps a peer's heap, given the handle of its first chunk.
     pub fn import_region(&self, peer: usize, handle: Handle) -> Result<Region> {
         Region::import(&*self.0.backend, peer, handle)
     }
 
-    /// Host memory that this device copies at full speed.
+    /// Allocates host memory that this device can copy to and from at full speed.
     pub fn host_memory(&self, bytes: usize) -> Result<HostMemory> {
         self.0.backend.allocate_host(bytes)
     }
@@ -212,7 +213,7 @@ impl Drop for Parts {
     }
 }
 
-/// The heaps of a host's ranks, as one rank's kernels address them. Dropping it waits for those kernels.
+/// The heaps of a host's ranks, as one rank's kernels address them. Dropping this waits for those kernels.
 pub struct Heaps {
     /// Indexed by rank. A rank of another host has none.
     regions: Vec<Option<Region>>,

@@ -80,7 +80,7 @@ pub enum DeviceError {
         kernel: String,
         /// The grid.
         grid: [u32; 3],
-        /// The most programs along each axis.
+        /// The largest grid.
         limit: [u32; 3],
     },
     /// The programs of a cooperative launch cannot all run at once.
@@ -131,7 +131,7 @@ pub enum DeviceError {
         /// What is wrong.
         problem: String,
     },
-    /// An event was used with a stream or an event that cannot be compared with it.
+    /// An event was used with a stream or an event of another device.
     #[error("the event was recorded on another device")]
     ForeignEvent,
     /// A call was given up, because the GPU's driver could have blocked it for ever behind a waiting kernel.
@@ -200,7 +200,7 @@ pub fn cudarc_error(call: &'static str, error: cudarc::driver::DriverError) -> D
     DeviceError::Driver(DriverError { call, code: error.0 as u32, text: error.to_string() })
 }
 
-/// The first fault on a rank.
+/// The first fault of a rank's kernels: what would be a panic in Rust, or a wait that timed out.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Fault {
@@ -208,7 +208,7 @@ pub struct Fault {
     pub rank: usize,
     /// The kernel's name.
     pub kernel: String,
-    /// The line of Rust.
+    /// The line of the kernel's source.
     pub location: Location,
     /// What went wrong.
     pub cause: Cause,

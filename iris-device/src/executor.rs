@@ -1,4 +1,4 @@
-//! What each kind of device supplies for a stream.
+//! The traits that each kind of device implements for its streams and events.
 
 use std::any::Any;
 use std::panic::Location;
@@ -46,10 +46,10 @@ pub trait Executor: Send + Sync {
         Ok(())
     }
 
-    /// Marks the end of what is queued so far.
+    /// An event that is reached when all that is queued so far has finished.
     fn record(&self) -> Result<Arc<dyn Mark>>;
 
-    /// As [`record`](Self::record), but the mark has no time and may be reached late.
+    /// As [`record`](Self::record), but the event is not timed, and may be reached later than that work ends.
     fn checkpoint(self: Arc<Self>) -> Result<Arc<dyn Mark>> {
         self.record()
     }
@@ -57,7 +57,7 @@ pub trait Executor: Send + Sync {
     /// Makes later work wait for `mark`.
     fn wait(&self, mark: &Arc<dyn Mark>) -> Result<()>;
 
-    /// Whether what is queued now goes into a graph, and does not run.
+    /// Whether the stream is being captured: work that is queued now goes into a graph, and does not run.
     fn is_capturing(&self) -> Result<bool> {
         Ok(false)
     }
@@ -74,15 +74,15 @@ pub trait Executor: Send + Sync {
     }
 }
 
-/// A place in a stream: what each kind of device supplies for an event.
+/// A point in a stream's work, which the host and other streams can wait for.
 pub trait Mark: Any + Send + Sync {
-    /// Whether the stream has got to the mark. It does not wait.
+    /// Whether the stream has reached the event. It does not wait.
     fn is_reached(&self) -> Result<bool>;
 
-    /// Waits until the stream gets to the mark.
+    /// Waits until the stream reaches the event.
     fn wait(&self) -> Result<()>;
 
-    /// The time between two marks that have been reached.
+    /// The time between two events that have been reached.
     fn since(&self, earlier: &dyn Mark) -> Result<Duration>;
 }
 

@@ -25,7 +25,7 @@ impl DeviceKind {
     pub const ALL: &[Self] =
         &[Self::Reference, Self::Cpu, Self::Simt(Warp::W32), Self::Simt(Warp::W64), Self::Cuda, Self::Hip];
 
-    /// The kind that runs code for `target`.
+    /// The kind of device that runs code for `target`.
     pub fn of(target: Target) -> Self {
         match target {
             Target::Simt(warp) => Self::Simt(warp),

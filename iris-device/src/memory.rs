@@ -17,13 +17,13 @@ pub(crate) trait Mapping: Send + Sync {
     /// The device's address of the first byte. It is known once there is a chunk.
     fn address(&self) -> u64;
 
-    /// Puts new memory behind `chunk`, and returns a name of its handle for the log.
+    /// Allocates memory and maps it at `chunk`. Returns the name of the memory's handle, for the log.
     fn commit(&self, chunk: Chunk) -> Result<String>;
 
     /// What a peer needs to map the chunk that was committed last.
     fn export(&self, sharing: Sharing) -> Result<Handle>;
 
-    /// Puts the peer's memory behind `chunk`.
+    /// Maps the peer's memory at `chunk`.
     fn import(&self, peer: usize, chunk: Chunk, handle: Handle) -> Result<()>;
 
     /// Whether this is a peer's memory, behind a link that could lose an atomic update.
@@ -31,7 +31,7 @@ pub(crate) trait Mapping: Send + Sync {
         false
     }
 
-    /// Makes the first accesses to a committed range as fast as later ones.
+    /// Takes the page faults of a committed range now, so that the first accesses are as fast as later ones.
     fn prefault(&self, _range: Chunk) {}
 }
 
@@ -52,7 +52,7 @@ impl Chunk {
 /// the owner's addresses, and keep its memory alive.
 static OFFERED: Mutex<BTreeMap<u64, Weak<dyn Any + Send + Sync>>> = Mutex::new(BTreeMap::new());
 
-/// The bytes by which another thread can [`find_offered`] this memory for as long as it lives.
+/// Registers `memory` under a new number, and returns the number's bytes for [`find_offered`].
 pub(crate) fn offer(memory: Arc<dyn Any + Send + Sync>) -> Vec<u8> {
     static NEXT_NUMBER: AtomicU64 = AtomicU64::new(0);
     let (number, mut offered) = (NEXT_NUMBER.fetch_add(1, Relaxed), OFFERED.lock());
@@ -61,6 +61,7 @@ pub(crate) fn offer(memory: Arc<dyn Any + Send + Sync>) -> Vec<u8> {
     number.to_le_bytes().into()
 }
 
+/// The memory that was offered under `number`, unless it has been dropped or is not a `T`.
 pub(crate) fn find_offered<T: Any + Send + Sync>(number: &[u8]) -> Option<Arc<T>> {
     let memory = OFFERED.lock().get(&u64::from_le_bytes(number.try_into().ok()?))?.upgrade()?;
     memory.downcast().ok()

@@ -30,13 +30,13 @@ pub struct Monitor {
     origin: Origin,
     pub(crate) timeout: Duration,
     clock_khz: u64,
-    /// Has the IR that puts a fault into words.
+    /// Finds the IR of a kernel that has faulted, which has the fault's line and message.
     code: Arc<CodeLookup>,
     first_failure: Arc<FirstFailure>,
     on_failure: OnceLock<Box<dyn Fn() + Send + Sync>>,
     /// Why waiting programs were told to leave, if nothing had failed by then.
     interruption: OnceLock<Arc<dyn Error + Send + Sync>>,
-    /// The reference device's first fault, which does not pass through the status.
+    /// The reference device's counterpart of the fault in the status, which only compiled code writes.
     reference_fault: OnceLock<Arc<Fault>>,
     // The ring and the clock point into the block, so they are dropped before it.
     pub(crate) ring: Ring,
@@ -45,7 +45,7 @@ pub struct Monitor {
 }
 
 impl Monitor {
-    /// The size of the block that a monitor needs.
+    /// The size of the host memory that a monitor needs.
     pub(crate) const BYTES: usize = RING_OFFSET + RING_BYTES;
 
     /// `clock_khz` is the rate of the clock that kernels read.
@@ -118,12 +118,12 @@ impl Monitor {
     /// The rank's first failure so far, which may be a fault that is found now. It does not wait.
     pub fn check(&self) -> Result<()> {
         let first = &self.first_failure;
-        let failure = first.get().or_else(|| Some(first.report(self.blame(self.compiled_fault()?).into())));
+        let failure = first.get().or_else(|| Some(first.report(self.explain(self.compiled_fault()?).into())));
         failure.map_or(Ok(()), |failure| Err(failure.clone().into()))
     }
 
-    /// Ends a synchronising call that had this `outcome`: prints the kernels' log lines, and gives the rank's first
-    /// failure for the application to see.
+    /// Ends a synchronising call that had this `outcome`. It prints the kernels' log lines, and returns the rank's first
+    /// failure, which the caller must pass on to the application.
     pub fn conclude(&self, outcome: Result<()>) -> Result<()> {
         self.conclude_quietly(outcome).inspect_err(|_| {
             self.first_failure.mark_returned();
@@ -139,12 +139,12 @@ impl Monitor {
         self.check()
     }
 
-    /// Has `tell` called before the application sees a failure, since it may then end the process.
+    /// Sets a function to call before a failure is returned to the application, which may then end the process.
     pub fn on_failure(&self, tell: impl Fn() + Send + Sync + 'static) {
         self.on_failure.get_or_init(|| Box::new(tell));
     }
 
-    /// What made this rank's work fail, if no call has returned it. A peer's failure counts only if it cut a wait short.
+    /// The rank's failure, if no call has returned it. A peer's failure counts only if it interrupted a kernel's wait.
     pub fn unreturned_failure(&self) -> Option<Failure> {
         let failure = self.check().err().filter(|_| !self.first_failure.is_returned())?;
         (!matches!(failure, DeviceError::Aborted(_)) || self.abandoned_wait().is_some())
@@ -202,7 +202,7 @@ impl Monitor {
     #[cold]
     pub(crate) fn report(&self, kernel: &Kernel, fault: ReferenceFault) {
         let fault = self.reference_fault.get_or_init(|| self.fault(&kernel.ir().name, fault));
-        self.fail(self.blame(fault.clone()));
+        self.fail(self.explain(fault.clone()));
     }
 
     fn fault(&self, kernel: &str, ReferenceFault { cause, details, location }: ReferenceFault) -> Arc<Fault> {
@@ -218,8 +218,8 @@ impl Monitor {
         Arc::new(Fault { rank: self.rank(), kernel: kernel.into(), location, cause, details })
     }
 
-    /// A kernel reports an interrupted wait as a timeout, so this puts the real reason in front.
-    fn blame(&self, fault: Arc<Fault>) -> DeviceError {
+    /// The error for `fault`. A kernel reports an interrupted wait as a timeout, so this adds the real reason.
+    fn explain(&self, fault: Arc<Fault>) -> DeviceError {
         match self.interruption.get().filter(|_| fault.cause.is_timeout()) {
             Some(reason) => DeviceError::Interrupted { reason: reason.clone(), fault },
             None => DeviceError::Fault(fault),
@@ -236,8 +236,9 @@ impl Monitor {
     }
 }
 
-/// Starts the thread that advances [`Status::host_clock_ns`]. A GPU's clock runs on while the job is stopped, so its
-/// waits check this clock too before they time out. The world's watcher cannot do it, as a stream can outlive its world.
+/// Starts the thread that advances [`Status::host_clock_ns`]. A GPU's own clock keeps running while the job is stopped,
+/// so a kernel's wait checks both clocks before it times out. The device owns the thread, because a stream can
+/// outlive its world.
 fn start_host_clock(status: &'static Status) -> Result<Worker> {
     let worker = Worker::spawn("iris-clock".into(), move |stopped| {
         let (clock, period) = (Stopwatch::start(), Duration::from_nanos(HOST_CLOCK_PERIOD_NS));

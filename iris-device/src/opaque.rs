@@ -1,4 +1,4 @@
-//! Copies that may race with other ranks.
+//! Copies and fills of memory that other ranks may be accessing at the same time.
 
 use libc::{memmove, memset};
 

@@ -23,7 +23,7 @@ pub struct DeviceOptions {
     pub kind: DeviceKind,
     /// The rank and its world.
     pub origin: Origin,
-    /// The rank's place among those of its host. It picks the GPU.
+    /// The rank's index among the ranks of its host, which selects its GPU.
     pub local_rank: usize,
     /// The rank's share of the host's cores.
     pub cores: usize,
@@ -31,11 +31,11 @@ pub struct DeviceOptions {
     pub process_ranks: usize,
     /// The thread that started those ranks.
     pub starter: ThreadId,
-    /// The threads of the `cpu` device, if not `cores`.
+    /// The number of threads of the `cpu` device. The default is `cores`.
     pub threads: Option<NonZeroUsize>,
     /// How long a kernel may wait.
     pub timeout: Duration,
-    /// The compiler, and the artifacts that are wanted.
+    /// The compiler's options, and which artifacts to write.
     pub observe: iris_observe::Options,
     /// A file of kernels that were compiled ahead of time.
     pub bundle: Option<PathBuf>,
@@ -50,7 +50,7 @@ pub struct DeviceOptions {
 impl FromStr for DeviceKind {
     type Err = DeviceError;
 
-    /// Takes any letter case, and `simt` for `simt32`.
+    /// Ignores letter case. `simt` means `simt32`.
     fn from_str(text: &str) -> Result<Self, DeviceError> {
         let kinds = Self::ALL.iter().map(|&kind| (kind.name(), kind));
         choose("device", text, kinds.chain([("simt", Self::Simt(Warp::W32))]).collect())

@@ -14,13 +14,13 @@ use crate::kind::Allocator;
 use crate::memory::{Chunk, Mapping};
 use crate::monitor::Monitor;
 
-/// The least that a `vmem` region commits at once, since every chunk costs an exchange among all ranks.
+/// The smallest chunk that a `vmem` region commits, since every chunk costs an exchange among all ranks.
 const MIN_CHUNK: u64 = 2 << 20;
 
 /// Each chunk doubles the committed memory until chunks are this long. A larger allocation gets a larger chunk.
 const MAX_DOUBLING: u64 = 256 << 20;
 
-/// Half of the addresses that x86-64 gives a process. It keeps sums of offsets from overflowing.
+/// Half of the addresses that x86-64 gives a process. The limit keeps sums of offsets from overflowing.
 const MAX_CAPACITY: u64 = 1 << 46;
 
 /// One rank's heap as this rank's kernels address it: its own, or a peer's. Dropping it unmaps it, so no kernel
@@ -68,7 +68,7 @@ impl Region {
         self.mapping.address()
     }
 
-    /// The bytes that have memory behind them.
+    /// How many bytes have memory behind them.
     pub fn committed(&self) -> u64 {
         self.newest.lock().end()
     }

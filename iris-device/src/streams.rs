@@ -26,8 +26,8 @@ impl Streams {
         self.0.lock()[1..].iter().any(|stream| Arc::strong_count(stream) > 1)
     }
 
-    /// A stream that was dropped and is idle, or else the one that `create` makes. So a loop that makes a stream in
-    /// each round keeps only a few.
+    /// Reuses a stream that was dropped and is idle, or else calls `create`. A loop that makes a stream in each round
+    /// therefore keeps only a few.
     pub(crate) fn reuse_or(
         &self,
         create: impl FnOnce() -> Result<Arc<dyn Executor>>,
@@ -44,7 +44,7 @@ impl Streams {
         streams.map(|stream| stream.synchronize()).fold(Ok(()), Result::and)
     }
 
-    /// Marks the work that is queued so far. It never waits, and allocates nothing if all streams are idle.
+    /// Records an event on each busy stream. It never waits, and allocates nothing if all streams are idle.
     pub fn checkpoint(&self) -> Result<Checkpoint> {
         let streams = self.0.lock();
         let busy = streams.iter().filter(|stream| !stream.is_idle());

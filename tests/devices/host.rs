@@ -10,7 +10,7 @@ use iris::{Allocator, DeviceKind, Result, init_with, run_ranks_with};
 use crate::kernels::{mark, meet, mock_put};
 use crate::support::{Child, assert_fails, assert_logs_the_heap, assert_says, settings};
 
-/// Each grid is launched several times, since the first launch is shared and a short one then is not.
+/// Each grid is launched three times: the first launch uses the pool, and later short ones stay on one thread.
 #[test]
 fn every_program_runs_once_on_any_number_of_threads() -> Result<()> {
     for device in [DeviceKind::Reference, DeviceKind::Cpu, DeviceKind::Simt(Warp::W32)] {

@@ -1,4 +1,4 @@
-//! The tests' kernels. For `hip`, the virtual GPU acts out those named `mock_*`, and must change with them.
+//! The tests' kernels. For `hip`, the virtual GPU imitates those named `mock_*`, so change it along with them.
 
 use iris::prelude::*;
 use iris::{Context, Result};
@@ -28,7 +28,7 @@ pub fn mock_fault(words: View<u32>, index: usize, _fingerprint: u64) {
 
 pub const FAULT_LINE: u32 = line!() - 3;
 
-/// Writes the bits of each, then the rank and the world's size. When acted out, it adds the clock's rate.
+/// Writes the bits of each scalar, the rank and the world's size. The imitation for `hip` also writes the clock's rate.
 #[iris_kernel]
 pub fn mock_scalars(out: View<u64>, byte: i8, half: u16, float: f32, flag: bool, double: f64) {
     out[0] = byte as u8 as u64;
@@ -40,20 +40,20 @@ pub fn mock_scalars(out: View<u64>, byte: i8, half: u16, float: f32, flag: bool,
     out[6] = world_size() as u64;
 }
 
-/// Its tiles take more shared memory than PTX can declare.
+/// A product whose tiles take more shared memory than PTX can declare.
 #[iris_kernel]
 pub fn mock_product(x: Matrix<f32>) {
     let (a, b) = (load(x.tile::<16, 128>(0, 0)), load(x.tile::<128, 96>(0, 0)));
     store(x.tile(0, 0), dot(a, b, Tile::splat(0.0)));
 }
 
-/// So that none has to be loaded behind a waiting one.
+/// Prepares the put, the signal and the wait, so that none has to be loaded behind a waiting kernel.
 pub fn prepare_all(ctx: &Context) -> Result<()> {
     let kernels = [mock_put::kernel()?, mock_signal::kernel()?, mock_wait::kernel()?];
     kernels.into_iter().try_for_each(|kernel| ctx.default_stream().prepare(kernel))
 }
 
-/// Adds one more than its number to each program's element.
+/// Program `i` adds `i + 1` to element `i`.
 #[iris_kernel]
 pub fn mark(marks: View<u32>) {
     let (x, y, z) = program_ids();

@@ -20,7 +20,7 @@ pub fn settings(device: DeviceKind) -> Settings {
     defaults.with_env().unwrap().with_device(device).with_heap_size(HEAP_SIZE)
 }
 
-/// For a test that ends its world with a failure. `IRIS_DEVICE` narrows it to one device.
+/// Runs `test` on each host device, or only on `IRIS_DEVICE` if that is set. The test may make its world fail.
 pub fn on_every_device(test: impl Fn(Settings) -> Result<()>) -> Result<()> {
     let hosts = DeviceKind::ALL.iter().copied().filter(|device| !device.is_gpu());
     match Settings::from_env()?.device {
@@ -41,7 +41,7 @@ pub fn assert_fails<T, E: Debug + ToString>(outcome: Result<T, E>, parts: &[&str
     assert_says(&outcome.err().expect("it should have failed").to_string(), parts);
 }
 
-/// The heap's line gives the device, an address, a length that holds the heap, and a handle.
+/// Checks that the log's line about the heap gives the device, an address, a length that holds the heap, and a handle.
 #[track_caller]
 pub fn assert_logs_the_heap(log: &str, device: DeviceKind, handle: &str) {
     let (_, line) = log.split_once(&format!("{device} allocated heap: address 0x")).expect(log);
@@ -53,7 +53,7 @@ pub fn assert_logs_the_heap(log: &str, device: DeviceKind, handle: &str) {
     );
 }
 
-/// This test again, in a new process. A driver is started once in a process, and reads its variables then.
+/// Runs the calling test again in a new process, because a driver reads its variables only once in a process.
 pub struct Child {
     pub device: DeviceKind,
     test: &'static str,
@@ -78,12 +78,12 @@ impl Child {
         self
     }
 
-    /// Starts it as this many ranks.
+    /// Starts the child as this many processes, each of which is a rank.
     pub fn processes(self, count: usize) -> Self {
         Self { processes: Some(count), ..self }
     }
 
-    /// The name of a driver's function.
+    /// Picks the name that this child's vendor uses, such as that of a driver's function.
     pub fn call(&self, cuda: &'static str, hip: &'static str) -> &'static str {
         if self.device == DeviceKind::Cuda { cuda } else { hip }
     }

@@ -1,12 +1,13 @@
 //! Finds out what a GPU can do, by trying each capability.
 
+use iris_observe::log::Origin;
+
 use super::driver::{self, Call, Driver, Identity, Ordinal};
 use super::memory::AddressRange;
 use super::session::Session;
 use crate::error::Result;
 use crate::kind::DeviceKind;
 use crate::probe::{Probe, Report};
-use iris_observe::log::Origin;
 
 pub(super) const VMM: &str = "virtual memory management";
 
@@ -29,7 +30,7 @@ pub(crate) fn reports(kind: DeviceKind) -> Result<Vec<Report>> {
     (0..driver.count()).map(report).collect()
 }
 
-/// Allocates, maps and exports the smallest possible piece of VMM memory. Gives its size, or why that failed.
+/// Allocates, maps and exports the smallest possible piece of VMM memory. Returns its size, or why that failed.
 pub(super) fn vmm(session: Session) -> Result<u64, String> {
     let try_it = |driver: &Driver| {
         if let Some(cause) = driver.lacks_vmm(session.ordinal)? {
@@ -41,6 +42,7 @@ pub(super) fn vmm(session: Session) -> Result<u64, String> {
     session.call_quietly(try_it).map_err(|error| error.to_string())?
 }
 
+/// Whether the GPU has memory that stays coherent with other GPUs while kernels run.
 pub(super) fn fine_grained(session: Session) -> Probe {
     let answer = session.driver.has_fine_grained_memory(session.ordinal);
     Probe::new("fine-grained memory", require(answer, "the GPU offers none"))

@@ -5,6 +5,8 @@ use std::ffi::c_void;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use iris_lang::kernel::{Kernel, Launch};
+
 use super::GpuBackend;
 use super::driver::RawEvent;
 use super::module::Purpose;
@@ -12,7 +14,6 @@ use super::scheduler::TrackedStream;
 use super::session::Session;
 use crate::error::{DeviceError, Result};
 use crate::executor::{Executor, Mark};
-use iris_lang::kernel::{Kernel, Launch};
 
 /// One of the GPU's streams, while a rank uses it.
 pub(super) struct GpuStream {
@@ -44,8 +45,8 @@ impl Executor for GpuStream {
         unsafe { self.backend.launch(&self.stream, launch) }
     }
 
-    /// Loads the kernel if ranks share the GPU. A peer may have programs to run, and this rank's next launch may wait
-    /// for them. Loading now is cheaper than giving the peer a spare context then.
+    /// Loads the kernel if ranks share the GPU, because a peer's grid may not be empty. If this rank went on to wait for
+    /// the peer, the peer could load the kernel only into a spare context, which costs more.
     fn skip(&self, kernel: &'static Kernel) {
         let Self { stream, backend } = self;
         if backend.world_lock.ranks_on_gpu() > 1
@@ -53,7 +54,7 @@ impl Executor for GpuStream {
             && backend.kernels.get(kernel.id()).is_none()
             && backend.session.call_quietly(|_| stream.is_capturing()) == Ok(false)
         {
-            // This launch does nothing, so it does not fail. A launch that needs the kernel will.
+            // An empty launch must not fail. A later launch that needs the kernel reports the error.
             let _ = backend.prepared(kernel, Purpose::EmptyLaunch);
         }
     }

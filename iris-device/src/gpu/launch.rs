@@ -10,6 +10,8 @@ use std::time::Duration;
 use std::{fmt, ptr};
 
 use iris_ir::abi::MAX_GRID;
+use iris_lang::kernel::Launch;
+use iris_observe::log;
 
 use super::GpuBackend;
 use super::driver::RawLaunch;
@@ -19,18 +21,16 @@ use super::retry::{LONG_DELAY, Retry, SHORT_DELAY};
 use super::scheduler::{Blocks, Conflict, TrackedStream};
 use crate::error::{DeviceError, Result};
 use crate::executor::{check_cooperative, programs};
-use iris_lang::kernel::Launch;
-use iris_observe::log;
 
 /// A launch with up to this many parameters allocates nothing.
 const INLINE_PARAMETERS: usize = 32;
 
-/// A long wait has ended if it has not been reported for this long. While it lasts it is reported far more often.
+/// A kernel reports a long wait again and again. The wait counts as over after this long without a report.
 const LONG_WAIT_EXPIRY: Duration = Duration::from_millis(500);
 
 impl GpuBackend {
-    /// A cooperative grid is an ordinary launch too, because a driver may run its cooperative launches one at a time.
-    /// Kernels only need room for all their blocks, which the scheduler ensures.
+    /// Queues a kernel. Even a cooperative grid uses the driver's ordinary launch, because a driver may run its
+    /// cooperative launches one at a time. The scheduler makes sure that all the blocks have room.
     ///
     /// # Safety
     /// As for [`Executor::launch`](crate::executor::Executor::launch).
@@ -91,7 +91,7 @@ impl GpuBackend {
         let waits = kernel.can_wait || launch.cooperative;
         let mut retry = None;
         let (function, _admission) = loop {
-            // A conflict is only known for a kernel that the primary context has loaded.
+            // `None` means that the primary context cannot load the kernel yet.
             let conflict = match module.try_load_primary(session)? {
                 Some(function) => match scheduler.admit(stream, blocks, waits) {
                     Ok(admission) => break (function, admission),
@@ -162,7 +162,8 @@ impl GpuBackend {
         Ok(())
     }
 
-    /// Pauses before the next try. Refuses `work` instead if it has stalled while a wait on this GPU is getting nowhere.
+    /// Pauses before the next try. It refuses `work` instead if the retry has expired, or has stalled while a kernel on
+    /// this GPU is in a long wait.
     fn pause_or_refuse(&self, retry: &Retry<'_>, work: impl fmt::Display, conflict: Conflict) -> Result<()> {
         let gpu = self.session.gpu;
         let has_long_wait =

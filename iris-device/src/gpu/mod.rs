@@ -50,7 +50,7 @@ const STREAMS_PER_RANK: usize = 4;
 /// A GPU's large page. A smaller allocation may share a page with others, which its IPC handle would then expose.
 const LARGE_PAGE: u64 = 2 << 20;
 
-/// One rank's share of a GPU. Each of its streams holds it, and finishes its kernels before letting go.
+/// One rank's share of a GPU. Each of its streams holds it, and waits for its kernels before dropping it.
 pub(crate) struct GpuBackend {
     session: Session,
     target: Target,
@@ -62,7 +62,7 @@ pub(crate) struct GpuBackend {
     code: Arc<CodeLookup>,
     /// The granularity of VMM memory, or why there is none.
     vmm: Result<u64, String>,
-    /// Only CUDA has several contexts, and they share only VMM memory.
+    /// Spare contexts need CUDA, and VMM memory, which is the only kind that contexts share.
     can_use_spare_contexts: bool,
     kernels: KernelTable<PreparedKernel>,
     world_lock: WorldLock,

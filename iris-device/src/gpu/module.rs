@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicBool;
 
 use iris_compiler::Compiled;
 use iris_ir::ir::Op;
+use iris_lang::kernel::Kernel;
 
 use super::GpuBackend;
 use super::driver::{Call, Driver, RawFunction};
@@ -13,7 +14,6 @@ use super::retry::{LONG_DELAY, Retry};
 use super::scheduler::TrackedStream;
 use super::session::Session;
 use crate::error::{DeviceError, Result};
-use iris_lang::kernel::Kernel;
 
 /// Why a kernel is being loaded.
 #[derive(Clone, Copy)]
@@ -23,7 +23,7 @@ pub(super) enum Purpose<'a> {
         stream: &'a TrackedStream,
     },
     Prepare,
-    /// The grid is empty, but a peer may need the kernel. That is worth a short wait, but no spare context.
+    /// This rank's grid is empty, but a peer may need the kernel. The load waits briefly, and takes no spare context.
     EmptyLaunch,
 }
 
@@ -33,11 +33,13 @@ pub(super) struct PreparedKernel {
     pub threads: u32,
     /// The dynamic shared memory of each block.
     pub shared_bytes: u32,
-    /// The blocks that one multiprocessor holds at once, and that the whole GPU does.
+    /// How many blocks one multiprocessor holds at once.
     pub occupancy: u32,
+    /// How many blocks the whole GPU holds at once.
     pub resident: u64,
-    /// The most programs along axis 0.
+    /// The largest grid along axis 0.
     pub max_programs: u32,
+    /// Whether the kernel has a wait or a loop that polls.
     pub can_wait: bool,
     /// Whether a launch has been made in spite of a conflict. Later launches are then retried only briefly.
     pub was_forced: AtomicBool,
@@ -47,7 +49,7 @@ pub(super) struct PreparedKernel {
 pub(super) struct Module {
     compiled: &'static Compiled,
     entry: CString,
-    /// The blocks that one multiprocessor holds at once. The first load sets it, into whichever context.
+    /// How many blocks one multiprocessor holds at once. The first load into any context sets it.
     occupancy: OnceLock<u32>,
     /// The kernel in the primary context. Waiting kernels can delay that load.
     primary: OnceLock<RawFunction>,
@@ -88,7 +90,8 @@ impl GpuBackend {
         Ok(self.kernels.insert(kernel.id(), prepared))
     }
 
-    /// Loads `compiled` into the primary context. If that stays blocked, it loads it into a spare context for now.
+    /// Loads `compiled` into the primary context. If waiting kernels keep blocking that load, a spare context loads the
+    /// kernel now, and the primary context loads it once no kernel waits.
     fn load_module(
         &self,
         name: &str,
@@ -131,7 +134,7 @@ impl GpuBackend {
 }
 
 impl Module {
-    /// Tells this kernel from all others.
+    /// A number that no other module of this GPU has.
     pub(super) fn key(&self) -> usize {
         std::ptr::from_ref(self.compiled).addr()
     }

@@ -1,25 +1,27 @@
-//! Retries a call on the host while waiting kernels are in its way. Inside the driver it would block other threads.
+//! Retries a call on the host while waiting kernels are in its way. If the call waited inside the driver instead, it
+//! would block other threads' calls.
 
 use std::fmt;
 use std::time::Duration;
 
-use crate::error::{DeviceError, Result};
-use crate::monitor::Monitor;
 use iris_base::{Pace, Stopwatch};
 use iris_observe::log;
+
+use crate::error::{DeviceError, Result};
+use crate::monitor::Monitor;
 
 const PACE: Pace = Pace::sleeping(Duration::from_micros(200));
 
 /// How long a launch is retried before it goes to a spare context that has its kernel.
 pub(super) const SHORT_DELAY: Duration = Duration::from_millis(2);
 
-/// How long it is retried before a spare context is created or loads the kernel: about what creating one takes.
+/// How long a launch is retried before a spare context is created or loads the kernel. Creating one takes about as long.
 pub(super) const LONG_DELAY: Duration = Duration::from_millis(300);
 
 /// A call that is still blocked after this long has *stalled*: the waiting kernel probably needs it.
 const STALL: Duration = Duration::from_secs(2);
 
-/// The tries of one call.
+/// The state of one call that is being retried.
 pub(super) struct Retry<'a> {
     monitor: &'a Monitor,
     start: Stopwatch,
@@ -34,7 +36,7 @@ impl<'a> Retry<'a> {
         Self { monitor, start: Stopwatch::start(), stalled_tries: 0, no_spare: None }
     }
 
-    /// Whether `time` has passed, or a quarter of the timeout, so that the waiting kernel does not time out first.
+    /// Whether `time` has passed. It is capped at a quarter of the timeout, so that no waiting kernel times out first.
     pub(super) fn has_lasted(&self, time: Duration) -> bool {
         self.start.elapsed() >= time.min(self.monitor.timeout / 4)
     }

@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::Instant;
 
 use iris_compiler::Target;
+use iris_observe::log::{self, Origin, Source};
 use parking_lot::Mutex;
 
 use super::driver::{self, Call, Driver, Identity, Ordinal, Properties, RawContext};
@@ -16,13 +17,12 @@ use crate::code::OnceMap;
 use crate::error::{DeviceError, DriverError, Result};
 use crate::kind::DeviceKind;
 use crate::monitor::Monitor;
-use iris_observe::log::{self, Origin, Source};
 
 /// One GPU. It lives as long as the process, with its context, streams and kernels, since a context is slow to create.
 pub(super) struct PhysicalGpu {
     pub driver: &'static Driver,
     pub ordinal: Ordinal,
-    /// The GPU for people: `cuda:0 (its model)`.
+    /// The GPU's name in messages: `cuda:0`, then its model in parentheses.
     pub name: String,
     pub identity: Identity,
     pub properties: Properties,
@@ -110,7 +110,7 @@ impl Session {
         self.checked(self.call_quietly(calls))
     }
 
-    /// As [`call`](Self::call), for a failure that is an answer and not an error to log.
+    /// As [`call`](Self::call), but logs nothing: for a caller that expects and handles a failure.
     #[inline]
     pub(super) fn call_quietly<T>(&self, calls: impl FnOnce(&Driver) -> Call<T>) -> Call<T> {
         self.driver.bind(self.primary_context)?;
@@ -142,7 +142,7 @@ impl Session {
         })
     }
 
-    /// A stream that no rank is using. It stays taken while the result lives.
+    /// Takes a stream that no rank is using, and creates one if needed. Dropping the result gives the stream back.
     pub(super) fn take_stream(&self, monitor: &Monitor) -> Result<Arc<TrackedStream>> {
         loop {
             match self.scheduler.take_stream() {
@@ -164,7 +164,7 @@ impl Session {
         }
     }
 
-    /// Makes `calls`, which free something, when the result is dropped.
+    /// Returns a guard that makes `calls` when it is dropped. The calls free one of the driver's resources.
     pub(super) fn free_on_drop(self, calls: impl FnOnce(&Driver) -> Call + Send + Sync + 'static) -> Release {
         self.free_on_drop_if(|| true, calls)
     }

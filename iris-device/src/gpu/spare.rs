@@ -8,6 +8,7 @@
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
 
+use iris_observe::log;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::GpuBackend;
@@ -17,7 +18,6 @@ use super::module::Module;
 use super::retry::{LONG_DELAY, Retry, SHORT_DELAY};
 use super::scheduler::TrackedStream;
 use super::session::Session;
-use iris_observe::log;
 
 /// The most spare contexts on one GPU.
 const MAX_SPARES: usize = 16;
@@ -94,14 +94,14 @@ impl SpareContexts {
         spares.find(|spare| is_suitable(spare))
     }
 
-    /// The slots that no other thread is using.
+    /// Locks, one by one, the slots that no other thread is using.
     fn unlocked(&self) -> impl Iterator<Item = MutexGuard<'_, Option<SpareContext>>> {
         self.0.iter().filter_map(Mutex::try_lock)
     }
 }
 
 impl GpuBackend {
-    /// A spare context that can take `module` for `stream`, if the call has been retried long enough to need one. The
+    /// A spare context that can take `module` for `stream`, if the call has been retried for long enough. The
     /// primary context must be bound.
     pub(super) fn find_spare_context(
         &self,

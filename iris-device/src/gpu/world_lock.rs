@@ -11,19 +11,19 @@ use std::thread::{self, ThreadId};
 use std::time::Duration;
 
 use iris_base::Pace;
+use iris_observe::log;
 use parking_lot::Mutex;
 
 use super::driver::Ordinal;
 use crate::options::DeviceOptions;
-use iris_observe::log;
 
-/// Once no world has ended for this long, a new one joins the running ones if they have [`FEW_RANKS`] together.
+/// Once no world has ended for this long, a new world stops waiting, if all the worlds have at most [`FEW_RANKS`].
 const SHARE_AFTER: Duration = Duration::from_secs(5);
 
-/// As many ranks as can have four hardware queues each.
+/// This many ranks can have four hardware queues each.
 const FEW_RANKS: usize = 8;
 
-/// After this long the new world joins them whatever their size.
+/// As [`SHARE_AFTER`], for worlds of any size.
 const CROWD_AFTER: Duration = Duration::from_secs(60);
 
 const PACE: Pace = Pace::sleeping(Duration::from_millis(5));

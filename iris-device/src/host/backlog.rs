@@ -12,16 +12,16 @@ use std::time::{Duration, Instant};
 use iris_base::Pace;
 use parking_lot::Mutex;
 
-/// The limit of a stream that is making progress. A task takes about 200 bytes.
+/// The limit on the unfinished tasks of a stream that is making progress. A task takes about 200 bytes.
 const MAX_TASKS: u64 = 16_384;
 
-/// What one second of standstill adds to the limit. Four times as long adds twice as many.
+/// What one second without progress adds to the limit. The addition grows as the square root of the time.
 const EXTRA_AFTER_A_SECOND: f64 = 65_536.0;
 
-/// The limit rises no further. It gets here after a minute.
+/// The highest limit, which is reached after a minute without progress.
 const CEILING: u64 = 524_288;
 
-/// The longest sleep of a caller that waits for room. A full queue keeps the stream busy for longer.
+/// The longest sleep of a caller that waits for room. A full queue takes longer to drain, so the stream never idles.
 const POLL: Duration = Duration::from_millis(1);
 
 #[derive(Default)]

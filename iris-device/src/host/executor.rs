@@ -26,11 +26,11 @@ pub(super) struct HostStream {
     backlog: Arc<Backlog>,
 }
 
-/// What a task is given when its turn comes.
+/// What a task needs in order to run.
 #[derive(Clone)]
 struct Runner {
     backend: Arc<HostBackend>,
-    /// The race checker and its name for this stream, on the reference device.
+    /// The race checker and this stream's id in it, on the reference device.
     checker: Option<(Arc<Observer>, Id)>,
 }
 
@@ -54,8 +54,8 @@ impl HostStream {
         Ok(Self { thread: Some(thread.map_err(system_error("start a stream's thread"))?), ..stream })
     }
 
-    /// Queues `task`, ordered after all that the host has seen by now. It first waits while the queue is full, unless
-    /// the rank has failed.
+    /// Queues `task`, and tells the race checker that the host's work so far happens before it. A full queue blocks
+    /// the caller, unless the rank has failed.
     fn queue(&self, task: impl FnOnce(&Runner) -> Result<()> + Send + 'static) -> Result<()> {
         self.backlog.wait_for_room(|| self.runner.backend.monitor.check().is_err());
         let Some((observer, id)) = &self.runner.checker else { return self.queue_unchecked(task) };
@@ -80,7 +80,7 @@ impl HostStream {
         thread.send(Box::new(task)).then_some(()).ok_or_else(gone)
     }
 
-    /// An event after all that is queued. The race checker takes it to order nothing.
+    /// Queues an event without telling the race checker. A wait for the event orders the waiter only after `seen`.
     fn record_unchecked(&self, seen: Option<Arc<race::Mark>>) -> Result<Arc<dyn Mark>> {
         let event = Arc::new(HostEvent { time: OnceLock::new(), seen });
         let reached = event.clone();
@@ -95,7 +95,7 @@ impl HostStream {
     /// # Safety
     /// As for [`Executor::launch`].
     #[inline(never)]
-    unsafe fn launch_any(&self, launch: &Launch<'_>) -> Result<()> {
+    unsafe fn launch_slow(&self, launch: &Launch<'_>) -> Result<()> {
         // A grid that does not fit, or a kernel that does not compile, is an error of this call on every stream.
         if launch.cooperative {
             check_cooperative(launch, MAX_COOPERATIVE)?;
@@ -122,7 +122,7 @@ impl HostStream {
 }
 
 impl Executor for HostStream {
-    /// The shortest path is for one program of a prepared kernel on the default stream.
+    /// Has a fast path for a launch of one program of a prepared kernel on the default stream.
     unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()> {
         let backend = &*self.runner.backend;
         if let (None, [1, 1, 1]) = (&self.thread, launch.grid)
@@ -133,7 +133,7 @@ impl Executor for HostStream {
             return Ok(());
         }
         // SAFETY: as above.
-        unsafe { self.launch_any(launch) }
+        unsafe { self.launch_slow(launch) }
     }
 
     unsafe fn read(&self, address: u64, to: &mut [u8]) -> Result<()> {
@@ -182,7 +182,7 @@ impl Executor for HostStream {
         self.record_unchecked(Some(seen))
     }
 
-    /// Whether a checkpoint has been reached is a matter of timing, so it must not hide a race.
+    /// The race checker is not told. A checkpoint is reached early or late by chance, so it must not hide a race.
     fn checkpoint(self: Arc<Self>) -> Result<Arc<dyn Mark>> {
         self.record_unchecked(None)
     }
@@ -224,9 +224,9 @@ impl Runner {
 }
 
 struct HostEvent {
-    /// When the stream got to the event.
+    /// When the stream reached the event.
     time: OnceLock<Instant>,
-    /// What the stream had seen by then, for the race checker.
+    /// For the race checker: the stream's vector clock at that time.
     seen: Option<Arc<race::Mark>>,
 }
 

@@ -17,7 +17,7 @@ use super::scratch::with_scratch;
 use crate::error::{Result, system_error};
 use crate::executor::programs;
 
-/// The most programs of a cooperative launch. Each is a thread.
+/// The most programs that a cooperative launch may have. Each program gets a thread.
 pub(super) const MAX_COOPERATIVE: u64 = 1024;
 
 /// A launch that takes less than this on one thread stays there. Sharing it costs a few cache misses for each worker
@@ -29,7 +29,7 @@ const COMPILED_STACK: usize = 2 << 20;
 
 /// What one rank needs to launch a kernel.
 pub(super) struct PreparedKernel {
-    /// The reference device has none.
+    /// The loaded code. The reference device has none.
     pub module: Option<&'static Module>,
     /// How long one program took, in the last launch that could have been shared among threads.
     program_ns: AtomicU64,
@@ -65,7 +65,7 @@ impl HostBackend {
         Ok(Box::leak(Box::new(module?)))
     }
 
-    /// Runs a launch of compiled code, on as many threads as pay off.
+    /// Runs a launch of compiled code, on several threads if that is faster.
     ///
     /// # Safety
     /// As for [`Executor::launch`](crate::Executor::launch).
@@ -111,7 +111,7 @@ impl HostBackend {
         };
     }
 
-    /// Runs a launch as the plain Rust function. That needs a larger stack than the caller may have.
+    /// Runs a launch as the plain Rust function. It uses new threads, because the caller's stack may be too small.
     ///
     /// # Safety
     /// As for [`Executor::launch`](crate::Executor::launch).
@@ -129,7 +129,8 @@ impl HostBackend {
     }
 }
 
-/// Starts `threads` threads that run `each` programs. None runs any unless all of them can be started.
+/// Runs `each` programs on each of `threads` new threads. No program runs unless all the threads can be started,
+/// because the programs may wait for each other.
 fn run_together(threads: u64, each: u64, stack: usize, work: &Work<'_>) -> Result<()> {
     let all_started = &if threads == 1 { OnceLock::from(true) } else { OnceLock::new() };
     thread::scope(|scope| {

@@ -23,7 +23,7 @@ pub(super) const HUGE_PAGE: u64 = 2 << 20;
 /// Pages are faulted in by at least this many bytes, which is what one read fault maps.
 const PREFAULT_STEP: u64 = 64 << 10;
 
-/// Private pages, which take no memory until they are written.
+/// Allocates private pages, which take no memory until they are written.
 pub(super) fn allocate(bytes: usize) -> io::Result<HostMemory> {
     let mut pages = memmap2::MmapOptions::new().len(bytes).no_reserve_swap().map_anon()?;
     let start = NonNull::from(&mut *pages).cast::<u8>();
@@ -35,7 +35,7 @@ pub(super) fn allocate(bytes: usize) -> io::Result<HostMemory> {
 pub(super) struct HostHeap {
     kind: DeviceKind,
     capacity: u64,
-    /// Set by the first chunk. Ranks of one process share the owner's.
+    /// Set when the first chunk is mapped. Ranks of one process all use the range of the heap's owner.
     range: OnceLock<Arc<AddressRange>>,
     newest_chunk: Mutex<Option<File>>,
 }
@@ -136,7 +136,7 @@ impl Mapping for HostHeap {
         self.map(chunk, &file)
     }
 
-    /// A read fault makes shared memory writable too, and maps a peer's pages twice as fast as a write fault does.
+    /// Uses read faults. They make shared memory writable too, and map a peer's pages twice as fast as write faults.
     fn prefault(&self, block: Chunk) {
         let Some(range) = self.range.get() else { return };
         let end = block.end().next_multiple_of(PREFAULT_STEP);

@@ -59,7 +59,7 @@ unsafe impl Sync for Shared {}
 struct CacheLine(AtomicU64);
 
 struct Job {
-    /// Not truly static: it lives until the last worker has left the job.
+    /// The lifetime is erased. The closure lives until the last worker has left the job.
     work: &'static Work<'static>,
     programs: u64,
     /// The number of programs in each share.
@@ -105,7 +105,7 @@ impl Pool {
         spin_then_park(|| shared.state.0.load(Acquire) & JOINED == 0);
     }
 
-    /// A thread that cannot be started only costs speed: the others take its share.
+    /// Starts the workers. One that cannot be started only costs speed, because the others take its share.
     fn start(&self) -> Vec<JoinHandle<()>> {
         let spawn = |index| {
             let (shared, name) = (self.shared.clone(), format!("iris-worker-{index}"));
@@ -164,7 +164,7 @@ impl Shared {
     }
 }
 
-/// Whoever makes `is_ready` true must then unpark this thread.
+/// Waits until `is_ready`. The thread that makes it true must then unpark this one.
 fn spin_then_park(is_ready: impl Fn() -> bool) {
     let pace = Pace { spin_for: SPIN, ..Pace::sleeping(Duration::ZERO) };
     let Ok(()) =

@@ -117,7 +117,7 @@ fn a_block_is_not_reused_before_its_kernel_has_run(child: Child) {
     });
 }
 
-/// On two GPUs, where the vendor allows that.
+/// Runs `body` with `vmem` heaps, on two GPUs if the vendor allows that.
 fn with_vmem(child: Child, body: fn(&Context) -> Result<()>) {
     let gpus = if across_gpus(&child).contains(&Allocator::Vmem) { 2 } else { 1 };
     child.set("VIRTUAL_GPU_GPUS", gpus).run(|settings| {

@@ -1,4 +1,4 @@
-//! Opening a GPU, and what is said when that fails.
+//! Opening a GPU, and the errors when that fails.
 
 use std::path::Path;
 
@@ -54,7 +54,7 @@ fn ranks_take_gpus_in_turn(child: Child) {
 
 fn a_driver_with_no_gpu_is_an_error(child: Child) {
     let call = child.call("cuInit failed", "hipGetDeviceCount failed");
-    // This machine's own GPU, if it has one, would be one that the driver fails to see.
+    // A real GPU in this machine would count as a GPU that the driver fails to see.
     let has_card = ["/dev/nvidiactl", "/dev/kfd"].iter().any(|file| Path::new(file).exists());
     let child = if has_card { hiding_gpus(child) } else { child };
     child.set("VIRTUAL_GPU_GPUS", 0).run(|settings| {
@@ -155,7 +155,7 @@ fn a_gpu_that_works_comes_before_one_that_does_not(child: Child) {
     });
 }
 
-/// A program that the loader had to link to the library could not start without it.
+/// If the program were linked to the library, it could not start on a machine that lacks it.
 #[cfg(feature = "hip")]
 #[test]
 fn libamdhip64_is_opened_from_rocm_path_at_run_time_needs_cargo() {

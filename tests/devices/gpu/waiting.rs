@@ -1,5 +1,5 @@
-//! Work beside a waiting kernel. The virtual GPU ends the process at a call that could block behind such a kernel, and
-//! runs no two kernels side by side that a real one need not.
+//! Work beside a waiting kernel. The virtual GPU ends the process at a call that could block behind such a kernel. It
+//! runs two kernels side by side only where a real GPU has to.
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Barrier, OnceLock};
@@ -42,12 +42,12 @@ for_each_vendor!(@module cuda_only_needs_cargo Cuda
 #[cfg(feature = "hip")]
 for_each_vendor!(@module hip_only_needs_cargo Hip a_launch_with_no_room_is_refused);
 
-/// So that a launch which is stuck fails its test soon.
+/// Shortens the timeout, so that a launch that is stuck fails its test soon.
 fn impatient(settings: Settings) -> Settings {
     settings.with_timeout(Duration::from_secs(20))
 }
 
-/// Rank 1's load is outside the driver meanwhile, so rank 2 can still launch the signal.
+/// Rank 1's load waits outside the driver, so rank 2 can still launch the signal.
 fn a_load_waits_for_the_kernel(child: Child) {
     child.run(|settings| {
         let launched = Barrier::new(3);
@@ -72,7 +72,7 @@ fn a_load_waits_for_the_kernel(child: Child) {
     });
 }
 
-/// Makes a compilation call the function as it begins, and then take its time.
+/// Calls its function when a compilation begins, and then delays the compilation.
 struct SlowCompiler<F>(F);
 
 impl<S: Subscriber, F: Fn() + 'static> Layer<S> for SlowCompiler<F> {
@@ -119,7 +119,7 @@ fn a_kernel_may_wait_for_the_first_launch_on_another_stream(child: Child) {
     });
 }
 
-/// Rank 0 is in `synchronize` by then, and rank 1 has copied to and from the GPU.
+/// Before rank 1's first launch, rank 0 is in `synchronize` and rank 1 has copied to and from the GPU.
 fn a_kernel_may_wait_for_a_peers_first_launch_after_host_work(child: Child) {
     child.run(|settings| {
         let launched = Barrier::new(2);
@@ -317,7 +317,7 @@ fn ranks_may_need_different_kernels_for_one_collective(child: Child) {
     });
 }
 
-/// Each rank starts with the call that the other makes second, and no spare context helps out.
+/// Each rank starts with the call that the other makes second, and no spare context can be made.
 fn collectives_on_two_streams_may_start_in_any_order(child: Child) {
     const LEN: usize = 32 << 10;
     child.set("VIRTUAL_GPU_FAIL", "cuCtxCreate_v2").run(|settings| {
@@ -435,7 +435,7 @@ fn prepared_kernels_and_spare_streams_need_not_wait(child: Child) {
     });
 }
 
-/// The virtual GPU checks at exit that it was made in the end.
+/// The virtual GPU checks at exit that the postponed free was made.
 fn a_free_is_put_off(child: Child) {
     child.run(|settings| {
         let (leaving, staying) = (init_with(settings.clone())?, init_with(settings)?);
@@ -503,7 +503,7 @@ fn too_few_hardware_queues_are_refused(child: Child) {
     });
 }
 
-/// As plain `#[test]`s do. Together they have too many ranks to be let in after a few seconds.
+/// Threads start worlds as plain `#[test]`s do. The worlds have too many ranks to share the GPU after a few seconds.
 fn worlds_of_different_threads_take_turns(child: Child) {
     child.run(|settings| {
         let inside = AtomicUsize::new(0);
@@ -524,7 +524,7 @@ fn worlds_of_different_threads_take_turns(child: Child) {
     });
 }
 
-/// Neither waits, and neither changes what the first may launch.
+/// The later worlds do not wait for the first, and do not change what it may launch.
 fn a_world_may_start_another(child: Child) {
     let log = child.set("IRIS_LOGS", "device").run(|settings| {
         let outer = init_with(settings.clone())?;

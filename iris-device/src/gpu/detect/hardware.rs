@@ -61,7 +61,7 @@ fn is_granted(file: &Path) -> bool {
     !matches!(access(file, Access::READ_OK | Access::WRITE_OK), Err(Errno::NOENT | Errno::PERM))
 }
 
-/// A card on the PCI bus that no kernel driver has taken, or only nouveau, which CUDA cannot use.
+/// Describes a card on the PCI bus that has no kernel driver. nouveau does not count, since CUDA cannot use it.
 fn without_driver(root: &Path, vendor: &str, id: &str, classes: &[&str]) -> Option<String> {
     fs::read_dir(root.join("sys/bus/pci/devices")).ok()?.flatten().find_map(|card| {
         let read = |name| fs::read_to_string(card.path().join(name)).unwrap_or_default();

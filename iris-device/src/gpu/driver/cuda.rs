@@ -11,13 +11,14 @@ use crate::error::DriverError;
 use crate::kind::DeviceKind;
 use sys::{CUdevice_attribute::*, CUfunction_attribute::*, CUjit_option::*, CUresult};
 
-/// CUDA 12.0: the oldest driver that takes Iris's PTX and has every function that Iris calls. cudarc panics at a
-/// missing one.
+/// CUDA 12.0: the oldest driver that takes Iris's PTX and has every function that Iris calls. cudarc panics if a
+/// function is missing.
 const OLDEST_VERSION: c_int = 12_000;
 
 /// cudarc's bindings, made the same for every CUDA version and way of linking.
 ///
-/// Cargo builds one cudarc for the whole program, so other crates choose both, and Iris must compile with any choice.
+/// Cargo builds one cudarc for the whole program, so other crates choose the version and the linking. Iris must
+/// compile with any choice.
 pub(super) mod sys {
     use std::sync::LazyLock;
 
@@ -151,6 +152,7 @@ pub(super) fn properties(device: sys::CUdevice) -> Call<Properties> {
     })
 }
 
+/// Compiles PTX in the bound context, and prepares the kernel so that its first launch cannot block.
 pub(super) fn load(code: &[u8], entry: &CStr, shared_bytes: u32) -> Call<RawFunction> {
     let (ptx, mut log) = ([code, b"\0"].concat(), vec![0_u8; 4096]);
     let mut names = [CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES, CU_JIT_GENERATE_LINE_INFO];

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 struct Properties(HashMap<String, u64>);
 
 impl Properties {
-    /// Those of each folder in `parent`. The kernel does not let a process read a GPU outside its cgroup.
+    /// The properties of each folder in `parent`. GPUs outside the process's cgroup are unreadable, and are left out.
     fn of_each(parent: PathBuf) -> impl Iterator<Item = (PathBuf, Self)> {
         fs::read_dir(parent).into_iter().flatten().flatten().filter_map(|entry| {
             let text = fs::read_to_string(entry.path().join("properties")).ok()?;

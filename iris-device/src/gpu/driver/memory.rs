@@ -14,7 +14,7 @@ impl Driver {
         by_vendor!(self, Ok(true), Ok(hip::attribute(gpu, FINE_GRAIN_SUPPORT)? != 0))
     }
 
-    /// On a GPU with no fine-grained memory, AMD's runtime silently gives another kind.
+    /// Allocates fine-grained memory. On a GPU that has none, AMD's runtime silently gives another kind.
     pub fn allocate_fine_grained(&self, bytes: usize) -> Call<u64> {
         by_vendor!(
             self,
@@ -23,7 +23,7 @@ impl Driver {
         )
     }
 
-    /// Memory that only this GPU's kernels use, and so may cache.
+    /// Allocates memory that the GPU may cache, because only its own kernels use it.
     pub fn allocate(&self, bytes: usize) -> Call<u64> {
         call!(self, cuMemAlloc_v2 | hipMalloc(out, bytes))
     }
@@ -50,7 +50,7 @@ impl Driver {
         call!(self, cuIpcCloseMemHandle | hipIpcCloseMemHandle(address as _))
     }
 
-    /// Pinned host memory, in which the host and a running kernel see each other's writes.
+    /// Allocates pinned host memory, in which the host and a running kernel see each other's writes.
     pub fn allocate_host(&self, bytes: usize) -> Call<NonNull<u8>> {
         let host = call!(self, cuMemHostAlloc | hipHostMalloc(out, bytes, MAPPED_HOST_MEMORY))?;
         NonNull::new(host).ok_or_else(|| DriverError {
@@ -102,12 +102,12 @@ impl Driver {
             .map(RawMemory)
     }
 
-    /// The driver frees the memory once every process has unmapped and released it.
+    /// Releases the handle. The driver frees the memory once every process has unmapped and released it.
     pub unsafe fn release(&self, memory: RawMemory) -> Call {
         call!(self, cuMemRelease | hipMemRelease(memory.0 as _))
     }
 
-    /// On AMD the descriptor is a DMA-BUF.
+    /// A file descriptor by which another process can import `memory`. On AMD it is a DMA-BUF.
     pub fn export_descriptor(&self, memory: RawMemory) -> Call<OwnedFd> {
         let mut descriptor: c_int = -1;
         let (to, raw) = ((&raw mut descriptor).cast(), memory.0);
@@ -134,7 +134,7 @@ impl Driver {
         call!(self, cuMemSetAccess | hipMemSetAccess(start as _, bytes, &read_write(gpu), 1))
     }
 
-    /// A chunk can only be unmapped whole.
+    /// Unmaps one whole chunk. The drivers cannot unmap part of one.
     pub unsafe fn unmap(&self, address: u64, bytes: usize) -> Call {
         call!(self, cuMemUnmap | hipMemUnmap(address as _, bytes))
     }

@@ -164,7 +164,7 @@ impl Driver {
         by_vendor!(self, cuda::properties(self.device(gpu)), hip::properties(gpu))
     }
 
-    /// The most programs along axis 0, for blocks of `threads`. HIP counts a grid's threads in 32 bits.
+    /// The largest grid along axis 0, for blocks of `threads`. HIP counts a grid's threads in 32 bits.
     pub(super) fn max_programs(&self, threads: u32) -> u32 {
         if self.kind == DeviceKind::Hip { MAX_GRID[0].min(u32::MAX / threads) } else { MAX_GRID[0] }
     }
@@ -221,7 +221,7 @@ impl Driver {
 fn check(call: &'static str, code: u32, describe: impl FnOnce() -> String) -> Call {
     match code {
         0 => Ok(()),
-        // This is the usual answer to a query, and is never shown.
+        // Queries often get this code and never show it, so it is not worth describing.
         NOT_READY => Err(DriverError { call, code, text: String::new() }),
         _ => Err(DriverError { call, code, text: describe() }),
     }

@@ -21,7 +21,7 @@ impl Driver {
         )
     }
 
-    /// The driver copies the parameters before it returns.
+    /// Queues a kernel. The driver copies the parameters before it returns.
     #[inline]
     pub unsafe fn launch(&self, function: RawFunction, stream: RawStream, launch: &RawLaunch<'_>) -> Call {
         let RawLaunch { grid: [x, y, z], threads, shared_bytes, parameters } = *launch;
@@ -44,7 +44,7 @@ impl Driver {
         )
     }
 
-    /// A stream that does not synchronise with the null stream.
+    /// Creates a stream that does not synchronise with the null stream.
     pub fn create_stream(&self) -> Call<RawStream> {
         call!(self, cuStreamCreate | hipStreamCreateWithFlags(out, NON_BLOCKING)).map(RawStream)
     }
@@ -64,13 +64,13 @@ impl Driver {
         call!(self, cuStreamSynchronize | hipStreamSynchronize(stream.0 as _))
     }
 
-    /// `to` is in use until the stream has been synchronised.
+    /// Queues a copy from the GPU. `to` is in use until the stream has been synchronised.
     pub unsafe fn read(&self, stream: RawStream, address: u64, to: &mut [u8]) -> Call {
         let (bytes, to) = (to.len(), to.as_mut_ptr().cast());
         call!(self, cuMemcpyDtoHAsync_v2 | hipMemcpyDtoHAsync(to, address as _, bytes, stream.0 as _))
     }
 
-    /// `from` is in use until the stream has been synchronised.
+    /// Queues a copy to the GPU. `from` is in use until the stream has been synchronised.
     pub unsafe fn write(&self, stream: RawStream, address: u64, from: &[u8]) -> Call {
         let (bytes, from) = (from.len(), from.as_ptr());
         call!(self, cuMemcpyHtoDAsync_v2 | hipMemcpyHtoDAsync(address as _, from as _, bytes, stream.0 as _))
@@ -85,7 +85,7 @@ impl Driver {
             .map(RawEvent)
     }
 
-    /// It never blocks: the driver keeps the event until its stream has reached it.
+    /// Destroys an event. The call never blocks: the driver keeps the event until its stream has reached it.
     pub unsafe fn destroy_event(&self, event: RawEvent) -> Call {
         call!(self, cuEventDestroy_v2 | hipEventDestroy(event.0 as _))
     }
@@ -112,7 +112,7 @@ impl Driver {
     }
 }
 
-/// A query answers "no" with the error "not ready".
+/// Turns the outcome of a query into its answer. The drivers say "no" with the error "not ready".
 fn is_ready(query: Call) -> Call<bool> {
     match query {
         Err(error) if error.code == NOT_READY => Ok(false),

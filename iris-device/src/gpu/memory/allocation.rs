@@ -15,7 +15,7 @@ use crate::error::{Result, system_error};
 use crate::gpu::driver::{Call, IpcHandle};
 use crate::gpu::session::{Release, Session};
 
-/// No kernel may use the memory once this is dropped.
+/// GPU memory that this process allocated or imported. No kernel may use it once this is dropped.
 pub(super) struct Allocation {
     pub session: Session,
     pub address: u64,
@@ -28,7 +28,7 @@ impl Allocation {
     pub(super) fn new(session: Session, bytes: usize) -> Call<Self> {
         let address = match session.driver.has_fine_grained_memory(session.ordinal)? {
             true => session.driver.allocate_fine_grained(bytes)?,
-            // This is enough for ranks on one GPU, and importing the heap of a rank on another is refused.
+            // Coarse-grained memory is enough for ranks on one GPU. `GpuHeap` refuses peers on other GPUs.
             false => session.driver.allocate(bytes)?,
         };
         let leases = Arc::new(Mutex::new(Vec::new()));

@@ -1,8 +1,8 @@
 //! Heaps on a GPU, and how ranks share them.
 //!
-//! What a rank sends to its peers is its GPU's identity, a tag, and what the tag needs. Ranks of one process use the
-//! owner's addresses, which also matters because two mappings of one allocation in one context are not coherent while
-//! kernels run.
+//! The handle that a rank sends to its peers has its GPU's identity, a tag for the way of sharing, and the data for that
+//! way. Ranks of one process use the owner's addresses, because two mappings of one allocation in one context are not
+//! coherent while kernels run.
 
 use std::os::fd::AsFd;
 use std::sync::{Arc, OnceLock};
@@ -19,6 +19,7 @@ use crate::gpu::driver::{Identity, IpcHandle};
 use crate::gpu::session::Session;
 use crate::memory::{Chunk, Mapping, find_offered, offer};
 
+// The tags: for a rank of this process, for a plain allocation, and for a chunk of VMM memory.
 const BY_NUMBER: u8 = 0;
 const BY_IPC_HANDLE: u8 = 1;
 const BY_DESCRIPTOR: u8 = 2;
@@ -34,7 +35,7 @@ pub struct GpuHeap {
     capacity: u64,
     /// The alignment of the addresses, if the heap uses VMM.
     vmm_alignment: Option<u64>,
-    /// Set by the first chunk.
+    /// Set when the first chunk is mapped.
     memory: OnceLock<Arc<Memory>>,
     /// Set if the heap is a peer's.
     link: OnceLock<Link>,

@@ -1,10 +1,11 @@
 //! The link between this rank's GPU and the one that has a peer's heap.
 
+use iris_observe::log;
+
 use crate::error::{DeviceError, Result};
 use crate::gpu::capability;
 use crate::gpu::driver::Identity;
 use crate::gpu::session::Session;
-use iris_observe::log;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Link {

@@ -12,7 +12,7 @@ use super::session::Session;
 use crate::error::Result;
 use crate::memory::HostMemory;
 
-/// Its user must wait for the kernels and copies that use it before dropping it.
+/// Allocates pinned host memory. The caller must wait for the kernels and copies that use it before dropping it.
 pub(super) fn allocate_pinned(session: Session, bytes: usize) -> Result<HostMemory> {
     session.call(|driver| {
         let start = driver.allocate_host(bytes)?;
@@ -25,8 +25,8 @@ pub(super) fn allocate_pinned(session: Session, bytes: usize) -> Result<HostMemo
     })
 }
 
-/// The address of memory for one rank's kernels, and an owner that must outlive those kernels. With a `granularity` it
-/// is VMM memory, which belongs to the GPU and so can be used from spare contexts too.
+/// Allocates GPU memory for one rank's kernels. Returns its address, and an owner that must outlive those kernels. With
+/// a `granularity` it allocates VMM memory, which spare contexts can use too.
 pub(super) fn allocate_private(
     session: Session,
     bytes: u64,

@@ -8,11 +8,11 @@ use crate::gpu::driver::{Call, RawMemory};
 use crate::gpu::session::{Release, Session};
 use crate::memory::Chunk;
 
-/// No kernel may use the range once it is dropped. Its methods need the primary context to be bound.
+/// Reserved addresses. No kernel may use them once this is dropped. The methods need the primary context to be bound.
 pub struct AddressRange {
     session: Session,
     pub address: u64,
-    /// The memory of each chunk, and what unmaps and then releases it. The chunks are freed before the addresses.
+    /// The memory of each chunk, and the guards that unmap and release it. They run before `_unreserve`.
     chunks: Mutex<Vec<(RawMemory, [Release; 2])>>,
     _unreserve: Release,
 }
@@ -32,13 +32,13 @@ impl AddressRange {
         range.commit(Chunk { offset: 0, length: bytes }).map(|_| range)
     }
 
-    /// Puts new memory behind `chunk`.
+    /// Allocates memory and maps it at `chunk`.
     pub fn commit(&self, chunk: Chunk) -> Call<RawMemory> {
         let memory = self.session.driver.create(self.session.ordinal, chunk.length as usize)?;
         self.map(chunk, memory).map(|()| memory)
     }
 
-    /// Puts `memory` behind `chunk`. The range takes over the handle, even if this fails.
+    /// Maps `memory` at `chunk`. The range takes over the handle, even if this fails.
     pub fn map(&self, chunk: Chunk, memory: RawMemory) -> Call {
         let (session, address, bytes) = (self.session, self.address + chunk.offset, chunk.length as usize);
         // SAFETY: only this range has the handle.

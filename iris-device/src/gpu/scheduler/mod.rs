@@ -24,7 +24,7 @@ pub(super) use stream::{Admission, TrackedStream};
 use super::driver::{Driver, RawStream};
 use residency::Residents;
 
-/// One for each GPU. Its methods query the driver, so the primary context must be bound.
+/// The scheduler of one GPU. Its methods query the driver, so the primary context must be bound.
 pub(super) struct Scheduler {
     multiprocessors: u64,
     pub hardware_queues: usize,
@@ -36,7 +36,7 @@ pub(super) struct Scheduler {
 
 #[derive(Default)]
 struct State {
-    /// In the order of their creation.
+    /// The streams, in the order of their creation.
     streams: Vec<StreamState>,
     /// The sum of the streams' [`Residents::multiprocessors`]. It may still count kernels that have finished.
     claimed: u64,
@@ -44,7 +44,7 @@ struct State {
     has_shared_queues: bool,
     /// How many threads are compiling a kernel that they will then load.
     announced_loads: usize,
-    /// In the order in which they must run.
+    /// The frees and loads that are held back, in the order in which they must run.
     deferred: Vec<DeferredCall>,
     /// Whether one of the deferred calls is a load.
     has_deferred_loads: bool,
@@ -147,8 +147,8 @@ impl Scheduler {
         self.is_contended.load(Relaxed)
     }
 
-    /// There is no contention while the waiting kernels, with `arriving` more blocks, have fewer blocks than the GPU
-    /// has multiprocessors. Each block can then have its own and one is left over, so any mixture of kernels fits.
+    /// Updates and returns `is_contended`, counting `arriving` more waiting blocks. While there are fewer waiting blocks
+    /// than multiprocessors, one multiprocessor is always free, so any mixture of kernels fits.
     fn publish_contention(&self, state: &State, arriving: u64) -> bool {
         let is_contended = state.has_shared_queues || state.claimed + arriving >= self.multiprocessors;
         self.is_contended.store(is_contended, Relaxed);
@@ -223,6 +223,7 @@ impl Scheduler {
         stream.count_admission()
     }
 
+    /// Finds the conflict, if any, between a launch of `blocks` on `stream` and the work of the other streams.
     fn check(
         &self,
         state: &State,
@@ -291,15 +292,15 @@ impl Scheduler {
         state.flush_if_none_waiting().then(work)
     }
 
-    /// Frees now if no kernel is waiting. Otherwise a later load or free does it, at the latest those of the last
-    /// rank's teardown.
+    /// Runs `free` now if no kernel is waiting. Otherwise it runs with a later load or free, at the latest when the
+    /// GPU's last rank ends.
     pub(super) fn free(&self, free: DeferredCall) {
         let mut state = self.state.lock();
         state.deferred.push(free);
         state.flush_if_none_waiting();
     }
 
-    /// Runs `load` the next time that no kernel is found waiting, and before another may start to.
+    /// Runs `load` the next time that no kernel is found waiting, before the next waiting kernel is admitted.
     pub(super) fn defer_load(&self, load: impl FnOnce() + Send + Sync + 'static) {
         let mut state = self.state.lock();
         state.deferred.push(DeferredCall { is_due: Box::new(|| true), run: Box::new(load) });

@@ -7,12 +7,12 @@
 #[derive(Clone, Copy, Debug)]
 pub struct Blocks {
     pub count: u64,
-    /// At least 1.
+    /// The kernel's occupancy, which is at least 1.
     pub occupancy: u32,
 }
 
 impl Blocks {
-    /// The most blocks of a kernel with `occupancy` that these can keep off the GPU.
+    /// How many blocks of another kernel, which has `occupancy`, these blocks can keep off the GPU at worst.
     pub fn displaced(self, occupancy: u32) -> u64 {
         self.count * u64::from(occupancy.div_ceil(self.occupancy))
     }

@@ -34,7 +34,7 @@ pub struct TrackedStream {
     is_exposed: AtomicBool,
     /// The lowest occupancy among the kernels without waits that the stream's user has launched.
     occupancy: AtomicU32,
-    /// The admitted launches, those of them that the driver has been given, and those known to have finished.
+    /// How many launches have been admitted, have been given to the driver, and are known to have finished.
     admitted: AtomicU64,
     submitted: AtomicU64,
     finished: AtomicU64,
@@ -52,13 +52,13 @@ impl TrackedStream {
         self.occupancy.store(DRIVER_OCCUPANCY, Relaxed);
     }
 
-    /// The scheduler's lock must be held.
+    /// Counts one more admitted launch. The scheduler's lock must be held.
     pub(super) fn count_admission(&self) -> Admission<'_> {
         self.admitted.fetch_add(1, Relaxed);
         Admission(self)
     }
 
-    /// The handle, for the application to use.
+    /// Gives the handle to the application.
     pub fn expose(&self) -> RawStream {
         self.is_exposed.store(true, Release);
         self.raw
@@ -111,7 +111,7 @@ impl TrackedStream {
         (!self.has_finished() || self.is_exposed.load(Acquire)) && self.is_busy()
     }
 
-    /// Whether the stream has work of any kind. One whose query fails runs nothing any more, and counts as idle.
+    /// Whether the stream has work of any kind. A stream whose query fails runs nothing more, and counts as idle.
     pub(super) fn is_busy(&self) -> bool {
         let admitted = self.admitted.load(Relaxed);
         if self.submitted.load(Acquire) != admitted {

@@ -13,7 +13,7 @@ for_each_vendor!(
     a_cgroup_that_denies_the_peer_names_the_remedy,
 );
 
-// Only PTX is executed.
+// These run only for CUDA, because the virtual GPU executes only PTX.
 for_each_vendor!(@module cuda_only_needs_cargo Cuda
     an_update_across_a_link_without_atomics_is_named
     updates_within_a_gpu_need_no_link
@@ -53,7 +53,7 @@ fn count_either(counter: Symmetric<u32>, is_remote: bool) {
     atomic(view.at(0)).fetch_add(1);
 }
 
-/// Flags by atomic stores, which need no more of a link than a put does.
+/// Signals with atomic stores, which work over any link that carries a put.
 #[iris_kernel]
 fn greet(flag: Symmetric<u32>) {
     atomic(flag.at(0).on(next_rank())).store(1);
