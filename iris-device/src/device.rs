@@ -100,7 +100,7 @@ impl Device {
 
     /// Whether a kernel has faulted, or the kernels have been told to stop. It is cheap enough for every launch.
     #[inline]
-    pub fn is_troubled(&self) -> bool {
+    pub fn has_fault_or_abort(&self) -> bool {
         self.0.status.abort.load(Relaxed) | self.0.status.fault.load(Relaxed) != 0
     }
 
@@ -155,17 +155,17 @@ impl Device {
 
     /// As [`synchronize`](Self::synchronize), for a caller that will not pass the failure on to the application.
     pub fn finish(&self) -> Result<()> {
-        self.0.monitor.conclude_quietly(self.holding_up_host(|| self.0.streams.synchronize()))
+        self.0.monitor.conclude_quietly(self.blocking_host(|| self.0.streams.synchronize()))
     }
 
     /// Runs `wait`, and then prints the kernels' log lines and returns the rank's first failure, if there is one.
     pub fn wait_for(&self, wait: impl FnOnce() -> Result<()>) -> Result<()> {
-        self.0.monitor.conclude(self.holding_up_host(wait))
+        self.0.monitor.conclude(self.blocking_host(wait))
     }
 
     /// Runs `work`, which may block for as long as a kernel runs. The diagnosis of a hang sees the host as blocked.
     #[inline(always)]
-    pub fn holding_up_host<T>(&self, work: impl FnOnce() -> T) -> T {
+    pub fn blocking_host<T>(&self, work: impl FnOnce() -> T) -> T {
         self.0.is_blocking_host.store(true, Relaxed);
         let outcome = work();
         self.0.is_blocking_host.store(false, Relaxed);
@@ -173,7 +173,7 @@ impl Device {
     }
 
     /// Whether the last thread to launch or to synchronise is still inside that call.
-    pub fn holds_up_host(&self) -> bool {
+    pub fn is_blocking_host(&self) -> bool {
         self.0.is_blocking_host.load(Relaxed)
     }
 

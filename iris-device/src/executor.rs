@@ -47,15 +47,15 @@ pub trait Executor: Send + Sync {
     }
 
     /// An event that is reached when all that is queued so far has finished.
-    fn record(&self) -> Result<Arc<dyn Mark>>;
+    fn record(&self) -> Result<Arc<dyn StreamEvent>>;
 
     /// As [`record`](Self::record), but the event is not timed, and may be reached later than that work ends.
-    fn checkpoint(self: Arc<Self>) -> Result<Arc<dyn Mark>> {
+    fn checkpoint(self: Arc<Self>) -> Result<Arc<dyn StreamEvent>> {
         self.record()
     }
 
-    /// Makes later work wait for `mark`.
-    fn wait(&self, mark: &Arc<dyn Mark>) -> Result<()>;
+    /// Makes later work wait for `event`.
+    fn wait(&self, event: &Arc<dyn StreamEvent>) -> Result<()>;
 
     /// Whether the stream is being captured: work that is queued now goes into a graph, and does not run.
     fn is_capturing(&self) -> Result<bool> {
@@ -75,7 +75,7 @@ pub trait Executor: Send + Sync {
 }
 
 /// A point in a stream's work, which the host and other streams can wait for.
-pub trait Mark: Any + Send + Sync {
+pub trait StreamEvent: Any + Send + Sync {
     /// Whether the stream has reached the event. It does not wait.
     fn is_reached(&self) -> Result<bool>;
 
@@ -83,7 +83,7 @@ pub trait Mark: Any + Send + Sync {
     fn wait(&self) -> Result<()>;
 
     /// The time between two events that have been reached.
-    fn since(&self, earlier: &dyn Mark) -> Result<Duration>;
+    fn since(&self, earlier: &dyn StreamEvent) -> Result<Duration>;
 }
 
 /// The number of programs in a grid that is within the limit.

@@ -136,7 +136,7 @@ impl Region {
 
     /// Takes the page faults of a new block now, so that its first transfer runs at full speed. Call it on the
     /// owner's region first.
-    pub fn warm(&self, offset: u64, length: u64) {
+    pub fn prefault(&self, offset: u64, length: u64) {
         let length = length.min(self.committed().saturating_sub(offset));
         if length > 0 {
             self.mapping.prefault(Chunk { offset, length });

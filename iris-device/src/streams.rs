@@ -5,7 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::error::Result;
-use crate::executor::{Executor, Mark};
+use crate::executor::{Executor, StreamEvent};
 
 /// A rank's streams, the default one first. A stream that its user has dropped stays here, to finish its work and then
 /// be used again.
@@ -54,16 +54,16 @@ impl Streams {
 
 /// The work that all of a rank's streams had queued at one moment.
 #[derive(Default)]
-pub struct Checkpoint(Vec<Arc<dyn Mark>>);
+pub struct Checkpoint(Vec<Arc<dyn StreamEvent>>);
 
 impl Checkpoint {
     /// Whether that work has finished. On a device that has failed it never does.
     pub fn is_reached(&self) -> bool {
-        self.0.iter().all(|mark| mark.is_reached().unwrap_or(false))
+        self.0.iter().all(|event| event.is_reached().unwrap_or(false))
     }
 
     /// Waits until that work has finished.
     pub fn wait(&self) -> Result<()> {
-        self.0.iter().try_for_each(|mark| mark.wait())
+        self.0.iter().try_for_each(|event| event.wait())
     }
 }

@@ -13,7 +13,7 @@ use super::module::Purpose;
 use super::scheduler::TrackedStream;
 use super::session::Session;
 use crate::error::{DeviceError, Result};
-use crate::executor::{Executor, Mark};
+use crate::executor::{Executor, StreamEvent};
 
 /// One of the GPU's streams, while a rank uses it.
 pub(super) struct GpuStream {
@@ -80,19 +80,19 @@ impl Executor for GpuStream {
         self.backend.session.call(|driver| unsafe { driver.zero(self.stream.raw, address, length) })
     }
 
-    fn record(&self) -> Result<Arc<dyn Mark>> {
+    fn record(&self) -> Result<Arc<dyn StreamEvent>> {
         Ok(Arc::new(self.record_event(true)?))
     }
 
-    fn checkpoint(self: Arc<Self>) -> Result<Arc<dyn Mark>> {
+    fn checkpoint(self: Arc<Self>) -> Result<Arc<dyn StreamEvent>> {
         let checkpoint = LazyEvent { stream: self, event: OnceLock::new() };
         checkpoint.try_record()?;
         Ok(Arc::new(checkpoint))
     }
 
-    fn wait(&self, mark: &Arc<dyn Mark>) -> Result<()> {
+    fn wait(&self, event: &Arc<dyn StreamEvent>) -> Result<()> {
         let (session, stream) = (self.backend.session, &*self.stream);
-        let event = GpuEvent::downcast(&**mark, session)?;
+        let event = GpuEvent::downcast(&**event, session)?;
         if event.is_captured {
             // The stream joins the event's capture.
             stream.expose();
@@ -129,10 +129,10 @@ struct GpuEvent {
 }
 
 impl GpuEvent {
-    /// `mark`, if it is an event of the driver of `session`.
-    fn downcast(mark: &dyn Mark, session: Session) -> Result<&Self> {
+    /// `event`, if it is an event of the driver of `session`.
+    fn downcast(event: &dyn StreamEvent, session: Session) -> Result<&Self> {
         let has_same_driver = |event: &&Self| event.session.driver.kind == session.driver.kind;
-        (mark as &dyn Any).downcast_ref().filter(has_same_driver).ok_or(DeviceError::ForeignEvent)
+        (event as &dyn Any).downcast_ref().filter(has_same_driver).ok_or(DeviceError::ForeignEvent)
     }
 }
 
@@ -143,7 +143,7 @@ impl Drop for GpuEvent {
     }
 }
 
-impl Mark for GpuEvent {
+impl StreamEvent for GpuEvent {
     fn is_reached(&self) -> Result<bool> {
         self.session.call(|driver| driver.is_reached(self.raw))
     }
@@ -152,7 +152,7 @@ impl Mark for GpuEvent {
         self.session.call(|driver| driver.synchronize_event(self.raw))
     }
 
-    fn since(&self, earlier: &dyn Mark) -> Result<Duration> {
+    fn since(&self, earlier: &dyn StreamEvent) -> Result<Duration> {
         let earlier = Self::downcast(earlier, self.session)?;
         if earlier.session.ordinal != self.session.ordinal {
             return Err(DeviceError::ForeignEvent);
@@ -178,16 +178,16 @@ impl LazyEvent {
     }
 }
 
-impl Mark for LazyEvent {
+impl StreamEvent for LazyEvent {
     fn is_reached(&self) -> Result<bool> {
-        self.try_record()?.map_or(Ok(false), Mark::is_reached)
+        self.try_record()?.map_or(Ok(false), StreamEvent::is_reached)
     }
 
     fn wait(&self) -> Result<()> {
         self.try_record()?.ok_or(DeviceError::Capturing)?.wait()
     }
 
-    fn since(&self, _: &dyn Mark) -> Result<Duration> {
+    fn since(&self, _: &dyn StreamEvent) -> Result<Duration> {
         Err(DeviceError::ForeignEvent)
     }
 }

@@ -17,7 +17,7 @@ use super::HostBackend;
 use super::backlog::Backlog;
 use super::launch::{MAX_COOPERATIVE, PreparedKernel};
 use crate::error::{DeviceError, Result, system_error};
-use crate::executor::{Executor, Mark, check_cooperative};
+use crate::executor::{Executor, StreamEvent, check_cooperative};
 use crate::opaque;
 
 pub(super) struct HostStream {
@@ -81,7 +81,7 @@ impl HostStream {
     }
 
     /// Queues an event without telling the race checker. A wait for the event orders the waiter only after `seen`.
-    fn record_unchecked(&self, seen: Option<Arc<race::Mark>>) -> Result<Arc<dyn Mark>> {
+    fn record_unchecked(&self, seen: Option<Arc<race::Mark>>) -> Result<Arc<dyn StreamEvent>> {
         let event = Arc::new(HostEvent { time: OnceLock::new(), seen });
         let reached = event.clone();
         self.queue_unchecked(move |_| Ok(_ = reached.time.set(Instant::now())))?;
@@ -174,7 +174,7 @@ impl Executor for HostStream {
         self.synchronize()
     }
 
-    fn record(&self) -> Result<Arc<dyn Mark>> {
+    fn record(&self) -> Result<Arc<dyn StreamEvent>> {
         let Some((observer, id)) = &self.runner.checker else { return self.record_unchecked(None) };
         let (seen, stream) = (Arc::new(observer.mark()), Holder::Stream(*id));
         let reached = seen.clone();
@@ -183,14 +183,14 @@ impl Executor for HostStream {
     }
 
     /// The race checker is not told. A checkpoint is reached early or late by chance, so it must not hide a race.
-    fn checkpoint(self: Arc<Self>) -> Result<Arc<dyn Mark>> {
+    fn checkpoint(self: Arc<Self>) -> Result<Arc<dyn StreamEvent>> {
         self.record_unchecked(None)
     }
 
-    fn wait(&self, mark: &Arc<dyn Mark>) -> Result<()> {
-        let mark = mark.clone();
-        self.queue(move |runner| match (&runner.checker, (&*mark as &dyn Any).downcast_ref()) {
-            // This orders the stream after the event, where `Mark::wait` would order the host.
+    fn wait(&self, event: &Arc<dyn StreamEvent>) -> Result<()> {
+        let event = event.clone();
+        self.queue(move |runner| match (&runner.checker, (&*event as &dyn Any).downcast_ref()) {
+            // This orders the stream after the event, where `StreamEvent::wait` would order the host.
             (Some((observer, id)), Some(HostEvent { time, seen: Some(seen) })) => {
                 time.wait();
                 if observer.shares_with(&seen.observer) {
@@ -198,7 +198,7 @@ impl Executor for HostStream {
                 }
                 Ok(())
             }
-            _ => mark.wait(),
+            _ => event.wait(),
         })
     }
 
@@ -230,7 +230,7 @@ struct HostEvent {
     seen: Option<Arc<race::Mark>>,
 }
 
-impl Mark for HostEvent {
+impl StreamEvent for HostEvent {
     fn is_reached(&self) -> Result<bool> {
         if self.time.get().is_some() { self.wait().map(|()| true) } else { Ok(false) }
     }
@@ -243,7 +243,7 @@ impl Mark for HostEvent {
         Ok(())
     }
 
-    fn since(&self, earlier: &dyn Mark) -> Result<Duration> {
+    fn since(&self, earlier: &dyn StreamEvent) -> Result<Duration> {
         let is_comparable = |earlier: &&Self| earlier.seen.is_some() == self.seen.is_some();
         let earlier =
             (earlier as &dyn Any).downcast_ref().filter(is_comparable).ok_or(DeviceError::ForeignEvent)?;
