@@ -45,6 +45,13 @@ struct Queue {
     stream: RawStream,
 }
 
+impl Queue {
+    /// Makes `calls` in the stream's context. The primary context is bound already, and is never pushed.
+    fn call<T>(self, session: Session, calls: impl FnOnce() -> Call<T>) -> Call<T> {
+        if self.context == session.primary_context { calls() } else { in_context(self.context, calls) }
+    }
+}
+
 impl SpareContext {
     fn create(session: Session) -> Call<Self> {
         let context = cuda::create_context(session.driver, session.ordinal)?;
@@ -167,20 +174,19 @@ impl GpuBackend {
 
         let _admission = session.scheduler.admit_foreign_wait(stream);
         let _alone = stream.queuing.write();
-        order(driver, own, other)?;
+        order(session, own, other)?;
         // SAFETY: the caller's promise is the same.
         in_context(other.context, || unsafe { driver.launch(function, other.stream, launch) })?;
-        order(driver, other, own).map(|()| true)
+        order(session, other, own).map(|()| true)
     }
 }
 
-/// Makes later work on `then` wait for what is queued on `first`.
-fn order(driver: &Driver, first: Queue, then: Queue) -> Call {
-    in_context(first.context, || {
-        let event = driver.create_event(false)?;
-        let recorded = driver.record(event, first.stream);
-        let ordered = recorded.and_then(|()| in_context(then.context, || driver.wait(then.stream, event)));
-        // SAFETY: nothing else has the handle.
-        ordered.and(unsafe { driver.destroy_event(event) })
-    })
+/// Makes later work on `then` wait for what is queued on `first`. The primary context must be bound.
+fn order(session: Session, first: Queue, then: Queue) -> Call {
+    let driver = session.driver;
+    let event = first.call(session, || driver.create_event(false))?;
+    let recorded = first.call(session, || driver.record(event, first.stream));
+    let ordered = recorded.and_then(|()| then.call(session, || driver.wait(then.stream, event)));
+    // SAFETY: nothing else has the handle.
+    ordered.and(first.call(session, || unsafe { driver.destroy_event(event) }))
 }

@@ -189,7 +189,7 @@ pub unsafe fn destroy_context(context: RawContext) -> Call {
     cuda!(cuCtxDestroy_v2(context.0 as _))
 }
 
-/// Makes `calls` with `context` bound, and then binds the thread's previous context again.
+/// Makes `calls` in a context from [`create_context`], and then binds the thread's previous context again.
 pub fn in_context<T>(context: RawContext, calls: impl FnOnce() -> Call<T>) -> Call<T> {
     cuda!(cuCtxPushCurrent_v2(context.0 as _))?;
     let outcome = calls();
