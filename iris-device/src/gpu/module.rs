@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 
 use iris_compiler::Compiled;
-use iris_ir::ir::Op;
+use iris_ir::ir::instructions;
 use iris_lang::kernel::Kernel;
 
 use super::GpuBackend;
@@ -75,8 +75,6 @@ impl GpuBackend {
         self.code.note_prepared(kernel, grid, Some(code))?;
         // A kernel that fits nowhere is left for the driver to refuse.
         let occupancy = module.occupancy.get().map_or(1, |&blocks| blocks.max(1));
-        let mut can_wait = kernel.spins();
-        iris_ir::ir::walk(&kernel.ir().body, &mut |inst| can_wait |= matches!(inst.op, Op::Wait { .. }));
         let prepared = PreparedKernel {
             module,
             threads: code.compiled.threads,
@@ -84,7 +82,7 @@ impl GpuBackend {
             occupancy,
             resident: u64::from(occupancy) * u64::from(gpu.properties.multiprocessors),
             max_programs: gpu.driver.max_programs(code.compiled.threads),
-            can_wait,
+            can_wait: instructions(&kernel.ir().body).any(|inst| inst.op.effects().waits),
             was_forced: false.into(),
         };
         Ok(self.kernels.insert(kernel.id(), prepared))
