@@ -112,9 +112,8 @@ impl GpuBackend {
             // Read this first, so that a spare context is tried once more after the stall.
             let has_stalled = retry.has_stalled();
             // SAFETY: the caller's promise is the same.
-            if session
-                .checked(unsafe { self.launch_in_spare_context(module, retry, stream, raw, launch.args) })?
-            {
+            let launched = unsafe { self.launch_in_spare_context(module, retry, stream, raw, launch.args) };
+            if session.checked(launched)? {
                 return Ok(());
             }
             match conflict {

@@ -114,8 +114,8 @@ impl GpuBackend {
         // SAFETY: both have at least that size.
         unsafe { crate::opaque::copy(bytes.as_mut_ptr(), (&raw const *initial).cast(), bytes.len()) };
         // Zeroing also makes the driver load its own kernel for that now, and not later behind a waiting one.
-        // SAFETY: the memory has that size, and `copy` waits.
         self.session.call(|driver| {
+            // SAFETY: the memory has that size, and `copy` waits.
             self.default_stream.copy(|stream| unsafe {
                 driver.zero(stream, self.environment, size_of::<Environment>())?;
                 driver.write(stream, self.environment, &bytes)

@@ -170,7 +170,10 @@ impl Executor for HostStream {
         if self.runner.checker.is_none() {
             return Ok(());
         }
-        self.queue(move |runner| Ok(runner.check_copy(kind, address, bytes, caller)))?;
+        self.queue(move |runner| {
+            runner.check_copy(kind, address, bytes, caller);
+            Ok(())
+        })?;
         self.synchronize()
     }
 
@@ -178,7 +181,10 @@ impl Executor for HostStream {
         let Some((observer, id)) = &self.runner.checker else { return self.record_unchecked(None) };
         let (seen, stream) = (Arc::new(observer.mark()), Holder::Stream(*id));
         let reached = seen.clone();
-        self.queue(move |_| Ok(reached.observer.order(stream, reached.holder())))?;
+        self.queue(move |_| {
+            reached.observer.order(stream, reached.holder());
+            Ok(())
+        })?;
         self.record_unchecked(Some(seen))
     }
 
