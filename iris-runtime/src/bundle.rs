@@ -3,7 +3,7 @@
 //! `iris bundle` runs the program once, and compiles each kernel that it launches or prepares for the target.
 //! `IRIS_BUNDLE` then names the file. Most programs need nothing from this module.
 
-use iris_device::BundleRequest;
+use iris_device::Recorder;
 
 use crate::error::Result;
 use crate::instances::Kernel;
@@ -11,7 +11,7 @@ use crate::instances::Kernel;
 /// Whether `iris bundle` is running this program.
 #[inline]
 pub fn is_recording() -> bool {
-    BundleRequest::from_env().is_some()
+    Recorder::from_env().is_some()
 }
 
 /// Puts `kernel` in the bundle that is being made, though this run does not launch it. Otherwise it does nothing.
@@ -33,5 +33,5 @@ pub fn is_recording() -> bool {
 /// # }
 /// ```
 pub fn include(kernel: &Kernel) -> Result<()> {
-    Ok(BundleRequest::from_env().map_or(Ok(()), |request| request.record(&kernel.0))?)
+    Ok(Recorder::from_env().map_or(Ok(()), |recorder| recorder.record(&kernel.0))?)
 }

@@ -7,7 +7,7 @@ use std::thread::{self, ThreadId};
 use std::time::Duration;
 
 use iris_base::{Handle, Sharing};
-use iris_device::{BundleRequest, Device, DeviceKind, DeviceOptions, system_error};
+use iris_device::{Device, DeviceKind, DeviceOptions, Recorder, system_error};
 use iris_lang::lang::Rank;
 use iris_observe::log::{self, Source};
 use iris_race::Observer;
@@ -102,7 +102,7 @@ fn open(world: &World, settings: &Settings, starts_timeline: bool, starter: Thre
         timeout: world.kernel_timeout(),
         observe: settings.observe(),
         bundle: settings.bundle.clone(),
-        recorder: BundleRequest::from_env(),
+        recorder: Recorder::from_env(),
         first_failure: world.first_failure(),
         observer,
     })?;

@@ -54,7 +54,7 @@ impl iris_world::Device for WatchedDevice {
     }
 
     fn holds_up_host(&self) -> bool {
-        self.0.holds_up_host()
+        self.0.is_blocking_host()
     }
 
     fn is_compiling(&self) -> bool {

@@ -156,7 +156,7 @@ impl Heap {
         log::debug!(self.origin, Heap, "allocated {bytes} bytes at offset {offset:#x}");
         let start = RESERVED + offset;
         self.commit(guard, operation, start + bytes)?;
-        self.own().warm(start, bytes);
+        self.own().prefault(start, bytes);
         // A rank can fail alone here, and the others must hear of it.
         fill(&block).map_err(|error| world.fail(error))?;
         guard.barrier(operation)?;
@@ -167,7 +167,7 @@ impl Heap {
             vec![1, ranks.len() - 1]
         };
         for distance in distances {
-            self.regions.of(ranks[(world.local_rank() + distance) % ranks.len()]).warm(start, bytes);
+            self.regions.of(ranks[(world.local_rank() + distance) % ranks.len()]).prefault(start, bytes);
         }
         Ok(block)
     }

@@ -12,7 +12,7 @@ use std::panic::Location;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use iris_device::{Device, Executor, Mark, programs};
+use iris_device::{Device, Executor, StreamEvent, programs};
 use iris_lang::kernel::Launch;
 use iris_observe::log::{History, Origin, Source};
 use iris_race::Kind;
@@ -47,7 +47,7 @@ pub struct Stream {
 /// A place in a stream, from [`Stream::record`]. It is reached when all that was queued before it has finished.
 #[derive(Clone)]
 pub struct Event {
-    mark: Arc<dyn Mark>,
+    mark: Arc<dyn StreamEvent>,
     device: Device,
 }
 
@@ -89,7 +89,7 @@ impl Stream {
 
     /// Makes later work on this stream wait for `event`.
     pub fn wait(&self, event: &Event) -> Result<()> {
-        Ok(self.device.holding_up_host(|| self.executor.wait(&event.mark))?)
+        Ok(self.device.blocking_host(|| self.executor.wait(&event.mark))?)
     }
 
     /// Compiles and loads `kernel` for this rank, so that its first launch does neither.
@@ -159,7 +159,7 @@ impl Stream {
 
     #[inline]
     fn submit(&self, launch: Launch<'_>) -> Result<()> {
-        if self.device.monitor().is_troubled() {
+        if self.device.has_fault_or_abort() {
             std::hint::cold_path();
             self.device.monitor().conclude(Ok(()))?;
         }
@@ -169,7 +169,7 @@ impl Stream {
             return Ok(self.device.include(launch.kernel)?);
         }
         // SAFETY: a `Launch` is made only with a grid in range, and from arguments that were bound to this queue.
-        let outcome = self.device.holding_up_host(|| unsafe { self.executor.launch(&launch) });
+        let outcome = self.device.blocking_host(|| unsafe { self.executor.launch(&launch) });
         // The launch may have met a failure that came just now.
         Ok(outcome.or_else(|error| self.device.monitor().conclude(Ok(())).and(Err(error)))?)
     }
@@ -183,7 +183,7 @@ impl Source for Stream {
     /// It ends at a failure, so that its last calls are those that led there.
     #[inline]
     fn history(&self) -> Option<&History> {
-        (!self.device.monitor().is_troubled()).then(|| self.device.history())
+        (!self.device.has_fault_or_abort()).then(|| self.device.history())
     }
 }
 
