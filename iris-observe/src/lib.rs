@@ -19,9 +19,3 @@ mod options;
 pub mod timeline;
 
 pub use options::Options;
-
-#[doc(hidden)]
-pub mod __private {
-    pub use crate::hook;
-    pub use crate::log::History;
-}

@@ -47,7 +47,7 @@ pub enum ClockOwner {
     /// A [`Snapshot`](crate::Snapshot).
     Snapshot(Id),
     /// A collective call of the ranks' hosts.
-    Meeting {
+    Collective {
         /// Two clocks alternate, since a rank can be one call ahead of another.
         is_odd: bool,
     },

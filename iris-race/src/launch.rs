@@ -93,7 +93,7 @@ impl Observer {
 
     /// Reports a copy or a fill on `stream`.
     pub fn copy(&self, stream: Id, kind: AccessKind, address: u64, bytes: usize, caller: Caller) {
-        self.begin(stream, Work::Copy).actor(0).access(kind, Footprint::of((address, bytes as u64)), caller);
+        self.begin(stream, Work::Copy).program(0).access(kind, Footprint::of((address, bytes as u64)), caller);
     }
 
     fn begin(&self, stream: Id, work: Work) -> LaunchObserver<'_> {
@@ -105,7 +105,7 @@ impl Observer {
 
 impl LaunchObserver<'_> {
     /// The program with this linear index in the grid.
-    pub fn actor(&self, program: u64) -> ProgramObserver<'_> {
+    pub fn program(&self, program: u64) -> ProgramObserver<'_> {
         ProgramObserver { launch: self, program }
     }
 }

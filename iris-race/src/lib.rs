@@ -37,7 +37,3 @@ pub use event::{AccessKind, Allocation, Atomic, ClockOwner, Effect, Id};
 pub use launch::{AtomicLanes, Footprint, LaunchObserver, ProgramObserver};
 pub use observer::{Observer, Snapshot, Supervisor};
 pub use report::Race;
-pub use {
-    AccessKind as Kind, ClockOwner as Holder, LaunchObserver as Running, ProgramObserver as Actor,
-    Snapshot as Mark,
-};

@@ -124,7 +124,7 @@ impl Observer {
     }
 
     /// An empty snapshot, which [`order`](Self::order) can fill.
-    pub fn mark(self: &Arc<Self>) -> Snapshot {
+    pub fn snapshot(self: &Arc<Self>) -> Snapshot {
         Snapshot { observer: self.clone(), id: self.new_id() }
     }
 
@@ -221,7 +221,7 @@ impl Transaction<'_> {
 
 impl Snapshot {
     /// Names the snapshot for [`Observer::order`].
-    pub fn holder(&self) -> ClockOwner {
+    pub fn owner(&self) -> ClockOwner {
         ClockOwner::Snapshot(self.id)
     }
 }

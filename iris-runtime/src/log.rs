@@ -26,8 +26,6 @@
 /// # fn main() {}
 /// ```
 pub use iris_macros::entry;
-#[doc(hidden)]
-pub use iris_observe::log::{__private, hook};
 pub use iris_observe::log::{
     Artifact, Error, History, Level, LevelFilter, Logs, Module, Origin, ParseLogsError, RankFilter, Source,
     line, set_logs,

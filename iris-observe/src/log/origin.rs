@@ -7,8 +7,7 @@ use super::History;
 /// A rank of a world. It is always passed explicitly, so it is right on any thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Origin {
-    #[doc(hidden)]
-    pub world: u64,
+    world: u64,
     rank: u32,
     world_size: u32,
 }

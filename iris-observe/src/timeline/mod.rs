@@ -23,7 +23,6 @@ use tracing::level_filters::STATIC_MAX_LEVEL;
 
 pub(crate) use annotation::{Annotation, Grid};
 pub use drift::{ClockReading, correct_drift};
-pub use iris_base::monotonic_ns as now;
 pub use ranges::{NO_RANGE, Range, open_range};
 pub(crate) use recorder::{Event, KernelEvent, record};
 pub use recorder::{append, flush, set_host};

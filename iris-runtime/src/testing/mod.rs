@@ -116,7 +116,7 @@ impl Case {
     }
 
     fn run_as_threads(&self, settings: &Settings, world_size: usize) -> Outcome {
-        run_threads(settings, world_size, &self.body).map(drop).map_err(|failure| match failure {
+        run_threads(settings, world_size, &self.body).map_err(|failure| match failure {
             (_, Error::World(error)) if error.culprit().is_some() => error.to_string(),
             (Some(rank), error) => format!("rank {rank} failed: {error}"),
             (None, error) => error.to_string(),
