@@ -15,7 +15,7 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("ir", &["base"]),
     ("compiler", &["base", "ir"]),
     ("macros", &[]),
-    ("observe", &["base", "ir", "compiler", "macros"]),
+    ("observe", &["base", "ir", "compiler"]),
     ("race", &["base", "ir", "observe"]),
     ("lang", &["base", "ir", "compiler", "macros", "observe", "race"]),
     ("world", &["base", "ir", "observe"]),

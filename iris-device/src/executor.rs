@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use iris_lang::kernel::{Kernel, Launch};
-use iris_race::Kind;
+use iris_race::AccessKind;
 
 use crate::error::{DeviceError, Result};
 
@@ -42,7 +42,13 @@ pub trait Executor: Send + Sync {
     unsafe fn zero(&self, address: u64, length: usize) -> Result<()>;
 
     /// Tells the race checker of the [`read`](Self::read) or [`write`](Self::write) that comes next.
-    fn check_copy(&self, _: Kind, _address: u64, _bytes: usize, _: &'static Location<'static>) -> Result<()> {
+    fn check_copy(
+        &self,
+        _: AccessKind,
+        _address: u64,
+        _bytes: usize,
+        _: &'static Location<'static>,
+    ) -> Result<()> {
         Ok(())
     }
 

@@ -3,9 +3,6 @@
 //! Each rank opens one [`Device`]. What differs between kinds of device is behind three traits: `Backend` for the device
 //! itself, `Mapping` for its memory and [`Executor`] for its streams. The modules `host` and `gpu` implement them.
 
-// The macros' paths start with `::iris`.
-extern crate iris_observe as iris;
-
 mod backend;
 mod code;
 mod device;

@@ -11,7 +11,8 @@ use iris_ir::abi::{Environment, HOST_CLOCK_PERIOD_NS, Status};
 use iris_ir::instrument::RING_BYTES;
 use iris_ir::ir::{Cause, Location};
 use iris_lang::kernel::{Kernel, ReferenceFault};
-use iris_observe::log::{self, DeviceClock, Origin, Ring, Source};
+use iris_observe::kernel::{DeviceClock, Ring};
+use iris_observe::log::{self, Origin, Source};
 use iris_race::{Race, Supervisor};
 
 use crate::code::CodeLookup;

@@ -59,7 +59,7 @@ fn instrument(args: TokenStream, item: TokenStream) -> Result<TokenStream> {
     let name = options.name.map_or_else(|| function.sig.ident.unraw().to_string(), |name| name.value());
     let guard = Ident::new("_hook", Span::mixed_site());
     let hook = parse_quote! {
-        let #guard = ::iris::log::hook!(entry #module, #level, #source, #name, #(#arguments),*);
+        let #guard = ::iris::__private::hook!(entry #module, #level, #source, #name, #(#arguments),*);
     };
     // The timeline names the line of the call.
     if !function.attrs.iter().any(|attribute| attribute.path().is_ident("track_caller")) {

@@ -93,7 +93,11 @@ impl Observer {
 
     /// Reports a copy or a fill on `stream`.
     pub fn copy(&self, stream: Id, kind: AccessKind, address: u64, bytes: usize, caller: Caller) {
-        self.begin(stream, Work::Copy).program(0).access(kind, Footprint::of((address, bytes as u64)), caller);
+        self.begin(stream, Work::Copy).program(0).access(
+            kind,
+            Footprint::of((address, bytes as u64)),
+            caller,
+        );
     }
 
     fn begin(&self, stream: Id, work: Work) -> LaunchObserver<'_> {

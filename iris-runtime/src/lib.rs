@@ -70,7 +70,7 @@ pub mod timeline {
 #[doc(hidden)]
 pub mod __private {
     pub use iris_lang::__private::*;
-    pub use iris_observe::log::hook;
+    pub use iris_observe::hook;
 
     pub use crate::instances::{Instances, TypeName, specialization};
     pub use crate::stream::{Extents, Words};

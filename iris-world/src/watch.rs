@@ -27,7 +27,7 @@ pub(crate) fn watch(health: &Health, groups: &Groups, links: &[Link], timeout: D
             return;
         }
         let Some(device) = health.device() else { continue };
-        if std::mem::replace(&mut calls, device.history().count()) != calls {
+        if std::mem::replace(&mut calls, iris_observe::log::call_count(device.history())) != calls {
             health.make_statement(None);
         }
         if let Err(hang) = monitor.check(device) {

@@ -117,12 +117,12 @@ impl CodeLookup {
         self.compiling.load(Relaxed) > 0
     }
 
-    #[iris::log::entry(
-        module = Compile,
-        skip(kernel, target),
-        fields(kernel = format_args!("{}", kernel.ir().name), target = format_args!("{target}")),
-    )]
+    #[track_caller]
     fn compile(&self, kernel: &'static Kernel, target: Target) -> Result<Code> {
+        let _hook = iris_observe::hook!(
+            entry Compile, DEBUG, self, "compile",
+            "kernel" => format_args!("{}", kernel.ir().name), "target" => format_args!("{target}"),
+        );
         let Store { compiler, bundle, .. } = self.store;
         let (compiled, ir) = match bundle {
             Some(bundle) => bundle.find_or_compile(kernel, target, compiler, self.origin)?,

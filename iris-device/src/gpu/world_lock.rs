@@ -55,7 +55,7 @@ pub(super) struct WorldLock {
 impl WorldLock {
     /// Waits for other worlds to end, unless the thread that starts this world belongs to one of them.
     pub(super) fn acquire(options: &DeviceOptions, gpu: Ordinal) -> Self {
-        let (world, ranks) = (options.origin.world, options.process_ranks);
+        let (world, ranks) = (log::world_id(options.origin), options.process_ranks);
         let is_related =
             |(&id, other): (&u64, &RunningWorld)| id == world || other.threads.contains(&options.starter);
         let lock_if_free =

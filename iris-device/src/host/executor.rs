@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use iris_base::Worker;
 use iris_lang::kernel::Launch;
-use iris_race::{self as race, Holder, Id, Kind, Observer};
+use iris_race::{self as race, AccessKind, ClockOwner, Id, Observer};
 
 use super::HostBackend;
 use super::backlog::Backlog;
@@ -59,15 +59,15 @@ impl HostStream {
     fn queue(&self, task: impl FnOnce(&Runner) -> Result<()> + Send + 'static) -> Result<()> {
         self.backlog.wait_for_room(|| self.runner.backend.monitor.check().is_err());
         let Some((observer, id)) = &self.runner.checker else { return self.queue_unchecked(task) };
-        let stream = Holder::Stream(*id);
+        let stream = ClockOwner::Stream(*id);
         if self.thread.is_none() {
             observer.order(observer.host(), stream);
             return task(&self.runner);
         }
-        let seen = observer.mark();
-        observer.order(observer.host(), seen.holder());
+        let seen = observer.snapshot();
+        observer.order(observer.host(), seen.owner());
         self.queue_unchecked(move |runner| {
-            seen.observer.order(seen.holder(), stream);
+            seen.observer.order(seen.owner(), stream);
             task(runner)
         })
     }
@@ -81,7 +81,7 @@ impl HostStream {
     }
 
     /// Queues an event without telling the race checker. A wait for the event orders the waiter only after `seen`.
-    fn record_unchecked(&self, seen: Option<Arc<race::Mark>>) -> Result<Arc<dyn StreamEvent>> {
+    fn record_unchecked(&self, seen: Option<Arc<race::Snapshot>>) -> Result<Arc<dyn StreamEvent>> {
         let event = Arc::new(HostEvent { time: OnceLock::new(), seen });
         let reached = event.clone();
         self.queue_unchecked(move |_| Ok(_ = reached.time.set(Instant::now())))?;
@@ -153,7 +153,7 @@ impl Executor for HostStream {
     unsafe fn zero(&self, address: u64, length: usize) -> Result<()> {
         let caller = Location::caller();
         self.queue(move |runner| {
-            runner.check_copy(Kind::Write, address, length, caller);
+            runner.check_copy(AccessKind::Write, address, length, caller);
             // SAFETY: the caller vouches for the address until the stream has finished with it.
             unsafe { opaque::zero(pointer(address as usize), length) };
             Ok(())
@@ -162,7 +162,7 @@ impl Executor for HostStream {
 
     fn check_copy(
         &self,
-        kind: Kind,
+        kind: AccessKind,
         address: u64,
         bytes: usize,
         caller: &'static Location<'_>,
@@ -179,10 +179,10 @@ impl Executor for HostStream {
 
     fn record(&self) -> Result<Arc<dyn StreamEvent>> {
         let Some((observer, id)) = &self.runner.checker else { return self.record_unchecked(None) };
-        let (seen, stream) = (Arc::new(observer.mark()), Holder::Stream(*id));
+        let (seen, stream) = (Arc::new(observer.snapshot()), ClockOwner::Stream(*id));
         let reached = seen.clone();
         self.queue(move |_| {
-            reached.observer.order(stream, reached.holder());
+            reached.observer.order(stream, reached.owner());
             Ok(())
         })?;
         self.record_unchecked(Some(seen))
@@ -200,7 +200,7 @@ impl Executor for HostStream {
             (Some((observer, id)), Some(HostEvent { time, seen: Some(seen) })) => {
                 time.wait();
                 if observer.shares_with(&seen.observer) {
-                    observer.order(seen.holder(), Holder::Stream(*id));
+                    observer.order(seen.owner(), ClockOwner::Stream(*id));
                 }
                 Ok(())
             }
@@ -215,14 +215,14 @@ impl Executor for HostStream {
     fn synchronize(&self) -> Result<()> {
         self.synchronize_unchecked()?;
         if let Some((observer, id)) = &self.runner.checker {
-            observer.order(Holder::Stream(*id), observer.host());
+            observer.order(ClockOwner::Stream(*id), observer.host());
         }
         Ok(())
     }
 }
 
 impl Runner {
-    fn check_copy(&self, kind: Kind, address: u64, bytes: usize, caller: &'static Location<'_>) {
+    fn check_copy(&self, kind: AccessKind, address: u64, bytes: usize, caller: &'static Location<'_>) {
         if let Some((observer, id)) = &self.checker {
             observer.copy(*id, kind, address, bytes, caller);
         }
@@ -233,7 +233,7 @@ struct HostEvent {
     /// When the stream reached the event.
     time: OnceLock<Instant>,
     /// For the race checker: the stream's vector clock at that time.
-    seen: Option<Arc<race::Mark>>,
+    seen: Option<Arc<race::Snapshot>>,
 }
 
 impl StreamEvent for HostEvent {
@@ -244,7 +244,7 @@ impl StreamEvent for HostEvent {
     fn wait(&self) -> Result<()> {
         self.time.wait();
         if let Some(seen) = &self.seen {
-            seen.observer.order(seen.holder(), seen.observer.host());
+            seen.observer.order(seen.owner(), seen.observer.host());
         }
         Ok(())
     }

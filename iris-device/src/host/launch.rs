@@ -9,7 +9,7 @@ use std::time::Instant;
 use iris_compiler::Compiled;
 use iris_compiler::host::Module;
 use iris_lang::kernel::{Kernel, Launch, STACK_BYTES};
-use iris_race::Running;
+use iris_race::LaunchObserver;
 
 use super::HostBackend;
 use super::pool::Work;
@@ -115,7 +115,11 @@ impl HostBackend {
     ///
     /// # Safety
     /// As for [`Executor::launch`](crate::Executor::launch).
-    pub(super) unsafe fn run_reference(&self, launch: &Launch<'_>, running: &Running<'_>) -> Result<()> {
+    pub(super) unsafe fn run_reference(
+        &self,
+        launch: &Launch<'_>,
+        running: &LaunchObserver<'_>,
+    ) -> Result<()> {
         let work = |programs| {
             // SAFETY: nothing writes the environment while a kernel runs, the thread's stack is large enough, and the
             // caller vouches for the arguments.

@@ -11,8 +11,9 @@ use std::{panic, ptr, thread};
 pub use arguments::{ArgumentSource, ByValue, ParameterFns};
 use iris_ir::abi::Environment;
 use iris_ir::ir::{self, Builder, Location};
-use iris_observe::log::{self, Variant};
-use iris_race::Running;
+use iris_observe::kernel::finish_staging;
+use iris_observe::log::Variant;
+use iris_race::LaunchObserver;
 
 #[doc(inline)]
 pub use crate::__iris_record as record;
@@ -92,7 +93,7 @@ impl Kernel {
     /// Stages `definition` with the log lines and probes of `variant`. Call [`Self::numbered`] before launching it.
     pub fn stage(definition: Definition, variant: Variant) -> Result<Self, StagingError> {
         let Recorder { builder, needs_cooperation, spins, .. } = definition.record(variant)?;
-        let ir = log::finish_staging(builder.finish(), variant.0);
+        let ir = finish_staging(builder.finish(), variant.0);
         Ok(Self { id: usize::MAX, ir, variant, needs_cooperation, spins, definition })
     }
 
@@ -131,7 +132,7 @@ impl Kernel {
 
     /// The IR that the kernel would have with other log settings.
     pub fn staged_as(&self, variant: Variant) -> Result<ir::Kernel, StagingError> {
-        Ok(log::finish_staging(self.definition.record(variant)?.builder.finish(), variant.0))
+        Ok(finish_staging(self.definition.record(variant)?.builder.finish(), variant.0))
     }
 }
 
@@ -164,7 +165,7 @@ impl Launch<'_> {
     pub unsafe fn run_reference(
         &self,
         environment: &Environment,
-        running: &Running<'_>,
+        running: &LaunchObserver<'_>,
         mut programs: Range<u64>,
     ) -> Result<(), ReferenceFault> {
         static RUNS: AtomicU64 = AtomicU64::new(1);
@@ -173,17 +174,17 @@ impl Launch<'_> {
         let [width, height, _] = grid.map(u64::from);
         programs.try_for_each(|number| {
             let id = [number % width, number / width % height, number / width / height].map(|it| it as u32);
-            let actor = running.actor(number);
+            let observer = running.program(number);
             let program = Program {
                 environment,
-                actor: ptr::from_ref(&actor).cast(),
+                observer: ptr::from_ref(&observer).cast(),
                 run,
                 kernel: ir,
                 spins,
                 id,
                 grid,
             };
-            // SAFETY: the environment and the actor are borrowed for the whole call.
+            // SAFETY: the environment and the observer are borrowed for the whole call.
             unsafe { program.run(|| (definition.function)(&mut ArgumentSource::words(args))) }
         })
     }

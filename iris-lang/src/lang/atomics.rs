@@ -145,7 +145,7 @@ pub fn fence<Order: FenceOrdering>(_: Order, scope: Scope) {
     });
     check_release(ordering);
     native::fence(native::Ordering::SeqCst);
-    Program::current().actor().fence(ordering, scope);
+    Program::current().observer().fence(ordering, scope);
 }
 
 /// Ends a program that has faulted before it releases anything. Its peers would otherwise acquire incomplete data.
@@ -266,13 +266,13 @@ fn update_lanes(
         let cell = cell_of(0);
         let element = (cell.address as u64, cell.bytes as u64);
         let load = || cell.load(native::Ordering::SeqCst) as u64;
-        let next = |last| program.actor().load_next(atomic, element, &load, last, caller);
+        let next = |last| program.observer().load_next(atomic, element, &load, last, caller);
         if let Some(bits) = spin::poll_with(caller, cell.address, next) {
             result.set_lane(0, Some(bits.into()));
             return spin::note_read(result);
         }
     }
-    program.actor().atomic(atomic, caller, |updates| {
+    program.observer().atomic(atomic, caller, |updates| {
         result.set_lanes(|lane| {
             selection.lanes[lane].filter(|&is_selected| is_selected)?;
             let (cell, first, second) = (cell_of(lane), first.lane(lane)?, second.lane(lane)?);

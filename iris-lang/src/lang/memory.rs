@@ -5,7 +5,7 @@ use std::panic::Location;
 use std::sync::atomic::Ordering;
 
 use iris_ir::ir::Cause;
-use iris_race::{Footprint, Kind};
+use iris_race::{AccessKind, Footprint};
 
 use super::place::Window;
 use crate::reference::{self, AnyOperand, Cell, History, Program, min_each, spin};
@@ -83,7 +83,7 @@ impl AnyPlace<'_> {
             footprint.add(cell.address, cell.bytes);
             Some(cell.load(Ordering::Relaxed))
         });
-        Program::current().actor().access(Kind::Read, footprint, Location::caller());
+        Program::current().observer().access(AccessKind::Read, footprint, Location::caller());
         spin::note_read(result);
         let edges = if self.window.is_filled { result.size() } else { selection.edges };
         result.edit_history(|history| *history = History::loaded(edges));
@@ -100,7 +100,7 @@ impl AnyPlace<'_> {
                 cell.store(bits);
             }
         }
-        Program::current().actor().access(Kind::Write, footprint, Location::caller());
+        Program::current().observer().access(AccessKind::Write, footprint, Location::caller());
     }
 
     /// Faults if this place, the destination of a copy, has no room for a lane that the `source` selects.

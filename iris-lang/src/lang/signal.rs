@@ -193,8 +193,9 @@ fn poll_element(
     let satisfies = |bits: u64| holds(until, bits.into(), value);
     let is_done = || {
         let newest = load();
-        let ended =
-            satisfies(newest).then(|| program.actor().end_wait(element, &load, &satisfies, caller)).flatten();
+        let ended = satisfies(newest)
+            .then(|| program.observer().end_wait(element, &load, &satisfies, caller))
+            .flatten();
         seen.set_lane(0, Some(ended.unwrap_or(newest).into()));
         ended.is_some()
     };

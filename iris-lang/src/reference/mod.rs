@@ -14,7 +14,7 @@ pub(crate) use cell::Cell;
 pub(crate) use history::{Axes, History, Marks, Trace, TraceMut, max_each, min_each};
 use iris_ir::abi::Environment;
 use iris_ir::ir::{self, Cause, Location};
-use iris_race::Actor;
+use iris_race::ProgramObserver;
 pub(crate) use operand::AnyOperand;
 pub(crate) use update::TileSlots;
 
@@ -37,7 +37,7 @@ pub struct ReferenceFault {
 #[derive(Clone, Copy)]
 pub(crate) struct Program {
     pub environment: *const Environment,
-    pub actor: *const Actor<'static>,
+    pub observer: *const ProgramObserver<'static>,
     /// Identifies the call of `Launch::run_reference`. It is never zero.
     pub run: u64,
     pub kernel: &'static ir::Kernel,
@@ -62,22 +62,22 @@ impl Program {
     }
 
     /// The program's connection to the race checker.
-    pub fn actor(&self) -> Actor<'_> {
+    pub fn observer(&self) -> ProgramObserver<'_> {
         // SAFETY: as for the environment.
-        unsafe { *self.actor }
+        unsafe { *self.observer }
     }
 
     /// Calls `function` as this program.
     ///
     /// # Safety
-    /// `environment` and `actor` must be valid during the call.
+    /// `environment` and `observer` must be valid during the call.
     pub unsafe fn run(self, function: impl FnOnce()) -> Result<(), ReferenceFault> {
         PROGRAM.set(Some(self));
         let outcome = panic::catch_unwind(AssertUnwindSafe(function));
         PROGRAM.set(None);
         FAULT.take().map_or(Ok(()), Err)?;
-        outcome.map(|()| self.actor().finish()).map_err(|payload| {
-            self.actor().fault();
+        outcome.map(|()| self.observer().finish()).map_err(|payload| {
+            self.observer().fault();
             // The payload has no line, so this names the kernel's. The panic hook has printed the exact one.
             let (cause, location) =
                 (Cause::Assertion(panic_message(&*payload)), self.kernel.locations[0].clone());
@@ -92,7 +92,7 @@ pub(crate) fn report(cause: Cause, details: [u64; 2], caller: &panic::Location<'
     let location = Location { file: caller.file().into(), line: caller.line() };
     FAULT.with_borrow_mut(|fault| {
         if fault.is_none() {
-            Program::current().actor().fault();
+            Program::current().observer().fault();
             *fault = Some(ReferenceFault { cause, details, location });
         }
     });

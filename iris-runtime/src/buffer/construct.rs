@@ -10,7 +10,7 @@ use crate::stream::Queue;
 use crate::undo::{self, Use};
 use crate::{Context, Result};
 use iris_lang::lang::{Element, Float, Number};
-use iris_observe::log::entry;
+use iris_macros::entry;
 use iris_race::Allocation;
 use iris_world::Operation;
 

@@ -9,7 +9,7 @@ use super::{Buffer, Shape};
 use crate::Result;
 use crate::undo::Use;
 use iris_lang::lang::{DType, Element};
-use iris_observe::log::entry;
+use iris_macros::entry;
 
 /// How much of a buffer the host computes at a time. It stays in the second-level cache.
 const CHUNK_BYTES: usize = 256 << 10;

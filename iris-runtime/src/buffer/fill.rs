@@ -6,8 +6,8 @@ use half::{bf16, f16};
 use iris_device::DeviceKind;
 use iris_ir::ir::Scalar;
 use iris_lang::lang::{Element, Number, View, iota, program_id, store};
+use iris_macros::entry;
 use iris_macros::iris_kernel;
-use iris_observe::log::entry;
 
 use super::Buffer;
 use crate::error::Result;

@@ -12,7 +12,8 @@ use std::sync::Arc;
 
 use iris_device::DeviceKind;
 use iris_lang::lang::Rank;
-use iris_observe::log::{History, Origin, Source, entry};
+use iris_macros::entry;
+use iris_observe::log::{History, Origin, Source};
 use iris_world::{Operation, World, WorldError};
 use parking_lot::Mutex;
 

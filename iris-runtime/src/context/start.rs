@@ -34,9 +34,9 @@ pub fn init() -> Result<Context> {
 pub fn init_with(settings: Settings) -> Result<Context> {
     let launch = Launch::detect()?;
     if let Launch::SeveralHosts { .. } = launch {
-        log::start_lines(&settings.observe())
+        settings.observe().start_lines()
     } else {
-        log::start(&settings.observe())
+        settings.observe().start()
     }?;
     Context::new(Membership::for_process(launch, settings.timeout)?, settings, thread::current().id())
 }
@@ -51,7 +51,7 @@ pub fn init_with_communicator(
     settings: Settings,
     communicator: &impl mpi::traits::Communicator,
 ) -> Result<Context> {
-    log::start_lines(&settings.observe())?;
+    settings.observe().start_lines()?;
     Context::new(
         Membership::for_communicator(communicator, settings.timeout)?,
         settings,
@@ -64,7 +64,7 @@ impl Context {
     pub(crate) fn new(membership: Membership, settings: Settings, starter: ThreadId) -> Result<Self> {
         let starts_timeline = membership.is_from_mpi();
         let world = World::new(membership, settings.timeout)?;
-        log::warn_of_idle_settings(&settings.observe(), world.origin());
+        settings.observe().warn_if_ineffective(world.origin());
         let heap = open(&world, &settings, starts_timeline, starter).map_err(|error| world.fail(error))?;
         let host_ranks = world.host_ranks().iter().copied().map(Rank::new).collect();
         let state = ContextState {

@@ -3,7 +3,7 @@
 use std::any::type_name;
 
 use iris_lang::lang::Rank;
-use iris_observe::log::entry;
+use iris_macros::entry;
 use iris_world::{Operation, WorldError};
 use serde::Serialize;
 use serde::de::DeserializeOwned;

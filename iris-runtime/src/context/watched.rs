@@ -3,7 +3,7 @@
 use iris_base::Failure;
 use iris_device::{Device, DeviceError, Fault};
 use iris_observe::log::History;
-use iris_race::Holder;
+use iris_race::ClockOwner;
 use iris_world::KernelWait;
 
 /// A device, as its world sees it.
@@ -84,6 +84,6 @@ impl iris_world::Device for WatchedDevice {
 }
 
 /// The race checker's clock for `step`. Steps alternate between two, because a fast rank can enter the next step before a slow one has left this.
-fn step_clock(step: u64) -> Holder {
-    Holder::Meeting { is_odd: step % 2 == 1 }
+fn step_clock(step: u64) -> ClockOwner {
+    ClockOwner::Collective { is_odd: step % 2 == 1 }
 }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use iris_device::{Device, DeviceError, Heaps};
 use iris_lang::kernel::raw;
 use iris_lang::lang::{Barrier, Rank};
+use iris_macros::entry;
 use iris_macros::iris_kernel;
-use iris_observe::log::entry;
 use iris_world::{BarrierCounter, LeaderBarrier, World, WorldError};
 
 use super::{Argument, Binding, Queue, Sequence, Stream};

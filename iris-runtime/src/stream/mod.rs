@@ -15,7 +15,7 @@ use std::time::Duration;
 use iris_device::{Device, Executor, StreamEvent, programs};
 use iris_lang::kernel::Launch;
 use iris_observe::log::{History, Origin, Source};
-use iris_race::Kind;
+use iris_race::AccessKind;
 
 pub use argument::{Argument, Binding, Words};
 pub(crate) use barrier::StreamBarrier;
@@ -121,7 +121,7 @@ impl Stream {
         }
         let caller = Location::caller();
         Ok(self.device.wait_for(|| {
-            self.executor.check_copy(Kind::Read, address, to.len(), caller)?;
+            self.executor.check_copy(AccessKind::Read, address, to.len(), caller)?;
             // SAFETY: the caller's promise is the same.
             unsafe { self.executor.read(address, to) }
         })?)
@@ -138,7 +138,7 @@ impl Stream {
         }
         let caller = Location::caller();
         Ok(self.device.wait_for(|| {
-            self.executor.check_copy(Kind::Write, address, from.len(), caller)?;
+            self.executor.check_copy(AccessKind::Write, address, from.len(), caller)?;
             // SAFETY: the caller's promise is the same.
             unsafe { self.executor.write(address, from) }
         })?)

@@ -6,7 +6,8 @@ mod timing;
 use std::fmt;
 
 use iris_device::{DeviceError, DeviceKind};
-use iris_observe::log::{self, entry};
+use iris_macros::entry;
+use iris_observe::log;
 use iris_world::Operation;
 
 use crate::context::Context;

@@ -120,8 +120,9 @@ impl<'a> HangMonitor<'a> {
         let mut awaited = graph.awaited_by_kernel(self.groups);
         // The calls that only wait for a kernel say nothing about which kernel it is.
         let is_launch = |name| !matches!(name, "synchronize" | "barrier" | "copy_to_slice");
-        if let Some((_, name, at)) =
-            device.history().latest(MAX_CALLS).filter(|call| is_launch(call.1)).last()
+        if let Some((_, name, at)) = iris_observe::log::latest_calls(device.history(), MAX_CALLS)
+            .filter(|call| is_launch(call.1))
+            .last()
         {
             awaited += &format!("; the last launch was {name} at {}:{}", at.file(), at.line());
         }

@@ -50,7 +50,7 @@ pub(crate) fn start_timeline(
     if host != 0 {
         path.as_mut_os_string().push(format!(".host{host}"));
     }
-    log::start_timeline(&Options { trace: Some(path.clone()), ..options.clone() })?;
+    Options { trace: Some(path.clone()), ..options.clone() }.start_timeline()?;
     timeline::set_host(fabric.hosts.name(host), offset);
     *fabric.trace.lock() = fabric.is_leader().then_some((path, at_start));
     Ok(())

@@ -5,7 +5,6 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use iris_base::{Deadline, Pace};
-use iris_observe::log;
 use parking_lot::MutexGuard;
 
 use super::World;
@@ -122,7 +121,7 @@ impl<'a> CollectiveGuard<'a> {
             (Some(fabric), Some(path)) => network::start_timeline(health, fabric, options, path, |offset| {
                 self.broadcast_from_leader(operation, offset)
             }),
-            _ => Ok(log::start_timeline(options)?),
+            _ => Ok(options.start_timeline()?),
         }
     }
 

@@ -44,7 +44,7 @@ impl World {
     pub fn new(membership: Membership, timeout: Duration) -> Result<Self> {
         let Membership { world_id, rank, hosts, sharing, launcher, control, links, job, fabric } = membership;
         let (size, host) = (hosts.world_size(), hosts.host_of(rank));
-        let origin = Origin::new(world_id, rank, size);
+        let origin = log::origin_of(world_id, rank, size);
         if sharing == Sharing::Processes {
             control.register_process(rank);
         }

@@ -8,7 +8,8 @@ use std::panic::Location;
 
 use iris_ir::abi::Environment;
 use iris_ir::instrument::{Field, Record};
-use iris_observe::log::{self, Level, Origin, Place};
+use iris_observe::kernel::{ProgramLocation, stage_kernel_line, write_kernel_line};
+use iris_observe::log::{self, Level, Origin};
 use tracing::level_filters::STATIC_MAX_LEVEL;
 
 use super::{Element, Rank};
@@ -21,7 +22,7 @@ pub fn logs(level: Level) -> bool {
     fn variant() -> u32 {
         if is_staging() { with_recorder(|recorder| recorder.log_variant) } else { log::variant() }
     }
-    level <= STATIC_MAX_LEVEL && log::kernel_logs(variant(), level)
+    level <= STATIC_MAX_LEVEL && level <= log::Variant(variant()).level()
 }
 
 /// A type whose run-time values a kernel can log.
@@ -116,7 +117,7 @@ fn record_fields(
         let pairs = nodes.rfold(Node::Known, |rest, node| Node::Record(None, vec![("0", node), ("1", rest)]));
         let mut fields = Vec::new();
         add_fields(&values.materialize_any(&pairs, recorder), &mut fields);
-        log::stage_kernel_line(&mut recorder.builder, level, &identity, &fields, write);
+        stage_kernel_line(&mut recorder.builder, level, &identity, &fields, write);
     });
 }
 
@@ -141,8 +142,8 @@ pub fn write_line(level: Level, message: fmt::Arguments<'_>) {
     let (origin, kernel, program) = Program::running().map_or((Origin::UNKNOWN, "host", [0; 3]), |program| {
         let Environment { rank, world_size, .. } = *program.environment();
         // A line does not show the world's number, so zero will do.
-        (Origin::new(0, rank as usize, world_size as usize), &*program.kernel.name, program.id)
+        (log::origin_of(0, rank as usize, world_size as usize), &*program.kernel.name, program.id)
     });
     let (file, line) = (Location::caller().file(), Location::caller().line());
-    log::write_kernel_line(level, origin, Place { kernel, file, line, program }, message);
+    write_kernel_line(level, origin, ProgramLocation { kernel, file, line, program }, message);
 }
