@@ -70,7 +70,13 @@ pub fn convert(
     body: Option<&mut Block>,
     kind: Kind,
 ) -> Result<()> {
-    attributes.extend((kind != Kind::User).then(|| parse_quote!(#[track_caller])));
+    if kind != Kind::User {
+        attributes.push(parse_quote!(#[track_caller]));
+        // Inlined into both forms of each caller, the language's functions would dominate a user's release build.
+        if body.is_some() && !attributes.iter().any(|attribute| attribute.path().is_ident("inline")) {
+            attributes.push(parse_quote!(#[inline(never)]));
+        }
+    }
     let comptime: Vec<_> = signature.inputs.iter_mut().map(take_comptime).collect();
     let Some(body) = body.filter(|_| kind != Kind::Primitive) else { return Ok(()) };
     // After an error the body is dropped. It may hold syntax such as `view[i]`, which would give a second error.

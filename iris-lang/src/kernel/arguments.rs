@@ -43,6 +43,7 @@ impl<'a> ArgumentSource<'a> {
     }
 
     /// The argument for the next run-time parameter.
+    #[inline(never)]
     pub fn next<P>(&mut self, fns: ParameterFns<P>, name: &str) -> P {
         if let Some(words) = &mut self.0 {
             return (fns.read)(words);

@@ -40,8 +40,20 @@ pub(crate) mod expansion {
 /// of them. Pages that are never touched cost nothing.
 pub const STACK_BYTES: usize = 1 << 30;
 
-/// Calls a kernel's function with arguments from the given source.
-pub type Function = Box<dyn Fn(&mut ArgumentSource<'_>) + Send + Sync>;
+/// A kernel's function, with its type erased.
+pub type Function = Box<dyn CallKernel>;
+
+/// A closure that calls a kernel's function. The vtable of a `dyn Fn` would hold a second copy of its code.
+pub trait CallKernel: Send + Sync {
+    /// Calls the function with arguments from `source`.
+    fn call(&self, source: &mut ArgumentSource<'_>);
+}
+
+impl<F: Fn(&mut ArgumentSource<'_>) + Send + Sync> CallKernel for F {
+    fn call(&self, source: &mut ArgumentSource<'_>) {
+        self(source);
+    }
+}
 
 /// A kernel's function with its generic and comptime arguments fixed.
 #[allow(missing_docs)]
@@ -68,7 +80,7 @@ impl Definition {
         let mut builder = Builder::new(self.name, self.location.clone());
         builder.kernel.specialization = self.specialization.clone();
         let recorded = thread::scope(|scope| {
-            let record = || record_kernel(builder, variant, || (self.function)(&mut ArgumentSource(None)));
+            let record = || record_kernel(builder, variant, || self.function.call(&mut ArgumentSource(None)));
             let thread = thread::Builder::new().name("iris-stage".into()).stack_size(STACK_BYTES);
             match thread.spawn_scoped(scope, record) {
                 Ok(thread) => thread.join().unwrap_or_else(|payload| panic::resume_unwind(payload)),
@@ -185,7 +197,7 @@ impl Launch<'_> {
                 grid,
             };
             // SAFETY: the environment and the observer are borrowed for the whole call.
-            unsafe { program.run(|| (definition.function)(&mut ArgumentSource::words(args))) }
+            unsafe { program.run(|| definition.function.call(&mut ArgumentSource::words(args))) }
         })
     }
 }

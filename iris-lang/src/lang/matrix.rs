@@ -57,8 +57,7 @@ impl<T: Element, Home: Copy> Matrix<T, Home> {
     /// `row` or a `col` below zero is treated as in [`View::tile`].
     pub fn tile<const R: usize, const C: usize>(self, row: usize, col: usize) -> Place<Tile<T, R, C>, Home> {
         let () = Size::<R, C>::IS_ALLOWED;
-        let window = tile_window(self.data, self.stride, (self.rows, self.cols), (row, col), R, C);
-        Place::new(window, 0, Tile::splat(true))
+        Place::new(tile_window(self.data, self.stride, (self.rows, self.cols), (row, col), R, C), 0)
     }
 
     /// One element. A row or a column out of range faults.

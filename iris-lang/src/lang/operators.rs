@@ -20,6 +20,7 @@ macro_rules! operators {
         impl<T: $($bound)*, X: Broadcast<Tile<$right, R, C>>, const R: usize, const C: usize> $op<X> for Tile<T, R, C> {
             type Output = Self;
 
+            #[inline(never)]
             #[track_caller]
             fn $method(self, right: X) -> Self {
                 output!($apply(&self, &right, &binary_fn(<T as $op<$right>>::$method)))
@@ -91,6 +92,7 @@ macro_rules! scalars_on_the_left {
         impl<const R: usize, const C: usize> $op<Tile<$ty, R, C>> for $ty {
             type Output = Tile<$ty, R, C>;
 
+            #[inline(never)]
             #[track_caller]
             fn $method(self, right: Self::Output) -> Self::Output {
                 output!($apply(&self, &right, &binary_fn(<$ty as $op>::$method)))

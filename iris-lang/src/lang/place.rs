@@ -1,15 +1,18 @@
 //! Places: the memory that one load, store, transfer or atomic operation touches, with its options.
 
+use std::any::TypeId;
 use std::marker::PhantomData;
 
 use iris_ir::ir::Cause;
 use iris_macros::{builtin, primitive};
 
 use super::address::Base;
+use super::lanewise::output;
 use super::markers::{Local, Translatable};
 use super::memory::AnyPlace;
 use super::{Broadcast, Element, LoadCache, Operand, Rank, StoreCache, Tile};
-use crate::stage::staged;
+use crate::reference::AnyOperand;
+use crate::stage::{Data, IntoNode, Node, Staged, is_staging, record_call, staged};
 
 /// Memory that holds a `V`, which is a scalar or a tile. Views and matrices give places; nothing is accessed until
 /// one is passed to [`load`](super::load), [`store`](super::store), [`put`](super::put) and the like.
@@ -81,18 +84,38 @@ pub(super) fn pin(value: usize) -> usize {
 }
 
 impl<V: Operand, Home, Use, Offsets: Operand> Place<V, Home, Use, Offsets> {
+    #[inline(never)]
     pub(super) fn erased(&self) -> AnyPlace<'_> {
         let Self { window, indices, mask, fill, .. } = self;
         AnyPlace { ty: typeid::of::<Self>(), window, indices, mask, fill }
     }
 }
 
+#[primitive]
+impl<V: Operand, Home, Use, Offsets> Place<V, Home, Use, Offsets> {
+    /// A place with no lane masked.
+    pub(super) fn new(window: Window, indices: Offsets) -> Self {
+        let mask = output!(unmasked(typeid::of::<Self>()));
+        Self { window, indices, mask, fill: Data::dummy(), marker: PhantomData }
+    }
+}
+
+/// Sets every lane of `mask`, or records the call of [`Place::new`] for the place of type `ty`.
+#[track_caller]
+fn unmasked(mask: &mut dyn AnyOperand, ty: TypeId) {
+    if !is_staging() {
+        return mask.set_lanes(|_| Some(1));
+    }
+    record_call(&|recorder, arguments| {
+        let data = recorder.builder.constant(true);
+        let extent = mask.erased_type().shape.map(|shape| recorder.whole(shape));
+        let mask = ("mask", Staged { data, extent }.into_node(recorder));
+        Node::Record(Some(ty), ["window", "indices"].into_iter().zip(arguments).chain([mask]).collect())
+    });
+}
+
 #[builtin]
 impl<V: Operand, Home, Use, Offsets: Operand<Element = usize>> Place<V, Home, Use, Offsets> {
-    pub(super) fn new(window: Window, indices: Offsets, mask: V::Mask) -> Self {
-        Self { window, indices, mask, fill: comptime!(Default::default()), marker: PhantomData }
-    }
-
     /// The same lanes with another window, and with other markers in the type.
     pub(super) fn with_window<NewHome, NewUse>(self, window: Window) -> Place<V, NewHome, NewUse, Offsets> {
         Place { window, indices: self.indices, mask: self.mask, fill: self.fill, marker: PhantomData }

@@ -17,6 +17,7 @@ impl<T> Tracker<T> {
     }
 
     /// Call this after each assignment. If that was an update, the variable gets its old lanes back where it is dead.
+    #[inline(never)]
     pub fn assigned(&mut self, variable: &mut T)
     where
         T: Data,

@@ -84,13 +84,13 @@ impl<T: Element, Home: Copy> View<T, Home> {
     /// below zero faults, unless the whole tile lies before the view.
     pub fn tile<const N: usize>(self, start: usize) -> Place<Tile<T, N>, Home> {
         let () = Size::<N, 1>::IS_ALLOWED;
-        Place::new(tile_window(self.data, self.len, start, N), 0, Tile::splat(true))
+        Place::new(tile_window(self.data, self.len, start, N), 0)
     }
 
     /// One element. An index out of range faults.
     pub fn at(self, index: usize) -> Place<T, Home> {
         check(index >= self.len, index, self.len, Cause::IndexOutOfRange);
-        Place::new(Window::new(self.data, index, 0, 1, 1), 0, true)
+        Place::new(Window::new(self.data, index, 0, 1, 1), 0)
     }
 
     /// For each live lane, the element that it indexes. A lane that is accessed out of range faults, and is skipped.
@@ -100,7 +100,7 @@ impl<T: Element, Home: Copy> View<T, Home> {
     ) -> Place<Tile<T, R, C>, Home, Plain, Tile<usize, R, C>> {
         let (len, is_signed) = (pin(self.len), comptime!(I::SCALAR.is_signed()));
         let window = Window { len, is_signed, ..Window::new(self.data, 0, 0, R, C) };
-        Place::new(window, indices.cast(), Tile::splat(true))
+        Place::new(window, indices.cast::<usize>())
     }
 
     /// The elements in `range`. A range that does not fit faults.

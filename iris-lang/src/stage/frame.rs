@@ -187,7 +187,7 @@ impl Drop for Frame {
 
 /// Records a call of a primitive. `record` takes the nodes of the arguments, and returns the node of the result.
 #[track_caller]
-pub(crate) fn primitive(record: &dyn Fn(&mut Recorder, &mut std::vec::IntoIter<Node>) -> Node) {
+pub(crate) fn record_call(record: &dyn Fn(&mut Recorder, &mut std::vec::IntoIter<Node>) -> Node) {
     record_at_caller(|recorder| {
         let (arguments, result) = recorder.take_call(None);
         let node = record(recorder, &mut arguments.into_iter());

@@ -4,7 +4,8 @@
 //! which is kept in a register of the thread's [`Recorder`]. The twin names the register with a [`Source`].
 //!
 //! Users' crates call these functions for every type in their kernels. Keep the generic ones to a line or two, and do
-//! the work in non-generic ones: `benches/build_time` measures the cost.
+//! the work in non-generic ones. Speed does not matter here, so a longer generic one is `#[inline(never)]`.
+//! `benches/build_time` measures the cost.
 
 #![allow(missing_docs, reason = "public only for the macros' expansions")]
 
@@ -44,7 +45,7 @@ pub(crate) use crate::__iris_record as record;
 macro_rules! staged {
     (|$recorder:ident $(, $argument:ident)*| $body:expr) => {
         if $crate::stage::is_staging() {
-            $crate::stage::primitive(&|$recorder, _arguments| {
+            $crate::stage::record_call(&|$recorder, _arguments| {
                 #[allow(unused_imports)]
                 use $crate::stage::Stage as _;
                 $(let $argument = $argument.stage(&_arguments.next().unwrap_or_default(), $recorder);)*

@@ -30,6 +30,7 @@ pub fn operand(dummy: &impl Computed) -> &dyn AnyOperand {
 }
 
 /// Records `operation` into the register `result`, and returns a dummy.
+#[inline(never)]
 #[track_caller]
 pub fn operate<Output: Computed>(
     operation: Operation,

@@ -23,7 +23,7 @@ pub fn construct<T>(register: u32, source: &Source, value: T) -> T {
 }
 
 /// Refuses the kernel if the struct at `source` is tagged with another type than that of `value`.
-#[inline(always)]
+#[inline(never)]
 pub fn expect_type<T>(source: &Source, _value: &T) {
     fn check(source: &Source, name: &str, ty: TypeId) {
         // In a method that takes `&self`, the reference shares the node of the struct itself.
