@@ -56,7 +56,7 @@ impl<const PARAMETERS: usize> Words<PARAMETERS> {
         queue: &impl Queue,
         argument: &impl Argument<P>,
     ) -> Result<()> {
-        let value = argument.bind(queue, Binding(())).inspect_err(|_| drop(Sequence::take_joined()))?;
+        let value = argument.bind(queue, Binding(())).inspect_err(|_| abandon_launch())?;
         fns.write(value, self.words.as_flattened_mut(), &mut self.len);
         Ok(())
     }
@@ -71,8 +71,7 @@ impl<const PARAMETERS: usize> Words<PARAMETERS> {
             && !grid.is_cooperative
             && grid.programs().iter().any(|count| *count > 1)
         {
-            drop(Sequence::take_joined());
-            return Err(KernelError::NotCooperative { kernel: kernel.ir().name.clone() }.into());
+            return refuse_uncooperative(kernel);
         }
         // SAFETY: `WordWriter::push` has written every word below `len`.
         let args = unsafe { self.words.as_flattened()[..self.len].assume_init_ref() };
@@ -82,4 +81,16 @@ impl<const PARAMETERS: usize> Words<PARAMETERS> {
             Launch { kernel, grid: grid.programs(), cooperative, args, caller },
         )
     }
+}
+
+/// Leaves the sequences that the arguments have joined. This is out of line, to keep it out of every `launch`.
+#[cold]
+fn abandon_launch() {
+    drop(Sequence::take_joined());
+}
+
+#[cold]
+fn refuse_uncooperative(kernel: &iris_lang::kernel::Kernel) -> Result<()> {
+    abandon_launch();
+    Err(KernelError::NotCooperative { kernel: kernel.ir().name.clone() }.into())
 }

@@ -43,11 +43,12 @@ impl Sequence {
     /// Queues `launch`, after the earlier launches of each sequence that it has joined.
     #[inline(always)]
     pub(crate) fn submit(stream: &Stream, launch: Launch<'_>) -> Result<()> {
-        if HAS_JOINED.get() {
-            Self::submit_in(&Self::take_joined(), stream, launch)
-        } else {
-            stream.submit(launch)
-        }
+        if HAS_JOINED.get() { Self::submit_joined(stream, launch) } else { stream.submit(launch) }
+    }
+
+    #[inline(never)]
+    fn submit_joined(stream: &Stream, launch: Launch<'_>) -> Result<()> {
+        Self::submit_in(&Self::take_joined(), stream, launch)
     }
 
     fn submit_in(sequences: &[Arc<Self>], stream: &Stream, launch: Launch<'_>) -> Result<()> {
