@@ -84,7 +84,8 @@ struct Parameter {
 }
 
 impl Parameter {
-    /// The only expression that needs the type to be a `Parameter`. Its copies share a span, so rustc reports one error.
+    /// The only expression that needs the type to be a `Parameter`. Its copies share a span, so rustc reports one
+    /// error.
     fn fns(&self) -> TokenStream {
         let ty = &self.ty;
         quote_spanned!(ty.span()=> ::iris::__private::parameter_fns::<#ty>())

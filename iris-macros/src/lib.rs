@@ -55,7 +55,7 @@ pub fn primitive(args: TokenStream, item: TokenStream) -> TokenStream {
     function::expand(args.into(), item.into(), Kind::Primitive).into()
 }
 
-/// It expands to a call of `iris::log`'s hook.
+/// It opens a hook at the start of the function, and closes the hook when the function returns.
 #[proc_macro_attribute]
 pub fn entry(args: TokenStream, item: TokenStream) -> TokenStream {
     entry::expand(args.into(), item.into()).into()

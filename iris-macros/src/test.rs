@@ -16,14 +16,14 @@ const DEFAULT_RANKS: [usize; 3] = [1, 2, 4];
 /// The devices of `devices = all`: those that every machine has. `IRIS_DEVICE` moves a test to a GPU.
 const DEVICES: [&str; 4] = ["reference", "cpu", "simt32", "simt64"];
 const GPUS: [&str; 2] = ["cuda", "hip"];
-const FORMS: [&str; 2] = ["threads", "processes"];
+const RUN_AS: [&str; 2] = ["threads", "processes"];
 const ALLOCATORS: [&str; 2] = ["fixed", "vmem"];
 
 #[derive(Default)]
 struct Options {
     ranks: Option<Vec<usize>>,
     devices: Option<Vec<&'static str>>,
-    forms: Option<Vec<&'static str>>,
+    run_as: Option<Vec<&'static str>>,
     allocators: Option<Vec<&'static str>>,
     heap_size: Option<LitStr>,
     timeout: Option<LitStr>,
@@ -45,7 +45,7 @@ fn parse_options(args: TokenStream) -> Result<Options> {
         let repeated = match key.as_str() {
             "ranks" => options.ranks.replace(list(meta.value()?, world_size)?).is_some(),
             "devices" => options.devices.replace(names(meta.value()?, &DEVICES, &GPUS)?).is_some(),
-            "run_as" => options.forms.replace(names(meta.value()?, &FORMS, &[])?).is_some(),
+            "run_as" => options.run_as.replace(names(meta.value()?, &RUN_AS, &[])?).is_some(),
             "allocators" => options.allocators.replace(names(meta.value()?, &ALLOCATORS, &[])?).is_some(),
             "heap_size" => options.heap_size.replace(Parse::parse(meta.value()?)?).is_some(),
             "timeout" => options.timeout.replace(Parse::parse(meta.value()?)?).is_some(),
@@ -133,15 +133,15 @@ fn generate(options: &Options, mut function: ItemFn) -> TokenStream {
     let mut tests = TokenStream::new();
     for device in each(&options.devices) {
         for &size in sizes {
-            for form in each(&options.forms) {
+            for run_as in each(&options.run_as) {
                 for allocator in each(&options.allocators) {
                     let ranks = format!("ranks_{size}");
                     let parts: Vec<_> =
-                        [device, Some(&ranks), form, allocator].into_iter().flatten().collect();
+                        [device, Some(&ranks), run_as, allocator].into_iter().flatten().collect();
                     let test_name = parts.join("_");
                     let test = format_ident!("{test_name}", span = Span::call_site());
                     let (processes, device, allocator) =
-                        (form == Some("processes"), optional(device), optional(allocator));
+                        (run_as == Some("processes"), optional(device), optional(allocator));
                     tests.extend(quote! {
                         #[::core::prelude::v1::test]
                         #(#test_attributes)*

@@ -42,7 +42,7 @@ fn replace_tile(
 
 const LANES: usize = 128;
 
-/// Each modifier against a plain access, and against another modifier.
+/// Pairs each modifier with a plain access, and with another modifier.
 fn modifier_pairs() -> impl Iterator<Item = (LoadCache, StoreCache)> {
     let (loads, stores) = (LoadCache::ALL.iter().copied(), StoreCache::ALL.iter().copied());
     let plain_loads = stores.clone().map(|store| (LoadCache::Default, store));

@@ -14,7 +14,7 @@ fn update_cells<T: AtomicInteger, Order: MemoryOrdering + Default>(
     #[comptime] scope: Scope,
 ) {
     let order = comptime!(Order::default());
-    // Across ranks each rank is one contender; at a narrower scope each program, or each round of one program.
+    // The contenders depend on the scope: the ranks, the programs of one rank, or the rounds of one program.
     let rounds = if scope == Scope::Program { world_size() } else { 1 };
     for round in 0..rounds {
         let contender = if scope == Scope::System { rank().index() } else { program_id() + round };

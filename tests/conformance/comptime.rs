@@ -5,7 +5,7 @@ use std::{fmt, ptr};
 use iris::Result;
 use iris::prelude::*;
 
-/// Its `Debug` hides the sign of a zero, as `==` does.
+/// A type whose `Debug` hides the sign of a zero, as `==` does.
 #[derive(Clone, Copy, PartialEq)]
 struct Opaque(u8, f64);
 
@@ -69,7 +69,7 @@ fn a_kernel_past_the_size_limit_is_refused() {
     assert!(unrolled::kernel(2_000, true).is_ok());
 }
 
-/// Calls -0.0 and 0.0 equal, as wrappers that order floats do.
+/// A type that treats -0.0 and 0.0 as equal, as wrappers that order floats do.
 #[derive(Clone, Copy, Debug, PartialEq)]
 struct Ordered(f32);
 

@@ -3,7 +3,7 @@
 use iris::Result;
 use iris::prelude::*;
 
-/// A test that a function of two numbers gives on the device what it gives on the host.
+/// Defines a test that a function of two numbers has the same result on the device and on the host.
 macro_rules! same_as_host {
     ($(fn $name:ident($a:ident, $b:ident) $body:block)*) => {$(
         mod $name {

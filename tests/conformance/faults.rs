@@ -3,7 +3,7 @@
 use iris::Result;
 use iris::prelude::*;
 
-/// A test that a one-line kernel faults so. `data` holds 0, 1, 2, 3.
+/// Defines a test that a one-line kernel faults with the given message. `data` holds 0, 1, 2, 3.
 macro_rules! faults {
     ($($name:ident($data:ident, $signals:ident) $body:block => $cause:expr;)*) => {$(
         mod $name {
@@ -190,7 +190,7 @@ mod releases {
         Fence,
     }
 
-    /// Only the last lane of a large tile faults, so on a GPU it is not the thread that releases.
+    /// Only the last lane of a large tile faults, so on a GPU one thread faults and another releases.
     #[iris_kernel]
     fn send(
         data: Symmetric<i32>,

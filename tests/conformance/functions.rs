@@ -117,7 +117,7 @@ fn each_instantiation_is_staged_once() -> Result<()> {
     Ok(())
 }
 
-/// The name of a function of the prelude.
+/// A user's function that shadows one of the prelude.
 #[iris_fn]
 fn sum(a: u8, b: u8) -> (u8, bool) {
     (a.wrapping_add(b), a > u8::MAX - b)

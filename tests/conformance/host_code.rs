@@ -86,7 +86,7 @@ mod changed_type {
     mod hidden {
         use super::*;
 
-        /// Outside this module, `view` is the field of what it dereferences to.
+        /// Outside this module its own `view` is private, so `.view` reaches the target of its `Deref`.
         #[derive(Clone, Copy)]
         pub struct Disguise<T> {
             view: T,

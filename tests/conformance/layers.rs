@@ -1,4 +1,5 @@
-//! Layers of a model, written as a tutorial would with no care for edges, at ragged sizes against plain Rust.
+//! Layers of a model, written with no care for edges as a tutorial would. They are checked against plain Rust at ragged
+//! sizes.
 
 use iris::Result;
 use iris::prelude::*;
@@ -85,7 +86,7 @@ fn attention_matches_plain_rust(ctx: &Context) -> Result<()> {
     Ok(())
 }
 
-/// Looks up the rows that this shard of a vocabulary has, which starts at `first`, and gives zeros for the others.
+/// Looks up embeddings in the shard of a vocabulary that starts at `first`. Tokens of other shards give zeros.
 #[iris_kernel]
 fn embedding(table: View<f32>, ids: View<i32>, out: Matrix<f32>, first: i32) {
     let (row, width) = (program_id() * 4, out.cols() as i32);
@@ -107,7 +108,7 @@ fn an_embedding_lookup_matches_plain_rust(ctx: &Context) -> Result<()> {
     assert_near(&out, &expected, "embedding")
 }
 
-/// Each element and its neighbours, of which the two ends have one.
+/// A stencil over each element and its neighbours. The two ends have only one neighbour.
 #[iris_kernel]
 fn stencil(x: View<f32>, out: View<f32>) {
     let at = program_id() * 8;

@@ -1,4 +1,4 @@
-//! The expansion troubles no lint, whatever the user's names are.
+//! The expansion triggers no lint, whatever the user's names are.
 
 #![forbid(unsafe_code)]
 #![deny(warnings, missing_docs)]
@@ -10,7 +10,7 @@ fn half(value: f32) -> f32 {
     value / 2.0
 }
 
-/// Its parameters have the names of `launch`'s own.
+/// A kernel whose parameters have the same names as the variables that `launch` declares.
 #[iris_kernel(level = "info", skip(words))]
 pub fn kernel(queue: View<f32>, grid: usize, mut words: f32, _: u8) {
     for _ in 0..grid {

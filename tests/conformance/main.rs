@@ -27,7 +27,7 @@ fn poisoned<T: Element>(ctx: &Context, shape: impl Into<iris::Shape>) -> Result<
 
 const POISON: i8 = -99;
 
-/// `full` on the production devices, and `reduced` on those that trade speed for checks.
+/// Picks the size of a test: `reduced` on the slow devices that check kernels, and `full` on the others.
 fn by_speed(ctx: &Context, full: usize, reduced: usize) -> usize {
     match ctx.device() {
         iris::DeviceKind::Reference | iris::DeviceKind::Simt(_) => reduced,

@@ -19,7 +19,7 @@ fn check_cast<T: Number, U: Float>(ctx: &Context, value: T, expected: f64) -> Re
     let out = poisoned::<U>(ctx, 4)?;
     narrow::launch::<T, U>(ctx, 1, &ctx.full(2, value)?, &out, value)?;
     let got: Vec<f64> = out.to_vec()?.into_iter().chain([value.cast()]).map(U::cast).collect();
-    assert_eq!(got, [expected; 5], "{value} to {}", U::SCALAR);
+    assert_eq!(got, [expected; 5], "{value} to {}", U::DTYPE);
     Ok(())
 }
 

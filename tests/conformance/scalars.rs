@@ -48,7 +48,7 @@ fn half_floats_round_to_nearest_even(ctx: &Context) -> Result<()> {
     Ok(())
 }
 
-/// A test that each expression of `a` and `b` gives on the device what it gives in plain Rust, for all pairs.
+/// Defines a test that each expression of `a` and `b` has the same result on the device and in plain Rust.
 macro_rules! same_as_rust {
     ($name:ident: $ty:ty, $values:expr, |$a:ident, $b:ident| $($expression:expr),* $(,)?) => {
         mod $name {
@@ -146,7 +146,7 @@ fn arguments_of_every_width_arrive_whole(ctx: &Context) -> Result<()> {
     check(ctx, u16::MAX, 9)?;
     check(ctx, i128::MIN + 5, -1 << 70)?;
     check(ctx, f16::MIN, f16::NAN)?;
-    // Equal, but two kernels.
+    // These values compare equal, but must instantiate two kernels.
     check(ctx, 1.5f64, 0.0)?;
     check(ctx, f64::NAN, -0.0)
 }

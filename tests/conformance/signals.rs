@@ -33,7 +33,7 @@ fn data_then_signal(
 
 #[iris::test(ranks = [2], devices = all)]
 fn a_reader_never_sees_stale_data(ctx: &Context) -> Result<()> {
-    // Hardware shows a stale value rarely, and the virtual GPU whenever it may.
+    // Hardware rarely returns a stale value. The virtual GPU does so whenever the memory model allows it.
     let rounds =
         if std::env::var_os("VIRTUAL_GPU").is_some() { 200 } else { by_speed(ctx, 100_000, 200) as u32 };
     let (signals, stale) = (ctx.signals(2)?, ctx.zeros::<u32>(2)?);

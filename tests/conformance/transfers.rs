@@ -267,7 +267,7 @@ fn the_last_byte_past_four_gibibytes_is_reached(ctx: &Context) -> Result<()> {
     check_last_byte(ctx, (1 << 32) + 1)
 }
 
-/// `cpu` has code of its own for long tiles with these modifiers.
+/// `cpu` has a separate code path for long tiles with these modifiers.
 #[iris::test(ranks = [2], devices = all)]
 fn long_transfers_with_the_modifiers_of_large_ones_are_exact(ctx: &Context) -> Result<()> {
     let len = by_speed(ctx, 40_001, 2_001);

@@ -17,8 +17,8 @@ use super::{Broadcast, Integer, Number, Operand, Place, Scope};
 use crate::reference::{self, AnyOperand, History, Program, spin};
 use crate::stage::{Node, Recorder, Staged, staged};
 
-/// Atomic operations on each live lane of `place`, which may be on another rank. Unless told otherwise they
-/// acquire and release, at [`Scope::System`], which is right between ranks.
+/// Atomic operations on each live lane of `place`, which may be on another rank. By default they
+/// acquire and release at [`Scope::System`], which is the scope that synchronises ranks.
 ///
 /// A release covers every earlier access of the whole program, and an acquire every later one.
 ///

@@ -1,5 +1,6 @@
 //! A barrier across ranks, inside a kernel.
 
+use iris_base::name_ranks;
 use iris_ir::abi::MAX_RANKS;
 use iris_macros::{builtin, primitive};
 
@@ -8,7 +9,6 @@ use super::{
     Comparison, Description, Rank, Relaxed, Release, Scope, Symmetric, atomic, program_counts, rank,
 };
 use crate::stage::{record, staged};
-use iris_base::name_ranks;
 
 /// A barrier for all programs of all ranks of a host. `Context::kernel_barrier` allocates it.
 ///
@@ -53,7 +53,7 @@ pub fn barrier(words: Symmetric<u64>) -> Barrier {
 
 #[builtin]
 impl Barrier {
-    /// Waits until every program of every rank of this host has come here. Each then sees what all have written before it.
+    /// Waits until every program of every rank of this host has arrived. Each then sees all their earlier writes.
     ///
     /// A grid of more than one program must be cooperative, or the launch is refused. Past the deadline, the program
     /// faults and names the late ranks.

@@ -89,7 +89,8 @@ fn check_scalar_division(dividend: &dyn AnyOperand, divisor: &mut dyn AnyOperand
     if !is_staging() {
         reference::exit_with_fault(cause, [0; 2]);
     }
-    // A twin divides comptime values itself, even in an arm that never runs. So it records the fault, and divides by one.
+    // A twin divides comptime values itself, even in an arm that never runs. So it records the fault, and divides by
+    // one.
     record_at_caller(|recorder| recorder.always_fault(cause));
     divisor.set_lane(0, Some(1));
 }

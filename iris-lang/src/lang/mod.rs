@@ -28,7 +28,6 @@ mod transfer;
 pub(crate) mod view;
 mod world;
 
-pub use crate::element::{DType, Element, Float, Integer, Number};
 pub use atomics::{AcqRel, Acquire, Atomic, AtomicInteger, AtomicNumber, Relaxed, Release, atomic, fence};
 pub use barrier::Barrier;
 pub use check::fault_if;
@@ -49,6 +48,8 @@ pub use tile::{Tile, iota};
 pub use transfer::{copy, gather, get, load, put, scatter, store};
 pub use view::{Symmetric, View};
 pub use world::{Rank, Ranks, is_on_this_host, next_rank, previous_rank, rank, ranks, world_size};
+
+pub use crate::element::{DType, Element, Float, Integer, Number};
 
 /// The types and traits that appear in signatures so that misuse is a compile error. Kernels seldom name them.
 pub mod markers {

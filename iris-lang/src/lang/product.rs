@@ -47,11 +47,15 @@ fn multiply(result: &mut dyn AnyOperand, [a, b, acc]: [&dyn AnyOperand; 3], to_f
     staged!(|recorder, a, b, acc| record(recorder, element, [a, b], acc));
     let widen = |lane: Option<u128>| lane.map(|bits| f32::from_bits(to_f32(bits) as u32));
     let [x, y] = [a, b].map(|factor| Vec::from_iter(factor.counted_lanes().into_iter().map(widen)));
-    let mut sums: Vec<_> =
+    let mut accumulator: Vec<_> =
         (0..acc.lane_count()).map(|lane| f32::from_bits(acc.lane(lane).unwrap_or_default() as u32)).collect();
     for (lane, x) in x.iter().enumerate() {
         if let Some(x) = *x {
-            add_multiple(&mut sums[lane / depth * width..][..width], x, &y[lane % depth * width..][..width]);
+            add_multiple(
+                &mut accumulator[lane / depth * width..][..width],
+                x,
+                &y[lane % depth * width..][..width],
+            );
         }
     }
     let ([rows, a_depth], [b_depth, cols]) = (a.history().counted(), b.history().counted());
@@ -67,7 +71,7 @@ fn multiply(result: &mut dyn AnyOperand, [a, b, acc]: [&dyn AnyOperand; 3], to_f
         let (row, col) = (lane / width, lane % width);
         let holds_data = row < held[0] && col < held[1];
         let is_live = row < reached[0] && col < reached[1] && (holds_data || !is_masked(row, col));
-        if is_live && acc.lane(lane).is_some() { Some(sums[lane].to_bits().into()) } else { None }
+        if is_live && acc.lane(lane).is_some() { Some(accumulator[lane].to_bits().into()) } else { None }
     });
     result.retain_gaps(|lane| is_masked(lane / width, lane % width));
     result.edit_history(|history| {
@@ -76,12 +80,12 @@ fn multiply(result: &mut dyn AnyOperand, [a, b, acc]: [&dyn AnyOperand; 3], to_f
     });
 }
 
-fn add_multiple(sums: &mut [f32], x: f32, row: &[Option<f32>]) {
+fn add_multiple(accumulator: &mut [f32], x: f32, row: &[Option<f32>]) {
     // A `while` loop, since the reference device mostly runs unoptimised.
     let mut col = 0;
     while col < row.len() {
         if let Some(y) = row[col] {
-            sums[col] += x * y;
+            accumulator[col] += x * y;
         }
         col += 1;
     }

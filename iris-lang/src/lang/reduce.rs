@@ -30,7 +30,8 @@ pub fn all<const R: usize, const C: usize>(tile: Tile<bool, R, C>) -> bool {
 #[primitive]
 impl<T: Number, const R: usize, const C: usize> Tile<T, R, C> {
     /// Combines the live lanes, in the order that [`Reduction`] gives. `f16` and `bf16` are combined in `f32`.
-    /// A live NaN makes the result a NaN. With no live lane, the result is zero, [`Number::GREATEST`] or [`Number::LEAST`].
+    /// A live NaN makes the result a NaN. With no live lane, the result is zero, [`Number::GREATEST`] or
+    /// [`Number::LEAST`].
     pub fn reduce(self, reduction: Reduction) -> T {
         output!(reduce_all(&self, reduction, combine::<T>))
     }

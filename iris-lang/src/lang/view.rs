@@ -13,7 +13,7 @@ use super::tile::Size;
 use super::{Element, Integer, Matrix, Place, Rank, Tile};
 use crate::stage::record;
 
-/// Consecutive elements in device memory, with their number. Nothing that a kernel does with it leaves its bounds.
+/// Consecutive elements in device memory, with their number. A kernel cannot access memory outside a view.
 ///
 /// `view[i]` reads one element and `view[i] = x` writes one.
 #[derive(Clone, Copy, Debug)]

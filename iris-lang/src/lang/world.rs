@@ -9,20 +9,20 @@ use super::program::query;
 use crate::reference::{AnyOperand, Program};
 use crate::stage::{Computed, LoopRange, Parameter, WordReader, WordWriter, staged};
 
-/// One member of the world. It is a type of its own so that an index or a count cannot be taken for one.
+/// One member of the world. It is a distinct type, so that an index or a count cannot be passed by mistake.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Rank(usize);
 
 #[primitive]
 impl Rank {
-    /// The rank with this number. A kernel that reaches for a rank outside the world, or on another host, faults.
+    /// The rank with this number. A kernel that accesses a rank outside the world, or on another host, faults.
     #[inline]
     pub fn new(index: usize) -> Self {
         staged!(|_recorder, index| index);
         Self(index)
     }
 
-    /// Its number, from zero.
+    /// The rank's number, from zero.
     #[inline]
     pub fn index(self) -> usize {
         let rank = self;

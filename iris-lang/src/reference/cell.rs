@@ -2,7 +2,8 @@
 
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
 
-/// An element of a view that the running launch keeps mapped. Peers may write it at any time, so every access is atomic.
+/// An element of a view that the running launch keeps mapped. Peers may write it at any time, so every access is
+/// atomic.
 #[derive(Clone, Copy)]
 pub(crate) struct Cell {
     pub address: usize,

@@ -2,7 +2,8 @@
 //!
 //! An assignment *updates* a variable if the new tile was computed from the tile that the variable holds, in the same
 //! iteration of any loop that assigns to it. The variable then keeps its old lanes where the new tile is dead, except
-//! for lanes that a `mask` killed on the way. A load, the factors of `dot` and `is_live` break the chain of computation.
+//! for lanes that a `mask` killed on the way. A load, the factors of `dot` and `is_live` break the chain of
+//! computation.
 //!
 //! A variable that started as a splat keeps lanes that no data has reached. These lanes are *padding*: they are live,
 //! but reductions skip them, and they count as dead in the update of another variable. Padding usually lies past the
@@ -48,7 +49,8 @@ impl Axes {
         self.0[0] != Some(0)
     }
 
-    /// Reorders a pair that is indexed by the source's axes. An axis that follows none takes its value from `otherwise`.
+    /// Reorders a pair that is indexed by the source's axes. An axis that follows none takes its value from
+    /// `otherwise`.
     pub fn apply<T: Copy>(self, source: [T; 2], otherwise: [T; 2]) -> [T; 2] {
         [0, 1].map(|axis| self.0[axis].map_or(otherwise[axis], |followed| source[followed]))
     }

@@ -1,6 +1,7 @@
 //! The deadline of a loop that spins, on the reference device.
 //!
-//! `stage/spin.rs` finds these loops in the IR. The plain function is not IR, so it finds them again by their source lines.
+//! `stage/spin.rs` finds these loops in the IR. The plain function is not IR, so it finds them again by their source
+//! lines.
 
 use std::cell::RefCell;
 use std::collections::HashMap;

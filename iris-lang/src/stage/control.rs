@@ -82,7 +82,8 @@ impl Recorder {
         self.open(Some(name), assigned, decided.unwrap_or(Kind::Branch(condition, Arm::NotStarted)));
     }
 
-    /// Ends the arm that has run, if any. Returns whether the next is the `then` arm, or `None` once the branch is closed.
+    /// Ends the arm that has run, if any. Returns whether the next is the `then` arm, or `None` once the branch is
+    /// closed.
     pub(super) fn next_arm(&mut self) -> Option<bool> {
         let (kind, is_then) = match self.innermost().kind {
             Kind::Decided(is_true) => (Kind::Scope, is_true),
@@ -203,7 +204,8 @@ impl Recorder {
         self.builder.push(op, results);
     }
 
-    /// Sets each slot to its value after `construct`. Returns the construct's results, and what each exit passes to them.
+    /// Sets each slot to its value after `construct`. Returns the construct's results, and what each exit passes to
+    /// them.
     fn merge(&mut self, construct: &Construct) -> (Vec<Value>, Vec<Vec<Value>>) {
         let (mut results, mut passed) = (Vec::new(), vec![Vec::new(); construct.exits.len()]);
         for (index, &slot) in construct.slots.iter().enumerate() {

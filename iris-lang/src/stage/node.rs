@@ -7,6 +7,7 @@ use iris_ir::ir::{Shape, Value};
 use super::origin::{Origin, Origins};
 use super::{Extent, Recorder, Staged, refuse};
 
+/// The IR values of one Rust value, as a tree with the same fields.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Node {
     /// A comptime value: the dummy is the real value.
@@ -81,7 +82,8 @@ impl Node {
         }
     }
 
-    /// Visits each IR value in order, with its path. A value that is given a shape is a tile, or a scalar that fills one.
+    /// Visits each IR value in order, with its path. A value that is given a shape is a tile, or a scalar that fills
+    /// one.
     pub(super) fn for_each_leaf(
         &mut self,
         path: &str,

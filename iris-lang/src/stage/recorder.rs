@@ -24,6 +24,7 @@ thread_local! {
     static IS_STAGING: Cell<bool> = const { Cell::new(false) };
 }
 
+/// Builds the IR of one kernel. The other files of this module add its methods, one kind of construct each.
 pub struct Recorder {
     pub(crate) builder: Builder,
     /// Which log lines and probes the kernel gets.
@@ -54,7 +55,8 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    /// Refuses a kernel that has grown too large. Every call and construct checks, since they are what can multiply code.
+    /// Refuses a kernel that has grown too large. Every call and construct checks, since they are what can multiply
+    /// code.
     pub(super) fn check_size(&self) {
         let kernel = &self.builder.kernel;
         if kernel.values.len() + kernel.labels as usize + self.entries as usize > MAX_KERNEL_SIZE {

@@ -25,7 +25,7 @@ impl Recorder {
             let mut lines = SpinLines::new(builder.kernel.locations[repeat.location.index()].clone());
             let timeout = builder.fault_site(Cause::Stalled);
             builder.effect(Op::Spin { repeated, step: SpinStep::Enter });
-            Marker { builder, repeated, marks, lines: &mut lines }.block(body);
+            SpinInserter { builder, repeated, marks, lines: &mut lines }.block(body);
             let op = Op::Spin { repeated, step: SpinStep::Repeat(timeout) };
             body.insert(body.len() - 1, Inst { op, results: Vec::new(), location: repeat.location });
             self.builder.location = repeat.location;
@@ -37,7 +37,7 @@ impl Recorder {
 
 /// What an operation means to the deadline of the loop around it.
 #[derive(Clone, Copy)]
-enum Mark {
+enum SpinEvent {
     /// The deadline restarts if the value that it reads has changed.
     Read,
     /// The deadline restarts.
@@ -110,10 +110,10 @@ impl<'a> Dependences<'a> {
         self.inputs.entry(item).or_default().extend(on);
     }
 
-    fn pass(&mut self, values: &[Value], takers: &[Value]) {
-        for (&value, &taker) in values.iter().zip(takers) {
-            self.passed.entry(taker).or_default().push(value);
-            self.depend(Dependence::Value(taker), [Dependence::Value(value)]);
+    fn pass(&mut self, values: &[Value], targets: &[Value]) {
+        for (&value, &target) in values.iter().zip(targets) {
+            self.passed.entry(target).or_default().push(value);
+            self.depend(Dependence::Value(target), [Dependence::Value(value)]);
         }
     }
 
@@ -125,7 +125,7 @@ impl<'a> Dependences<'a> {
     }
 
     /// The operations to mark, by their results, or `None` if the loop does not spin.
-    fn marks(&self, repeat: &Inst, kernel: &Kernel) -> Option<HashMap<Value, Mark>> {
+    fn marks(&self, repeat: &Inst, kernel: &Kernel) -> Option<HashMap<Value, SpinEvent>> {
         let Op::Loop { label, params, body, .. } = &repeat.op else { return None };
         body.last().filter(|last| matches!(last.op, Op::Continue { .. }))?;
         let deciders = closure(Dependence::Path(*label), &self.inputs);
@@ -153,13 +153,13 @@ impl<'a> Dependences<'a> {
         };
         self.reads.iter().find(|&(&result, op)| decides(result) && polls(result, op))?;
 
-        let step = |(&result, op): (&Value, &&Op)| match **op {
+        let mark = |(&result, op): (&Value, &&Op)| match **op {
             Op::Atomic { op: AtomicOp::CompareExchange { expected, .. }, .. } if self.is_wait(expected) => {
-                Some((result, Mark::Progress))
+                Some((result, SpinEvent::Progress))
             }
-            _ => (self.is_wait(result) || decides(result)).then_some((result, Mark::Read)),
+            _ => (self.is_wait(result) || decides(result)).then_some((result, SpinEvent::Read)),
         };
-        Some(self.reads.iter().filter_map(step).collect())
+        Some(self.reads.iter().filter_map(mark).collect())
     }
 
     fn is_wait(&self, value: Value) -> bool {
@@ -193,32 +193,32 @@ fn counts_up(op: AtomicOp, kernel: &Kernel) -> Option<bool> {
 }
 
 /// Inserts an `Op::Spin` after each marked operation.
-struct Marker<'a> {
+struct SpinInserter<'a> {
     builder: &'a mut Builder,
     repeated: Label,
-    marks: HashMap<Value, Mark>,
+    marks: HashMap<Value, SpinEvent>,
     lines: &'a mut SpinLines,
 }
 
-impl Marker<'_> {
+impl SpinInserter<'_> {
     fn block(&mut self, block: &mut Block) {
         self.builder.open_block();
         for mut inst in std::mem::take(block) {
             inst.op.blocks_mut().into_iter().for_each(|inner| self.block(inner));
-            let step = inst.results.first().and_then(|result| self.marks.get(result)).copied();
-            let marked = step.map(|step| (step, inst.clone()));
+            let mark = inst.results.first().and_then(|result| self.marks.get(result)).copied();
+            let marked = mark.map(|mark| (mark, inst.clone()));
             self.builder.kernel.body.push(inst);
-            marked.inspect(|(step, inst)| self.mark(*step, inst));
+            marked.inspect(|(mark, inst)| self.mark(*mark, inst));
         }
         *block = self.builder.close_block();
     }
 
-    fn mark(&mut self, step: Mark, inst: &Inst) {
+    fn mark(&mut self, mark: SpinEvent, inst: &Inst) {
         self.builder.location = inst.location;
         let line: Location = self.builder.kernel.locations[inst.location.index()].clone();
-        let (lines, step) = match step {
-            Mark::Read => (&mut self.lines.reads, SpinStep::Read(digest(self.builder, inst))),
-            Mark::Progress => (&mut self.lines.takes, SpinStep::Progress),
+        let (lines, step) = match mark {
+            SpinEvent::Read => (&mut self.lines.reads, SpinStep::Read(digest(self.builder, inst))),
+            SpinEvent::Progress => (&mut self.lines.takes, SpinStep::Progress),
         };
         lines.push(line);
         self.builder.effect(Op::Spin { repeated: self.repeated, step });

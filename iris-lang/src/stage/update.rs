@@ -54,11 +54,11 @@ impl Recorder {
             let is_gap = self.and(is_update, is_gap);
             gaps = self.or(gaps, is_gap);
         }
-        let (history, is_inside) =
+        let (history, is_narrower) =
             (Extent { reached, gaps, ..after }, source.is_narrower && self.is_constant(is_update, 1));
         let is_only_masked =
             new.data == old.data && self.is_constant(source.is_masked, 1) && after.edges() == before.edges();
-        if is_inside && (is_only_masked || (before.edges(), before.mask) == (after.edges(), after.mask)) {
+        if is_narrower && (is_only_masked || (before.edges(), before.mask) == (after.edges(), after.mask)) {
             return history.with(new.data);
         }
         let (was_live, is_live) = (self.liveness(before), self.liveness(after));
@@ -70,7 +70,7 @@ impl Recorder {
             let takes_new = self.or(is_live, was_dead);
             self.select(takes_new, new.data, old.data)
         };
-        if is_inside {
+        if is_narrower {
             let mask = self.and(before.mask, source.lanes);
             return Extent { mask, ..history.with_edges(before.edges()) }.with(data);
         }

@@ -83,7 +83,8 @@ impl Recorder {
         }
     }
 
-    /// Gives the nodes from all exits of a construct the same keys of origins, so that their values can be merged in order.
+    /// Gives the nodes from all exits of a construct the same keys of origins, so that their values can be merged in
+    /// order.
     pub(super) fn align_origins(&mut self, nodes: &mut [Node]) {
         let mut paths: Vec<_> = nodes.iter_mut().map(|node| node.tiles_mut().into_iter()).collect();
         while let Some(mut tiles) = paths.iter_mut().map(Iterator::next).collect::<Option<Vec<_>>>() {

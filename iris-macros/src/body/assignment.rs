@@ -131,8 +131,8 @@ fn without_groups(expression: &Expr) -> &Expr {
     }
 }
 
-/// Rewrites `view[i] += x` as a load, the operation and a store. As in Rust, `x`, `view` and `i` are evaluated once, in that
-/// order.
+/// Rewrites `view[i] += x` as a load, the operation and a store. As in Rust, `x`, `view` and `i` are evaluated once, in
+/// that order.
 fn update_element(ExprBinary { left, op, right, .. }: &ExprBinary) -> Expr {
     let Expr::Index(indexing) = without_groups(left) else { return (**left).clone() };
     let (base, index, first) = (&indexing.expr, &indexing.index, SpanRange::of(left).first);

@@ -54,16 +54,20 @@ impl Translator {
         };
         self.regions -= 1;
         let demand = if diverges { Demand::Effect } else { demand };
-        let give =
-            give(result, demand, &quote!(#keyword __is_first #then #otherwise), &Source::Register(chosen));
+        let set_outcome = set_outcome(
+            result,
+            demand,
+            &quote!(#keyword __is_first #then #otherwise),
+            &Source::Register(chosen),
+        );
         let open = quote_spanned!(spans.first=> ::iris::__private::open_branch(#result, #assigned, &#source, __condition););
         let condition = syn::Ident::new("__condition", spans.first);
         let construct = quote! {
             let #condition = if #test { true } else { false };
             #open
-            while let ::core::option::Option::Some(__is_first) = ::iris::__private::next_arm() { #region: { #give } }
+            while let ::core::option::Option::Some(__is_first) = ::iris::__private::next_arm() { #region: { #set_outcome } }
         };
-        Ok(self.conclude(construct, result, spans, demand, diverges))
+        Ok(self.wrap_construct(construct, result, spans, demand, diverges))
     }
 
     /// Translates the condition of an `if`, which may bind comptime values with `let`.
@@ -139,7 +143,7 @@ impl Translator {
 
     /// Translates an arm. When it runs, it points the register `chosen` at its value.
     fn arm(&mut self, block: &mut Block, chosen: Register, demand: Demand) -> Result<Twin> {
-        self.block_then(block, demand, |source| choose(chosen, source, demand))
+        self.block_then(block, demand, |source| set_alias(chosen, source, demand))
     }
 
     fn expression_arm(&mut self, arm: &mut Expr, chosen: Register, demand: Demand) -> Result<Twin> {
@@ -147,27 +151,27 @@ impl Translator {
             return self.arm(block, chosen, demand);
         }
         let (preamble, twin) = self.with_preamble(|this| this.expression_for(arm, demand))?;
-        let (choose, tokens) = (choose(chosen, &twin.source, demand), &twin.tokens);
+        let (set_alias, tokens) = (set_alias(chosen, &twin.source, demand), &twin.tokens);
         let end = (demand == Demand::Effect).then(|| quote!(;));
-        Ok(Twin { tokens: quote!({ #choose #preamble #tokens #end }), ..twin })
+        Ok(Twin { tokens: quote!({ #set_alias #preamble #tokens #end }), ..twin })
     }
 
     pub(super) fn labeled_block(&mut self, labeled: &mut ExprBlock, demand: Demand) -> Result<Twin> {
         let (spans, result) = (SpanRange::of(labeled), self.new_register());
         let target = Target::new(TargetKind::Block, &labeled.label, result, demand);
         let Region { label, body, assigned, has_exit, .. } =
-            self.inside(target, |this| this.block(&mut labeled.block, demand))?;
-        let give = give(result, demand, &body.tokens, &body.source);
+            self.target_body(target, |this| this.block(&mut labeled.block, demand))?;
+        let set_outcome = set_outcome(result, demand, &body.tokens, &body.source);
         let construct = quote! {
             ::iris::__private::open_scope(#result, #assigned);
-            #label: { #give }
+            #label: { #set_outcome }
             ::iris::__private::close_scope();
         };
-        Ok(self.conclude(construct, result, spans, demand, body.diverges && !has_exit))
+        Ok(self.wrap_construct(construct, result, spans, demand, body.diverges && !has_exit))
     }
 
     /// Translates the body of a loop or a labeled block, as a region.
-    pub(super) fn inside<T>(
+    pub(super) fn target_body<T>(
         &mut self,
         target: Target,
         body: impl FnOnce(&mut Self) -> Result<T>,
@@ -181,7 +185,7 @@ impl Translator {
     }
 
     /// Wraps the statements that record a construct in an expression of the construct's type.
-    pub(super) fn conclude(
+    pub(super) fn wrap_construct(
         &mut self,
         construct: TokenStream,
         result: Register,
@@ -233,16 +237,16 @@ impl Translator {
             }
             other => return self.expression(other),
         };
-        let give = match value {
+        let set_outcome = match value {
             Some(value) => {
                 let (preamble, twin) = self.with_preamble(|this| this.expression(value))?;
-                let give = give(register, demand, &twin.tokens, &twin.source);
-                quote!(#preamble #give)
+                let set_outcome = set_outcome(register, demand, &twin.tokens, &twin.source);
+                quote!(#preamble #set_outcome)
             }
             None => TokenStream::new(),
         };
         let leave = self.leave_region();
-        Ok(Twin::effect(quote!({ #give ::iris::__private::jump(#register); #leave })).diverging(true))
+        Ok(Twin::effect(quote!({ #set_outcome ::iris::__private::jump(#register); #leave })).diverging(true))
     }
 
     fn target(&mut self, label: &Option<Lifetime>) -> Option<&mut Target> {
@@ -253,7 +257,7 @@ impl Translator {
     }
 }
 
-fn choose(chosen: Register, source: &Source, demand: Demand) -> TokenStream {
+fn set_alias(chosen: Register, source: &Source, demand: Demand) -> TokenStream {
     match demand {
         Demand::Value => quote!(::iris::__private::alias(#chosen, &#source);),
         Demand::Effect => TokenStream::new(),
@@ -261,7 +265,7 @@ fn choose(chosen: Register, source: &Source, demand: Demand) -> TokenStream {
 }
 
 /// The statements that evaluate `value` and make it the value of the construct whose register is `result`.
-fn give(result: Register, demand: Demand, value: &TokenStream, source: &Source) -> TokenStream {
+fn set_outcome(result: Register, demand: Demand, value: &TokenStream, source: &Source) -> TokenStream {
     let outcome = result.outcome();
     match demand {
         Demand::Value => quote!(let __value = #value; #outcome.set(&#source, __value);),

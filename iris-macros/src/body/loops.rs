@@ -14,17 +14,17 @@ impl Translator {
         let spans = SpanRange::of(repeat);
         let (target, exit, iteration) = self.loop_target(&repeat.label, demand);
         let Region { label, body, assigned, has_exit, prologue } =
-            self.inside(target, |this| this.block(&mut repeat.body, Demand::Effect))?;
+            self.target_body(target, |this| this.block(&mut repeat.body, Demand::Effect))?;
         repeat.body.stmts.splice(..0, prologue);
         let (open, body) = (open_loop(spans, exit, iteration, &assigned), body.tokens);
         let construct = quote!(#open #label: #body ::iris::__private::close_loop(););
-        Ok(self.conclude(construct, exit, spans, demand, !has_exit))
+        Ok(self.wrap_construct(construct, exit, spans, demand, !has_exit))
     }
 
     pub(super) fn while_loop(&mut self, repeat: &mut ExprWhile) -> Result<Twin> {
         let spans = SpanRange::of(repeat);
         let (target, exit, iteration) = self.loop_target(&repeat.label, Demand::Effect);
-        let Region { label, body, assigned, prologue, .. } = self.inside(target, |this| {
+        let Region { label, body, assigned, prologue, .. } = self.target_body(target, |this| {
             let (preamble, Twin { tokens, source, .. }) = this.with_preamble(|this| this.expression(&mut repeat.cond))?;
             let body = this.block(&mut repeat.body, Demand::Effect)?.tokens;
             Ok(quote!(#preamble ::iris::__private::jump_unless(#exit, &#source, if #tokens { true } else { false }); #body))
@@ -51,7 +51,7 @@ impl Translator {
 
         let (target, exit, iteration) = self.loop_target(&repeat.label, Demand::Effect);
         let outer = self.variables.len();
-        let Region { label, body, assigned, prologue, .. } = self.inside(target, |this| {
+        let Region { label, body, assigned, prologue, .. } = self.target_body(target, |this| {
             let bindings = this.bind(&repeat.pat, &Source::Register(item), false)?;
             let body = this.block(&mut repeat.body, Demand::Effect)?.tokens;
             repeat.body.stmts.splice(..0, this.trackers(outer..this.variables.len()));
@@ -74,7 +74,7 @@ impl Translator {
     fn unrolled_loop(&mut self, repeat: &mut ExprForLoop) -> Result<Twin> {
         self.expression(&mut repeat.expr)?;
         let (target, exit, iteration) = self.loop_target(&repeat.label, Demand::Effect);
-        let Region { label, body, assigned, prologue, .. } = self.inside(target, |this| {
+        let Region { label, body, assigned, prologue, .. } = self.target_body(target, |this| {
             this.comptime_pattern(&repeat.pat)?;
             Ok(this.block(&mut repeat.body, Demand::Effect)?.tokens)
         })?;

@@ -210,7 +210,8 @@ impl Translator {
         result
     }
 
-    /// Translates with `inside`. Also returns the statements that must precede the twin: they check and announce its calls.
+    /// Translates with `inside`. Also returns the statements that must precede the twin: they check and announce its
+    /// calls.
     fn with_preamble<T>(&mut self, inside: impl FnOnce(&mut Self) -> Result<T>) -> Result<(TokenStream, T)> {
         let (outer_calls, outer_checks) = (self.calls.len(), self.call_checks.len());
         let result = inside(self)?;
