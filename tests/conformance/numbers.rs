@@ -102,3 +102,18 @@ fn an_assignment_evaluates_its_value_then_its_view_then_its_index(ctx: &Context)
     assert_eq!((out.to_vec()?, counter.to_vec()?), (expected.concat(), vec![6]));
     Ok(())
 }
+
+#[test]
+fn a_dtype_has_its_types_name_and_size() {
+    fn dtype<T: Element>() -> iris::DType {
+        assert_eq!(Some(&*T::DTYPE.to_string()), std::any::type_name::<T>().rsplit("::").next());
+        assert_eq!(T::DTYPE.bytes(), size_of::<T>());
+        T::DTYPE
+    }
+    macro_rules! dtypes {
+        ($($ty:ty)*) => { [$(dtype::<$ty>()),*] };
+    }
+    assert_eq!(iris::DType::ALL, dtypes!(bool i8 i16 i32 i64 i128 u8 u16 u32 u64 u128 f16 bf16 f32 f64));
+    assert!(iris::DType::ALL.iter().zip(0..).all(|(&dtype, position)| dtype as u8 == position));
+    assert_eq!([isize::DTYPE, usize::DTYPE], [i64::DTYPE, u64::DTYPE]);
+}
