@@ -6,9 +6,10 @@
 use std::error::Error;
 use std::time::Instant;
 
-use iris::compiler::{Compiler, Stage};
+use iris::compiler::Stage;
 use iris::kernels::transfer;
 use iris::prelude::*;
+use iris_compiler::Compiler;
 
 const BLOCK: usize = 1024;
 

@@ -59,10 +59,12 @@ struct Instance {
 type Key<F, Values> = (PhantomData<F>, u32, Values);
 
 impl Instances {
+    /// An empty table, for the kernel that is defined at this line.
     pub const fn new(name: &'static str, file: &'static str, line: u32) -> Self {
         Self { name, file, line, first: Link::new(), adding: Mutex::new(()) }
     }
 
+    /// The instantiation for `function`'s generic arguments and these comptime values. The first call stages it.
     #[inline]
     pub fn get<F, Values>(
         &'static self,
@@ -131,6 +133,7 @@ impl Instances {
 pub struct TypeName(&'static str);
 
 impl TypeName {
+    /// The name of `T`.
     pub fn of<T: ?Sized>() -> Self {
         Self(type_name::<T>())
     }

@@ -3,7 +3,7 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use iris::compiler::ir::Cause;
+use iris::device::Cause;
 use iris::kernel::Grid;
 use iris::{Context, DeviceError, DeviceKind, Error, Result, init_with};
 

@@ -2,11 +2,11 @@
 
 use std::mem::offset_of;
 
-use iris::compiler::abi::Environment;
 use iris::compiler::{Sm, Target};
 use iris::kernel::Kernel;
 use iris::kernels::transfer;
 use iris::prelude::*;
+use iris_ir::abi::Environment;
 
 use crate::assembly::Listing;
 

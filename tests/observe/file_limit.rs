@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use iris::compiler::Compiler;
 use iris::prelude::*;
+use iris_compiler::Compiler;
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 use crate::job::job;

@@ -47,8 +47,10 @@ pub struct Words<const PARAMETERS: usize> {
 }
 
 impl<const PARAMETERS: usize> Words<PARAMETERS> {
+    /// No arguments yet.
     pub const EMPTY: Self = Self { words: [[MaybeUninit::uninit(); MAX_WORDS]; PARAMETERS], len: 0 };
 
+    /// Binds the next argument for `queue`, and appends its words.
     #[inline(always)]
     pub fn push<P>(
         &mut self,

@@ -50,6 +50,7 @@ pub struct Extents {
 }
 
 impl Extents {
+    /// Checks a grid for a launch of `kernel`.
     #[inline]
     pub fn of(Grid { programs, is_cooperative }: Grid, kernel: &'static str) -> Result<Self> {
         if (0..3).any(|axis| programs[axis] > MAX_GRID[axis] as usize) {
@@ -58,6 +59,7 @@ impl Extents {
         Ok(Self { programs: programs.map(|count| count as u32), is_cooperative })
     }
 
+    /// The number of programs along each axis.
     #[inline]
     pub fn programs(self) -> [u32; 3] {
         self.programs
