@@ -36,6 +36,9 @@ struct Span {
 /// The offset of a bad access, and the access that it races with. `None` means a read of unwritten memory.
 type Violation = (u64, Option<Arc<Access>>);
 
+/// A wait, an offset, and an earlier access there that only this wait orders before the current one.
+type OrderedByWait<'w> = (&'w AmbiguousWait, u64, Arc<Access>);
+
 impl Span {
     fn racing(&self, current: CurrentAccess<'_>) -> Option<Arc<Access>> {
         let write = self.write.as_ref().filter(|write| !current.follows(write));
@@ -71,14 +74,14 @@ impl Shadow {
 
     /// Checks an access to `run`, and records it. Unless it is a plain write, `visit` gets each span's flag.
     ///
-    /// Returns the earlier accesses that only one of `waits` orders before it, each with that wait and an offset.
+    /// Returns the earlier accesses that only one of `waits` orders before it.
     pub fn access<'w>(
         &mut self,
         run: Range<u64>,
         current: CurrentAccess<'_>,
         waits: &'w [AmbiguousWait],
         mut visit: impl FnMut(&mut Option<Box<Flag>>),
-    ) -> Result<Vec<(&'w AmbiguousWait, u64, Arc<Access>)>, Violation> {
+    ) -> Result<Vec<OrderedByWait<'w>>, Violation> {
         let (kind, mut offset, mut dependences) = (current.access.kind, run.start, Vec::new());
         let must_be_written = kind.reads() && !self.allocation.is_written;
         while offset < run.end {

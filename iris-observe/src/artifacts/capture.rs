@@ -6,8 +6,10 @@ use parking_lot::Mutex;
 
 use crate::log::{Artifact, Origin, Source};
 
-/// The text of each artifact that is being captured. The reference dies when its capture ends, even by a panic.
-static CAPTURES: Mutex<Vec<(Origin, Artifact, Weak<Mutex<String>>)>> = Mutex::new(Vec::new());
+/// One artifact of one rank, and its text so far. The reference dies when the capture ends, even by a panic.
+type Capture = (Origin, Artifact, Weak<Mutex<String>>);
+
+static CAPTURES: Mutex<Vec<Capture>> = Mutex::new(Vec::new());
 
 /// Runs `work`, and returns a string for each of `artifacts`, with no log prefixes. The strings cover the kernels that
 /// `rank` first launched during `work`. Other ranks, and so other tests, add nothing to them.

@@ -1,8 +1,8 @@
 //! The process's log settings, and the gate: the one word that tells every hook whether anyone listens.
 //!
 //! The gate is `tracing`'s own global: the most verbose level of all subscribers that exist, installed or not. Iris
-//! raises it by creating subscribers that it never installs. So one load covers Iris's own output, the timeline, and any
-//! subscriber that the application installs, globally or for a scope, before or after Iris starts.
+//! raises it by creating subscribers that it never installs. So one load covers Iris's own output, the timeline, and
+//! any subscriber that the application installs, globally or for a scope, before or after Iris starts.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -108,8 +108,8 @@ fn verbosity(level: impl Into<LevelFilter>) -> u8 {
     FILTERS.iter().filter(|&&filter| filter < level).count() as u8
 }
 
-/// The settings that change a kernel's IR: the verbosity of its log lines, and a bit for the timeline's probes. A kernel
-/// is staged once for each variant that it is launched with.
+/// The settings that change a kernel's IR: the verbosity of its log lines, and a bit for the timeline's probes. A
+/// kernel is staged once for each variant that it is launched with.
 #[derive(Clone, Copy)]
 pub struct Variant(pub u32);
 

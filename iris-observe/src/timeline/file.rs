@@ -4,8 +4,8 @@
 //! whatever follows the last newline. So the file is complete JSON between writes, and each write repairs an earlier
 //! one that was cut short.
 //!
-//! A process holds the [`WRITER`] lock for each write, and shares the [`MEMBER`] lock for as long as it lives. A process
-//! that finds no other member is the first of a new job, and empties the file.
+//! A process holds the [`WRITER`] lock for each write, and shares the [`MEMBER`] lock for as long as it lives. A
+//! process that finds no other member is the first of a new job, and empties the file.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Seek};

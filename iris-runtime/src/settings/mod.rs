@@ -89,7 +89,8 @@ table::settings! {
         "IRIS_TRACE", path_or_off, show_path; with_trace(impl Into<PathBuf>) => Some;
         /// `IRIS_TRACE_ANNOTATION_LEVEL`: how much detail the timeline records.
         trace_annotation_level: AnnotationLevel = AnnotationLevel::Basic;
-        "IRIS_TRACE_ANNOTATION_LEVEL", annotation_level, ToString::to_string; with_trace_annotation_level(AnnotationLevel);
+        "IRIS_TRACE_ANNOTATION_LEVEL", annotation_level, ToString::to_string;
+        with_trace_annotation_level(AnnotationLevel);
     }
 }
 

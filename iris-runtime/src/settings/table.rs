@@ -2,7 +2,7 @@
 
 /// Declares the struct, its `Default`, a chaining setter for each field, and the conversions from and to variables.
 ///
-/// After its field and default, a setting names its variable, the function that parses a [`Value`](super::parse::Value),
+/// After its field and default, a setting names its variable, the function that parses the variable's text,
 /// the function that prints the field, and the setter with its parameter's type and how to convert that.
 macro_rules! settings {
     (
@@ -27,7 +27,7 @@ macro_rules! settings {
 
         impl Settings {
             $(
-                #[doc = concat!("These settings, with another [`", stringify!($field), "`](Self::", stringify!($field), ").")]
+                #[doc = concat!("Sets [`", stringify!($field), "`](Self::", stringify!($field), ").")]
                 #[must_use]
                 pub fn $setter(self, $field: $parameter) -> Self {
                     Self { $field: $($convert)?($field.into()), ..self }
