@@ -34,7 +34,8 @@ impl<'a> CacheEntry<'a> {
         // Host code is tuned for the CPU model, and ranks on different machines may share a home folder.
         let model = (target == Target::HOST).then(|| std::arch::x86_64::__cpuid(1).eax);
         let mut bytes = KeyBytes(Vec::new());
-        (env!("IRIS_SOURCE_HASH"), target, target.features(), model, inputs).hash(&mut bytes);
+        let sources = [iris_ir::SOURCE_HASH, env!("IRIS_SOURCE_HASH")];
+        (sources, target, target.features(), model, inputs).hash(&mut bytes);
         Ok(Self { folder, key: blake3::hash(&bytes.0), target })
     }
 
