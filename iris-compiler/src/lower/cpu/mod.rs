@@ -12,10 +12,10 @@ mod permute;
 mod plan;
 mod prefetch;
 mod reduce;
+mod scratch;
 mod slots;
 mod sweep;
-mod tiles;
-mod wait;
+mod sync;
 
 use std::collections::HashMap;
 use std::mem::offset_of;
@@ -97,7 +97,7 @@ pub fn lower<'c>(
     e.enter(cpu.finish);
     cpu.drain_streaming_stores(&e);
     e.ret(None);
-    wait::declare_services(&e);
+    sync::declare_services(&e);
 
     let scratch_bytes = cpu.slots.bytes() + cpu.spare_bytes;
     drop(cx);
@@ -218,7 +218,7 @@ impl<'c> Backend<'c> for Cpu<'_, 'c> {
                 cx.define(result, seen);
             }
             (&Op::Spin { repeated, step }, _) => self.spin(cx, repeated, step),
-            (Op::Clock, Some(result)) => cx.define(result, wait::clock(cx.e)),
+            (Op::Clock, Some(result)) => cx.define(result, sync::clock(cx.e)),
             // One thread runs the program, so its accesses are in order already.
             (Op::Barrier, _) => {}
             (other, _) => cx.e.reject(format!("{other:?} outside a fused group")),

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use super::Cpu;
 use super::access::{Mask, Place};
+use super::scratch::shape_of;
 use super::sweep::{Chunk, Sweep};
-use super::tiles::shape_of;
 use crate::ir::{Inst, Kernel, LoadCache, Op, Permutation, Scalar, Shape, Value, walk};
 use crate::lower::emit::{Emitter, Val};
 use crate::lower::program::Program;

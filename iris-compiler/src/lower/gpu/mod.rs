@@ -7,6 +7,7 @@
 mod access;
 mod amd;
 mod atomics;
+mod block;
 mod dot;
 mod fused;
 mod layout;
@@ -14,7 +15,6 @@ mod nvidia;
 mod permute;
 mod primitives;
 mod reduce;
-mod shared;
 mod simt;
 mod tiles;
 

@@ -6,7 +6,7 @@
 use super::super::Lowering;
 use super::super::layout::WIDE_BYTES;
 use super::super::primitives::MOST_LOAD_OFFSET;
-use super::panel::Panel;
+use super::shared_tile::Panel;
 use crate::Target;
 use crate::ir::{Factor, LoadCache, Scalar, Source, Value};
 use crate::lower::emit::{Emitter, Val};

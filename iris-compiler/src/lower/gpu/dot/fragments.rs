@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use super::super::Lowering;
 use super::super::tiles::{Index, Round};
-use super::panel::Stretch;
+use super::shared_tile::Stretch;
 use super::tiling::{FRAGMENT_LANES, Run, Tiling};
 use crate::ir::{Scalar::F32, Value};
 use crate::lower::emit::{Emitter, Val};

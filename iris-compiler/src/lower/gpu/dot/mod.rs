@@ -1,15 +1,15 @@
 //! Matrix products.
 //!
-//! Both factors go to [`panel`]s in shared memory, from which each warp takes what it needs to [`multiply`] its
+//! Both factors go to [`shared_tile`]s in shared memory, from which each warp takes what it needs to [`multiply`] its
 //! part of the [`tiling`]. The sums stay where the matrix instructions leave them, as [`fragments`], until something
 //! other than a product wants them. A loop that only multiplies becomes a [`pipeline`], which loads rounds ahead.
 
+mod analysis;
 mod fetch;
 mod fragments;
 mod multiply;
-mod panel;
 mod pipeline;
-mod survey;
+mod shared_tile;
 mod tiling;
 
 use std::cell::RefCell;
@@ -20,10 +20,10 @@ use crate::ir::{Dot, Factor, Source, Value};
 use crate::lower::emit::Val;
 use crate::lower::flow::Join;
 use crate::lower::program::Program;
+pub(super) use analysis::Survey;
 use fetch::Rows;
 use fragments::Fragments;
-use panel::{Panel, Stage};
-pub(super) use survey::Survey;
+use shared_tile::{Panel, Stage};
 
 /// The state of lowering a kernel's products.
 pub(super) struct Products<'c> {

@@ -3,7 +3,7 @@
 use super::super::Lowering;
 use super::super::layout::WIDE_BYTES;
 use super::fragments::Fragments;
-use super::panel::Stage;
+use super::shared_tile::Stage;
 use super::tiling::BLOCK;
 use crate::ir::{Dot, Scalar};
 use crate::lower::emit::Val;

@@ -10,7 +10,7 @@ use super::super::layout::WIDE_BYTES;
 use super::super::primitives::word;
 use super::fetch::Rows;
 use super::fragments::Fragments;
-use super::panel::{Panel, Stage};
+use super::shared_tile::{Panel, Stage};
 use crate::ir::{Dot, Inst, Value};
 use crate::lower::emit::{Emitter, Ty, Val};
 use crate::lower::program::Program;
