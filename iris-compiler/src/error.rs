@@ -83,9 +83,3 @@ pub enum Error {
     #[error("internal compiler error, please report it: {0}")]
     Internal(String),
 }
-
-impl From<inkwell::builder::BuilderError> for Error {
-    fn from(error: inkwell::builder::BuilderError) -> Self {
-        Self::Internal(error.to_string())
-    }
-}

@@ -96,16 +96,13 @@ fn internal(message: LLVMString) -> Error {
 }
 
 /// Runs `job` with a fresh context, on a thread of its own. LLVM must be open.
-///
-/// LLVM ends the process when its handler for fatal errors returns, and cannot be unwound through. So the handler
-/// reports to the caller and parks that thread for good.
 pub(crate) fn run_isolated<T: Send + 'static>(
     job: impl FnOnce(&Context) -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let (sender, receiver) = mpsc::channel();
     let work = move || {
-        let last_words = sender.clone();
-        FAIL.set(Some(Box::new(move |error| drop(last_words.send(Err(error))))));
+        let failure = sender.clone();
+        FAIL.set(Some(Box::new(move |error| drop(failure.send(Err(error))))));
         let context = Context::create();
         // SAFETY: the context is live, and the handler ignores its user data.
         unsafe { core::LLVMContextSetDiagnosticHandler(context.raw(), Some(on_diagnostic), ptr::null_mut()) };
@@ -122,6 +119,18 @@ pub(crate) fn run_isolated<T: Send + 'static>(
     let thread = thread::Builder::new().name("iris-compile".into()).stack_size(STACK_BYTES);
     thread.spawn(work).map_err(|error| Error::Internal(format!("cannot start a thread: {error}")))?;
     receiver.recv().unwrap_or_else(|_| Err(Error::Internal("the compiler panicked".into())))
+}
+
+/// Makes [`run_isolated`] return an internal error, and parks this thread, which is running its job, for good.
+///
+/// The thread cannot just end. LLVM cannot be unwound through, and it ends the process if its handler for fatal errors
+/// returns.
+pub(crate) fn abandon(reason: String) -> ! {
+    let fail = FAIL.take().unwrap_or_else(|| panic!("{reason}"));
+    fail(Error::Internal(reason));
+    loop {
+        thread::park();
+    }
 }
 
 /// Registers the back ends and the handler for fatal errors. The library has just been bound.
@@ -149,12 +158,9 @@ extern "C" fn on_diagnostic(diagnostic: LLVMDiagnosticInfoRef, _: *mut c_void) {
 extern "C" fn on_fatal_error(reason: *const c_char) {
     // SAFETY: LLVM passes a C string.
     let reason = unsafe { CStr::from_ptr(reason) }.to_string_lossy();
-    let Some(fail) = FAIL.take() else {
-        // Another user of the same library: leave it LLVM's usual ending.
-        return eprintln!("LLVM ERROR: {reason}");
-    };
-    fail(Error::Internal(reason.trim().into()));
-    loop {
-        thread::park();
+    if FAIL.with_borrow(Option::is_some) {
+        abandon(reason.trim().into());
     }
+    // This thread belongs to another user of the same library. Returning lets LLVM end the process as it usually does.
+    eprintln!("LLVM ERROR: {reason}");
 }

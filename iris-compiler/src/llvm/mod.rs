@@ -9,7 +9,7 @@ mod symbols;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use backend::{Backend, create_module, run_isolated};
+pub(crate) use backend::{Backend, abandon, create_module, run_isolated};
 pub use library::LlvmVersion;
 pub(crate) use library::open;
 pub(crate) use link::Linker;

@@ -1,24 +1,24 @@
 //! The IR's pure operations, on scalars and on vectors of any width.
 
-use inkwell::values::{BasicValue, FastMathFlags};
+use inkwell::values::FastMathFlags;
 use inkwell::{FloatPredicate, IntPredicate};
 
-use super::emit::{Emitter, Val, lanes_of};
+use super::emit::instruction;
+use super::vector::width_of;
+use super::{Emitter, Val, ok, reject};
 use crate::ir::{BinaryOp, Comparison, Scalar, UnaryOp};
 
 impl<'c> Emitter<'c> {
     pub fn unary(&self, op: UnaryOp, scalar: Scalar, x: Val<'c>) -> Val<'c> {
-        // The flag would make zero, or the least integer, give poison.
-        let total = |name| self.intrinsic(name, &[x.get_type()], &[x, self.bool(false)]);
+        // These intrinsics take a flag that would make their result poison for zero or for the least integer.
+        let total = |name| self.overloaded(name, &[x.get_type()], &[x, self.bool(false)]);
         match op {
             UnaryOp::Neg if scalar.is_half() => self.xor(x, 0x8000),
             UnaryOp::Abs if scalar.is_half() => self.and(x, 0x7fff),
             _ if scalar.is_half() => self.narrow(scalar, self.unary(op, Scalar::F32, self.widen(scalar, x))),
             UnaryOp::Neg => match x {
-                Val::FloatValue(float) => self.built(self.builder.build_float_neg(float, ""), x.get_type()),
-                Val::VectorValue(floats) if scalar.is_float() => {
-                    self.built(self.builder.build_float_neg(floats, ""), x.get_type())
-                }
+                Val::FloatValue(float) => ok(self.builder.build_float_neg(float, "")).into(),
+                Val::VectorValue(x) if scalar.is_float() => ok(self.builder.build_float_neg(x, "")).into(),
                 _ => self.neg(x),
             },
             UnaryOp::Abs if scalar.is_float() => self.lanewise("llvm.fabs", [x]),
@@ -32,16 +32,14 @@ impl<'c> Emitter<'c> {
             UnaryOp::Ceil => self.lanewise("llvm.ceil", [x]),
             UnaryOp::Trunc => self.lanewise("llvm.trunc", [x]),
             UnaryOp::Sqrt => self.lanewise("llvm.sqrt", [x]),
-            UnaryOp::Exp | UnaryOp::Log | UnaryOp::Tanh => self.unexpected(format!("{op:?}"), x.get_type()),
+            UnaryOp::Exp | UnaryOp::Log | UnaryOp::Tanh => reject(format!("{op:?}")),
         }
     }
 
     pub fn binary(&self, op: BinaryOp, scalar: Scalar, x: Val<'c>, y: Val<'c>) -> Val<'c> {
         if scalar.is_half() {
-            self.narrow(
-                scalar,
-                self.float_binary(op, Scalar::F32, self.widen(scalar, x), self.widen(scalar, y)),
-            )
+            let [x, y] = [x, y].map(|half| self.widen(scalar, half));
+            self.narrow(scalar, self.float_binary(op, Scalar::F32, x, y))
         } else if scalar.is_float() {
             self.float_binary(op, scalar, x, y)
         } else {
@@ -50,11 +48,10 @@ impl<'c> Emitter<'c> {
     }
 
     fn float_binary(&self, op: BinaryOp, scalar: Scalar, x: Val<'c>, y: Val<'c>) -> Val<'c> {
-        // `minnum` would let a signalling NaN win.
+        // A minimum or maximum of zeros may have either sign. `minnum` is unfit, as it lets a signalling NaN win.
         let either_zero = |name| {
             let result = self.lanewise(name, [x, y]);
-            let call = result.as_instruction_value();
-            call.map(|call| self.ok(call.set_fast_math_flags(FastMathFlags::NoSignedZeros)));
+            ok(instruction(result).set_fast_math_flags(FastMathFlags::NoSignedZeros));
             result
         };
         match op {
@@ -65,8 +62,9 @@ impl<'c> Emitter<'c> {
             BinaryOp::Rem => self.each_lane([x, y], |operands| self.float_remainder(scalar, operands)),
             BinaryOp::Min => either_zero("llvm.minimumnum"),
             BinaryOp::Max => either_zero("llvm.maximumnum"),
-            BinaryOp::Minimum | BinaryOp::Maximum if self.target.cpu_level().is_some() => {
-                // x86 has one instruction that gives `x` if either is a NaN, and a word of ones is a NaN too.
+            BinaryOp::Minimum | BinaryOp::Maximum if self.is_host() => {
+                // x86's minimum and maximum return `x` if either operand is a NaN. If `y` is the NaN, setting
+                // every bit of the result makes it a NaN too.
                 let [x, y] = self.broadcast([x, y]);
                 let wins = if op == BinaryOp::Minimum { FloatPredicate::OLT } else { FloatPredicate::OGT };
                 let (best, bits) = (self.select(self.fcmp(wins, y, x), y, x), 8 * scalar.bytes());
@@ -76,35 +74,35 @@ impl<'c> Emitter<'c> {
             BinaryOp::Minimum => either_zero("llvm.minimum"),
             BinaryOp::Maximum => either_zero("llvm.maximum"),
             BinaryOp::Scale => self.scale(scalar, self.broadcast([x, y])),
-            _ => self.unexpected(format!("{op:?} of floats"), x.get_type()),
+            _ => reject(format!("{op:?} of floats")),
         }
     }
 
-    /// One instruction with AVX-512. Elsewhere it takes two factors to reach subnormals and infinity.
+    /// `x * 2^power`. AVX-512 has an instruction for it. Other targets multiply by two factors, because one float
+    /// cannot hold every power that leads to a subnormal or to infinity.
     fn scale(&self, scalar: Scalar, [x, power]: [Val<'c>; 2]) -> Val<'c> {
         let (suffix, fraction_bits, bias) =
             if scalar == Scalar::F64 { ("pd", 52, 1023) } else { ("ps", 23, 127) };
-        let lanes = lanes_of(x.get_type()).unwrap_or(1);
+        let lanes = width_of(x);
         if self.target.vector_bytes() == 64 && lanes * scalar.bytes() == 64 {
             let (every_lane, current_rounding) = (self.const_int(self.int(lanes), u128::MAX), self.u32(4));
             let name = format!("llvm.x86.avx512.mask.scalef.{suffix}.512");
-            return self.intrinsic(&name, &[], &[x, power, x, every_lane, current_rounding]);
+            return self.intrinsic(&name, &[x, power, x, every_lane, current_rounding]);
         }
-        // Floats of this size have no fraction, so the sum's low bits are the power and both factors' biases.
+        // A float as large as `rounder` has no fraction. So the sum's low bits hold the power plus two biases.
         let rounder = self.const_float(x.get_type(), ((3_u64 << (fraction_bits - 1)) + 2 * bias) as f64);
         let bits = |float| self.reinterpret(float, self.int(8 * scalar.bytes()));
         let both = self.shl(bits(self.fadd(power, rounder)), fraction_bits);
-        // The last factor goes half of the way to zero or to infinity, which leaves the first product exact.
+        // The second factor covers half of the exponent range, which keeps the first product exact.
         let [down, up] = [bias / 2, bias + bias / 2]
             .map(|exponent| self.const_int(both.get_type(), (exponent << fraction_bits).into()));
         let last = self.select(self.slt(bits(power), 0), down, up);
-        [self.sub(both, last), last]
-            .into_iter()
-            .fold(x, |x, factor| self.fmul(x, self.bitcast(factor, x.get_type())))
+        let multiply = |x: Val<'c>, factor| self.fmul(x, self.bitcast(factor, x.get_type()));
+        multiply(multiply(x, self.sub(both, last)), last)
     }
 
     fn integer_binary(&self, op: BinaryOp, scalar: Scalar, x: Val<'c>, y: Val<'c>) -> Val<'c> {
-        let amount = || self.and(y, u64::from(8 * scalar.bytes() - 1));
+        let amount = || self.and(y, 8 * scalar.bytes() - 1);
         match (op, scalar.is_signed()) {
             (BinaryOp::Add, _) => self.add(x, y),
             (BinaryOp::Sub, _) => self.sub(x, y),
@@ -123,14 +121,14 @@ impl<'c> Emitter<'c> {
             (BinaryOp::SaturatingAdd, true) => self.lanewise("llvm.sadd.sat", [x, y]),
             (BinaryOp::SaturatingAdd, false) => self.lanewise("llvm.uadd.sat", [x, y]),
             (BinaryOp::SaturatingSub, true) => self.lanewise("llvm.ssub.sat", [x, y]),
-            (BinaryOp::SaturatingSub, false) => self.lanewise("llvm.usub.sat", [x, y]),
+            (BinaryOp::SaturatingSub, false) => self.saturating_sub(x, y),
             (BinaryOp::Minimum | BinaryOp::Maximum | BinaryOp::Scale, _) => {
-                self.unexpected(format!("{op:?} of integers"), x.get_type())
+                reject(format!("{op:?} of integers"))
             }
         }
     }
 
-    /// Divides by one wherever the division would trap.
+    /// An integer quotient or remainder. In a lane where the division would trap, it divides by one instead.
     fn divide(&self, op: BinaryOp, scalar: Scalar, x: Val<'c>, y: Val<'c>) -> Val<'c> {
         let mut traps = self.eq(y, 0);
         if scalar.is_signed() {
@@ -171,14 +169,13 @@ impl<'c> Emitter<'c> {
         let operands = operands.map(|x| self.widen(scalar, x));
         let lacks_instruction = self.target.cpu_level().is_some_and(|level| !level.has("fma"));
         if lacks_instruction && scalar != Scalar::F64 {
-            self.narrow(scalar, self.fma_by_doubles(operands))
-        } else {
-            self.narrow(scalar, self.lanewise("llvm.fma", operands))
+            return self.narrow(scalar, self.fma_by_doubles(operands));
         }
+        self.narrow(scalar, self.lanewise("llvm.fma", operands))
     }
 
-    /// An `f32` FMA in vector instructions, where LLVM would call libm for each lane. The product is exact as an
-    /// `f64`, and an inexact sum is moved to its odd neighbour, so that rounding it again gives the right result.
+    /// An `f32` FMA for a CPU that has none, where LLVM would call libm for each lane. The product is exact as an
+    /// `f64`. The sum is rounded to odd, so that rounding it again to `f32` gives the right result.
     fn fma_by_doubles(&self, operands: [Val<'c>; 3]) -> Val<'c> {
         let [a, b, c] = self.broadcast(operands).map(|x| self.cast(Scalar::F32, Scalar::F64, x));
         let product = self.fmul(a, b);

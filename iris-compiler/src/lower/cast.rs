@@ -1,9 +1,9 @@
-//! Rust's `as` between any two element types, with no call to a library.
+//! Casts between any two element types as Rust's `as` does, without calling a library.
 
 use inkwell::FloatPredicate::{OGE, OLT, ONE};
 use inkwell::values::InstructionOpcode as Opcode;
 
-use super::emit::{Emitter, Val};
+use super::{Emitter, Val};
 use crate::ir::{Comparison, Scalar, UnaryOp};
 use crate::{Gfx, Target};
 
@@ -21,7 +21,7 @@ impl<'c> Emitter<'c> {
             _ if from == to => x,
             _ if from.is_half() => self.cast(Scalar::F32, to, self.widen(from, x)),
             (Scalar::F64, _) if to.is_half() => self.narrow(to, self.float_to_odd(x)),
-            // An integer that an `f32` cannot hold is far past the greatest `f16`.
+            // Going through `f32` would round twice. That is harmless for `f16`, which overflows long before.
             (_, Scalar::BF16) if from.is_integer() && from.bytes() >= 4 => {
                 self.narrow(to, self.integer_for_bf16(from, x))
             }
@@ -40,7 +40,7 @@ impl<'c> Emitter<'c> {
         }
     }
 
-    /// As [`crate::math::float_to_odd`].
+    /// Rounds an `f64` to an `f32` by round-to-odd, so that a second rounding to 16 bits is still correct.
     fn float_to_odd(&self, x: Val<'c>) -> Val<'c> {
         let nearest = self.cast(Scalar::F64, Scalar::F32, x);
         let [exact, rounded] =
@@ -51,7 +51,7 @@ impl<'c> Emitter<'c> {
     }
 
     /// An `f32` that rounds to a `bf16` as the integer `x` does. The nearest `f32` is right unless it lies halfway
-    /// between two `bf16`s. It then takes one step towards `x`, if that is not the same number.
+    /// between two `bf16`s. In that case it moves one step towards `x`, unless it equals `x`.
     fn integer_for_bf16(&self, from: Scalar, x: Val<'c>) -> Val<'c> {
         let nearest = self.cast(from, Scalar::F32, x);
         let bits = self.reinterpret(nearest, self.int(32));
@@ -64,11 +64,11 @@ impl<'c> Emitter<'c> {
         self.reinterpret(self.select(is_halfway, moved, bits), self.ty(Scalar::F32))
     }
 
-    /// Float to integer. LLVM's saturating intrinsics would go lane by lane on x86.
+    /// Converts a float to an integer, saturating. LLVM's own intrinsics for this are not vectorised on x86.
     fn saturate(&self, from: Scalar, to: Scalar, x: Val<'c>) -> Val<'c> {
         let magnitude_bits = 8 * to.bytes() - u32::from(to.is_signed());
         let greatest = u128::MAX >> (128 - magnitude_bits);
-        // For `u128` it is past the greatest `f32`, and rounds to infinity, which is right.
+        // For `u128` this limit exceeds the greatest `f32` and rounds to infinity, which still compares correctly.
         let limit = 2.0 * (1u128 << (magnitude_bits - 1)) as f64;
         let (least, floor) = if to.is_signed() { (!greatest, -limit) } else { (0, 0.0) };
 
@@ -83,7 +83,7 @@ impl<'c> Emitter<'c> {
         self.select(self.fcmp(OGE, x, limit), constant(greatest), result)
     }
 
-    /// An `f64` that fits as a 128-bit integer. Both halves are exact.
+    /// Converts an `f64` that is in range to a 128-bit integer, as two exact halves.
     fn float_to_wide(&self, x: Val<'c>) -> Val<'c> {
         let magnitude = self.lanewise("llvm.fabs", [x]);
         let high = self.lanewise("llvm.trunc", [self.fmul(magnitude, 1.0 / TWO_TO_THE_64)]);
@@ -94,7 +94,7 @@ impl<'c> Emitter<'c> {
         self.select(self.fcmp(OLT, x, 0.0), self.neg(magnitude), magnitude)
     }
 
-    /// Keeps the top 64 bits, and in the last of them whether any below was set: that rounds the same.
+    /// Converts a 128-bit integer to a float. It converts the top 64 bits, with a sticky bit for the rest, and scales.
     fn wide_to_float(&self, from: Scalar, to: Scalar, x: Val<'c>) -> Val<'c> {
         let magnitude = self.unary(UnaryOp::Abs, from, x);
         let high = self.resize(self.lshr(magnitude, 64), 64);
@@ -106,29 +106,28 @@ impl<'c> Emitter<'c> {
         let bias = if to == Scalar::F32 { 127 } else { 1023 };
         let scale = self.resize(self.shl(self.add(dropped, bias), fraction_bits(to)), 8 * to.bytes());
         let result = self.fmul(self.cast(Scalar::U64, to, top), self.reinterpret(scale, self.ty(to)));
-        if from.is_signed() {
-            self.select(self.slt(x, 0), self.unary(UnaryOp::Neg, to, result), result)
-        } else {
-            result
+        if !from.is_signed() {
+            return result;
+        }
+        self.select(self.slt(x, 0), self.unary(UnaryOp::Neg, to, result), result)
+    }
+
+    /// Whether the target has an instruction that rounds an `f32` to `half`.
+    fn converts(&self, half: Scalar) -> bool {
+        match half {
+            Scalar::F16 => self.target.cpu_level().is_none_or(|level| level.has("f16c")),
+            // AVX512-BF16 does not count, because it flushes subnormals to zero.
+            _ => matches!(self.target, Target::Nvidia(_) | Target::Amd(Gfx::Gfx950)),
         }
     }
 
-    fn converts_f16(&self) -> bool {
-        self.target.cpu_level().is_none_or(|level| level.has("f16c"))
-    }
-
-    /// AVX512-BF16 does not count: it flushes subnormals to zero.
-    fn converts_bf16(&self) -> bool {
-        matches!(self.target, Target::Nvidia(_) | Target::Amd(Gfx::Gfx950))
-    }
-
-    /// A 16-bit float as an `f32`. Other types are left as they are.
+    /// Converts a 16-bit float to an `f32`. Any other type is returned unchanged.
     pub fn widen(&self, scalar: Scalar, x: Val<'c>) -> Val<'c> {
         let single = self.ty(Scalar::F32);
         match scalar {
             Scalar::BF16 => self.reinterpret(self.shl(self.resize(x, 32), 16), single),
-            Scalar::F16 if self.converts_f16() => {
-                self.convert(Opcode::FPExt, self.reinterpret(x, self.context.f16_type().into()), single)
+            Scalar::F16 if self.converts(scalar) => {
+                self.convert(Opcode::FPExt, self.reinterpret(x, self.half_ty(scalar)), single)
             }
             Scalar::F16 => {
                 let bits = self.resize(x, 32);
@@ -137,11 +136,8 @@ impl<'c> Emitter<'c> {
                     self.fmul(self.convert(Opcode::SIToFP, magnitude, single), 1.0 / (1 << 24) as f64);
                 let rebias = self.select(self.ult(magnitude, 0x7c00), self.u32(127 - 15), 255 - 31);
                 let normal = self.add(self.shl(magnitude, 13), self.shl(rebias, 23));
-                let wide = self.select(
-                    self.ult(magnitude, 0x400),
-                    self.reinterpret(subnormal, self.int(32)),
-                    normal,
-                );
+                let is_subnormal = self.ult(magnitude, 0x400);
+                let wide = self.select(is_subnormal, self.reinterpret(subnormal, self.int(32)), normal);
                 self.reinterpret(self.or(wide, self.shl(self.and(bits, 0x8000), 16)), single)
             }
             _ => x,
@@ -150,35 +146,31 @@ impl<'c> Emitter<'c> {
 
     /// Undoes [`Emitter::widen`], rounding to the nearest even.
     pub fn narrow(&self, scalar: Scalar, x: Val<'c>) -> Val<'c> {
-        let natively = |half| self.reinterpret(self.convert(Opcode::FPTrunc, x, half), self.int(16));
-        let drop_rounding = |bits, count: u64| {
+        let shift_rounded = |bits, count: u64| {
             let last_kept = self.and(self.lshr(bits, count), 1);
             self.lshr(self.add(self.add(bits, (1 << (count - 1)) - 1), last_kept), count)
         };
         let is_nan = || self.compare(Comparison::Ne, Scalar::F32, x, x);
         match scalar {
-            Scalar::BF16 if self.converts_bf16() => natively(self.context.bf16_type().into()),
-            Scalar::F16 if self.converts_f16() => natively(self.context.f16_type().into()),
+            Scalar::F16 | Scalar::BF16 if self.converts(scalar) => {
+                self.reinterpret(self.convert(Opcode::FPTrunc, x, self.half_ty(scalar)), self.int(16))
+            }
             Scalar::BF16 => {
                 let bits = self.reinterpret(x, self.int(32));
-                self.resize(
-                    self.select(is_nan(), self.or(self.lshr(bits, 16), 0x40), drop_rounding(bits, 16)),
-                    16,
-                )
+                let half = self.select(is_nan(), self.or(self.lshr(bits, 16), 0x40), shift_rounded(bits, 16));
+                self.resize(half, 16)
             }
             Scalar::F16 => {
                 let bits = self.reinterpret(x, self.int(32));
                 let magnitude = self.and(bits, 0x7fff_ffff);
-                // Adding a half leaves the subnormal's bits at the bottom of the sum, rounded by the hardware.
+                // Adding 0.5 leaves the subnormal's bits at the bottom of the sum, rounded by the hardware.
                 let sum = self.fadd(self.lanewise("llvm.fabs", [x]), 0.5);
-                let subnormal = self.sub(self.reinterpret(sum, self.int(32)), u64::from(0.5f32.to_bits()));
-                let normal = self.umin(drop_rounding(self.sub(magnitude, (127 - 15) << 23), 13), 0x7c00);
+                let subnormal = self.sub(self.reinterpret(sum, self.int(32)), 0.5f32.to_bits());
+                let normal = self.umin(shift_rounded(self.sub(magnitude, (127 - 15) << 23), 13), 0x7c00);
                 let number = self.select(self.ult(magnitude, (127 - 14) << 23), subnormal, normal);
                 let nan = self.or(self.and(self.lshr(bits, 13), 0x3ff), 0x7e00);
-                self.resize(
-                    self.or(self.select(is_nan(), nan, number), self.and(self.lshr(bits, 16), 0x8000)),
-                    16,
-                )
+                let unsigned = self.select(is_nan(), nan, number);
+                self.resize(self.or(unsigned, self.and(self.lshr(bits, 16), 0x8000)), 16)
             }
             _ => x,
         }

@@ -2,7 +2,7 @@
 
 use inkwell::values::InstructionOpcode as Opcode;
 
-use super::emit::{Emitter, Val};
+use super::{Emitter, Val};
 use crate::ir::{Scalar, UnaryOp};
 
 impl<'c> Emitter<'c> {
@@ -11,24 +11,22 @@ impl<'c> Emitter<'c> {
         let magnitudes = [x, y].map(|value| self.unary(UnaryOp::Abs, scalar, value));
         let define = |operands| Some(self.long_division(operands));
         let quotient = self.call_helper("iris_divide_u128", &[], Some(x.get_type()), magnitudes, define);
-        let quotient = quotient.unwrap_or(x);
-        if scalar.is_signed() {
-            self.select(self.slt(self.xor(x, y), 0), self.neg(quotient), quotient)
-        } else {
-            quotient
+        if !scalar.is_signed() {
+            return quotient;
         }
+        self.select(self.slt(self.xor(x, y), 0), self.neg(quotient), quotient)
     }
 
-    /// One round for each bit that the quotient can have.
+    /// Unsigned shift-and-subtract division, with one iteration for each bit that the quotient can have.
     fn long_division(&self, [x, y]: [Val<'c>; 2]) -> Val<'c> {
         let [x_zeros, y_zeros] = [x, y].map(|value| self.unary(UnaryOp::LeadingZeros, Scalar::U128, value));
-        let shift = self.lanewise("llvm.usub.sat", [y_zeros, x_zeros]);
+        let shift = self.saturating_sub(y_zeros, x_zeros);
         let initial = [x.get_type().const_zero(), x, self.shl(y, shift), self.resize(shift, 32)];
-        let [quotient, ..] = self.repeat(initial, |[quotient, rest, divisor, rounds_left]| {
+        let [quotient, ..] = self.repeat(initial, |[quotient, rest, divisor, bits_left]| {
             let fits = self.uge(rest, divisor);
             let quotient = self.or(self.shl(quotient, 1), self.resize(fits, 128));
             let rest = self.select(fits, self.sub(rest, divisor), rest);
-            ([quotient, rest, self.lshr(divisor, 1), self.sub(rounds_left, 1)], self.ne(rounds_left, 0))
+            ([quotient, rest, self.lshr(divisor, 1), self.sub(bits_left, 1)], self.ne(bits_left, 0))
         });
         quotient
     }
@@ -37,7 +35,7 @@ impl<'c> Emitter<'c> {
     pub(super) fn float_remainder(&self, scalar: Scalar, operands: [Val<'c>; 2]) -> Val<'c> {
         let name = format!("iris_remainder_{}", scalar.name());
         let define = |operands| Some(self.remainder_of_significands(scalar, operands));
-        self.call_helper(&name, &[], Some(self.ty(scalar)), operands, define).unwrap_or(operands[0])
+        self.call_helper(&name, &[], Some(self.ty(scalar)), operands, define)
     }
 
     /// With `x = m * 2^a` and `y = n * 2^b`, the remainder is `(m * 2^(a - b) mod n) * 2^b`.
@@ -52,7 +50,7 @@ impl<'c> Emitter<'c> {
 
         self.choose(self.or(undefined, self.ult(x_bits, y_bits)), |trivial| {
             if trivial {
-                return vec![self.select(self.not(undefined), x, f64::NAN)];
+                return [self.select(self.not(undefined), x, f64::NAN)];
             }
             let [(m, a), (n, b)] = [x_bits, y_bits].map(|bits| {
                 let exponent = self.umax(self.lshr(bits, fraction), 1);
@@ -66,7 +64,7 @@ impl<'c> Emitter<'c> {
             let significand =
                 self.fmul(self.convert(Opcode::SIToFP, rest, ty), 1.0 / (1u64 << fraction) as f64);
             let scale = self.bitcast(self.resize(self.shl(b, fraction), bits), ty);
-            vec![self.lanewise("llvm.copysign", [self.fmul(significand, scale), x])]
+            [self.lanewise("llvm.copysign", [self.fmul(significand, scale), x])]
         })[0]
     }
 }

@@ -1,26 +1,24 @@
 //! A terse layer over inkwell's builder: types, constants and single instructions.
 //!
-//! No method fails. The first error is kept for [`Emitter::finish`], and poison stands in for the value.
-//! Where one operand is a vector and another a scalar, the scalar is repeated in every lane.
+//! Where one operand is a vector and another a scalar, the scalar is repeated in every lane. No method returns an
+//! error: the IR has been verified, so a failure is a bug in Iris, and it ends the compilation at once.
 
-use std::cell::OnceCell;
 use std::fmt::Display;
 
 use inkwell::attributes::{Attribute, AttributeLoc};
-use inkwell::builder::{Builder, BuilderError};
+use inkwell::builder::Builder;
 use inkwell::context::Context;
 use inkwell::intrinsics::Intrinsic;
 use inkwell::llvm_sys::core::LLVMBuildFreeze;
 use inkwell::module::Module;
-use inkwell::types::{BasicType, BasicTypeEnum, FunctionType, VectorType};
-use inkwell::values::{AsValueRef, InstructionValue, PointerValue};
-use inkwell::values::{
-    BasicValue, BasicValueEnum, CallSiteValue, FunctionValue, InstructionOpcode as Opcode,
-};
+use inkwell::types::{BasicType, BasicTypeEnum, FunctionType};
+use inkwell::values::{AsValueRef, BasicValue, BasicValueEnum, CallSiteValue, FunctionValue};
+use inkwell::values::{InstructionOpcode as Opcode, InstructionValue};
 use inkwell::{AddressSpace, FloatPredicate, IntPredicate};
 
+use super::vector::{lane_type, lanes_of};
 use crate::ir::{Constant, Scalar};
-use crate::{Error, Result, Target};
+use crate::{Result, Target, llvm};
 
 /// An LLVM scalar or vector.
 pub type Val<'c> = BasicValueEnum<'c>;
@@ -36,55 +34,59 @@ pub struct Emitter<'c> {
     pub builder: Builder<'c>,
     pub module: Module<'c>,
     pub target: Target,
-    error: OnceCell<Error>,
 }
 
-/// A right-hand operand: a value, or a number that takes the left operand's type.
+/// Ends the compilation with an internal error, because `what` should not have reached the lowering.
+pub fn reject(what: impl Display) -> ! {
+    llvm::abandon(format!("cannot lower {what}"))
+}
+
+/// Unwraps a result of inkwell's, or ends the compilation with its error.
+pub fn ok<T>(result: Result<T, impl Display>) -> T {
+    result.unwrap_or_else(|error| llvm::abandon(error.to_string()))
+}
+
+/// The instruction that computes `value`, which must not be a constant.
+pub fn instruction(value: Val<'_>) -> InstructionValue<'_> {
+    value.as_instruction_value().unwrap_or_else(|| reject("a constant in place of an instruction"))
+}
+
+/// A right-hand operand: a value, or a Rust number that takes the type of the left operand.
 pub trait Operand<'c> {
-    fn beside(self, e: &Emitter<'c>, left: Val<'c>) -> Val<'c>;
+    fn to_value(self, e: &Emitter<'c>, left: Val<'c>) -> Val<'c>;
 }
 
 impl<'c> Operand<'c> for Val<'c> {
-    fn beside(self, _: &Emitter<'c>, _: Val<'c>) -> Val<'c> {
+    fn to_value(self, _: &Emitter<'c>, _: Val<'c>) -> Val<'c> {
         self
     }
 }
 
-impl<'c> Operand<'c> for u64 {
-    fn beside(self, e: &Emitter<'c>, left: Val<'c>) -> Val<'c> {
-        e.const_int(left.get_type(), self.into())
-    }
+macro_rules! number_operands {
+    ($($number:ty => $constant:ident,)*) => {$(
+        impl<'c> Operand<'c> for $number {
+            fn to_value(self, e: &Emitter<'c>, left: Val<'c>) -> Val<'c> {
+                e.$constant(left.get_type(), self as _)
+            }
+        }
+    )*};
 }
 
-impl<'c> Operand<'c> for f64 {
-    fn beside(self, e: &Emitter<'c>, left: Val<'c>) -> Val<'c> {
-        e.const_float(left.get_type(), self)
-    }
-}
-
-/// The number of lanes of a vector type.
-pub fn lanes_of(ty: Ty<'_>) -> Option<u32> {
-    VectorType::try_from(ty).ok().map(VectorType::get_size)
-}
-
-/// The type of one lane.
-pub fn element_of(ty: Ty<'_>) -> Ty<'_> {
-    VectorType::try_from(ty).map_or(ty, VectorType::get_element_type)
-}
+number_operands!(i32 => const_int, u32 => const_int, u64 => const_int, f64 => const_float,);
 
 macro_rules! binary_instructions {
     ($($name:ident $opcode:ident,)*) => {$(
         pub fn $name(&self, left: Val<'c>, right: impl Operand<'c>) -> Val<'c> {
-            let [left, right] = self.broadcast([left, right.beside(self, left)]);
-            self.built(self.builder.build_binop(Opcode::$opcode, left, right, ""), left.get_type())
+            let [left, right] = self.operands(left, right);
+            ok(self.builder.build_binop(Opcode::$opcode, left, right, ""))
         }
     )*};
 }
 
 macro_rules! binary_intrinsics {
-    ($($name:ident)*) => {$(
+    ($($name:ident $intrinsic:literal,)*) => {$(
         pub fn $name(&self, left: Val<'c>, right: impl Operand<'c>) -> Val<'c> {
-            self.lanewise(concat!("llvm.", stringify!($name)), [left, right.beside(self, left)])
+            self.lanewise(concat!("llvm.", $intrinsic), self.operands(left, right))
         }
     )*};
 }
@@ -99,70 +101,52 @@ macro_rules! integer_comparisons {
 
 impl<'c> Emitter<'c> {
     pub fn new(context: &'c Context, target: Target) -> Result<Self> {
-        let module = crate::llvm::create_module(context, "iris", target)?;
-        Ok(Self { context, module, builder: context.create_builder(), target, error: OnceCell::new() })
+        let module = llvm::create_module(context, "iris", target)?;
+        Ok(Self { context, module, builder: context.create_builder(), target })
     }
 
-    /// The module, or the first error.
-    pub fn finish(self) -> Result<Module<'c>> {
-        self.error.into_inner().map_or(Ok(self.module), Err)
-    }
-
-    /// Keeps `error`, if it is the first.
-    pub fn fail(&self, error: Error) {
-        self.error.get_or_init(|| error);
-    }
-
-    /// Fails because `what` should not have reached the lowering.
-    pub fn reject(&self, what: impl Display) {
-        self.fail(Error::Internal(format!("cannot lower {what}")));
-    }
-
-    /// Unwraps what inkwell built, keeping its error.
-    pub fn ok<T>(&self, result: Result<T, impl Display>) -> Option<T> {
-        result.map_err(|error| self.fail(Error::Internal(error.to_string()))).ok()
-    }
-
-    /// Unwraps a value of type `ty` that inkwell built.
-    pub fn built(&self, result: Result<impl BasicValue<'c>, BuilderError>, ty: Ty<'c>) -> Val<'c> {
-        self.ok(result).map_or_else(|| self.poison(ty), |value| value.as_basic_value_enum())
-    }
-
-    /// Rejects `what`, and gives a stand-in of type `ty`.
-    pub fn unexpected(&self, what: impl Display, ty: Ty<'c>) -> Val<'c> {
-        self.reject(what);
-        self.poison(ty)
+    /// Whether the code runs on the CPU, as that of simt does too.
+    pub fn is_host(&self) -> bool {
+        self.target.cpu_level().is_some()
     }
 
     // Types.
 
     pub fn int(&self, bits: u32) -> Ty<'c> {
-        let bits = bits.try_into().unwrap_or(std::num::NonZeroU32::MIN);
-        self.context.custom_width_int_type(bits).unwrap_or_else(|_| self.context.i128_type()).into()
+        ok(self.context.custom_width_int_type(ok(bits.try_into()))).into()
     }
 
     pub fn ptr(&self, address_space: u16) -> Ty<'c> {
         self.context.ptr_type(AddressSpace::from(address_space)).into()
     }
 
-    /// How a register holds `scalar`: `bool` is `i1`, and 16-bit floats are their bits.
+    /// The type of a register that holds `scalar`. A `bool` is an `i1`, and a 16-bit float is an `i16` of its bits.
     pub fn ty(&self, scalar: Scalar) -> Ty<'c> {
         match scalar {
             Scalar::Bool => self.int(1),
             Scalar::F32 => self.context.f32_type().into(),
             Scalar::F64 => self.context.f64_type().into(),
-            Scalar::Ptr => self.ptr(if self.target.cpu_level().is_some() { 0 } else { GLOBAL }),
+            Scalar::Ptr => self.ptr(if self.is_host() { 0 } else { GLOBAL }),
             _ => self.int(8 * scalar.bytes()),
         }
     }
 
-    /// How memory holds `scalar`: as a register does, but `bool` is a byte.
+    /// The type of `scalar` in memory. It differs from a register's only for `bool`, which is a byte.
     pub fn stored_ty(&self, scalar: Scalar) -> Ty<'c> {
         self.ty(if scalar == Scalar::Bool { Scalar::U8 } else { scalar })
     }
 
-    pub fn signature(&self, result: Option<Ty<'c>>, params: &[Ty<'c>]) -> FunctionType<'c> {
-        let params: Vec<_> = params.iter().map(|&ty| ty.into()).collect();
+    /// LLVM's own type for a 16-bit float, which a few instructions need in place of its bits.
+    pub fn half_ty(&self, half: Scalar) -> Ty<'c> {
+        if half == Scalar::F16 { self.context.f16_type() } else { self.context.bf16_type() }.into()
+    }
+
+    pub fn signature(
+        &self,
+        result: Option<Ty<'c>>,
+        params: impl Iterator<Item = Ty<'c>>,
+    ) -> FunctionType<'c> {
+        let params: Vec<_> = params.map(Into::into).collect();
         match result {
             Some(ty) => ty.fn_type(&params, false),
             None => self.context.void_type().fn_type(&params, false),
@@ -183,19 +167,14 @@ impl<'c> Emitter<'c> {
 
     /// The low bits of `bits`, in every lane of `ty`.
     pub fn const_int(&self, ty: Ty<'c>, bits: u128) -> Val<'c> {
-        let Ty::IntType(element) = element_of(ty) else {
-            return self.unexpected("an integer constant of another type", ty);
-        };
-        let lane = element.const_int_arbitrary_precision(&[bits as u64, (bits >> 64) as u64]).into();
+        let words = [bits as u64, (bits >> 64) as u64];
+        let lane = lane_type(ty).into_int_type().const_int_arbitrary_precision(&words).into();
         lanes_of(ty).map_or(lane, |lanes| self.splat(lane, lanes))
     }
 
     /// `value`, in every lane of `ty`.
     pub fn const_float(&self, ty: Ty<'c>, value: f64) -> Val<'c> {
-        let Ty::FloatType(element) = element_of(ty) else {
-            return self.unexpected("a float constant of another type", ty);
-        };
-        let lane = element.const_float(value).into();
+        let lane = lane_type(ty).into_float_type().const_float(value).into();
         lanes_of(ty).map_or(lane, |lanes| self.splat(lane, lanes))
     }
 
@@ -219,7 +198,7 @@ impl<'c> Emitter<'c> {
         self.const_int(self.int(64), value.into())
     }
 
-    // Arithmetic, with LLVM's meaning. `Emitter::binary` and its neighbours have the IR's.
+    // Arithmetic as LLVM defines it. For the IR's operations, see `arithmetic.rs`.
 
     binary_instructions! {
         add Add, sub Sub, mul Mul, udiv UDiv, sdiv SDiv, urem URem, srem SRem,
@@ -227,60 +206,65 @@ impl<'c> Emitter<'c> {
         fadd FAdd, fsub FSub, fmul FMul, fdiv FDiv,
     }
 
-    binary_intrinsics!(umin umax smin smax);
+    binary_intrinsics!(umin "umin", umax "umax", smin "smin", smax "smax", saturating_sub "usub.sat",);
 
     integer_comparisons!(eq EQ, ne NE, ult ULT, ugt UGT, uge UGE, slt SLT,);
 
+    /// Two operands, as values with the same number of lanes.
+    fn operands(&self, left: Val<'c>, right: impl Operand<'c>) -> [Val<'c>; 2] {
+        self.broadcast([left, right.to_value(self, left)])
+    }
+
     pub fn not(&self, value: Val<'c>) -> Val<'c> {
-        self.xor(value, self.const_int(value.get_type(), u128::MAX))
+        self.xor(value, -1)
     }
 
     pub fn neg(&self, value: Val<'c>) -> Val<'c> {
         self.sub(value.get_type().const_zero(), value)
     }
 
+    /// Rounds `value` down to a multiple of `step`, which is a power of two.
+    pub fn round_down(&self, value: Val<'c>, step: u32) -> Val<'c> {
+        self.and(value, !u64::from(step - 1))
+    }
+
     pub fn icmp(&self, predicate: IntPredicate, left: Val<'c>, right: impl Operand<'c>) -> Val<'c> {
-        let (b, ty) = (&self.builder, self.int(1));
-        match self.broadcast([left, right.beside(self, left)]) {
-            [Val::IntValue(x), Val::IntValue(y)] => self.built(b.build_int_compare(predicate, x, y, ""), ty),
+        let builder = &self.builder;
+        match self.operands(left, right) {
+            [Val::IntValue(x), Val::IntValue(y)] => ok(builder.build_int_compare(predicate, x, y, "")).into(),
             [Val::VectorValue(x), Val::VectorValue(y)] => {
-                self.built(b.build_int_compare(predicate, x, y, ""), self.like(ty, x.into()))
+                ok(builder.build_int_compare(predicate, x, y, "")).into()
             }
             [x @ Val::PointerValue(_), y] => self.icmp(predicate, self.address(x), self.address(y)),
-            _ => self.unexpected("an integer comparison of other types", ty),
+            _ => reject("an integer comparison of other types"),
         }
     }
 
-    pub fn fcmp(&self, predicate: FloatPredicate, left: Val<'c>, right: impl Operand<'c>) -> Val<'c> {
-        let (b, ty) = (&self.builder, self.int(1));
-        match self.broadcast([left, right.beside(self, left)]) {
+    pub fn fcmp(&self, test: FloatPredicate, left: Val<'c>, right: impl Operand<'c>) -> Val<'c> {
+        let builder = &self.builder;
+        match self.operands(left, right) {
             [Val::FloatValue(x), Val::FloatValue(y)] => {
-                self.built(b.build_float_compare(predicate, x, y, ""), ty)
+                ok(builder.build_float_compare(test, x, y, "")).into()
             }
             [Val::VectorValue(x), Val::VectorValue(y)] => {
-                self.built(b.build_float_compare(predicate, x, y, ""), self.like(ty, x.into()))
+                ok(builder.build_float_compare(test, x, y, "")).into()
             }
-            _ => self.unexpected("a float comparison of other types", ty),
+            _ => reject("a float comparison of other types"),
         }
     }
 
     pub fn select(&self, condition: Val<'c>, then: Val<'c>, otherwise: impl Operand<'c>) -> Val<'c> {
-        let [then, otherwise] = self.broadcast([then, otherwise.beside(self, then)]);
-        match condition {
-            Val::IntValue(x) => {
-                self.built(self.builder.build_select(x, then, otherwise, ""), then.get_type())
-            }
-            _ => {
-                let [condition, then, otherwise] = self.broadcast([condition, then, otherwise]);
-                let result = self.builder.build_select(self.as_vector(condition), then, otherwise, "");
-                self.built(result, then.get_type())
-            }
+        let [then, otherwise] = self.operands(then, otherwise);
+        if let Val::IntValue(condition) = condition {
+            return ok(self.builder.build_select(condition, then, otherwise, ""));
         }
+        let [condition, then, otherwise] = self.broadcast([condition, then, otherwise]);
+        ok(self.builder.build_select(condition.into_vector_value(), then, otherwise, ""))
     }
 
-    /// `value`, with some fixed bits in place of any poison. It costs no instruction.
+    /// `value`, with arbitrary but fixed bits in place of any poison. It costs no machine instruction.
     pub fn freeze(&self, value: Val<'c>) -> Val<'c> {
-        // SAFETY: the builder and the value are live, and of one context. inkwell has no method for it.
+        // SAFETY: the builder and the value are live, and belong to one context. inkwell has no method for this.
         unsafe { Val::new(LLVMBuildFreeze(self.builder.as_mut_ptr(), value.as_value_ref(), c"".as_ptr())) }
     }
 
@@ -288,13 +272,12 @@ impl<'c> Emitter<'c> {
 
     /// Converts each lane to the type `element`.
     pub fn convert(&self, opcode: Opcode, value: Val<'c>, element: Ty<'c>) -> Val<'c> {
-        let ty = self.like(element, value);
-        self.built(self.builder.build_cast(opcode, value, ty, ""), ty)
+        ok(self.builder.build_cast(opcode, value, self.like(element, value), ""))
     }
 
-    /// The same bits as the whole type `ty`, which may have another number of lanes.
+    /// The same bits as a value of the whole type `ty`, which may have another number of lanes.
     pub fn bitcast(&self, value: Val<'c>, ty: Ty<'c>) -> Val<'c> {
-        self.built(self.builder.build_bit_cast(value, ty, ""), ty)
+        ok(self.builder.build_bit_cast(value, ty, ""))
     }
 
     /// The same bits, with each lane as the type `element`.
@@ -313,7 +296,7 @@ impl<'c> Emitter<'c> {
     }
 
     fn resize_with(&self, extension: Opcode, value: Val<'c>, bits: u32) -> Val<'c> {
-        let narrows = matches!(element_of(value.get_type()), Ty::IntType(ty) if ty.get_bit_width() > bits);
+        let narrows = matches!(lane_type(value.get_type()), Ty::IntType(ty) if ty.get_bit_width() > bits);
         // LLVM makes no instruction for a cast to the same type.
         self.convert(if narrows { Opcode::Trunc } else { extension }, value, self.int(bits))
     }
@@ -323,63 +306,56 @@ impl<'c> Emitter<'c> {
         self.convert(Opcode::PtrToInt, pointer, self.int(64))
     }
 
-    /// What memory holds for a register of type `scalar`.
+    /// Converts a register of type `scalar` to its [`stored_ty`](Self::stored_ty).
     pub fn stored(&self, scalar: Scalar, value: Val<'c>) -> Val<'c> {
         if scalar == Scalar::Bool { self.resize(value, 8) } else { value }
     }
 
-    /// The register for what was loaded as [`Emitter::stored_ty`].
+    /// The inverse of [`stored`](Self::stored).
     pub fn loaded(&self, scalar: Scalar, value: Val<'c>) -> Val<'c> {
         if scalar == Scalar::Bool { self.ne(value, 0) } else { value }
     }
 
-    pub fn as_pointer(&self, value: Val<'c>) -> PointerValue<'c> {
-        value.try_into().unwrap_or_else(|()| {
-            self.unexpected("a number in place of an address", self.ptr(0)).into_pointer_value()
-        })
-    }
-
     // Calls and annotations.
 
-    /// Calls a function. The result is `None` if it has none.
-    pub fn call(&self, function: FunctionValue<'c>, args: &[Val<'c>]) -> Option<Val<'c>> {
-        self.call_site(function, args)?.try_as_basic_value().basic()
+    pub fn call(&self, function: FunctionValue<'c>, args: &[Val<'c>]) -> CallSiteValue<'c> {
+        let args: Vec<_> = args.iter().map(|&arg| arg.into()).collect();
+        ok(self.builder.build_call(function, &args, ""))
     }
 
-    pub fn call_site(&self, function: FunctionValue<'c>, args: &[Val<'c>]) -> Option<CallSiteValue<'c>> {
-        let args: Vec<_> = args.iter().map(|&arg| arg.into()).collect();
-        self.ok(self.builder.build_call(function, &args, ""))
+    /// The result of `call`. If the function returns nothing, it is a placeholder that must not be used.
+    pub fn result_of(&self, call: CallSiteValue<'c>) -> Val<'c> {
+        call.try_as_basic_value().basic().unwrap_or_else(|| self.poison(self.int(1)))
     }
 
     /// Calls the function at `pointer`.
-    pub fn call_pointer(
-        &self,
-        pointer: Val<'c>,
-        result: Option<Ty<'c>>,
-        args: &[Val<'c>],
-    ) -> Option<Val<'c>> {
-        let signature = self.signature(result, &args.iter().map(Val::get_type).collect::<Vec<_>>());
+    pub fn call_pointer(&self, pointer: Val<'c>, result: Option<Ty<'c>>, args: &[Val<'c>]) -> Val<'c> {
+        let signature = self.signature(result, args.iter().map(Val::get_type));
         let args: Vec<_> = args.iter().map(|&arg| arg.into()).collect();
-        let call = self.builder.build_indirect_call(signature, self.as_pointer(pointer), &args, "");
-        self.ok(call)?.try_as_basic_value().basic()
+        let call = self.builder.build_indirect_call(signature, pointer.into_pointer_value(), &args, "");
+        self.result_of(ok(call))
     }
 
     /// Declares an intrinsic, for the types `overloads`.
-    pub fn declare_intrinsic(&self, name: &str, overloads: &[Ty<'c>]) -> Option<FunctionValue<'c>> {
+    pub fn declare_intrinsic(&self, name: &str, overloads: &[Ty<'c>]) -> FunctionValue<'c> {
         let function = Intrinsic::find(name).and_then(|found| found.get_declaration(&self.module, overloads));
-        self.ok(function.ok_or_else(|| format!("LLVM has no intrinsic {name}")))
+        ok(function.ok_or_else(|| format!("LLVM has no intrinsic {name}")))
     }
 
-    /// Calls an intrinsic. If it has no result, the value given back is of no use.
-    pub fn intrinsic(&self, name: &str, overloads: &[Ty<'c>], args: &[Val<'c>]) -> Val<'c> {
-        let result = self.declare_intrinsic(name, overloads).and_then(|function| self.call(function, args));
-        result.unwrap_or_else(|| self.poison(overloads.first().copied().unwrap_or(self.int(32))))
+    /// Calls an intrinsic that has one signature.
+    pub fn intrinsic(&self, name: &str, args: &[Val<'c>]) -> Val<'c> {
+        self.overloaded(name, &[], args)
+    }
+
+    /// Calls the version of an intrinsic for the types `overloads`.
+    pub fn overloaded(&self, name: &str, overloads: &[Ty<'c>], args: &[Val<'c>]) -> Val<'c> {
+        self.result_of(self.call(self.declare_intrinsic(name, overloads), args))
     }
 
     /// Calls an intrinsic whose operands and result all have one type.
     pub fn lanewise<const N: usize>(&self, name: &str, args: [Val<'c>; N]) -> Val<'c> {
         let args = self.broadcast(args);
-        self.intrinsic(name, &[args[0].get_type()], &args)
+        self.overloaded(name, &[args[0].get_type()], &args)
     }
 
     /// One of LLVM's attributes by name, such as `cold`, or `align` with its number.
@@ -387,15 +363,15 @@ impl<'c> Emitter<'c> {
         self.context.create_enum_attribute(Attribute::get_named_enum_kind_id(name), number)
     }
 
-    pub fn add_attributes(&self, function: FunctionValue<'c>, place: AttributeLoc, names: &[&str]) {
-        names.iter().for_each(|name| function.add_attribute(place, self.attribute(name, 0)));
+    /// Gives the current function an attribute that only one of LLVM's back ends knows.
+    pub fn set_attribute(&self, name: &str, value: &str) {
+        let attribute = self.context.create_string_attribute(name, value);
+        self.function().add_attribute(AttributeLoc::Function, attribute);
     }
 
-    /// Attaches metadata, such as `nontemporal`, that is a list of constants.
-    pub fn annotate(&self, instruction: Option<InstructionValue<'c>>, kind: &str, values: &[Val<'c>]) {
+    /// Attaches metadata that is a list of constants, such as `nontemporal`.
+    pub fn annotate(&self, instruction: InstructionValue<'c>, kind: &str, values: &[Val<'c>]) {
         let node = self.context.metadata_node(&values.iter().map(|&value| value.into()).collect::<Vec<_>>());
-        if let Some(instruction) = instruction {
-            self.ok(instruction.set_metadata(node, self.context.get_kind_id(kind)));
-        }
+        ok(instruction.set_metadata(node, self.context.get_kind_id(kind)));
     }
 }

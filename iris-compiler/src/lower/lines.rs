@@ -8,18 +8,18 @@ use inkwell::llvm_sys::core::LLVMSetCurrentDebugLocation2;
 use inkwell::llvm_sys::debuginfo::*;
 use inkwell::llvm_sys::prelude::{LLVMBool, LLVMDIBuilderRef, LLVMMetadataRef as Metadata};
 use inkwell::module::FlagBehavior;
-use inkwell::values::{AsValueRef, FunctionValue};
+use inkwell::values::AsValueRef;
 
-use super::emit::Emitter;
+use super::Emitter;
 use crate::Target;
-use crate::ir::{Kernel, LocationId};
+use crate::ir::{Kernel, Location, LocationId};
 
 /// LLVM's `DICompileUnit::DebugEmissionKind`.
 #[derive(Clone, Copy)]
 #[repr(u32)]
 enum Emission {
     LineTables = 2,
-    /// For PTX, which any more would mark as `.target …, debug`. inkwell and llvm-sys have no name for it.
+    /// For PTX, which full line tables would mark as a debug build. inkwell and llvm-sys lack this variant.
     DirectivesOnly = 3,
 }
 
@@ -30,82 +30,35 @@ type CreateUnit = unsafe extern "C" fn(
     *const c_char, usize, Emission, c_uint, LLVMBool, LLVMBool, *const c_char, usize, *const c_char, usize,
 ) -> Metadata;
 
-/// LLVM's form of each of a kernel's locations.
+/// LLVM's metadata for each of a kernel's locations.
 #[derive(Default)]
-pub struct Lines(Vec<Metadata>);
+pub struct DebugLines(Vec<Metadata>);
 
-impl Lines {
-    /// Describes `function` as `kernel`.
-    pub fn new<'c>(e: &Emitter<'c>, function: FunctionValue<'c>, kernel: &Kernel) -> Self {
+impl DebugLines {
+    /// Describes the current function as `kernel`.
+    pub fn new(e: &Emitter<'_>, kernel: &Kernel) -> Self {
         let Some(definition) = kernel.locations.first() else { return Self::default() };
-        let is_ptx = matches!(e.target, Target::Nvidia(_));
-        let emission = if is_ptx { Emission::DirectivesOnly } else { Emission::LineTables };
         let version = e.u32(inkwell::debug_info::debug_metadata_version());
         e.module.add_basic_value_flag("Debug Info Version", FlagBehavior::Warning, version);
+        let builder = DebugBuilder::new(e);
+        let home = builder.file(&definition.file);
+        let is_ptx = matches!(e.target, Target::Nvidia(_));
+        builder.compile_unit(home, if is_ptx { Emission::DirectivesOnly } else { Emission::LineTables });
+        let subprogram = builder.subprogram(home, &printable(&kernel.name), definition.line);
 
-        let (name, none) = (printable(&kernel.name), c"".as_ptr());
-        // SAFETY: the module and the function are live, each string comes with its length, and the builder is
-        // disposed of once. The unit's constructor casts its kind straight to `DebugEmissionKind`.
+        let mut scopes = HashMap::from([(&definition.file, subprogram)]);
+        // SAFETY: the function and all the metadata belong to one live context, and the builder is disposed of once.
         unsafe {
-            let builder = LLVMCreateDIBuilder(e.module.as_mut_ptr());
-            let file = |path: &str| {
-                let path = printable(path);
-                LLVMDIBuilderCreateFile(builder, path.as_ptr().cast(), path.len(), none, 0)
-            };
-            let (home, line) = (file(&definition.file), definition.line);
-            let create_unit =
-                mem::transmute::<*const (), CreateUnit>(LLVMDIBuilderCreateCompileUnit as *const ());
-            let rust = LLVMDWARFSourceLanguage::LLVMDWARFSourceLanguageRust;
-            create_unit(
-                builder,
-                rust,
-                home,
-                c"Iris".as_ptr(),
-                4,
-                1,
-                none,
-                0,
-                0,
-                none,
-                0,
-                emission,
-                0,
-                0,
-                0,
-                none,
-                0,
-                none,
-                0,
-            );
-            let ty = LLVMDIBuilderCreateSubroutineType(builder, home, ptr::null_mut(), 0, 0);
-            let subprogram = LLVMDIBuilderCreateFunction(
-                builder,
-                home,
-                name.as_ptr().cast(),
-                name.len(),
-                none,
-                0,
-                home,
-                line,
-                ty,
-                0,
-                1,
-                line,
-                0,
-                1,
-            );
-            LLVMSetSubprogram(function.as_value_ref(), subprogram);
-
-            let mut scopes = HashMap::from([(&definition.file, subprogram)]);
-            let locations = kernel.locations.iter().map(|location| {
+            LLVMSetSubprogram(e.function().as_value_ref(), subprogram);
+            let locations = kernel.locations.iter().map(|Location { file, line }| {
                 let in_other_file =
-                    || LLVMDIBuilderCreateLexicalBlockFile(builder, subprogram, file(&location.file), 0);
-                let scope = *scopes.entry(&location.file).or_insert_with(in_other_file);
-                LLVMDIBuilderCreateDebugLocation(e.context.raw(), location.line, 0, scope, ptr::null_mut())
+                    || LLVMDIBuilderCreateLexicalBlockFile(builder.0, subprogram, builder.file(file), 0);
+                let scope = *scopes.entry(file).or_insert_with(in_other_file);
+                LLVMDIBuilderCreateDebugLocation(e.context.raw(), *line, 0, scope, ptr::null_mut())
             });
             let lines = Self(locations.collect());
-            LLVMDIBuilderFinalize(builder);
-            LLVMDisposeDIBuilder(builder);
+            LLVMDIBuilderFinalize(builder.0);
+            LLVMDisposeDIBuilder(builder.0);
             lines
         }
     }
@@ -119,7 +72,44 @@ impl Lines {
     }
 }
 
-/// Names also appear in the assembly's comments and strings, which they must not be able to end.
+/// LLVM's builder of debug information. inkwell's own cannot make a unit with [`Emission::DirectivesOnly`].
+struct DebugBuilder(LLVMDIBuilderRef);
+
+/// A string for the optional arguments that Iris leaves empty.
+const NONE: *const c_char = c"".as_ptr();
+
+impl DebugBuilder {
+    fn new(e: &Emitter<'_>) -> Self {
+        // SAFETY: the module is live.
+        Self(unsafe { LLVMCreateDIBuilder(e.module.as_mut_ptr()) })
+    }
+
+    fn file(&self, path: &str) -> Metadata {
+        let path = printable(path);
+        // SAFETY: the builder is live, and each string comes with its length.
+        unsafe { LLVMDIBuilderCreateFile(self.0, path.as_ptr().cast(), path.len(), NONE, 0) }
+    }
+
+    fn compile_unit(&self, file: Metadata, kind: Emission) {
+        let (rust, iris) = (LLVMDWARFSourceLanguage::LLVMDWARFSourceLanguageRust, c"Iris".as_ptr());
+        // SAFETY: as in `file`. The function casts its kind straight to `DebugEmissionKind`.
+        unsafe {
+            let create = mem::transmute::<*const (), CreateUnit>(LLVMDIBuilderCreateCompileUnit as *const ());
+            create(self.0, rust, file, iris, 4, 1, NONE, 0, 0, NONE, 0, kind, 0, 0, 0, NONE, 0, NONE, 0);
+        }
+    }
+
+    fn subprogram(&self, file: Metadata, name: &str, line: u32) -> Metadata {
+        let (name, size) = (name.as_ptr().cast(), name.len());
+        // SAFETY: as in `file`.
+        unsafe {
+            let ty = LLVMDIBuilderCreateSubroutineType(self.0, file, ptr::null_mut(), 0, 0);
+            LLVMDIBuilderCreateFunction(self.0, file, name, size, NONE, 0, file, line, ty, 0, 1, line, 0, 1)
+        }
+    }
+}
+
+/// Replaces the letters that could end a comment or a string, because names also appear in those of the assembly.
 fn printable(text: &str) -> String {
     text.replace(|letter: char| letter.is_control() || matches!(letter, '"' | '\\'), "_")
 }

@@ -1,12 +1,14 @@
-//! Tile IR to LLVM IR.
+//! Lowers tile IR to LLVM IR.
 //!
-//! [`emit`], [`vector`], [`flow`], [`memory`] and [`assembly`] wrap LLVM's builder. [`arithmetic`], [`cast`] and
-//! [`division`] give the pure operations their exact meaning. [`program`] walks a kernel, and leaves tiles and memory
-//! to [`cpu`] or [`gpu`].
+//! [`emit`], [`vector`], [`flow`], [`memory`], [`atomic`] and [`assembly`] wrap LLVM's builder. [`arithmetic`],
+//! [`cast`] and [`division`] give the pure operations their exact meaning. [`program`] lowers scalars and faults, and
+//! [`control`] walks the kernel. Tiles and memory are left to [`cpu`] or [`gpu`].
 
 mod arithmetic;
 mod assembly;
+mod atomic;
 mod cast;
+mod control;
 mod cpu;
 mod division;
 mod emit;
@@ -15,6 +17,7 @@ mod gpu;
 mod lines;
 mod memory;
 mod program;
+mod reducer;
 mod spin;
 mod vector;
 
@@ -22,17 +25,21 @@ use inkwell::context::Context;
 use inkwell::module::Module;
 
 use crate::ir::Kernel;
-use crate::{Compiled, Result, Target};
+use crate::passes::Model;
+use crate::{Compiled, Provenance, Result, Target};
+use emit::{Emitter, Ty, Val, ok, reject};
+use program::Program;
 
 /// A kernel as an LLVM module.
 pub struct Lowered<'c> {
     pub module: Module<'c>,
-    /// All that the launcher must know. Its `code` is still empty.
+    /// Everything that the launcher must know. Its `code` is still empty.
     pub compiled: Compiled,
 }
 
-/// Lowers a kernel that has been through the passes. Its faults will carry `fingerprint`. `stands_for` differs from
-/// `target` only for simt: it is the GPU whose instructions and limits simt takes.
+/// Lowers a kernel that has been through the passes. Its faults will carry `fingerprint`.
+///
+/// `stands_for` differs from `target` only for simt, where it is the GPU whose instructions and limits apply.
 pub fn lower<'c>(
     context: &'c Context,
     kernel: &Kernel,
@@ -40,13 +47,22 @@ pub fn lower<'c>(
     target: Target,
     stands_for: Target,
 ) -> Result<Lowered<'c>> {
-    match target.warp() {
-        Some(warp) => gpu::lower(context, kernel, fingerprint, target, stands_for, warp.width()),
-        None => cpu::lower(context, kernel, fingerprint, target),
+    let e = Emitter::new(context, target)?;
+    // The prefix avoids the symbols of libraries, and every assembler accepts these letters.
+    let name = kernel.name.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_");
+    let mut compiled = Compiled {
+        target,
+        code: Vec::new(),
+        entry: format!("iris_kernel_{name}"),
+        fingerprint,
+        threads: 1,
+        scratch_bytes: 0,
+        shared_bytes: 0,
+        provenance: Provenance::Compiler,
+    };
+    match target.model() {
+        Model::Threads => gpu::lower(&e, kernel, stands_for, &mut compiled)?,
+        Model::Loops => cpu::lower(&e, kernel, &mut compiled),
     }
-}
-
-/// The kernel's name as a symbol that every assembler takes and no library defines.
-fn entry_name(kernel: &Kernel) -> String {
-    format!("iris_kernel_{}", kernel.name.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_"))
+    Ok(Lowered { module: e.module, compiled })
 }

@@ -1,19 +1,19 @@
-//! What every target does for the [`SpinStep`]s of a loop: it counts the rounds, and sums what each has read.
+//! Lowers the [`SpinStep`]s of a hand-written spin loop. They count its iterations and sum the values that each one
+//! reads, so that a check can tell when the loop has stalled.
 
 use std::mem::offset_of;
 
-use super::emit::{Emitter, Ty, Val};
-use super::program::Program;
+use super::{Emitter, Program, Ty, Val};
 use crate::host::Stall;
-use crate::ir::{FaultId, SpinStep};
+use crate::ir::{FaultId, Scalar, SpinStep};
 
-/// The clock and the abort word cost far more than a round, so they are read only once in so many.
-const ROUNDS_PER_CHECK: u64 = 256;
+/// The clock and the abort word cost far more than an iteration, so they are read only this rarely.
+const ITERATIONS_PER_CHECK: u64 = 256;
 
 /// The addresses of one loop's variables.
 #[derive(Clone, Copy)]
 pub struct Spin<'c> {
-    rounds: Val<'c>,
+    iterations: Val<'c>,
     digest: Val<'c>,
     /// A [`Stall`].
     pub stall: Val<'c>,
@@ -22,30 +22,37 @@ pub struct Spin<'c> {
 }
 
 impl<'c> Spin<'c> {
-    pub fn new(e: &Emitter<'c>, variable: impl Fn(Ty<'c>) -> Val<'c>) -> Self {
+    /// `allocate` returns the address of a new variable.
+    pub fn new(e: &Emitter<'c>, allocate: impl Fn(Ty<'c>) -> Val<'c>) -> Self {
         let stall = e.context.i64_type().array_type((size_of::<Stall>() / size_of::<u64>()) as u32);
-        let [rounds, digest, host_start] = [(); 3].map(|()| variable(e.int(64)));
-        Self { rounds, digest, stall: variable(stall.into()), host_start }
+        let [iterations, digest, host_start] = [(); 3].map(|()| allocate(e.int(64)));
+        Self { iterations, digest, stall: allocate(stall.into()), host_start }
     }
 
-    /// `check` takes the digest of a round, and ends the program if the loop must give up.
+    /// The addresses of the [`Stall`]'s `since`, `digest` and `misses`.
+    pub fn stall_fields(self, e: &Emitter<'c>) -> [Val<'c>; 3] {
+        let offsets = [offset_of!(Stall, since), offset_of!(Stall, digest), offset_of!(Stall, misses)];
+        offsets.map(|offset| e.field(self.stall, offset))
+    }
+
+    /// Lowers one step. `check` takes the digest of an iteration, and ends the program if the loop must give up.
     pub fn step(self, cx: &Program<'_, 'c>, step: SpinStep, check: impl FnOnce(Val<'c>, FaultId)) {
         let e = cx.e;
-        let (get, clear) = (|at| e.load(e.int(64), at, 8), |at| _ = e.store(at, e.u64(0), 8));
-        let since = e.field(self.stall, offset_of!(Stall, since));
+        let (get, set) = (|at| e.load_scalar(Scalar::U64, at), |at, value| _ = e.store(at, value, 8));
         match step {
             SpinStep::Enter => {
-                let rest =
-                    [offset_of!(Stall, digest), offset_of!(Stall, misses)].map(|at| e.field(self.stall, at));
-                [self.rounds, self.digest, self.host_start, since].into_iter().chain(rest).for_each(clear);
+                let fields = [[self.iterations, self.digest, self.host_start], self.stall_fields(e)];
+                fields.into_iter().flatten().for_each(|field| set(field, e.u64(0)));
             }
-            SpinStep::Progress => clear(since),
-            SpinStep::Read(value) => _ = e.store(self.digest, e.add(get(self.digest), cx.scalar(value)), 8),
+            SpinStep::Progress => set(e.field(self.stall, offset_of!(Stall, since)), e.u64(0)),
+            SpinStep::Read(value) => set(self.digest, e.add(get(self.digest), cx.scalar(value))),
             SpinStep::Repeat(timeout) => {
-                let (rounds, digest) = (e.add(get(self.rounds), 1), get(self.digest));
-                e.store(self.rounds, rounds, 8);
-                clear(self.digest);
-                e.if_then(e.unlikely(e.eq(e.urem(rounds, ROUNDS_PER_CHECK), 0)), || check(digest, timeout));
+                let (count, digest) = (e.add(get(self.iterations), 1), get(self.digest));
+                set(self.iterations, count);
+                set(self.digest, e.u64(0));
+                e.if_then(e.unlikely(e.eq(e.urem(count, ITERATIONS_PER_CHECK), 0)), || {
+                    check(digest, timeout)
+                });
             }
         }
     }

@@ -1,16 +1,30 @@
-//! Vector types, and moving lanes in and out of them.
+//! Vector types, and moving lanes into and out of vectors.
 //!
-//! In the GPU lowering a vector of one lane is a scalar, and every method here takes it so. LLVM's code generator for
-//! AMD can rewrite a cast of `<1 x T>` back and forth for ever.
+//! In the GPU lowering a vector of one lane is a scalar, and every method here accepts a scalar as one. The reason is
+//! that LLVM's code generator for AMD can rewrite a cast of `<1 x T>` back and forth for ever.
 
 use inkwell::types::VectorType;
-use inkwell::values::VectorValue;
 
-use super::emit::{Emitter, Ty, Val, element_of, lanes_of};
+use super::{Emitter, Ty, Val, ok, reject};
 use crate::passes::Model;
 
+/// The number of lanes of a vector type, or `None` for a scalar type.
+pub fn lanes_of(ty: Ty<'_>) -> Option<u32> {
+    VectorType::try_from(ty).ok().map(VectorType::get_size)
+}
+
+/// The number of lanes of a value. A scalar has one.
+pub fn width_of(value: Val<'_>) -> u32 {
+    lanes_of(value.get_type()).unwrap_or(1)
+}
+
+/// The type of one lane.
+pub fn lane_type(ty: Ty<'_>) -> Ty<'_> {
+    VectorType::try_from(ty).map_or(ty, VectorType::get_element_type)
+}
+
 impl<'c> Emitter<'c> {
-    /// The CPU lowering keeps its vectors of one lane, since masked accesses take no scalars.
+    /// Whether a vector of `lanes` is a scalar. On the CPU it never is, because masked accesses need vectors.
     fn is_scalar(&self, lanes: usize) -> bool {
         lanes == 1 && self.target.model() == Model::Threads
     }
@@ -21,62 +35,84 @@ impl<'c> Emitter<'c> {
             Ty::IntType(ty) => ty.vec_type(lanes).into(),
             Ty::FloatType(ty) => ty.vec_type(lanes).into(),
             Ty::PointerType(ty) => ty.vec_type(lanes).into(),
-            _ => self.unexpected("a vector of aggregates", element).get_type(),
+            _ => reject("a vector of aggregates"),
         }
     }
 
-    /// `element`, in as many lanes as `model` has.
+    /// The type with as many lanes of `element` as `model` has lanes.
     pub fn like(&self, element: Ty<'c>, model: Val<'c>) -> Ty<'c> {
         lanes_of(model.get_type()).map_or(element, |lanes| self.vector(element, lanes))
     }
 
-    /// A vector of integers.
-    pub fn const_vector(&self, element: Ty<'c>, lanes: impl IntoIterator<Item = u64>) -> Val<'c> {
-        let lanes: Vec<_> = lanes.into_iter().map(|lane| self.const_int(element, lane.into())).collect();
+    /// A constant vector of integers that have `bits` each.
+    pub fn const_vector(&self, bits: u32, lanes: impl IntoIterator<Item: Into<u128>>) -> Val<'c> {
+        let lanes: Vec<_> =
+            lanes.into_iter().map(|lane| self.const_int(self.int(bits), lane.into())).collect();
         if self.is_scalar(lanes.len()) { lanes[0] } else { VectorType::const_vector(&lanes).into() }
     }
 
-    /// A scalar in each of `lanes` lanes. A vector is left as it is.
+    /// Repeats a scalar in each of `lanes` lanes. A vector is returned unchanged.
     pub fn splat(&self, value: Val<'c>, lanes: u32) -> Val<'c> {
         if value.is_vector_value() {
             return value;
         }
-        let first = self.insert(self.poison(self.vector(value.get_type(), lanes)), self.u32(0), value);
-        self.shuffle(first, first, (0..lanes).map(|_| 0))
+        let first = self.insert(self.poison(self.vector(value.get_type(), lanes)), 0, value);
+        self.pick(first, (0..lanes).map(|_| 0))
     }
 
-    /// Splats the scalars among `values`, if one is a vector.
+    /// Splats the scalars among `values`, if any of them is a vector.
     pub fn broadcast<const N: usize>(&self, values: [Val<'c>; N]) -> [Val<'c>; N] {
         let lanes = values.iter().find_map(|value| lanes_of(value.get_type()));
         lanes.map_or(values, |lanes| values.map(|value| self.splat(value, lanes)))
     }
 
-    /// One lane. A scalar is the same in all.
+    /// One lane of `vector`. A scalar has the same value in every lane.
+    pub fn lane(&self, vector: Val<'c>, lane: u32) -> Val<'c> {
+        self.extract(vector, self.u32(lane))
+    }
+
+    /// Like [`lane`](Self::lane), for an index that is only known at run time.
     pub fn extract(&self, vector: Val<'c>, lane: Val<'c>) -> Val<'c> {
-        let (Val::VectorValue(lanes), Val::IntValue(lane)) = (vector, lane) else { return vector };
-        self.built(self.builder.build_extract_element(lanes, lane, ""), element_of(vector.get_type()))
+        let Val::VectorValue(lanes) = vector else { return vector };
+        ok(self.builder.build_extract_element(lanes, lane.into_int_value(), ""))
     }
 
     /// `vector`, with `value` in place of one lane.
-    pub fn insert(&self, vector: Val<'c>, lane: Val<'c>, value: Val<'c>) -> Val<'c> {
+    pub fn insert(&self, vector: Val<'c>, lane: u32, value: Val<'c>) -> Val<'c> {
         let Val::VectorValue(lanes) = vector else { return value };
-        let Val::IntValue(lane) = lane else { return self.unexpected("a lane's number", vector.get_type()) };
-        self.built(self.builder.build_insert_element(lanes, value, lane, ""), vector.get_type())
+        ok(self.builder.build_insert_element(lanes, value, self.u32(lane).into_int_value(), "")).into()
     }
 
-    /// Picks `lanes` from `left` followed by `right`.
+    /// A vector of the given `lanes` of `vector`.
+    pub fn pick(&self, vector: Val<'c>, lanes: impl IntoIterator<Item = u32>) -> Val<'c> {
+        self.shuffle(vector, vector, lanes)
+    }
+
+    /// Picks `lanes` from the concatenation of `left` and `right`.
     pub fn shuffle(&self, left: Val<'c>, right: Val<'c>, lanes: impl IntoIterator<Item = u32>) -> Val<'c> {
         let lanes: Vec<_> = lanes.into_iter().collect();
-        let ty = self.vector(element_of(left.get_type()), lanes.len() as u32);
+        let (ty, width) = (self.vector(lane_type(left.get_type()), lanes.len() as u32), width_of(left));
         if left.is_vector_value() && ty.is_vector_type() {
-            let mask = self.const_vector(self.int(32), lanes.into_iter().map(u64::from));
-            let [left, right, mask] = [left, right, mask].map(|value| self.as_vector(value));
-            return self.built(self.builder.build_shuffle_vector(left, right, mask, ""), ty);
+            let [left, right, mask] = [left, right, self.const_vector(32, lanes)].map(Val::into_vector_value);
+            return ok(self.builder.build_shuffle_vector(left, right, mask, "")).into();
         }
-        let width = lanes_of(left.get_type()).unwrap_or(1);
-        let pick = |lane| self.extract(if lane < width { left } else { right }, self.u32(lane % width));
-        let place = |vector, (place, lane)| self.insert(vector, self.u32(place), pick(lane));
-        (0..).zip(lanes).fold(self.poison(ty), place)
+        let pick = |lane| self.lane(if lane < width { left } else { right }, lane % width);
+        (0..).zip(lanes).fold(self.poison(ty), |vector, (place, lane)| self.insert(vector, place, pick(lane)))
+    }
+
+    /// Joins vectors end to end. Their number is a power of two.
+    pub fn concatenate(&self, vectors: &[Val<'c>]) -> Val<'c> {
+        if let [only] = vectors {
+            return *only;
+        }
+        let (low, high) = vectors.split_at(vectors.len() / 2);
+        let (low, high) = (self.concatenate(low), self.concatenate(high));
+        self.shuffle(low, high, 0..2 * width_of(low))
+    }
+
+    /// Whether any lane is true.
+    pub fn any(&self, lanes: Val<'c>) -> Val<'c> {
+        (0..width_of(lanes)).fold(self.bool(false), |any, lane| self.or(any, self.lane(lanes, lane)))
     }
 
     /// Applies a scalar function to each lane.
@@ -88,15 +124,8 @@ impl<'c> Emitter<'c> {
         let Some(lanes) = values.iter().find_map(|value| lanes_of(value.get_type())) else {
             return apply(values);
         };
-        let mut result_in = |lane| apply(values.map(|value| self.extract(value, self.u32(lane))));
+        let mut result_in = |lane| apply(values.map(|value| self.lane(value, lane)));
         let first = self.splat(result_in(0), lanes);
-        (1..lanes).fold(first, |vector, lane| self.insert(vector, self.u32(lane), result_in(lane)))
-    }
-
-    pub(super) fn as_vector(&self, value: Val<'c>) -> VectorValue<'c> {
-        value.try_into().unwrap_or_else(|()| {
-            self.reject("a scalar in place of a vector");
-            self.context.bool_type().vec_type(1).get_poison()
-        })
+        (1..lanes).fold(first, |vector, lane| self.insert(vector, lane, result_in(lane)))
     }
 }

@@ -1,27 +1,34 @@
-//! Finds which lanes of each tile anything reads, so that a sweep can stop at the end of a ragged tile.
+//! Finds the demanded lanes of each tile: those that something reads. A sweep can then stop at the end of a ragged
+//! tile.
 
 use std::collections::HashMap;
 
-use crate::ir::{Block, Inst, Kernel, Live, Op, Query, Value};
-use crate::lower::emit::Val;
-use crate::lower::program::Program;
+use crate::ir::{Block, Inst, Kernel, Live, Op, Value};
+use crate::lower::program::access_of;
+use crate::lower::{Program, Val};
 
 /// The first `rows` rows and `cols` columns of a tile.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Extent {
     pub rows: Value,
     pub cols: Value,
 }
 
-impl From<Live> for Extent {
-    fn from(Live { rows, cols, .. }: Live) -> Self {
-        Self { rows, cols }
+impl Extent {
+    /// The lanes that `op` works on, if it ignores the rest.
+    pub fn of(op: &Op) -> Option<Self> {
+        let Live { rows, cols, .. } = match *op {
+            Op::Reduce { live, .. } | Op::Report { lanes: Some((_, live)), .. } => live,
+            _ => access_of(op)?.lanes?.live,
+        };
+        Some(Self { rows, cols })
     }
 }
 
 /// The lanes of a tile that must be computed.
 #[derive(Clone, Debug)]
 pub enum Demand {
+    /// The union of these extents.
     Within(Vec<Extent>),
     All,
 }
@@ -29,16 +36,12 @@ pub enum Demand {
 impl Demand {
     pub const NONE: Self = Self::Within(Vec::new());
 
-    /// Past this many extents, working out their bounds costs more than it is likely to save.
-    const MOST_EXTENTS: usize = 8;
-
-    pub fn is_none(&self) -> bool {
-        matches!(self, Self::Within(extents) if extents.is_empty())
-    }
+    /// With more extents than this, computing their bounds costs more than it is likely to save.
+    const MAX_EXTENTS: usize = 8;
 
     pub fn include(&mut self, other: &Self) {
         match (&mut *self, other) {
-            (Self::Within(known), Self::Within(more)) if known.len() < Self::MOST_EXTENTS => {
+            (Self::Within(known), Self::Within(more)) if known.len() < Self::MAX_EXTENTS => {
                 for extent in more {
                     if !known.contains(extent) {
                         known.push(*extent);
@@ -50,27 +53,18 @@ impl Demand {
     }
 }
 
-/// The lanes that an operation works on, if it ignores the rest.
-pub fn live_lanes(op: &Op) -> Option<Live> {
-    match *op {
-        Op::Load { access, .. } | Op::Store { access, .. } | Op::Atomic { access, .. } => {
-            Some(access.lanes?.live)
-        }
-        Op::Reduce { live, .. } | Op::Report { lanes: Some((_, live)), .. } => Some(live),
-        _ => None,
-    }
-}
-
+/// The [`Demand`] on each tile of a kernel.
+#[derive(Default)]
 pub struct Demands<'k> {
     tiles: HashMap<Value, Demand>,
-    reads: HashMap<Value, usize>,
-    /// The pure scalar instructions, by their results.
+    use_counts: Vec<usize>,
+    /// The pure instructions outside fused groups, by their results.
     definitions: HashMap<Value, &'k Inst>,
 }
 
 impl<'k> Demands<'k> {
-    pub fn of(kernel: &'k Kernel) -> Self {
-        let mut demands = Self { tiles: HashMap::new(), reads: HashMap::new(), definitions: HashMap::new() };
+    pub fn new(kernel: &'k Kernel) -> Self {
+        let mut demands = Self { use_counts: kernel.use_counts(), ..Self::default() };
         demands.walk_backwards(kernel, &kernel.body, false);
         demands
     }
@@ -80,14 +74,14 @@ impl<'k> Demands<'k> {
         self.tiles.get(&tile).unwrap_or(&NONE)
     }
 
-    /// How many operands in the kernel are `tile`.
-    pub fn reads_of(&self, tile: Value) -> usize {
-        self.reads.get(&tile).copied().unwrap_or(0)
+    /// How often `value` is an operand in the kernel.
+    pub fn uses_of(&self, value: Value) -> usize {
+        self.use_counts[value.index()]
     }
 
-    /// A reader's extent may be defined after the group that computes its tile. This computes it now, if it
-    /// takes only a few pure operations.
-    pub fn early<'c>(&self, cx: &Program<'_, 'c>, scalar: Value) -> Option<Val<'c>> {
+    /// Computes `scalar` here, ahead of its definition, if that takes only a few pure operations. A group needs this
+    /// for the extent of a reader that comes later.
+    pub fn compute_early<'c>(&self, cx: &Program<'_, 'c>, scalar: Value) -> Option<Val<'c>> {
         self.compute(cx, scalar, &mut 32)
     }
 
@@ -98,9 +92,8 @@ impl<'k> Demands<'k> {
         }
         *budget = budget.checked_sub(1)?;
         let inst = self.definitions.get(&scalar)?;
-        let operands =
-            inst.op.operands().into_iter().map(|operand| Some((operand, self.compute(cx, operand, budget)?)));
-        let operands: HashMap<_, _> = operands.collect::<Option<_>>()?;
+        let compute = |operand| Some((operand, self.compute(cx, operand, budget)?));
+        let operands: HashMap<_, _> = inst.op.operands().into_iter().map(compute).collect::<Option<_>>()?;
         cx.pure(inst, |operand| operands[&operand])
     }
 
@@ -109,29 +102,16 @@ impl<'k> Demands<'k> {
             for inner in inst.op.blocks() {
                 self.walk_backwards(kernel, inner, matches!(inst.op, Op::Fused { .. }));
             }
-            // A load's indices are needed wherever it is live, as a sweep may go further than its readers do.
-            let demand = match (live_lanes(&inst.op), inst.results.first()) {
-                (Some(live), _) => Demand::Within(vec![live.into()]),
+            // A load demands its indices in all its live lanes, because a sweep may go further than the load's readers.
+            let demand = match (Extent::of(&inst.op), inst.results.first()) {
+                (Some(extent), _) => Demand::Within(vec![extent]),
                 (None, Some(&result)) if is_fused => self.on(result).clone(),
                 _ => Demand::All,
             };
-            for operand in
-                inst.op.operands().into_iter().filter(|&value| kernel.type_of(value).shape.is_some())
-            {
+            for operand in inst.op.operands().into_iter().filter(|&value| kernel.is_tile(value)) {
                 self.tiles.entry(operand).or_insert(Demand::NONE).include(&demand);
-                *self.reads.entry(operand).or_default() += 1;
             }
-            if let Op::Unary(..)
-            | Op::Binary(..)
-            | Op::Compare(..)
-            | Op::Cast(_)
-            | Op::Offset { .. }
-            | Op::Reach(_)
-            | Op::Translate { .. }
-            | Op::Select { .. }
-            | Op::Query(Query::Rank | Query::WorldSize) = inst.op
-                && !is_fused
-            {
+            if inst.op.is_pure() && !is_fused {
                 self.definitions.extend(inst.results.first().map(|&result| (result, inst)));
             }
         }

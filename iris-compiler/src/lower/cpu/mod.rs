@@ -1,10 +1,9 @@
-//! Programs as vector loops.
+//! Lowers programs to vector loops for the CPU.
 //!
-//! The entry function runs a range of programs. A tile inside a fused group is a few vector registers; any other
-//! lives in a slot of the worker's scratch memory, lane after lane.
+//! The entry function runs a range of programs. A fused group becomes a [`sweep`]: a loop nest that holds a few vectors
+//! of each tile in registers at a time. Any other tile lives in a slot of the worker's [`scratch`] memory, row by row.
 
 mod access;
-mod atomic;
 mod demand;
 mod dot;
 mod fused;
@@ -17,113 +16,61 @@ mod slots;
 mod sweep;
 mod sync;
 
-use std::collections::HashMap;
-use std::mem::offset_of;
-
-use inkwell::AtomicOrdering;
 use inkwell::attributes::AttributeLoc;
-use inkwell::basic_block::BasicBlock;
-use inkwell::context::Context;
 
-use super::emit::{Emitter, Val};
-use super::program::{Backend, Program};
-use super::spin::Spin;
-use super::{Lowered, entry_name};
-use crate::abi::Environment;
-use crate::ir::{Inst, Kernel, Label, Op, Query, Scalar, Value, walk};
-use crate::{Result, Target};
-use demand::Demands;
+use super::control::{Backend, lower_body};
+use super::memory::Variable;
+use super::program::load_args;
+use super::reducer::Reducer;
+use super::{Emitter, Program, Val, reject};
+use crate::Compiled;
+use crate::ir::{Inst, Kernel, Op, Value};
 use permute::Permuted;
-use prefetch::Neighbour;
-use reduce::Fold;
-use slots::Slots;
+use plan::Planner;
+use scratch::Scratch;
+use sync::Synchronizer;
 
-pub fn lower<'c>(
-    context: &'c Context,
-    kernel: &Kernel,
-    fingerprint: u64,
-    target: Target,
-) -> Result<Lowered<'c>> {
-    let e = Emitter::new(context, target)?;
-    let (entry, ptr, number) = (entry_name(kernel), e.ptr(0), e.int(64));
-    let function = e.begin_function(&entry, None, &[ptr, ptr, ptr, number, number, ptr]);
-    // Only scratch: the heap's addresses may all alias.
-    e.add_attributes(function, AttributeLoc::Param(5), &["noalias"]);
+/// Builds the entry function, which is a `host::CpuEntry`, and records in `compiled` what it needs.
+pub fn lower(e: &Emitter<'_>, kernel: &Kernel, compiled: &mut Compiled) {
+    let (ptr, number) = (e.ptr(0), e.int(64));
+    let function = e.begin_function(&compiled.entry, None, &[ptr, ptr, ptr, number, number, ptr]);
+    // Only scratch is `noalias`, because any two addresses in the heap may alias.
+    function.add_attribute(AttributeLoc::Param(5), e.attribute("noalias", 0));
     function.add_attribute(AttributeLoc::Param(5), e.attribute("align", 64));
-    let params = function.get_params();
+    let params @ [_, args, grid, first, end, scratch] = e.params();
     for (param, name) in params.iter().zip(["env", "args", "grid", "first", "end", "scratch"]) {
         param.set_name(name);
     }
-    let [env, args, grid, first, end, scratch] = std::array::from_fn(|index| params[index]);
 
-    let mut cx = Program::new(&e, kernel, fingerprint, env);
-    for (index, &param) in kernel.params.iter().enumerate() {
-        let scalar = cx.scalar_of(param);
-        let stored = e.load_invariant(e.stored_ty(scalar), e.field(args, index * size_of::<u64>()), 8);
-        cx.define(param, e.loaded(scalar, stored));
-    }
-    let counts = [0, 4, 8].map(|offset| e.resize(e.load_invariant(e.int(32), e.field(grid, offset), 4), 64));
-    let (mut streams, mut neighbours) = (false, HashMap::new());
-    Neighbour::find_all(&kernel.body, &mut neighbours);
-    walk(&kernel.body, &mut |inst| {
-        streams |= matches!(inst.op, Op::Store { cache, .. } if access::streams(cache))
-    });
-    let views = Permuted::find_views(kernel);
-    let mut cpu = Cpu {
-        ids: counts,
-        counts,
-        scratch,
-        slots: Slots::assign(kernel, &views),
-        views,
-        spare_bytes: 0,
-        demands: Demands::of(kernel),
-        folds: Fold::find_all(&cx),
-        neighbours,
-        streams,
-        spins: HashMap::new(),
-        finish: e.block("finish"),
-    };
+    let cx = &Program::new(e, kernel, compiled.fingerprint);
+    cx.define_params(load_args(e, kernel, args));
+    let counts = [0, 4, 8].map(|offset| e.resize(e.load_invariant(e.int(32), grid, offset, 4), 64));
+    let scratch = &Scratch::new(cx, scratch);
+    let (planner, sync) = (Planner::new(scratch), Synchronizer::new(scratch));
+    let mut cpu = Cpu { ids: counts, counts, scratch, planner, sync };
 
     e.if_then(e.ult(first, end), || {
-        let [x, y, z] = program_ids(&e, first, counts);
+        let [x, y, z] = program_ids(e, first, counts);
         e.repeat([first, x, y, z], |[number, x, y, z]| {
             cpu.ids = [x, y, z];
-            cx.run(&mut cpu);
-            let ([x, y, z], number) = (next_ids(&e, [x, y, z], counts), e.add(number, 1));
+            lower_body(cx, &mut cpu, |e| Variable::zeroed(e, e.int(1)));
+            let ([x, y, z], number) = (next_ids(e, [x, y, z], counts), e.add(number, 1));
             ([number, x, y, z], e.ult(number, end))
         });
     });
-    e.jump(cpu.finish);
-    e.enter(cpu.finish);
-    cpu.drain_streaming_stores(&e);
-    e.ret(None);
-    sync::declare_services(&e);
-
-    let scratch_bytes = cpu.slots.bytes() + cpu.spare_bytes;
-    drop(cx);
-    let compiled = crate::Compiled {
-        target,
-        code: Vec::new(),
-        entry,
-        fingerprint,
-        threads: 1,
-        scratch_bytes,
-        shared_bytes: 0,
-        provenance: crate::Provenance::Compiler,
-    };
-    Ok(Lowered { module: e.finish()?, compiled })
+    cpu.sync.finish();
+    compiled.scratch_bytes = scratch.bytes();
 }
 
-/// Where program `number` is in the grid. A call that starts in the first row divides nothing.
+/// The position of program `number` in the grid. The usual call starts in the first row, and needs no division.
 fn program_ids<'c>(e: &Emitter<'c>, number: Val<'c>, [width, height, _]: [Val<'c>; 3]) -> [Val<'c>; 3] {
-    let ids = e.choose(e.unlikely(e.uge(number, width)), |past_first_row| {
+    e.choose(e.unlikely(e.uge(number, width)), |past_first_row| {
         if !past_first_row {
-            return vec![number, e.u64(0), e.u64(0)];
+            return [number, e.u64(0), e.u64(0)];
         }
         let row = e.udiv(number, width);
-        vec![e.urem(number, width), e.urem(row, height), e.udiv(row, height)]
-    });
-    ids.try_into().unwrap_or([number; 3])
+        [e.urem(number, width), e.urem(row, height), e.udiv(row, height)]
+    })
 }
 
 fn next_ids<'c>(e: &Emitter<'c>, [x, y, z]: [Val<'c>; 3], [width, height, _]: [Val<'c>; 3]) -> [Val<'c>; 3] {
@@ -136,108 +83,68 @@ fn next_ids<'c>(e: &Emitter<'c>, [x, y, z]: [Val<'c>; 3], [width, height, _]: [V
     [x, y, e.add(z, carry)]
 }
 
-/// The back end's state for one kernel.
-struct Cpu<'k, 'c> {
+/// Hands each instruction to the part that lowers it.
+struct Cpu<'a, 'c> {
     ids: [Val<'c>; 3],
     counts: [Val<'c>; 3],
-    scratch: Val<'c>,
-    slots: Slots,
-    /// The tiles that are read from the slot of another.
-    views: HashMap<Value, Permuted>,
-    /// The scratch after the slots, which one instruction at a time uses as it likes.
-    spare_bytes: usize,
-    demands: Demands<'k>,
-    folds: HashMap<Value, Vec<Fold>>,
-    neighbours: HashMap<Value, Vec<Neighbour>>,
-    /// Whether the kernel has a streaming store.
-    streams: bool,
-    spins: HashMap<Label, Spin<'c>>,
-    /// The end of the call, past every remaining program.
-    finish: BasicBlock<'c>,
-}
-
-impl<'c> Cpu<'_, 'c> {
-    /// The address of a tile's first lane.
-    fn slot(&self, e: &Emitter<'c>, tile: Value) -> Val<'c> {
-        match self.slots.offset(tile) {
-            Some(offset) => e.field(self.scratch, offset),
-            None => e.unexpected(format!("{tile:?}, a tile with no slot"), e.ptr(0)),
-        }
-    }
-
-    /// Room for `lanes` elements, as in a slot, until the end of the instruction.
-    fn spare(&mut self, e: &Emitter<'c>, element: Scalar, lanes: u32) -> Val<'c> {
-        self.spare_bytes = self.spare_bytes.max(slots::padded((lanes * element.bytes()) as usize));
-        e.field(self.scratch, self.slots.bytes())
-    }
-
-    /// Nothing else orders a streaming store before a later store.
-    fn drain_streaming_stores(&self, e: &Emitter<'c>) {
-        if self.streams {
-            e.intrinsic("llvm.x86.sse.sfence", &[], &[]);
-        }
-    }
+    scratch: &'a Scratch<'a, 'c>,
+    planner: Planner<'a, 'c>,
+    sync: Synchronizer<'a, 'c>,
 }
 
 impl<'c> Backend<'c> for Cpu<'_, 'c> {
-    fn grid(&mut self, cx: &mut Program<'_, 'c>, query: Query) -> Val<'c> {
-        match query {
-            Query::ProgramId(axis @ 0..3) => self.ids[usize::from(axis)],
-            Query::ProgramCount(axis @ 0..3) => self.counts[usize::from(axis)],
-            _ => cx.e.unexpected(format!("{query:?}"), cx.e.int(64)),
+    fn program_id(&self, axis: u8) -> Val<'c> {
+        self.ids[usize::from(axis)]
+    }
+
+    fn program_count(&self, axis: u8) -> Val<'c> {
+        self.counts[usize::from(axis)]
+    }
+
+    fn instruction(&mut self, inst: &Inst) -> Option<Val<'c>> {
+        let (scratch, cx, results) = (self.scratch, self.scratch.cx, &inst.results[..]);
+        match inst.op {
+            Op::Fused { shape, independent, ref body } => {
+                fused::lower(&self.planner, shape, independent, body, results)
+            }
+            Op::Permute { tile, from, by } => Permuted { tile, from, by }.lower(scratch, results[0]),
+            Op::Reduce { reduction, along: None, tile, shape, live } => {
+                let reduce = || reduce::lower(Reducer::new(cx, reduction, tile), scratch, shape, live);
+                // The result is already known if the group that computed the tile has reduced it too.
+                return Some(cx.known(results[0]).unwrap_or_else(reduce));
+            }
+            Op::Dot(ref dot) => dot::lower(scratch, dot, results[0]),
+            Op::Load { access, cache } if access.lanes.is_none() => {
+                return Some(access::load_scalar(cx, access, cache));
+            }
+            Op::Store { access, value, cache } if access.lanes.is_none() => {
+                access::store_scalar(cx, access, value, cache)
+            }
+            Op::Atomic { access, op, ordering, .. } => {
+                let result =
+                    results.first().copied().filter(|&result| self.planner.demands.uses_of(result) > 0);
+                return self.sync.atomic(access, op, ordering, result);
+            }
+            Op::Fence { ordering, .. } => self.sync.fence(ordering),
+            Op::Wait { address, until, value, timeout, .. } => {
+                return Some(self.sync.wait(address, until, value, timeout));
+            }
+            Op::Spin { repeated, step } => self.sync.spin(repeated, step),
+            Op::Clock => return Some(self.sync.clock()),
+            // One thread runs the whole program, so its accesses are already in order.
+            Op::Barrier => {}
+            ref other => reject(format!("{other:?} outside a fused group")),
         }
+        None
     }
 
-    fn instruction(&mut self, cx: &mut Program<'_, 'c>, inst: &Inst) {
-        let result = inst.results.first().copied();
-        match (&inst.op, result) {
-            (Op::Fused { shape, independent, body }, _) => {
-                self.fused(cx, *shape, *independent, body, &inst.results)
-            }
-            (&Op::Permute { tile, from, by }, Some(result)) => {
-                self.permute(cx, Permuted { tile, from, by }, result)
-            }
-            // The group that computed its tile has folded it.
-            (Op::Reduce { .. }, Some(result)) if cx.known(result).is_some() => {}
-            (&Op::Reduce { reduction, along: None, tile, shape, live }, Some(result)) => {
-                let total = self.reduce(cx, reduction, tile, shape, live);
-                cx.define(result, total);
-            }
-            (Op::Dot(dot), Some(result)) => self.dot(cx, dot, result),
-            (&Op::Load { access, cache }, Some(result)) if access.lanes.is_none() => {
-                let loaded = access::load_scalar(cx, access, cache);
-                cx.define(result, loaded);
-            }
-            (&Op::Store { access, value, cache }, _) if access.lanes.is_none() => {
-                access::store_scalar(cx, access, value, cache);
-            }
-            (&Op::Atomic { access, op, ordering, .. }, _) => self.atomic(cx, access, op, ordering, result),
-            (&Op::Fence { ordering, .. }, _) => self.fence(cx.e, ordering),
-            (&Op::Wait { address, until, value, timeout, .. }, Some(result)) => {
-                let seen = self.wait(cx, address, until, value, timeout);
-                cx.define(result, seen);
-            }
-            (&Op::Spin { repeated, step }, _) => self.spin(cx, repeated, step),
-            (Op::Clock, Some(result)) => cx.define(result, sync::clock(cx.e)),
-            // One thread runs the program, so its accesses are in order already.
-            (Op::Barrier, _) => {}
-            (other, _) => cx.e.reject(format!("{other:?} outside a fused group")),
-        }
+    fn has_faulted(&self) -> Val<'c> {
+        let cx = self.scratch.cx;
+        cx.e.ne(cx.fault_claim().emit(cx.e), 0)
     }
 
-    fn has_faulted(&mut self, cx: &Program<'_, 'c>) -> Val<'c> {
-        let (e, claim) = (cx.e, cx.e.field(cx.env, offset_of!(Environment, fault_claim)));
-        e.ne(e.load_atomic(e.int(32), claim, 4, AtomicOrdering::Monotonic), 0)
-    }
-
-    fn flag(&mut self, cx: &Program<'_, 'c>) -> Val<'c> {
-        cx.e.variable(cx.e.int(1))
-    }
-
-    fn send(&mut self, cx: &mut Program<'_, 'c>, moves: &[(Value, Value)]) -> Vec<Val<'c>> {
-        self.assign_at_once(cx, moves);
+    fn send(&mut self, moves: &[(Value, Value)]) -> Vec<Val<'c>> {
+        self.scratch.assign_in_parallel(moves);
         Vec::new()
     }
-
-    fn receive(&mut self, _: &mut Program<'_, 'c>, _: &[Value], _: Vec<Val<'c>>) {}
 }

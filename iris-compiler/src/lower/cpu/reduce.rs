@@ -1,192 +1,161 @@
 //! Reduces a whole tile to a scalar.
 //!
-//! A float sum has a fixed order. Adding the upper half of a tile to the lower half is a vector operation until one
-//! vector is left, and each pass here does several halvings at once. Halves that hold no live lane change nothing, and
-//! are skipped. Any other reduction may go in any order, so where it can it is a [`Fold`].
+//! A sum of floats has a fixed order: the upper half of the tile is added to the lower half until one lane is left.
+//! Each pass over memory does several such halvings, and skips the halves that hold no live lane. Any other reduction
+//! may go in any order, so where possible it is a [`FusedReduction`].
 
-use std::collections::HashMap;
-
-use super::Cpu;
 use super::demand::Extent;
-use super::plan::is_always;
-use super::sweep::{Columns, Sweep};
-use crate::ir::{Live, Op, Reduction, Scalar, Shape, UnaryOp, Value, walk};
-use crate::lower::emit::{Emitter, Val};
-use crate::lower::program::Program;
+use super::scratch::Scratch;
+use super::sweep::{Chunk, Columns, Sweep};
+use crate::ir::{Inst, Live, Op, Reduction, Scalar, Shape, UnaryOp, Value};
+use crate::lower::memory::Variable;
+use crate::lower::reducer::Reducer;
+use crate::lower::vector::width_of;
+use crate::lower::{Program, Val};
 
 /// The most halvings in one pass.
-const MOST_LEVELS: u32 = 4;
+const MAX_LEVELS: u32 = 4;
 
-/// The most halvings of a tile that takes one pass, in line. A call and a second pass would cost more than the sums.
-const MOST_INLINE_LEVELS: u32 = 5;
+/// A tile that needs at most this many halvings takes one inline pass. A call and a second pass would cost more.
+const MAX_INLINE_LEVELS: u32 = 5;
 
-/// A reduction that the sweep which computes its tile can keep in registers as it goes.
+/// A reduction that the sweep which computes its tile can accumulate in registers.
 #[derive(Clone, Copy)]
-pub struct Fold {
+pub struct FusedReduction {
     pub reduction: Reduction,
+    pub tile: Value,
     pub extent: Extent,
     pub result: Value,
 }
 
-impl Fold {
-    /// Every fold of the kernel, by its tile.
-    pub fn find_all(cx: &Program<'_, '_>) -> HashMap<Value, Vec<Self>> {
-        let mut folds = HashMap::<_, Vec<_>>::new();
-        walk(&cx.kernel.body, &mut |inst| {
-            if let (&Op::Reduce { reduction, tile, live, .. }, &[result]) = (&inst.op, &inst.results[..])
-                && is_always(cx, live.mask)
-                && !(reduction == Reduction::Sum && cx.scalar_of(tile).is_float())
-            {
-                folds.entry(tile).or_default().push(Self { reduction, extent: live.into(), result });
-            }
-        });
-        folds
+impl FusedReduction {
+    pub fn of(cx: &Program<'_, '_>, inst: &Inst) -> Option<Self> {
+        let Op::Reduce { reduction, tile, live, .. } = inst.op else { return None };
+        let fused = Self { reduction, tile, extent: Extent::of(&inst.op)?, result: inst.results[0] };
+        (cx.is_true(live.mask) && !Reducer::new(cx, reduction, tile).is_ordered()).then_some(fused)
     }
 }
 
-impl<'c> Cpu<'_, 'c> {
-    pub(super) fn reduce(
-        &mut self,
-        cx: &Program<'_, 'c>,
-        reduction: Reduction,
-        tile: Value,
-        shape: Shape,
-        live: Live,
-    ) -> Val<'c> {
-        let (e, element) = (cx.e, cx.scalar_of(tile));
-        let width = Sweep::new(e, Shape::line(shape.lanes()), [element], 1).width;
-        let reducer = Reducer { e, reduction, element, width };
-        let (rows, cols, pitch) = (cx.scalar(live.rows), cx.scalar(live.cols), u64::from(shape.cols));
-        // A pass reads up to a power of two, past its slot's end. The spare room follows every slot and is that long.
-        let padded = shape.lanes().next_power_of_two();
-        let spare = self.spare(e, element, padded);
+/// The running state of a [`FusedReduction`]: one variable for each vector of the unrolled loop.
+pub struct Accumulator<'a, 'c> {
+    reducer: Reducer<'a, 'c>,
+    parts: Vec<Variable<'c>>,
+}
 
-        let has_whole_rows = shape.rows == 1 || cx.kernel.constant_of(live.cols) == Some(pitch.into());
-        let (source, count) = if cx.is_tile(tile) && is_always(cx, live.mask) && has_whole_rows {
-            (self.slot(e, tile), e.mul(rows, cols))
-        } else {
-            // The live lanes are no prefix of a slot. Copy the live rows, with the identity in each dead lane.
-            let end = if shape.rows == 1 { cols } else { e.u64(pitch) };
-            Sweep::new(e, shape, [element], 1).run(
-                e,
-                rows,
-                |_| Columns { head: None, full: end, end },
-                |chunks| {
-                    for chunk in chunks {
-                        let [lanes, mask] = [tile, live.mask].map(|value| {
-                            if cx.is_tile(value) {
-                                chunk.read(e, self.slot(e, value), cx.scalar_of(value))
-                            } else {
-                                cx.scalar(value)
-                            }
-                        });
-                        chunk.write(
-                            e,
-                            spare,
-                            element,
-                            e.select(e.and(chunk.before(e, cols), mask), lanes, reducer.identity()),
-                        );
-                    }
-                },
-            );
-            (spare, e.mul(rows, end))
+impl<'a, 'c> Accumulator<'a, 'c> {
+    pub fn new(reducer: Reducer<'a, 'c>, sweep: Sweep) -> Self {
+        let identity = reducer.e.splat(reducer.identity(), sweep.width);
+        Self { reducer, parts: (0..sweep.unroll).map(|_| Variable::new(reducer.e, identity)).collect() }
+    }
+
+    /// Combines the `live` lanes of `lanes` into one of the parts.
+    pub fn add(&self, part: usize, live: Val<'c>, lanes: Val<'c>) {
+        let (e, part) = (self.reducer.e, self.parts[part]);
+        let lanes = e.select(live, lanes, self.reducer.identity());
+        part.set(e, self.reducer.pair(part.get(e), lanes));
+    }
+
+    pub fn total(&self) -> Val<'c> {
+        let (e, reducer) = (self.reducer.e, self.reducer);
+        let all =
+            self.parts[1..].iter().fold(self.parts[0].get(e), |all, part| reducer.pair(all, part.get(e)));
+        across_lanes(reducer, all)
+    }
+}
+
+/// Reduces the `live` lanes of a tile that is in its slot.
+pub fn lower<'c>(reducer: Reducer<'_, 'c>, scratch: &Scratch<'_, 'c>, shape: Shape, live: Live) -> Val<'c> {
+    let (cx, Reducer { e, reduction, tile, element }) = (scratch.cx, reducer);
+    let width = Sweep::new(e, Shape::line(shape.lanes()), [element], 1).width;
+    let (rows, cols, pitch) = (cx.scalar(live.rows), cx.scalar(live.cols), u64::from(shape.cols));
+    // A pass reads up to a power of two, past the end of its slot. The temporary follows every slot and is that long.
+    let padded = shape.lanes().next_power_of_two();
+    let temporary = scratch.temporary(element, padded);
+
+    let has_whole_rows = shape.rows == 1 || cx.kernel.constant_of(live.cols) == Some(pitch.into());
+    let (source, count) = if cx.is_tile(tile) && cx.is_true(live.mask) && has_whole_rows {
+        (scratch.slot(tile), e.mul(rows, cols))
+    } else {
+        // The live lanes are not a prefix of the slot. So copy the live rows, with the identity in each dead lane.
+        let end = if shape.rows == 1 { cols } else { e.u64(pitch) };
+        let copy = |chunk: &Chunk<'c>| {
+            let [lanes, mask] = [tile, live.mask].map(|value| scratch.read(value, chunk));
+            let lanes = e.select(e.and(chunk.before(e, cols), mask), lanes, reducer.identity());
+            chunk.write(e, temporary, element, lanes);
         };
+        let columns = |_| Columns { head: None, full: end, end };
+        Sweep::new(e, shape, [element], 1).run(e, rows, columns, |chunks| chunks.iter().for_each(copy));
+        (temporary, e.mul(rows, end))
+    };
 
-        let levels = (padded / width).ilog2();
-        if levels <= MOST_INLINE_LEVELS {
-            let stride = e.u64(width.into());
-            return reducer
-                .across(reducer.pass(source, count, 1 << levels, stride, |combine| combine(e.u64(0))));
-        }
-        let radix = 1 << levels.div_ceil(levels.div_ceil(MOST_LEVELS));
-        let name = format!("iris_{reduction:?}_{radix}x{width}x{}", element.name()).to_lowercase();
-        let define = |[source, count, spare]: [_; 3]| Some(reducer.passes(source, count, radix, spare));
-        e.call_helper(&name, &[], Some(e.ty(element)), [source, count, spare], define)
-            .unwrap_or(reducer.identity())
+    let levels = (padded / width).ilog2();
+    if levels <= MAX_INLINE_LEVELS {
+        let pass = Pass { reducer, width, radix: 1 << levels, source, count };
+        return across_lanes(reducer, pass.run(e.u64(width.into()), |combine| combine(e.u64(0))));
     }
+    let radix = 1 << levels.div_ceil(levels.div_ceil(MAX_LEVELS));
+    let name = format!("iris_{reduction:?}_{radix}x{width}x{}", element.name()).to_lowercase();
+    let define =
+        |[source, count, to]: [_; 3]| Some(Pass { reducer, width, radix, source, count }.run_to_end(to));
+    e.call_helper(&name, &[], Some(e.ty(element)), [source, count, temporary], define)
 }
 
-/// One kind of reduction, on vectors of one type.
+/// One pass over the first `count` lanes at `source`, which combines `radix` vectors of `width` lanes into one.
 #[derive(Clone, Copy)]
-pub struct Reducer<'a, 'c> {
-    pub e: &'a Emitter<'c>,
-    pub reduction: Reduction,
-    pub element: Scalar,
-    pub width: u32,
+struct Pass<'a, 'c> {
+    reducer: Reducer<'a, 'c>,
+    width: u32,
+    radix: u32,
+    source: Val<'c>,
+    count: Val<'c>,
 }
 
-impl<'c> Reducer<'_, 'c> {
-    /// Reduces the first `count` lanes at `source`, by way of `spare`, which may be the same place.
-    fn passes(self, source: Val<'c>, count: Val<'c>, radix: u64, spare: Val<'c>) -> Val<'c> {
-        let (e, width, ty) = (self.e, u64::from(self.width), self.e.ty(self.element));
-        let nothing = e.poison(e.vector(ty, self.width));
-        let [.., last] = e.repeat([source, count, nothing], |[source, count, _]| {
+impl<'c> Pass<'_, 'c> {
+    /// Repeats the pass until one lane is left. Partial results go to `temporary`, which may be the source.
+    fn run_to_end(self, temporary: Val<'c>) -> Val<'c> {
+        let Self { reducer: Reducer { e, element, .. }, width, radix, .. } = self;
+        let nothing = e.poison(e.vector(e.ty(element), width));
+        let [.., last] = e.repeat([self.source, self.count, nothing], |[source, count, _]| {
             let zeros = e.unary(UnaryOp::LeadingZeros, Scalar::U64, e.sub(e.umax(count, radix * width), 1));
             let stride = e.udiv(e.shl(e.u64(1), e.sub(e.u64(64), zeros)), radix);
-            let last = self.pass(source, count, radix, stride, |combine| {
+            let last = Self { source, count, ..self }.run(stride, |combine| {
                 let [_, last] = e.repeat([e.u64(0), nothing], |[start, _]| {
                     let (combined, next) = (combine(start), e.add(start, width));
-                    e.store(e.offset(spare, ty, start), combined, self.element.bytes());
+                    e.store(e.offset(temporary, element, start), combined, element.bytes());
                     ([next, combined], e.ult(next, stride))
                 });
                 last
             });
-            ([spare, stride, last], e.ugt(stride, width))
+            ([temporary, stride, last], e.ugt(stride, width))
         });
-        self.across(last)
+        across_lanes(self.reducer, last)
     }
 
-    /// Hands `visit` a function that combines `radix` vectors, `stride` lanes apart, from a lane of `source`. Lanes
-    /// from `count` on are the identity, so it is called twice: once for when there is no such lane.
-    fn pass(
-        self,
-        source: Val<'c>,
-        count: Val<'c>,
-        radix: u64,
-        stride: Val<'c>,
-        visit: impl Fn(&dyn Fn(Val<'c>) -> Val<'c>) -> Val<'c>,
-    ) -> Val<'c> {
-        let (e, ty) = (self.e, self.e.ty(self.element));
+    /// Hands `visit` a function that combines `radix` vectors, `stride` lanes apart, starting at a given lane. Lanes
+    /// from `count` on count as the identity. `visit` is called twice, because a pass with no such lane needs no masks.
+    fn run(self, stride: Val<'c>, visit: impl Fn(&dyn Fn(Val<'c>) -> Val<'c>) -> Val<'c>) -> Val<'c> {
+        let Self { reducer: reducer @ Reducer { e, element, .. }, width, radix, source, count } = self;
+        let load = |start, part: u32, is_full| {
+            let distance = e.mul(stride, part);
+            let address = e.offset(e.offset(source, element, start), element, distance);
+            let vector = e.load(e.vector(e.ty(element), width), address, element.bytes());
+            if is_full {
+                return vector;
+            }
+            let lanes = e.add(e.const_vector(32, 0..width), e.resize(start, 32));
+            e.select(e.slt(lanes, e.resize(e.sub(count, distance), 32)), vector, reducer.identity())
+        };
         e.choose(e.eq(e.mul(stride, radix), count), |is_full| {
-            vec![visit(&|start| {
-                let load = |part| {
-                    let distance = e.mul(stride, part);
-                    let address = e.offset(e.offset(source, ty, start), ty, distance);
-                    let vector = e.load(e.vector(ty, self.width), address, self.element.bytes());
-                    if is_full {
-                        return vector;
-                    }
-                    let lanes = e.add(e.const_vector(e.int(32), 0..self.width.into()), e.resize(start, 32));
-                    e.select(e.slt(lanes, e.resize(e.sub(count, distance), 32)), vector, self.identity())
-                };
-                self.combine(&(0..radix).map(load).collect::<Vec<_>>())
-            })]
+            [visit(&|start| reducer.halve((0..radix).map(|part| load(start, part, is_full))))]
         })[0]
     }
+}
 
-    /// Combines a power of two of vectors into one, each of the upper half with its peer in the lower.
-    pub fn combine(self, vectors: &[Val<'c>]) -> Val<'c> {
-        let (lower, upper) = vectors.split_at(vectors.len() / 2);
-        match lower {
-            [] => upper[0],
-            _ => self.combine(&lower.iter().zip(upper).map(|(&a, &b)| self.pair(a, b)).collect::<Vec<_>>()),
-        }
+/// Reduces one vector to a scalar, by halving.
+fn across_lanes<'c>(reducer: Reducer<'_, 'c>, mut lanes: Val<'c>) -> Val<'c> {
+    let e = reducer.e;
+    for half in (0..width_of(lanes).ilog2()).rev().map(|level| 1 << level) {
+        lanes = reducer.pair(e.pick(lanes, 0..half), e.pick(lanes, half..2 * half));
     }
-
-    /// Combines the lanes of what [`Reducer::combine`] gave.
-    pub fn across(self, mut lanes: Val<'c>) -> Val<'c> {
-        let e = self.e;
-        for half in (0..self.width.ilog2()).rev().map(|level| 1 << level) {
-            lanes = self.pair(e.shuffle(lanes, lanes, 0..half), e.shuffle(lanes, lanes, half..2 * half));
-        }
-        e.extract(lanes, e.u32(0))
-    }
-
-    pub fn pair(self, a: Val<'c>, b: Val<'c>) -> Val<'c> {
-        self.e.binary(self.reduction.operation(self.element), self.element, a, b)
-    }
-
-    pub fn identity(self) -> Val<'c> {
-        self.e.constant(self.reduction.identity(self.element))
-    }
+    e.lane(lanes, 0)
 }

@@ -1,191 +1,176 @@
-//! Places the tiles that cannot stay in registers in scratch memory.
+//! Assigns a slot of scratch memory to each tile that cannot stay in registers.
 //!
-//! This is linear-scan allocation over the instructions in order. Slots are reused as early as possible, to stay in
-//! the cache: a group writes its result over an operand that it reads for the last time, and a value that a jump will
-//! pass on prefers the slot that it is bound for, which saves the copy.
+//! This is linear-scan allocation. Slots are reused as early as possible, so that they stay in the cache. A group
+//! writes its result over an operand that it reads for the last time. A tile that a jump passes on prefers the slot of
+//! its destination, which saves the copy.
 
 use std::collections::{HashMap, HashSet};
 
 use super::permute::Permuted;
 use crate::ir::{Block, Dot, Inst, Kernel, Label, Op, Value};
 
-/// The most bytes that one vector of a sweep holds. A vector that starts in a slot or at its end may be read whole.
-pub const LONGEST_VECTOR: usize = 128;
+/// The most bytes in one vector of a sweep. A vector that starts in a slot or at its end may be read whole.
+pub const MAX_VECTOR_BYTES: usize = 128;
 
-/// The room that a tile of `bytes` takes.
+/// The size of the slot for a tile of `bytes`.
 pub fn padded(bytes: usize) -> usize {
-    (bytes + LONGEST_VECTOR).next_multiple_of(64)
+    (bytes + MAX_VECTOR_BYTES).next_multiple_of(64)
 }
 
-/// Each tile's place in scratch. Two slots are the same or do not overlap.
+/// Each tile's offset in scratch. Two slots either coincide or are disjoint.
+#[derive(Default)]
 pub struct Slots {
     offsets: HashMap<Value, usize>,
+    /// The size of all the slots.
+    pub bytes: usize,
+}
+
+struct Slot {
+    offset: usize,
+    /// The size of its tiles, without padding.
     bytes: usize,
+    /// When its latest tile is last read.
+    busy_until: Time,
 }
 
 impl Slots {
     pub fn assign(kernel: &Kernel, views: &HashMap<Value, Permuted>) -> Self {
-        let mut lives = Lives { views: views.clone(), ..Lives::default() };
-        lives.walk(kernel, &kernel.body);
-        let bytes_of = |tile: Value| {
-            let ty = kernel.type_of(tile);
-            (ty.shape.map_or(1, |shape| shape.lanes()) * ty.scalar.bytes()) as usize
-        };
+        let (order, ranges, destinations, constructs) = Default::default();
+        let mut liveness = Liveness { kernel, views, now: 0, order, ranges, destinations, constructs };
+        liveness.walk(&kernel.body);
+        let destinations = &liveness.destinations;
 
-        let mut slots = Self { offsets: HashMap::new(), bytes: 0 };
-        // Each slot's offset, its tiles' exact size, and when its latest tile is last read.
-        let mut places: Vec<(usize, usize, Time)> = Vec::new();
-        for &tile in &lives.order {
-            let (Span { start, end }, bytes) = (lives.spans[&tile], bytes_of(tile));
-            let mut onward =
-                std::iter::successors(lives.bound_for.get(&tile), |next| lives.bound_for.get(next));
-            let preferred = onward.by_ref().take(8).find_map(|next| slots.offset(*next));
-            let free = places.iter_mut().filter(|&&mut (_, size, until)| size == bytes && until < start);
-            let offset = match free.max_by_key(|&&mut (offset, _, until)| (Some(offset) == preferred, until))
-            {
-                Some((offset, _, until)) => {
-                    *until = end;
-                    *offset
-                }
-                None => {
-                    places.push((slots.bytes, bytes, end));
-                    slots.bytes += padded(bytes);
-                    slots.bytes - padded(bytes)
-                }
-            };
-            slots.offsets.insert(tile, offset);
+        let (mut result, mut slots) = (Self::default(), Vec::<Slot>::new());
+        for &tile in &liveness.order {
+            let (LiveRange { start, end }, ty) = (liveness.ranges[&tile], kernel.type_of(tile));
+            let bytes = (ty.shape.map_or(1, |shape| shape.lanes()) * ty.scalar.bytes()) as usize;
+            let onward = std::iter::successors(destinations.get(&tile), |next| destinations.get(next));
+            let preferred = onward.take(8).find_map(|&next| result.offset(next));
+            let free = slots.iter_mut().filter(|slot| slot.bytes == bytes && slot.busy_until < start);
+            if let Some(slot) = free.max_by_key(|slot| (Some(slot.offset) == preferred, slot.busy_until)) {
+                slot.busy_until = end;
+                result.offsets.insert(tile, slot.offset);
+            } else {
+                slots.push(Slot { offset: result.bytes, bytes, busy_until: end });
+                result.offsets.insert(tile, result.bytes);
+                result.bytes += padded(bytes);
+            }
         }
-        slots
+        result
     }
 
     pub fn offset(&self, tile: Value) -> Option<usize> {
         self.offsets.get(&tile).copied()
     }
-
-    /// The size of all the slots.
-    pub fn bytes(&self) -> usize {
-        self.bytes
-    }
 }
 
-/// The values of a fused body that are read after the next barrier.
+/// The values of a fused body that are defined before one of its barriers and read after it.
 pub fn crossing_barriers(body: &[Inst]) -> HashSet<Value> {
     let (mut earlier, mut crossing) = (HashSet::new(), HashSet::new());
-    for stretch in body.split(|inst| inst.op == Op::Barrier) {
-        crossing.extend(
-            stretch.iter().flat_map(|inst| inst.op.operands()).filter(|value| earlier.contains(value)),
-        );
-        earlier.extend(stretch.iter().flat_map(|inst| &inst.results).copied());
+    for segment in body.split(|inst| inst.op == Op::Barrier) {
+        let operands = segment.iter().flat_map(|inst| inst.op.operands());
+        crossing.extend(operands.filter(|value| earlier.contains(value)));
+        earlier.extend(segment.iter().flat_map(|inst| &inst.results).copied());
     }
     crossing
 }
 
 type Time = usize;
 
-/// From when a tile is written to when it is last read, both included.
+/// From when a tile is written to when it is last read, inclusive.
 #[derive(Clone, Copy)]
-struct Span {
+struct LiveRange {
     start: Time,
     end: Time,
 }
 
-#[derive(Default)]
-struct Lives {
-    views: HashMap<Value, Permuted>,
+struct Liveness<'k> {
+    kernel: &'k Kernel,
+    views: &'k HashMap<Value, Permuted>,
     now: Time,
-    /// The tiles that need slots, by the start of their spans.
+    /// The tiles that need slots, by the start of their ranges.
     order: Vec<Value>,
-    spans: HashMap<Value, Span>,
+    ranges: HashMap<Value, LiveRange>,
     /// The result or loop parameter that a jump passes each tile to.
-    bound_for: HashMap<Value, Value>,
-    /// The results and the parameters of each construct.
-    constructs: HashMap<Label, [Vec<Value>; 2]>,
+    destinations: HashMap<Value, Value>,
+    /// The scopes, branches and loops so far.
+    constructs: HashMap<Label, &'k Inst>,
 }
 
-impl Lives {
-    fn walk(&mut self, kernel: &Kernel, block: &Block) {
-        for inst in block {
+impl<'k> Liveness<'k> {
+    fn walk(&mut self, block: &'k Block) {
+        for inst @ Inst { op, results, .. } in block {
             self.now += 1;
-            match &inst.op {
+            match op {
                 Op::Fused { body, .. } if !body.iter().any(|inst| inst.op == Op::Barrier) => {
-                    // A sweep reads all its operands' lanes before it writes the same lanes of its results.
+                    // A sweep reads lanes of all its operands before it writes the same lanes of its results.
                     body.iter().for_each(|inner| self.read(&inner.op));
                     self.now += 1;
-                    self.define(kernel, &inst.results);
                 }
                 Op::Fused { body, .. } => {
                     let crossing = crossing_barriers(body);
-                    let defined = body.iter().flat_map(|inner| &inner.results).copied();
-                    let kept =
-                        defined.filter(|value| crossing.contains(value) || inst.results.contains(value));
-                    self.define(kernel, &kept.collect::<Vec<_>>());
+                    let defined = body.iter().flat_map(|inner| &inner.results);
+                    self.define(defined.filter(|value| crossing.contains(value) || results.contains(value)));
                     body.iter().for_each(|inner| self.read(&inner.op));
+                    continue;
                 }
                 Op::Dot(dot) => {
-                    // The sums grow in place, while the factors are still being read.
-                    self.read(&inst.op);
+                    // The accumulator is updated in place, while the factors are still being read.
+                    self.read(op);
                     self.now += 1;
-                    self.read(&Op::Dot(Dot { acc: inst.results[0], ..*dot }));
-                    self.define(kernel, &inst.results);
+                    self.read(&Op::Dot(Dot { acc: results[0], ..*dot }));
                 }
                 Op::Scope { label, .. } | Op::If { label, .. } | Op::Loop { label, .. } => {
-                    self.construct(kernel, *label, inst);
+                    self.constructs.insert(*label, inst);
+                    self.construct(op);
                 }
                 Op::Break { label, values } | Op::Continue { label, values } => {
-                    self.read(&inst.op);
-                    if let Some([results, params]) = self.constructs.get(label) {
-                        let targets = if matches!(inst.op, Op::Break { .. }) { results } else { params };
-                        self.bound_for.extend(values.iter().copied().zip(targets.iter().copied()));
-                    }
+                    self.read(op);
+                    let target = self.constructs[label];
+                    let to =
+                        if matches!(op, Op::Break { .. }) { &target.results } else { target.op.params() };
+                    self.destinations.extend(values.iter().copied().zip(to.iter().copied()));
                 }
-                other => {
-                    self.read(other);
-                    self.define(kernel, &inst.results);
-                }
+                _ => self.read(op),
             }
+            self.define(results);
         }
     }
 
-    /// Jumps write parameters and results early, when only what outlives the construct is still needed.
-    fn construct(&mut self, kernel: &Kernel, label: Label, inst: &Inst) {
-        let params = if let Op::Loop { params, .. } = &inst.op { params.clone() } else { Vec::new() };
-        self.read(&inst.op);
+    /// Walks a scope, a branch or a loop. A jump writes parameters and results before their ranges start. That is safe,
+    /// because by then only the tiles that outlive the construct are still needed.
+    fn construct(&mut self, op: &'k Op) {
+        self.read(op);
         self.now += 1;
         let (start, older) = (self.now, self.order.len());
-        self.define(kernel, &params);
-        self.constructs.insert(label, [inst.results.clone(), params]);
-        // Only one arm of an `if` runs, so they can be walked in any order. One that only passes a tile on goes first, or
-        // that tile would hold its slot all through the other.
-        let mut blocks = inst.op.blocks();
+        self.define(op.params());
+        // Only one arm of an `if` runs, so the arms can be walked in any order. An arm that only passes a tile on goes
+        // first. Otherwise that tile would hold its slot all through the other arm.
+        let mut blocks = op.blocks();
         blocks.sort_by_key(|block| !matches!(block[..], [Inst { op: Op::Break { .. }, .. }]));
-        blocks.into_iter().for_each(|block| self.walk(kernel, block));
-        if matches!(inst.op, Op::Loop { .. }) {
-            for tile in &self.order[..older] {
-                self.spans
-                    .entry(*tile)
-                    .and_modify(|span| span.end = if span.end > start { self.now } else { span.end });
-            }
+        blocks.into_iter().for_each(|block| self.walk(block));
+        // A tile that a loop reads stays live for all its iterations.
+        for tile in self.order[..older].iter().filter(|_| matches!(op, Op::Loop { .. })) {
+            self.ranges.entry(*tile).and_modify(|it| it.end = if it.end > start { self.now } else { it.end });
         }
         self.now += 1;
-        self.define(kernel, &inst.results);
     }
 
     fn read(&mut self, op: &Op) {
         for operand in op.operands() {
             // A view reads other lanes than those being written, so its source must outlast the writing.
-            let (tile, end) =
-                self.views.get(&operand).map_or((operand, self.now), |view| (view.tile, self.now + 1));
-            self.spans.entry(tile).and_modify(|span| span.end = end.max(span.end));
+            let view = self.views.get(&operand);
+            let (tile, end) = view.map_or((operand, self.now), |view| (view.tile, self.now + 1));
+            self.ranges.entry(tile).and_modify(|range| range.end = end.max(range.end));
         }
     }
 
-    fn define(&mut self, kernel: &Kernel, values: &[Value]) {
-        for &tile in values.iter().filter(|&&value| kernel.type_of(value).shape.is_some()) {
-            if self.views.contains_key(&tile) {
-                continue;
+    fn define<'v>(&mut self, values: impl IntoIterator<Item = &'v Value>) {
+        for &tile in values {
+            if self.kernel.is_tile(tile) && !self.views.contains_key(&tile) {
+                self.order.push(tile);
+                self.ranges.insert(tile, LiveRange { start: self.now, end: self.now });
             }
-            self.order.push(tile);
-            self.spans.insert(tile, Span { start: self.now, end: self.now });
         }
     }
 }

@@ -1,29 +1,32 @@
-//! The loops that visit a tile's lanes, one vector after another.
+//! A sweep: the loop nest that visits a tile's lanes, row by row and vector by vector.
+//!
+//! A row has a masked head that reaches an aligned address, a body of whole vectors, and a masked tail.
 
 use inkwell::values::BasicValue;
+use itertools::Itertools;
 
 use super::access::Mask;
-use super::slots::LONGEST_VECTOR;
+use super::slots::MAX_VECTOR_BYTES;
 use crate::ir::{Scalar, Shape};
-use crate::lower::emit::{Emitter, Val};
+use crate::lower::{Emitter, Val};
 
-/// How to visit a tile.
+/// The shape of the loops.
 #[derive(Clone, Copy)]
 pub struct Sweep {
     pub shape: Shape,
     /// The lanes in a vector, a power of two.
     pub width: u32,
-    /// The vectors in a round of the main loop, a power of two.
+    /// The vectors in an iteration of the main loop, a power of two.
     pub unroll: u32,
-    /// Whether a round takes one vector from each of `unroll` equal parts of the row, in place of adjacent ones.
+    /// Whether an iteration takes one vector from each of `unroll` equal parts of the row, instead of adjacent vectors.
     pub is_spread: bool,
 }
 
 /// The columns of one row to visit.
 pub struct Columns<'c> {
-    /// Whole vectors start here, less than one vector in. `None` is zero.
+    /// The column at which whole vectors start. It is less than the width, and `None` means zero.
     pub head: Option<Val<'c>>,
-    /// Before this, every lane is live. At most `end`.
+    /// Every lane before this column is live. It is at most `end`.
     pub full: Val<'c>,
     pub end: Val<'c>,
 }
@@ -35,27 +38,21 @@ pub struct Chunk<'c> {
     /// The first lane's column.
     pub col: Val<'c>,
     pub width: u32,
-    /// Where a head or a tail must stop. `None` if every lane is live.
+    /// The column at which a head or a tail must stop. `None` if every lane is live.
     pub limit: Option<Val<'c>>,
     /// The columns of the tile.
     pitch: u32,
 }
 
 impl Sweep {
-    /// Fills a register with the narrowest element, unless the widest would then need more than two.
-    pub fn new(
-        e: &Emitter<'_>,
-        shape: Shape,
-        elements: impl IntoIterator<Item = Scalar>,
-        unroll: u32,
-    ) -> Self {
-        let sizes = elements.into_iter().map(Scalar::bytes);
+    /// Chooses a width at which the narrowest of `types` fills a register, unless the widest would then need more than
+    /// two.
+    pub fn new(e: &Emitter<'_>, shape: Shape, types: impl IntoIterator<Item = Scalar>, unroll: u32) -> Self {
         let (narrowest, widest) =
-            sizes.fold((u32::MAX, 1), |(least, most), size| (least.min(size), most.max(size)));
-        let register = e.target.vector_bytes().min(LONGEST_VECTOR as u32 / 2);
+            types.into_iter().map(Scalar::bytes).minmax().into_option().unwrap_or((1, 1));
+        let register = e.target.vector_bytes().min(MAX_VECTOR_BYTES as u32 / 2);
         // No instruction works on vectors of 128-bit integers, so more lanes would only be more code.
-        let width =
-            if widest > 8 { 2 } else { (register / narrowest.min(widest)).min(2 * register / widest) };
+        let width = if widest > 8 { 2 } else { (register / narrowest).min(2 * register / widest) };
         let width = width.min(shape.cols.next_power_of_two());
         Self { shape, width, unroll: unroll.min(1 << (shape.cols / width).max(1).ilog2()), is_spread: false }
     }
@@ -89,6 +86,7 @@ impl Sweep {
         });
     }
 
+    /// Visits the columns from `start` to `end` of one row. Those before `full` need no mask.
     fn span<'c>(
         self,
         e: &Emitter<'c>,
@@ -99,29 +97,26 @@ impl Sweep {
         let (width, pitch) = (self.width, self.shape.cols);
         let chunk = |col, limit| Chunk { row, col, width, limit, pitch };
         let mut done = start;
-        for vectors in
-            [self.unroll].into_iter().chain((self.unroll > 1).then_some(1)).filter(|_| pitch >= width)
-        {
-            let step = u64::from(vectors * width);
-            let stop = e.add(start, e.and(e.sub(full, start), !(step - 1)));
+        for vectors in [self.unroll, 1].into_iter().dedup().filter(|_| pitch >= width) {
+            let step = vectors * width;
+            let stop = e.add(start, e.round_down(e.sub(full, start), step));
             let is_spread = self.is_spread && vectors > 1;
-            let gap =
-                if is_spread { e.udiv(e.sub(stop, start), u64::from(vectors)) } else { e.u64(width.into()) };
-            let mut round = |col| {
-                let starts = (0..u64::from(vectors)).map(|part| e.add(col, e.mul(gap, part)));
+            let gap = if is_spread { e.udiv(e.sub(stop, start), vectors) } else { e.u64(width.into()) };
+            let mut iteration = |col| {
+                let starts = (0..vectors).map(|part| e.add(col, e.mul(gap, part)));
                 visit(&starts.map(|col| chunk(col, None)).collect::<Vec<_>>());
             };
-            // A small tile's bounds are constants, and one round needs no loop.
+            // A small tile's bounds are constants, and a single iteration needs no loop.
             if done.is_const() && stop == e.add(done, step) {
-                round(done);
+                iteration(done);
             } else if is_spread {
-                e.for_range(start, e.add(start, gap), u64::from(width), round);
+                e.for_range(start, e.add(start, gap), width, iteration);
             } else {
-                e.for_range(done, stop, step, round);
+                e.for_range(done, stop, step, iteration);
             }
             done = stop;
         }
-        e.for_range(done, end, u64::from(width), |col| visit(&[chunk(col, Some(end))]));
+        e.for_range(done, end, width, |col| visit(&[chunk(col, Some(end))]));
     }
 }
 
@@ -140,7 +135,7 @@ impl<'c> Chunk<'c> {
         self.count_before(e, e.select(e.ult(self.row, rows), cols, 0))
     }
 
-    /// True in those lanes.
+    /// True in the lanes that [`count_within`](Self::count_within) counts.
     pub fn within(&self, e: &Emitter<'c>, rows: Val<'c>, cols: Val<'c>) -> Val<'c> {
         Mask::First(self.count_within(e, rows, cols)).lanes(e, self.width)
     }
@@ -151,7 +146,7 @@ impl<'c> Chunk<'c> {
     }
 
     fn count_before(&self, e: &Emitter<'c>, end: Val<'c>) -> Val<'c> {
-        e.umin(e.lanewise("llvm.usub.sat", [end, self.col]), u64::from(self.width))
+        e.umin(e.saturating_sub(end, self.col), self.width)
     }
 
     /// These lanes of the tile in `slot`.
@@ -173,7 +168,6 @@ impl<'c> Chunk<'c> {
     }
 
     fn address(&self, e: &Emitter<'c>, slot: Val<'c>, element: Scalar) -> Val<'c> {
-        let ty = e.stored_ty(element);
-        e.offset(e.offset(slot, ty, e.mul(self.row, u64::from(self.pitch))), ty, self.col)
+        e.offset(e.offset(slot, element, e.mul(self.row, self.pitch)), element, self.col)
     }
 }

@@ -1,101 +1,169 @@
-//! Waits, and the calls to the host that they make: [`crate::host::wait_until`] in generated code.
+//! Atomics, fences and waits on the CPU. The caches are coherent, so every scope is the whole machine.
 
+use std::collections::HashMap;
 use std::mem::offset_of;
 
-use inkwell::AtomicOrdering;
-use inkwell::values::{BasicValue, GlobalValue};
+use inkwell::AtomicRMWBinOp;
+use inkwell::basic_block::BasicBlock;
+use inkwell::values::BasicValue;
 
-use super::Cpu;
+use super::access::is_nontemporal;
+use super::scratch::Scratch;
+use super::sweep::each_row;
 use crate::host::{Backoff, Services};
-use crate::ir::{Comparison, FaultId, Label, Op, Scalar, SpinStep, Value, walk};
-use crate::lower::emit::{Emitter, Ty, Val};
+use crate::ir::{
+    Access, Addressing, AtomicOp, Comparison, FaultId, Label, Lanes, Op, Ordering, Scalar, SpinStep, Value,
+};
+use crate::lower::atomic::{self, Action, Atomic, SYSTEM_SCOPE};
 use crate::lower::flow::Join;
-use crate::lower::program::Program;
+use crate::lower::memory::Variable;
 use crate::lower::spin::Spin;
+use crate::lower::{Emitter, Program, Val};
 
-impl<'c> Cpu<'_, 'c> {
-    /// Gives the value that ended the wait. A wait that gives up ends the whole call.
-    pub(super) fn wait(
-        &mut self,
-        cx: &Program<'_, 'c>,
-        address: Value,
-        until: Comparison,
-        value: Value,
-        timeout: FaultId,
-    ) -> Val<'c> {
-        let (e, element, wanted) = (cx.e, cx.scalar_of(value), cx.scalar(value));
+/// Lowers the operations that order memory or call the host.
+pub struct Synchronizer<'a, 'c> {
+    e: &'a Emitter<'c>,
+    cx: &'a Program<'a, 'c>,
+    scratch: &'a Scratch<'a, 'c>,
+    /// The address of the library's [`Services`], which the loader fills in.
+    services: Val<'c>,
+    has_nontemporal_stores: bool,
+    spins: HashMap<Label, Spin<'c>>,
+    /// The end of the entry function. A wait that gives up jumps there, past all the remaining programs.
+    finish: BasicBlock<'c>,
+}
+
+impl<'a, 'c> Synchronizer<'a, 'c> {
+    pub fn new(scratch: &'a Scratch<'a, 'c>) -> Self {
+        let (cx, e) = (scratch.cx, scratch.cx.e);
+        let ty = e.context.i64_type().array_type((size_of::<Services>() / size_of::<u64>()) as u32);
+        let services = e.module.add_global(ty, None, Services::SYMBOL);
+        services.set_initializer(&ty.const_zero());
+        let has_nontemporal_stores =
+            cx.kernel.contains(|op| matches!(*op, Op::Store { cache, .. } if is_nontemporal(cache)));
+        let (services, finish) = (services.as_basic_value_enum(), e.block("finish"));
+        Self { e, cx, scratch, services, has_nontemporal_stores, spins: HashMap::new(), finish }
+    }
+
+    /// Ends the entry function.
+    pub fn finish(self) {
+        self.e.jump(self.finish);
+        self.e.enter(self.finish);
+        self.drain_stores(Ordering::Release);
+        self.e.ret(None);
+    }
+
+    /// Before a release, waits for the non-temporal stores. No other instruction orders them before a later store.
+    fn drain_stores(&self, ordering: Ordering) {
+        if self.has_nontemporal_stores && ordering.releases() {
+            self.e.intrinsic("llvm.x86.sse.sfence", &[]);
+        }
+    }
+
+    pub fn fence(&self, ordering: Ordering) {
+        self.drain_stores(ordering);
+        atomic::fence(self.e, ordering, SYSTEM_SCOPE);
+    }
+
+    /// Returns the old value of a scalar access. A tile access goes lane by lane, and leaves the old values in
+    /// `result`.
+    pub fn atomic(
+        &self,
+        access: Access,
+        op: AtomicOp,
+        ordering: Ordering,
+        result: Option<Value>,
+    ) -> Option<Val<'c>> {
+        let (e, cx, element, base) = (self.e, self.cx, access.element, self.cx.scalar(access.base));
+        let apply = |address, operand: &dyn Fn(Value) -> Val<'c>| {
+            let atomic = Atomic::new(address, element, Action::new(op, element, operand), ordering);
+            match atomic.action {
+                Action::Update(AtomicRMWBinOp::FAdd, addend) => {
+                    atomic.add_in_loop(e, addend, |it| it.emit(e))
+                }
+                _ => atomic.emit(e),
+            }
+        };
+        self.drain_stores(ordering);
+        let Some(Lanes { shape, addressing, live }) = access.lanes else {
+            return Some(apply(base, &|value| cx.scalar(value)));
+        };
+        each_row(e, shape, cx.scalar(live.rows), |row| {
+            e.for_range(e.u64(0), cx.scalar(live.cols), 1, |col| {
+                let lane = e.add(e.mul(row, shape.cols), col);
+                let in_slot = |tile| e.offset(self.scratch.slot(tile), cx.element_of(tile), lane);
+                let operand = |value| match cx.is_tile(value) {
+                    true => e.load_scalar(cx.element_of(value), in_slot(value)),
+                    false => cx.scalar(value),
+                };
+                e.if_then(operand(live.mask), || {
+                    let index = match addressing {
+                        Addressing::Rows { stride } => e.add(e.mul(row, cx.scalar(stride)), col),
+                        Addressing::Indexed { indices } => operand(indices),
+                    };
+                    let old = apply(e.offset(base, element, index), &operand);
+                    result.map(|result| e.store(in_slot(result), old, element.bytes()));
+                });
+            });
+        });
+        None
+    }
+
+    /// The compiled form of [`Backoff::wait_until`]. Returns the value that ended the wait.
+    pub fn wait(&self, address: Value, until: Comparison, value: Value, timeout: FaultId) -> Val<'c> {
+        let (e, cx, element, wanted) = (self.e, self.cx, self.cx.element_of(value), self.cx.scalar(value));
         let mut done = Join::new(e, "waited");
         let mut poll = || {
-            let seen =
-                e.load_atomic(e.ty(element), cx.scalar(address), element.bytes(), AtomicOrdering::Acquire);
-            let (ready, not_yet) = (e.block("ready"), e.block("not_yet"));
-            e.branch(e.compare(until, element, seen, wanted), ready, not_yet);
-            e.enter(ready);
-            done.arrive(e, &[seen]);
-            e.enter(not_yet);
+            let seen = Atomic::new(cx.scalar(address), element, Action::Load, Ordering::Acquire).emit(e);
+            e.leave_if(e.compare(until, element, seen, wanted), || done.arrive(e, &[seen]));
             seen
         };
-
         e.repeat([e.u32(iris_base::Pace::MEMORY.spins)], |[spins]| {
             poll();
-            e.intrinsic("llvm.x86.sse2.pause", &[], &[]);
+            e.intrinsic("llvm.x86.sse2.pause", &[]);
             let spins = e.sub(spins, 1);
             ([spins], e.likely(e.ne(spins, 0)))
         });
 
         let has_deadline = cx.kernel.faults[timeout.index()].cause.has_deadline();
-        let backoff = self.spare(e, Scalar::U64, 1);
+        let backoff = self.scratch.temporary(Scalar::U64, 1);
         e.store(backoff, e.u64(Backoff::new(has_deadline).state), 8);
         let [last_seen] = e.repeat([wanted], |_| {
-            let may_go_on = call_service(e, offset_of!(Services, pause), e.int(8), &[backoff, cx.env]);
-            ([poll()], e.resize(may_go_on, 1))
+            let may_continue = self.call_service(offset_of!(Services, pause), 8, &[backoff, cx.env]);
+            ([poll()], e.resize(may_continue, 1))
         });
-        cx.record_fault(timeout, [last_seen, wanted].map(|bits| e.resize(bits, 64)));
-        e.jump(self.finish);
-        let seen = done.enter(e).map_or(wanted, |seen| seen[0]);
-        let mut is_timed = false;
-        walk(&cx.kernel.body, &mut |inst| is_timed |= inst.op == Op::Clock);
-        if is_timed {
-            // Or the clock could be read ahead of the load, and the wait would seem to end before its signal.
-            e.intrinsic("llvm.x86.sse2.lfence", &[], &[]);
+        self.give_up(timeout, [last_seen, wanted].map(|bits| e.resize(bits, 64)));
+        let [seen] = done.enter(e);
+        if cx.kernel.contains(|op| *op == Op::Clock) {
+            // Without this the CPU could read the clock ahead of the load, and the wait would seem to end too early.
+            e.intrinsic("llvm.x86.sse2.lfence", &[]);
         }
         seen
     }
 
-    /// As with a wait, giving up ends the whole call.
-    pub(super) fn spin(&mut self, cx: &Program<'_, 'c>, repeated: Label, step: SpinStep) {
-        let e = cx.e;
-        let spin = *self.spins.entry(repeated).or_insert_with(|| Spin::new(e, |ty| e.variable(ty)));
-        spin.step(cx, step, |digest, timeout| {
-            let args = [spin.stall, digest, cx.env];
-            let may_go_on = call_service(e, offset_of!(Services, check_stall), e.int(8), &args);
-            let (stay, leave) = (e.block("stay"), e.block("leave"));
-            e.branch(e.likely(e.resize(may_go_on, 1)), stay, leave);
-            e.enter(leave);
-            cx.record_fault(timeout, [e.u64(0); 2]);
-            e.jump(self.finish);
-            e.enter(stay);
+    pub fn spin(&mut self, repeated: Label, step: SpinStep) {
+        let (e, allocate) = (self.e, |ty| Variable::zeroed(self.e, ty).address);
+        let spin = *self.spins.entry(repeated).or_insert_with(|| Spin::new(e, allocate));
+        spin.step(self.cx, step, |digest, timeout| {
+            let args = [spin.stall, digest, self.cx.env];
+            let may_continue = e.resize(self.call_service(offset_of!(Services, check_stall), 8, &args), 1);
+            e.leave_if(e.unlikely(e.not(may_continue)), || self.give_up(timeout, [e.u64(0); 2]));
         });
     }
-}
 
-/// The nanoseconds of the host's monotonic clock.
-pub fn clock<'c>(e: &Emitter<'c>) -> Val<'c> {
-    call_service(e, offset_of!(Services, clock), e.int(64), &[])
-}
+    fn give_up(&self, timeout: FaultId, details: [Val<'c>; 2]) {
+        self.cx.record_fault(timeout, details);
+        self.e.jump(self.finish);
+    }
 
-/// Calls the function that is `offset` bytes into the library's [`Services`].
-fn call_service<'c>(e: &Emitter<'c>, offset: usize, result: Ty<'c>, args: &[Val<'c>]) -> Val<'c> {
-    let function = e.load(e.ptr(0), e.field(declare_services(e).as_basic_value_enum(), offset), 8);
-    e.call_pointer(function, Some(result), args).unwrap_or_else(|| e.poison(result))
-}
+    /// The host's monotonic clock, in nanoseconds.
+    pub fn clock(&self) -> Val<'c> {
+        self.call_service(offset_of!(Services, clock), 64, &[])
+    }
 
-/// The variable that the loader fills.
-pub fn declare_services<'c>(e: &Emitter<'c>) -> GlobalValue<'c> {
-    e.module.get_global(Services::SYMBOL).unwrap_or_else(|| {
-        let ty = e.context.i64_type().array_type((size_of::<Services>() / size_of::<u64>()) as u32);
-        let services = e.module.add_global(ty, None, Services::SYMBOL);
-        services.set_initializer(&ty.const_zero());
-        services
-    })
+    /// Calls the function at `offset` of the [`Services`], which returns an integer of `bits`.
+    fn call_service(&self, offset: usize, bits: u32, args: &[Val<'c>]) -> Val<'c> {
+        let e = self.e;
+        e.call_pointer(e.load_scalar(Scalar::Ptr, e.field(self.services, offset)), Some(e.int(bits)), args)
+    }
 }

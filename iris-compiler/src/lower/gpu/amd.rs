@@ -6,20 +6,18 @@
 use std::cell::Cell;
 use std::mem::offset_of;
 
-use inkwell::attributes::AttributeLoc;
 use inkwell::module::FlagBehavior;
-use inkwell::values::{BasicValue, FunctionValue, InstructionOpcode, InstructionValue};
+use inkwell::values::{InstructionOpcode, InstructionValue};
 
-use super::layout::Plan;
-use super::primitives::{
-    Atomic, Entry, MOST_LOAD_OFFSET, Primitives, SharedMemory, begin_kernel, llvm_atomic, llvm_fence, word,
-};
+use super::layout::KernelPlan;
+use super::primitives::{MAX_LOAD_OFFSET, Primitives, SharedMemory, axis_name, word};
+use crate::Gfx;
 use crate::abi::Environment;
-use crate::ir::{Kernel, LoadCache, Ordering, Query, Scalar, Scope, StoreCache};
-use crate::lower::emit::{Emitter, Val};
-use crate::lower::program::Program;
+use crate::ir::{LoadCache, Ordering, Scalar, Scope, StoreCache};
+use crate::lower::atomic::{self, Atomic, SYSTEM_SCOPE};
+use crate::lower::emit::instruction;
+use crate::lower::{Emitter, Program, Val, ok, reject};
 use crate::matrix::MatrixInstruction;
-use crate::{Gfx, Warp};
 
 /// LLVM's `amdgpu_kernel`.
 const CALLING_CONVENTION: u32 = 91;
@@ -27,11 +25,11 @@ const CALLING_CONVENTION: u32 = 91;
 /// Version 5 loads on every ROCm since 5.3; LLVM's default would need 6.3.
 const CODE_OBJECT_VERSION: u32 = 500;
 
-/// Half of the 256 registers that every instruction can name.
-const MOST_SUMS_IN_VECTOR_REGISTERS: u32 = 128;
+/// An accumulator stays in ordinary vector registers if it takes at most half of the 256.
+const MAX_ACCUMULATOR_VGPRS: u32 = 128;
 
-/// What the runtime and the hardware would otherwise set up for every launch and every wave.
-const NEVER_USED: &[&str] = &[
+/// Inputs that no kernel reads. Unless told so, the runtime and the hardware set them up for every launch and wave.
+const UNUSED_INPUTS: &[&str] = &[
     "cluster-id-x",
     "cluster-id-y",
     "cluster-id-z",
@@ -49,109 +47,81 @@ const NEVER_USED: &[&str] = &[
     "workitem-id-z",
 ];
 
-struct Amd<'a, 'c> {
+pub struct Amd<'a, 'c> {
     e: &'a Emitter<'c>,
     gfx: Gfx,
-    function: FunctionValue<'c>,
+
     shared: SharedMemory<'c>,
+    /// Whether the kernel reads each block id, and any block count.
     reads_id: [Cell<bool>; 3],
     reads_count: Cell<bool>,
 }
 
-pub(super) fn begin<'a, 'c>(
-    e: &'a Emitter<'c>,
-    kernel: &Kernel,
-    name: &str,
-    plan: &Plan,
-    gfx: Gfx,
-) -> Entry<'a, 'c> {
-    let function = begin_kernel(e, kernel, name);
-    function.set_call_conventions(CALLING_CONVENTION);
-    e.module.add_basic_value_flag(
-        "amdhsa_code_object_version",
-        FlagBehavior::Error,
-        e.u32(CODE_OBJECT_VERSION),
-    );
-    let shared = SharedMemory::new(e);
-    let amd = Amd { e, gfx, function, shared, reads_id: Default::default(), reads_count: Cell::new(false) };
-    amd.set("amdgpu-flat-work-group-size", &format!("{0},{0}", plan.threads));
-    if gfx.warp() == Warp::W64 && (1..=MOST_SUMS_IN_VECTOR_REGISTERS).contains(&plan.most_sums()) {
-        // Or LLVM would copy the sums in and out of the accumulation registers in every round.
-        amd.set("amdgpu-agpr-alloc", "0");
+impl<'a, 'c> Amd<'a, 'c> {
+    /// Makes the current function a kernel.
+    pub fn new(e: &'a Emitter<'c>, plan: &KernelPlan, gfx: Gfx) -> Self {
+        e.function().set_call_conventions(CALLING_CONVENTION);
+        let version = e.u32(CODE_OBJECT_VERSION);
+        e.module.add_basic_value_flag("amdhsa_code_object_version", FlagBehavior::Error, version);
+        let (reads_id, reads_count) = Default::default();
+        let amd = Self { e, gfx, shared: SharedMemory::new(e), reads_id, reads_count };
+        e.set_attribute("amdgpu-flat-work-group-size", &format!("{0},{0}", plan.threads));
+        if amd.is_cdna() && (1..=MAX_ACCUMULATOR_VGPRS).contains(&plan.accumulator_lanes()) {
+            // Without this, LLVM would copy the accumulator into and out of AGPRs in every iteration.
+            e.set_attribute("amdgpu-agpr-alloc", "0");
+        }
+        e.set_attribute("uniform-work-group-size", "true");
+        UNUSED_INPUTS.iter().for_each(|input| amd.mark_unused(input));
+        amd
     }
-    amd.set("uniform-work-group-size", "true");
-    NEVER_USED.iter().for_each(|input| amd.does_without(input));
-    let mut params = function.get_params();
-    Entry { primitives: Box::new(amd), environment: params.remove(0), params }
-}
 
-impl<'c> Amd<'_, 'c> {
     fn is_cdna(&self) -> bool {
         matches!(self.gfx, Gfx::Gfx90a | Gfx::Gfx942 | Gfx::Gfx950)
     }
 
-    /// A release on CDNA writes L2 back, and must wait for that. LLVM 22 drops its own wait if no store is in flight,
-    /// which lets the signal overtake the data. It keeps an explicit one.
+    /// A release on CDNA writes L2 back, and must wait for the write-back. LLVM 22 drops its own wait if no store is in
+    /// flight, which lets the signal overtake the data. LLVM does keep an explicit wait.
     fn must_await_write_back(&self, ordering: Ordering, scope: Scope) -> bool {
-        self.is_cdna() && scope != Scope::Program && matches!(ordering, Ordering::Release | Ordering::AcqRel)
+        self.is_cdna() && scope != Scope::Program && ordering.releases()
     }
 
-    fn set(&self, attribute: &str, value: &str) {
-        let attribute = self.e.context.create_string_attribute(attribute, value);
-        self.function.add_attribute(AttributeLoc::Function, attribute);
+    fn mark_unused(&self, input: &str) {
+        self.e.set_attribute(&format!("amdgpu-no-{input}"), "");
     }
 
-    fn does_without(&self, input: &str) {
-        self.set(&format!("amdgpu-no-{input}"), "");
-    }
-
-    /// LLVM picks each generation's cache bits from these two marks.
-    fn mark(&self, access: Option<InstructionValue<'c>>, policy: Policy) {
-        if policy != Policy::Cached {
-            self.e.annotate(access, "nontemporal", &[self.e.u32(1)]);
+    /// Sets the cache policy of an access. LLVM derives each generation's cache bits from these two marks.
+    fn set_policy(&self, access: InstructionValue<'c>, streams: bool, bypasses: bool) {
+        if streams || bypasses {
+            self.e.mark_nontemporal(access);
         }
-        if let (Policy::Bypass, Some(access)) = (policy, access) {
-            self.e.ok(access.set_volatile(true));
-        }
+        ok(access.set_volatile(bypasses));
     }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Policy {
-    Cached,
-    Streaming,
-    Bypass,
 }
 
 impl<'c> Primitives<'c> for Amd<'_, 'c> {
     fn thread(&self) -> Val<'c> {
-        self.e.intrinsic("llvm.amdgcn.workitem.id.x", &[], &[])
+        self.e.intrinsic("llvm.amdgcn.workitem.id.x", &[])
     }
 
-    fn grid(&self, query: Query) -> Val<'c> {
-        let e = self.e;
-        match query {
-            Query::ProgramId(axis) => {
-                self.reads_id[usize::from(axis)].set(true);
-                e.intrinsic(&format!("llvm.amdgcn.workgroup.id.{}", char::from(b'x' + axis)), &[], &[])
-            }
-            Query::ProgramCount(axis) => {
-                // The hidden arguments start with the three block counts.
-                self.reads_count.set(true);
-                let hidden = e.intrinsic("llvm.amdgcn.implicitarg.ptr", &[], &[]);
-                e.load_invariant(e.int(32), e.field(hidden, 4 * usize::from(axis)), 4)
-            }
-            _ => e.unexpected(format!("{query:?}"), e.int(32)),
-        }
+    fn block_id(&self, axis: u8) -> Val<'c> {
+        self.reads_id[usize::from(axis)].set(true);
+        self.e.intrinsic(&format!("llvm.amdgcn.workgroup.id.{}", axis_name(axis)), &[])
+    }
+
+    fn block_count(&self, axis: u8) -> Val<'c> {
+        self.reads_count.set(true);
+        // The hidden arguments start with the three block counts.
+        let hidden = self.e.intrinsic("llvm.amdgcn.implicitarg.ptr", &[]);
+        self.e.load_invariant(self.e.int(32), hidden, 4 * usize::from(axis), 4)
     }
 
     fn shared(&self) -> Val<'c> {
-        self.shared.start()
+        self.shared.0.into()
     }
 
     fn barrier(&self) {
         self.fence(Ordering::Release, Scope::Program);
-        self.e.intrinsic("llvm.amdgcn.s.barrier", &[], &[]);
+        self.e.intrinsic("llvm.amdgcn.s.barrier", &[]);
         self.fence(Ordering::Acquire, Scope::Program);
     }
 
@@ -160,22 +130,22 @@ impl<'c> Primitives<'c> for Amd<'_, 'c> {
         /// `vmcnt(0)`, with the other counters at their greatest.
         const NO_VECTOR_ACCESSES: u32 = 0x0f70;
         if self.is_cdna() {
-            self.e.intrinsic("llvm.amdgcn.s.waitcnt", &[], &[self.e.u32(NO_VECTOR_ACCESSES)]);
+            self.e.intrinsic("llvm.amdgcn.s.waitcnt", &[self.e.u32(NO_VECTOR_ACCESSES)]);
         }
     }
 
     fn shuffle(&self, word: Val<'c>, mask: u32) -> Val<'c> {
         let e = self.e;
-        let lane = e.and(e.xor(self.thread(), e.u32(mask)), e.u32(self.gfx.warp().width() - 1));
-        e.intrinsic("llvm.amdgcn.ds.bpermute", &[], &[e.shl(lane, 2), word])
+        let lane = e.and(e.xor(self.thread(), mask), self.gfx.warp().width() - 1);
+        e.intrinsic("llvm.amdgcn.ds.bpermute", &[e.shl(lane, 2), word])
     }
 
     fn clock(&self) -> Val<'c> {
-        self.e.intrinsic("llvm.readsteadycounter", &[], &[])
+        self.e.intrinsic("llvm.readsteadycounter", &[])
     }
 
     fn lasts(&self, cx: &Program<'_, 'c>, ticks: Val<'c>, nanoseconds: Val<'c>) -> Val<'c> {
-        // In floats, where neither product can overflow.
+        // Compares floats, so that neither product can overflow.
         let (e, khz) = (self.e, cx.environment(offset_of!(Environment, clock_khz)));
         let [ticks, nanoseconds, khz] =
             [ticks, nanoseconds, khz].map(|x| e.convert(InstructionOpcode::UIToFP, x, e.ty(Scalar::F32)));
@@ -184,36 +154,28 @@ impl<'c> Primitives<'c> for Amd<'_, 'c> {
 
     fn back_off(&self, _: Val<'c>) {
         // In units of 64 cycles.
-        self.e.intrinsic("llvm.amdgcn.s.sleep", &[], &[self.e.u32(2)]);
+        self.e.intrinsic("llvm.amdgcn.s.sleep", &[self.e.u32(2)]);
     }
 
     fn load(&self, address: Val<'c>, bytes: u32, cache: LoadCache) -> Val<'c> {
         let value = self.e.load(word(self.e, bytes), address, bytes);
-        let policy = match cache {
-            LoadCache::Global | LoadCache::Streaming => Policy::Streaming,
-            LoadCache::Volatile => Policy::Bypass,
-            _ => Policy::Cached,
-        };
-        self.mark(value.as_instruction_value(), policy);
+        let streams = matches!(cache, LoadCache::Global | LoadCache::Streaming);
+        self.set_policy(instruction(value), streams, cache == LoadCache::Volatile);
         value
     }
 
     fn store(&self, address: Val<'c>, value: Val<'c>, bytes: u32, cache: StoreCache) {
-        let policy = match cache {
-            StoreCache::Streaming => Policy::Streaming,
-            StoreCache::WriteThrough => Policy::Bypass,
-            _ => Policy::Cached,
-        };
-        self.mark(self.e.store(address, value, bytes), policy);
+        let store = self.e.store(address, value, bytes);
+        self.set_policy(store, cache == StoreCache::Streaming, cache == StoreCache::WriteThrough);
     }
 
-    fn atomic(&self, atomic: Atomic<'c>) -> Option<Val<'c>> {
+    fn atomic(&self, atomic: Atomic<'c>) -> Val<'c> {
         let mut ordering = atomic.ordering;
         if self.must_await_write_back(ordering, atomic.scope) {
             self.fence(Ordering::Release, atomic.scope);
             ordering = if ordering == Ordering::AcqRel { Ordering::Acquire } else { Ordering::Relaxed };
         }
-        llvm_atomic(self.e, Atomic { ordering, ..atomic }, scope_name(atomic.scope))
+        Atomic { ordering, ..atomic }.emit_in(self.e, scope_name(atomic.scope))
     }
 
     fn adds_atomically(&self, _: Scalar) -> bool {
@@ -221,68 +183,62 @@ impl<'c> Primitives<'c> for Amd<'_, 'c> {
     }
 
     fn fence(&self, ordering: Ordering, scope: Scope) {
-        llvm_fence(self.e, ordering, scope_name(scope));
+        atomic::fence(self.e, ordering, scope_name(scope));
         if self.must_await_write_back(ordering, scope) {
             self.drain_stores();
         }
     }
 
     fn matrix(&self, instruction: MatrixInstruction, operands: &[Val<'c>]) -> Val<'c> {
-        let (e, sums) = (self.e, self.e.vector(self.e.ty(Scalar::F32), 4));
-        let (f16, bf16) = (e.context.f16_type().into(), e.context.bf16_type().into());
+        let (e, acc) = (self.e, self.e.vector(self.e.ty(Scalar::F32), 4));
+        let [f16, bf16] = [Scalar::F16, Scalar::BF16].map(|half| e.half_ty(half));
         let (name, factor) = match instruction {
             MatrixInstruction::Mfma16x16x4F32 => ("16x16x4f32", e.ty(Scalar::F32)),
             MatrixInstruction::Mfma16x16x16F16 => ("16x16x16f16", e.vector(f16, 4)),
             MatrixInstruction::Mfma16x16x16Bf16 => ("16x16x16bf16.1k", e.vector(e.int(16), 4)),
             MatrixInstruction::Mfma16x16x32F16 => ("16x16x32.f16", e.vector(f16, 8)),
             MatrixInstruction::Mfma16x16x32Bf16 => ("16x16x32.bf16", e.vector(bf16, 8)),
-            _ => return e.unexpected(format!("{instruction:?} for AMD"), sums),
+            _ => reject(format!("{instruction:?} for AMD")),
         };
-        let operands =
-            operands.iter().zip([factor, factor, sums]).map(|(&operand, ty)| e.bitcast(operand, ty));
+        let operands = operands.iter().zip([factor, factor, acc]).map(|(&value, ty)| e.bitcast(value, ty));
         let no_broadcasts = [e.u32(0); 3];
-        e.intrinsic(
-            &format!("llvm.amdgcn.mfma.f32.{name}"),
-            &[],
-            &Vec::from_iter(operands.chain(no_broadcasts)),
-        )
+        e.intrinsic(&format!("llvm.amdgcn.mfma.f32.{name}"), &Vec::from_iter(operands.chain(no_broadcasts)))
     }
 
-    /// A buffer load, which gives zeros for an offset past the size in its descriptor.
-    fn load_or_zero(&self, base: Val<'c>, offset: Val<'c>, live: Val<'c>) -> Val<'c> {
+    /// A buffer load, which returns zeros for an offset past the size in its descriptor.
+    fn load_or_zero(&self, e: &Emitter<'c>, base: Val<'c>, offset: Val<'c>, live: Val<'c>) -> Val<'c> {
         /// A data format, which raw loads ignore, but which must not be zero.
         const FORMAT: u32 = 7 << 12 | 4 << 15;
-        /// A bit that RDNA wants set, and its way of checking offsets as CDNA does.
+        /// A bit that RDNA requires, and the mode in which it checks offsets as CDNA does.
         const RDNA: u32 = 1 << 24 | 3 << 28;
         /// The bits above these are the stride of a structured buffer.
         const ADDRESS_BITS: u32 = 48;
-        let (e, flags) = (self.e, if self.gfx.warp() == Warp::W32 { FORMAT | RDNA } else { FORMAT });
-        let address = e.bitcast(e.and(e.address(base), (1 << ADDRESS_BITS) - 1), word(e, 8));
-        let descriptor =
-            e.shuffle(address, e.const_vector(e.int(32), [MOST_LOAD_OFFSET, flags].map(u64::from)), 0..4);
-        let offset = e.select(live, offset, e.u32(MOST_LOAD_OFFSET.next_power_of_two()));
-        e.intrinsic("llvm.amdgcn.raw.buffer.load", &[word(e, 16)], &[descriptor, offset, e.u32(0), e.u32(0)])
+        let flags = if self.is_cdna() { FORMAT } else { FORMAT | RDNA };
+        let address = e.bitcast(e.and(e.address(base), (1_u64 << ADDRESS_BITS) - 1), word(e, 8));
+        let descriptor = e.shuffle(address, e.const_vector(32, [MAX_LOAD_OFFSET, flags]), 0..4);
+        let offset = e.select(live, offset, MAX_LOAD_OFFSET.next_power_of_two());
+        e.overloaded("llvm.amdgcn.raw.buffer.load", &[word(e, 16)], &[descriptor, offset, e.u32(0), e.u32(0)])
     }
 
     fn keep_loads_ahead(&self) {
         /// What the scheduler may still move across: vector and scalar arithmetic, and accesses of shared memory.
         const MAY_CROSS: u32 = 0x2 | 0x4 | 0x80 | 0x100 | 0x200;
-        self.e.intrinsic("llvm.amdgcn.sched.barrier", &[], &[self.e.u32(MAY_CROSS)]);
+        self.e.intrinsic("llvm.amdgcn.sched.barrier", &[self.e.u32(MAY_CROSS)]);
     }
 
-    fn hide(&self, number: Val<'c>) -> Val<'c> {
+    fn opaque(&self, number: Val<'c>) -> Val<'c> {
         self.e.opaque(number)
     }
 
     fn finish(&self, shared_bytes: u32) {
-        self.shared.resize(self.e, shared_bytes);
+        self.shared.finish(self.e, Some(shared_bytes));
         for (reads, input) in self.reads_id[1..].iter().zip(["workgroup-id-y", "workgroup-id-z"]) {
             if !reads.get() {
-                self.does_without(input);
+                self.mark_unused(input);
             }
         }
         if !self.reads_count.get() {
-            self.does_without("implicitarg-ptr");
+            self.mark_unused("implicitarg-ptr");
         }
     }
 }
@@ -291,6 +247,6 @@ fn scope_name(scope: Scope) -> &'static str {
     match scope {
         Scope::Program => "workgroup",
         Scope::Device => "agent",
-        Scope::System => "",
+        Scope::System => SYSTEM_SCOPE,
     }
 }

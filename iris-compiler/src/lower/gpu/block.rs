@@ -1,62 +1,87 @@
-//! How the threads of a block agree: barriers, a mailbox for scalars, and a window for tiles.
+//! How the threads of a block cooperate: barriers, broadcasts and shared memory.
+//!
+//! Shared memory starts with a *mailbox*, through which one thread passes a scalar to all. After it comes a *window*,
+//! through which tiles pass.
 
-use super::Lowering;
-use super::layout::WIDE_BYTES;
+use std::cell::Cell;
+
+use super::layout::{KernelPlan, WIDE_BYTES};
+use super::primitives::Primitives;
 use crate::ir::Scalar;
-use crate::lower::emit::{Ty, Val};
+use crate::lower::emit::instruction;
+use crate::lower::memory::Variable;
+use crate::lower::{Emitter, Val, ok};
 
-/// Two slots that take turns. A thread reads one before it reaches the barrier that follows a write to the
-/// other, so one barrier for each message is enough.
+/// The mailbox has two slots, which alternate. A thread reads one slot before it reaches the barrier that follows a
+/// write to the other, so one barrier for each message is enough.
 const MAILBOX_BYTES: u32 = 2 * WIDE_BYTES;
 
-impl<'c> Lowering<'_, 'c> {
-    pub(super) fn barrier(&self) {
+pub struct ThreadBlock<'a, 'c> {
+    pub e: &'a Emitter<'c>,
+    pub primitives: &'a dyn Primitives<'c>,
+    pub plan: &'a KernelPlan,
+    /// This thread's number, as an `i32`.
+    pub thread: Val<'c>,
+    /// The private memory of each thread, and the shared memory, that the code so far needs.
+    pub private_bytes: Cell<usize>,
+    pub shared_bytes: Cell<u32>,
+    /// The offset of the mailbox's next slot.
+    next_slot: Variable<'c>,
+}
+
+impl<'a, 'c> ThreadBlock<'a, 'c> {
+    pub fn new(e: &'a Emitter<'c>, primitives: &'a dyn Primitives<'c>, plan: &'a KernelPlan) -> Self {
+        let next_slot = Variable::new(e, e.u32(0));
+        // The mask changes nothing, but it tells LLVM the range.
+        let thread = e.and(primitives.thread(), plan.threads - 1);
+        let (private_bytes, shared_bytes) = Default::default();
+        Self { e, primitives, plan, thread, private_bytes, shared_bytes, next_slot }
+    }
+
+    pub fn barrier(&self) {
         if self.plan.threads > 1 {
             self.primitives.barrier();
         }
     }
 
     /// Runs `body` once for the program, on its first thread.
-    pub(super) fn once(&self, body: impl FnOnce()) {
+    pub fn once(&self, body: impl FnOnce()) {
         if self.plan.threads > 1 { self.e.if_then(self.e.eq(self.thread, 0), body) } else { body() }
     }
 
-    /// Gives every thread what `compute` gives the first. It has a barrier after `compute`.
-    pub(super) fn broadcast(&self, scalar: Scalar, compute: impl FnOnce() -> Val<'c>) -> Val<'c> {
+    /// Runs `compute` on the first thread, and gives its result to every thread. A barrier follows `compute`.
+    pub fn broadcast(&self, element: Scalar, compute: impl FnOnce() -> Val<'c>) -> Val<'c> {
         if self.plan.threads == 1 {
             return compute();
         }
-        self.post(scalar, |slot| self.once(|| self.fill(slot, scalar, compute())))
+        self.through_mailbox(element, |send| self.once(|| send(compute())))
     }
 
     /// Gives every thread the same answer to a `condition` that may change while they test it.
-    pub(super) fn agree_on(&self, condition: impl Fn() -> Val<'c>) -> Val<'c> {
+    pub fn agree_on(&self, condition: impl Fn() -> Val<'c>) -> Val<'c> {
         let vote = if self.plan.threads > 1 { self.primitives.vote_any(&condition) } else { None };
         vote.unwrap_or_else(|| self.broadcast(Scalar::Bool, condition))
     }
 
-    /// Gives every thread what one of them [`Lowering::fill`]s the slot with. It has a barrier after `send`.
-    pub(super) fn post(&self, scalar: Scalar, send: impl FnOnce(Val<'c>)) -> Val<'c> {
-        let e = self.e;
-        let turn = e.load(e.int(32), self.turn, 4);
-        e.store(self.turn, e.xor(turn, e.u32(WIDE_BYTES)), 4);
-        let slot = e.offset(self.shared_memory(0, MAILBOX_BYTES), e.int(8), turn);
-        send(slot);
+    /// Runs `body`, in which one thread must call the function that it is handed. After a barrier, every thread gets
+    /// the value of that call.
+    pub fn through_mailbox(&self, element: Scalar, body: impl FnOnce(&dyn Fn(Val<'c>))) -> Val<'c> {
+        let (e, offset) = (self.e, self.next_slot.get(self.e));
+        self.next_slot.set(e, e.xor(offset, WIDE_BYTES));
+        let slot = e.offset(self.shared_memory(0, MAILBOX_BYTES), Scalar::U8, offset);
+        body(&|value| _ = e.store(slot, e.stored(element, value), element.bytes()));
         self.barrier();
-        e.loaded(scalar, e.load(e.stored_ty(scalar), slot, scalar.bytes()))
+        e.load_scalar(element, slot)
     }
 
-    pub(super) fn fill(&self, slot: Val<'c>, scalar: Scalar, value: Val<'c>) {
-        self.e.store(slot, self.e.stored(scalar, value), scalar.bytes());
-    }
-
-    /// Shared memory that every user starts at the same address, and so must leave with a barrier.
-    pub(super) fn window(&self, bytes: u32) -> Val<'c> {
+    /// The address of the window. All its users start at the same address, so each must end with a barrier.
+    pub fn window(&self, bytes: u32) -> Val<'c> {
         self.shared_memory(MAILBOX_BYTES, bytes)
     }
 
-    /// As [`Lowering::window`], but over the mailbox too, since a few more bytes can cost a compute unit a block.
-    pub(super) fn take_shared_memory(&self, bytes: u32) -> Val<'c> {
+    /// Like [`window`](Self::window), but it covers the mailbox too. A few more bytes could lower a product's
+    /// occupancy.
+    pub fn take_shared_memory(&self, bytes: u32) -> Val<'c> {
         self.barrier();
         self.shared_memory(0, bytes)
     }
@@ -66,24 +91,11 @@ impl<'c> Lowering<'_, 'c> {
         self.e.field(self.primitives.shared(), offset as usize)
     }
 
-    pub(super) fn either(&self, condition: Val<'c>, then: impl Fn(), otherwise: impl Fn()) {
-        self.e.choose(condition, |holds| {
-            if holds {
-                then()
-            } else {
-                otherwise()
-            }
-            Vec::new()
-        });
-    }
-
-    /// What `compute` gives where `condition` holds, and zero elsewhere.
-    pub(super) fn or_zero(
-        &self,
-        condition: Val<'c>,
-        ty: Ty<'c>,
-        mut compute: impl FnMut() -> Val<'c>,
-    ) -> Val<'c> {
-        self.e.choose(condition, |holds| vec![if holds { compute() } else { ty.const_zero() }])[0]
+    /// The address of a new array in the thread's private memory, aligned for a wide access.
+    pub fn private_memory(&self, bytes: u32) -> Val<'c> {
+        self.private_bytes.update(|total| total + bytes as usize);
+        let array = self.e.alloca(self.e.context.i8_type().array_type(bytes).into());
+        ok(instruction(array).set_alignment(WIDE_BYTES));
+        array
     }
 }

@@ -1,8 +1,11 @@
-//! One program as one block of threads, for NVIDIA, AMD and simt.
+//! Lowers each program to one block of threads, for NVIDIA, AMD and simt.
 //!
-//! Every thread computes every scalar, so control flow never diverges. What touches memory once for the program
-//! is done by the first thread, which tells the rest. Tiles are dealt out as [`layout`] says. Only
-//! [`primitives`] differ between targets, so simt runs all the rest on a machine with no GPU.
+//! Every thread computes every scalar, so control flow never diverges. A scalar access is made by the first thread,
+//! which broadcasts the result. Tiles are distributed over the threads as [`layout`] says. Only the [`primitives`]
+//! differ between targets, so simt tests all the rest on a machine with no GPU.
+//!
+//! The parts build on each other: a [`ThreadBlock`] has barriers and shared memory, [`Tiles`] keeps each thread's share
+//! of the tiles, and each operation is lowered by a module that is handed one of those two.
 
 mod access;
 mod amd;
@@ -17,226 +20,138 @@ mod primitives;
 mod reduce;
 mod simt;
 mod tiles;
+mod wait;
 
-use std::cell::{Cell, RefCell};
-use std::collections::{HashMap, HashSet};
+use super::control::{Backend, lower_body};
+use super::memory::Variable;
+use super::reducer::Reducer;
+use super::{Emitter, Program, Val, reject};
+use crate::ir::{Inst, Kernel, Op, Scalar, Scope, Value};
+use crate::{Compiled, Error, Result, Target};
+use access::TileAccess;
+use atomics::Order;
+use block::ThreadBlock;
+use dot::{DotAnalysis, Products};
+use layout::KernelPlan;
+use primitives::{Primitives, begin_kernel, word};
+use tiles::Tiles;
+use wait::Waits;
 
-use inkwell::basic_block::BasicBlock;
-use inkwell::context::Context;
-use inkwell::values::BasicValue;
+/// The most private memory that a thread may have. It is a little under what every target allows.
+const MAX_PRIVATE_BYTES: usize = 120 << 10;
 
-use super::emit::{Emitter, Ty, Val};
-use super::program::{Backend, Program};
-use super::spin::Spin;
-use super::{Lowered, entry_name};
-use crate::ir::{Block, Inst, Kernel, Label, Op, Query, Scalar, Scope, Value};
-use crate::{Error, Result, Target};
-use atomics::{Order, Wait};
-use dot::{Products, Survey};
-use fused::tile_access;
-use layout::{Plan, WIDE_BYTES};
-use primitives::{Entry, Primitives, word};
-use tiles::Chunks;
-
-/// The most memory of its own that a thread may have: a little under what every target allows.
-const MOST_PRIVATE_BYTES: usize = 120 << 10;
-
-/// The state of lowering one kernel.
-struct Lowering<'a, 'c> {
-    e: &'a Emitter<'c>,
-    primitives: Box<dyn Primitives<'c> + 'a>,
-    plan: Plan,
-    /// The function's first block, where variables belong.
-    start: BasicBlock<'c>,
-    /// This thread's number, as an `i32`.
-    thread: Val<'c>,
-    /// The variable that says which slot of the mailbox is next.
-    turn: Val<'c>,
-    used: HashSet<Value>,
-    tiles: RefCell<HashMap<Value, Chunks<'c>>>,
-    spins: RefCell<HashMap<Label, Spin<'c>>>,
-    products: Products<'c>,
-    private_bytes: Cell<usize>,
-    shared_bytes: Cell<u32>,
-}
-
-/// As [`super::lower`], for a target that has warps of `warp` threads.
-pub fn lower<'c>(
-    context: &'c Context,
-    kernel: &Kernel,
-    fingerprint: u64,
-    target: Target,
-    gpu: Target,
-    warp: u32,
-) -> Result<Lowered<'c>> {
-    let (plan, name) = (Plan::new(kernel, gpu, warp), entry_name(kernel));
-    let unsupported = |cause| Error::Unsupported { kernel: kernel.name.clone(), target, cause };
-    let survey = Survey::new(kernel, &plan).map_err(unsupported)?;
-    let (e, threads) = (Emitter::new(context, target)?, plan.threads);
-    let Entry { primitives, environment, params } = match target {
-        Target::Nvidia(sm) => nvidia::begin(&e, kernel, &name, &plan, sm),
-        Target::Amd(gfx) => amd::begin(&e, kernel, &name, &plan, gfx),
-        Target::Simt(_) | Target::Cpu(_) => simt::begin(&e, kernel, &name, &plan),
+/// Builds the entry function for `gpu`, and records in `compiled` what it needs.
+pub fn lower(e: &Emitter<'_>, kernel: &Kernel, gpu: Target, compiled: &mut Compiled) -> Result<()> {
+    let (plan, name) = (KernelPlan::new(kernel, gpu), &compiled.entry);
+    let unsupported = |cause| Error::Unsupported { kernel: kernel.name.clone(), target: e.target, cause };
+    let analysis = &DotAnalysis::new(kernel, &plan).map_err(unsupported)?;
+    let params =
+        if e.is_host() { simt::begin_kernel(e, kernel, name) } else { begin_kernel(e, kernel, name) };
+    let primitives: &dyn Primitives = match e.target {
+        Target::Nvidia(sm) => &nvidia::Nvidia::new(e, kernel, &plan, sm),
+        Target::Amd(gfx) => &amd::Amd::new(e, &plan, gfx),
+        Target::Simt(_) | Target::Cpu(_) => &simt::Simt::new(e, gpu),
     };
-    let mut lowering = Lowering::new(&e, primitives, plan, Products::new(survey), kernel)?;
-    let mut program = Program::new(&e, kernel, fingerprint, environment);
-    for (&param, value) in kernel.params.iter().zip(params) {
-        program.define(param, e.loaded(program.scalar_of(param), value));
-    }
-    lowering.leave_after_fault(&program);
-    program.run(&mut lowering);
+    let block = &ThreadBlock::new(e, primitives, &plan);
+    let cx = &Program::new(e, kernel, compiled.fingerprint);
+    cx.define_params(params);
+    let tiles = &Tiles::new(cx, block);
+    let (waits, products) = (Waits::new(cx, block), Products::new(tiles, analysis));
+
+    // A GPU runs the launches that were queued behind a fault, and their signals would let peers go on with wrong data.
+    // So a program exits at once if its rank has faulted. The narrowest scope is enough, because the start of a launch
+    // makes earlier launches' writes visible, and it lets most blocks read their nearest cache.
+    cx.exit_if(block.agree_on(|| waits.has_faulted(Scope::Program)), || {});
+    let mut backend = Gpu { tiles, waits, products, use_counts: kernel.use_counts() };
+    lower_body(cx, &mut backend, |e| Variable::new(e, e.bool(false)));
     e.ret(None);
+    primitives.finish(block.shared_bytes.get());
 
-    let (scratch_bytes, shared_bytes) = (lowering.private_bytes.get(), lowering.shared_bytes.get());
-    lowering.primitives.finish(shared_bytes);
-    drop(lowering);
-    if scratch_bytes > MOST_PRIVATE_BYTES {
-        let cause = format!(
-            "its tiles need {scratch_bytes} bytes in each thread, and the limit is {MOST_PRIVATE_BYTES}. Use smaller \
-             tiles"
-        );
-        return Err(unsupported(cause));
+    let bytes = block.private_bytes.get();
+    if bytes > MAX_PRIVATE_BYTES {
+        return Err(unsupported(format!(
+            "its tiles need {bytes} bytes in each thread, and the limit is {MAX_PRIVATE_BYTES}. Use smaller tiles"
+        )));
     }
-    let compiled = crate::Compiled {
-        target,
-        code: Vec::new(),
-        entry: name,
-        fingerprint,
-        threads,
-        scratch_bytes,
-        shared_bytes: shared_bytes as usize,
-        provenance: crate::Provenance::Compiler,
-    };
-    Ok(Lowered { module: e.finish()?, compiled })
+    (compiled.threads, compiled.scratch_bytes) = (plan.threads, bytes);
+    compiled.shared_bytes = block.shared_bytes.get() as usize;
+    Ok(())
 }
 
-impl<'a, 'c> Lowering<'a, 'c> {
-    fn new(
-        e: &'a Emitter<'c>,
-        primitives: Box<dyn Primitives<'c> + 'a>,
-        plan: Plan,
-        products: Products<'c>,
-        kernel: &Kernel,
-    ) -> Result<Self> {
-        let start = e.builder.get_insert_block().ok_or_else(|| Error::Internal("no entry block".into()))?;
-        let turn = e.builder.build_alloca(e.int(32), "turn")?.into();
-        e.store(turn, e.u32(0), 4);
-        // The mask changes nothing, but tells LLVM the range.
-        let thread = e.and(primitives.thread(), e.u32(plan.threads - 1));
-        let mut used = HashSet::new();
-        collect_operands(&kernel.body, &mut used);
-        let (tiles, spins, private_bytes, shared_bytes) = Default::default();
-        Ok(Self {
-            e,
-            primitives,
-            plan,
-            start,
-            thread,
-            turn,
-            used,
-            tiles,
-            spins,
-            products,
-            private_bytes,
-            shared_bytes,
-        })
+/// Hands each instruction to the part that lowers it.
+struct Gpu<'a, 'c> {
+    tiles: &'a Tiles<'a, 'c>,
+    waits: Waits<'a, 'c>,
+    products: Products<'a, 'c>,
+    use_counts: Vec<usize>,
+}
+
+impl<'c> Backend<'c> for Gpu<'_, 'c> {
+    fn program_id(&self, axis: u8) -> Val<'c> {
+        self.tiles.e.resize(self.tiles.block.primitives.block_id(axis), 64)
     }
 
-    /// The address of so many bytes of the thread's own.
-    fn variable(&self, bytes: u32) -> Val<'c> {
-        self.private_bytes.update(|total| total + bytes as usize);
-        self.reserve(self.e.context.i8_type().array_type(bytes).into())
+    fn program_count(&self, axis: u8) -> Val<'c> {
+        self.tiles.e.resize(self.tiles.block.primitives.block_count(axis), 64)
     }
 
-    /// The address of a variable, aligned for a wide access.
-    fn reserve(&self, ty: Ty<'c>) -> Val<'c> {
-        let (e, builder) = (self.e, self.e.context.create_builder());
-        self.start.get_first_instruction().inspect(|first| builder.position_before(first));
-        let variable = e.built(builder.build_alloca(ty, ""), e.ptr(0));
-        variable.as_instruction_value().map(|variable| e.ok(variable.set_alignment(WIDE_BYTES)));
-        variable
-    }
-
-    /// Lowers `inst`, and gives its result if that is a scalar that is used.
-    fn lower(&self, cx: &Program<'_, 'c>, inst: &Inst) -> Option<Val<'c>> {
-        let (e, result) = (self.e, inst.results.first().copied().filter(|result| self.used.contains(result)));
+    fn instruction(&mut self, inst: &Inst) -> Option<Val<'c>> {
+        let tiles @ &Tiles { e, cx, block, .. } = self.tiles;
+        let result = inst.results.first().copied().filter(|result| self.use_counts[result.index()] > 0);
         match inst.op {
             Op::Fused { shape, independent, ref body } => {
-                self.fused(cx, shape, independent, body, &inst.results)
+                fused::lower(tiles, shape, independent, body, &inst.results)
             }
-            Op::Permute { tile, from, by } => self.permute(cx, tile, from, by, result?),
-            Op::Dot(ref dot) => self.dot(cx, dot, *inst.results.first()?),
+            Op::Permute { tile, from, by } => permute::lower(tiles, tile, from, by, result?),
+            Op::Dot(ref dot) => self.products.lower(dot, inst.results[0]),
             Op::Reduce { reduction, along: None, tile, shape, live } => {
-                return Some(self.reduce(cx, reduction, tile, shape, live));
+                return Some(reduce::lower(tiles, Reducer::new(cx, reduction, tile), shape, live));
             }
             Op::Load { access, cache } if access.lanes.is_none() => {
-                // Threads that read for themselves could see different values, and diverge.
-                let (element, address) = (access.element, cx.scalar(access.base));
-                let load =
-                    || e.bitcast(self.primitives.load(address, element.bytes(), cache), e.stored_ty(element));
-                return Some(self.broadcast(element, || e.loaded(element, load())));
+                // If each thread loaded for itself, they could see different values and diverge.
+                let (element, ty) = (access.element, e.stored_ty(access.element));
+                let load = || block.primitives.load(cx.scalar(access.base), element.bytes(), cache);
+                return Some(block.broadcast(element, || e.loaded(element, e.bitcast(load(), ty))));
             }
             Op::Store { access, value, cache } if access.lanes.is_none() => {
                 let bytes = access.element.bytes();
                 let value = e.bitcast(e.stored(access.element, cx.scalar(value)), word(e, bytes));
-                self.once(|| self.primitives.store(cx.scalar(access.base), value, bytes, cache));
+                block.once(|| block.primitives.store(cx.scalar(access.base), value, bytes, cache));
             }
-            Op::Atomic { access, op, ordering, scope } => match tile_access(access) {
-                Some(access) => self.tile_atomic(cx, access, op, Order(ordering, scope), result),
-                None => return self.scalar_atomic(cx, access, op, Order(ordering, scope), result.is_some()),
-            },
-            Op::Fence { ordering, scope } => self.fence(Order(ordering, scope)),
+            Op::Atomic { access, op, ordering, scope } => {
+                match (TileAccess::of(access), Order { block, ordering, scope }) {
+                    (Some(access), order) => order.tile_atomic(tiles, access, op, result),
+                    (None, order) => return order.scalar_atomic(cx, access, op, result.is_some()),
+                }
+            }
+            Op::Fence { ordering, scope } => Order { block, ordering, scope }.fence(),
             Op::Wait { address, until, value, scope, timeout } => {
-                return Some(self.wait(cx, Wait { address, until, value, scope, timeout }));
+                return Some(self.waits.wait(address, until, value, scope, timeout));
             }
-            Op::Spin { repeated, step } => self.spin(cx, repeated, step),
-            Op::Barrier => self.barrier(),
-            Op::Clock => return Some(self.primitives.clock()),
-            _ => return Some(e.unexpected(format!("{:?} outside a fused group", inst.op), e.int(64))),
+            Op::Spin { repeated, step } => self.waits.spin(repeated, step),
+            Op::Barrier => block.barrier(),
+            Op::Clock => return Some(block.primitives.clock()),
+            ref other => reject(format!("{other:?} outside a fused group")),
         }
         None
     }
-}
 
-impl<'c> Backend<'c> for Lowering<'_, 'c> {
-    fn grid(&mut self, _: &mut Program<'_, 'c>, query: Query) -> Val<'c> {
-        self.e.resize(self.primitives.grid(query), 64)
+    fn has_faulted(&self) -> Val<'c> {
+        self.tiles.block.barrier();
+        self.tiles.block.broadcast(Scalar::Bool, || self.waits.has_faulted(Scope::Device))
     }
 
-    fn instruction(&mut self, cx: &mut Program<'_, 'c>, inst: &Inst) {
-        if let (Some(value), Some(&result)) = (self.lower(cx, inst), inst.results.first()) {
-            cx.define(result, value);
-        }
+    fn send(&mut self, moves: &[(Value, Value)]) -> Vec<Val<'c>> {
+        let (accumulators, others): (Vec<_>, Vec<_>) =
+            moves.iter().partition(|it| self.products.is_accumulator(it.0));
+        let fragments = self.products.send(&accumulators);
+        self.tiles.assign_in_memory(&others);
+        [fragments, self.tiles.send(&others)].concat()
     }
 
-    fn has_faulted(&mut self, cx: &Program<'_, 'c>) -> Val<'c> {
-        self.barrier();
-        self.broadcast(Scalar::Bool, || Lowering::has_faulted(self, cx, Scope::Device))
-    }
-
-    fn flag(&mut self, _: &Program<'_, 'c>) -> Val<'c> {
-        let flag = self.reserve(self.e.int(1));
-        self.e.store(flag, self.e.bool(false), 1);
-        flag
-    }
-
-    fn send(&mut self, cx: &mut Program<'_, 'c>, moves: &[(Value, Value)]) -> Vec<Val<'c>> {
-        let (sums, others): (Vec<_>, Vec<_>) = moves.iter().partition(|&&(tile, _)| self.is_sums(tile));
-        let fragments = self.send_sums(cx, &sums);
-        self.start_pipeline(cx, sums.iter().map(|&(tile, _)| tile));
-        self.copy_in_memory(cx, &others);
-        [fragments, self.registers(cx, &others)].concat()
-    }
-
-    fn receive(&mut self, cx: &mut Program<'_, 'c>, tiles: &[Value], registers: Vec<Val<'c>>) {
-        let (sums, others): (Vec<_>, Vec<_>) = tiles.iter().partition(|&&tile| self.is_sums(tile));
-        self.adopt(cx, &others, self.receive_sums(cx, &sums, registers));
-    }
-}
-
-fn collect_operands(block: &Block, used: &mut HashSet<Value>) {
-    for inst in block {
-        used.extend(inst.op.operands());
-        inst.op.blocks().into_iter().for_each(|inner| collect_operands(inner, used));
+    fn receive(&mut self, tiles: &[Value], registers: Vec<Val<'c>>) {
+        let (accumulators, others): (Vec<_>, Vec<_>) =
+            tiles.iter().partition(|&&it| self.products.is_accumulator(it));
+        self.tiles.receive(&others, self.products.receive(&accumulators, registers));
     }
 }

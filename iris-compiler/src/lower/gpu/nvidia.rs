@@ -1,89 +1,68 @@
 //! NVIDIA's primitives.
 //!
-//! Cache modifiers and atomics are inline PTX: LLVM has no way to ask for the first, and LLVM 22 drops the
-//! ordering and the scope of the second.
+//! Cache modifiers and atomics are inline PTX: LLVM cannot express cache modifiers, and LLVM 22 drops the
+//! ordering and the scope of an atomic.
 
-use inkwell::attributes::AttributeLoc;
+use inkwell::AtomicRMWBinOp as Update;
+use itertools::Itertools;
 
-use super::layout::Plan;
-use super::primitives::load_behind_branch;
-use super::primitives::{Action, Atomic, Entry, Primitives, SharedMemory, Update, begin_kernel, word};
+use super::layout::KernelPlan;
+use super::primitives::{Primitives, SharedMemory, axis_name, word};
 use crate::Sm;
 use crate::compiled::MAX_STATIC_SHARED_BYTES;
-use crate::ir::{self, Kernel, LoadCache, Op, Ordering, Query, Scalar, Scope, StoreCache};
-use crate::lower::emit::{Emitter, Ty, Val, lanes_of};
+use crate::ir::{Kernel, LoadCache, Op, Ordering, Scalar, Scope, StoreCache, instructions};
+use crate::lower::atomic::{Action, Atomic};
+use crate::lower::vector::width_of;
+use crate::lower::{Emitter, Ty, Val, ok, reject};
 use crate::matrix::MatrixInstruction;
 
 /// LLVM's `ptx_kernel`.
 const CALLING_CONVENTION: u32 = 71;
 
-struct Nvidia<'a, 'c> {
+pub struct Nvidia<'a, 'c> {
     e: &'a Emitter<'c>,
     sm: Sm,
     shared: SharedMemory<'c>,
 }
 
-pub(super) fn begin<'a, 'c>(
-    e: &'a Emitter<'c>,
-    kernel: &Kernel,
-    name: &str,
-    plan: &Plan,
-    sm: Sm,
-) -> Entry<'a, 'c> {
-    let function = begin_kernel(e, kernel, name);
-    function.set_call_conventions(CALLING_CONVENTION);
-    let block = e.context.create_string_attribute("nvvm.reqntid", &plan.threads.to_string());
-    function.add_attribute(AttributeLoc::Function, block);
-    if plan.is_heavy() || plan.waits || plan.most_sums() > 0 {
-        // Or ptxas would spill to fit one more block.
-        let blocks = if is_light_matmul(kernel, plan) { "2" } else { "1" };
-        let blocks = e.context.create_string_attribute("nvvm.minctasm", blocks);
-        function.add_attribute(AttributeLoc::Function, blocks);
-    }
-    let mut params = function.get_params();
-    let primitives = Box::new(Nvidia { e, sm, shared: SharedMemory::new(e) });
-    Entry { primitives, environment: params.remove(0), params }
+/// Whether the kernel is one loop on tensor cores that needs at most half of a thread's registers. A second block then
+/// keeps the cores busy while the first is at its barrier.
+fn is_light_matmul(kernel: &Kernel, plan: &KernelPlan) -> bool {
+    const MAX_ACCUMULATOR_LANES: u32 = 64;
+    const MAX_DEPTH: u32 = 32;
+    let is_heavy = |op: &Op| match op {
+        Op::Dot(dot) => !dot.element.is_half() || dot.a.shape.cols > MAX_DEPTH,
+        Op::Load { access, .. } => access.shape().is_some_and(|shape| shape.rows > 1),
+        _ => false,
+    };
+    let loops = instructions(&kernel.body).filter(|inst| matches!(inst.op, Op::Loop { .. }));
+    let products = loops.flat_map(|inst| inst.with_nested()).filter(|inst| matches!(inst.op, Op::Dot(_)));
+    let is_small = (1..=MAX_ACCUMULATOR_LANES).contains(&plan.accumulator_lanes());
+    is_small && !plan.waits && !kernel.contains(is_heavy) && products.count() == 1
 }
 
-/// Whether the kernel is one loop on tensor cores that half a thread's registers are enough for. A second block then
-/// keeps them busy while the first is at its barrier.
-fn is_light_matmul(kernel: &Kernel, plan: &Plan) -> bool {
-    const MOST_SUMS: u32 = 64;
-    const MOST_DEPTH: u32 = 32;
-    let (mut loops, mut is_light) = (0, !plan.waits && (1..=MOST_SUMS).contains(&plan.most_sums()));
-    ir::walk(&kernel.body, &mut |inst| match &inst.op {
-        Op::Dot(dot) => is_light &= dot.element.is_half() && dot.a.shape.cols <= MOST_DEPTH,
-        Op::Load { access, .. } => is_light &= access.lanes.is_none_or(|lanes| lanes.shape.rows == 1),
-        Op::Loop { body, .. } => {
-            ir::walk(body, &mut |inst| loops += u32::from(matches!(inst.op, Op::Dot(_))))
+impl<'a, 'c> Nvidia<'a, 'c> {
+    /// Makes the current function a kernel.
+    pub fn new(e: &'a Emitter<'c>, kernel: &Kernel, plan: &KernelPlan, sm: Sm) -> Self {
+        e.function().set_call_conventions(CALLING_CONVENTION);
+        e.set_attribute("nvvm.reqntid", &plan.threads.to_string());
+        if plan.is_heavy() || plan.waits || plan.accumulator_lanes() > 0 {
+            // Without this, ptxas would spill registers to fit one more block.
+            e.set_attribute("nvvm.minctasm", if is_light_matmul(kernel, plan) { "2" } else { "1" });
         }
-        _ => {}
-    });
-    is_light && loops == 1
-}
+        Self { e, sm, shared: SharedMemory::new(e) }
+    }
 
-impl<'c> Nvidia<'_, 'c> {
     fn special_register(&self, name: &str) -> Val<'c> {
-        self.e.intrinsic(&format!("llvm.nvvm.read.ptx.sreg.{name}"), &[], &[])
+        self.e.intrinsic(&format!("llvm.nvvm.read.ptx.sreg.{name}"), &[])
     }
 
-    /// A vector of the fields of `tuple`, each of type `field`.
-    fn vector_of(&self, tuple: Option<Val<'c>>, field: Ty<'c>, count: u32) -> Val<'c> {
-        let (e, unset) = (self.e, self.e.poison(self.e.vector(field, count)));
-        let Some(Val::StructValue(tuple)) = tuple else { return unset };
-        (0..count).fold(unset, |vector, index| {
-            e.insert(vector, e.u32(index), e.built(e.builder.build_extract_value(tuple, index, ""), field))
+    /// Gathers the `count` fields of a struct, each of type `field`, into a vector.
+    fn vector_of(&self, tuple: Val<'c>, field: Ty<'c>, count: u32) -> Val<'c> {
+        let e = self.e;
+        (0..count).fold(e.poison(e.vector(field, count)), |vector, index| {
+            e.insert(vector, index, ok(e.builder.build_extract_value(tuple.into_struct_value(), index, "")))
         })
-    }
-
-    /// `name` is the intrinsic's, which takes each word of A and B as a `pair`.
-    fn mma(&self, name: &str, pair: Ty<'c>, operands: &[Val<'c>]) -> Val<'c> {
-        let (e, mut words) = (self.e, Vec::new());
-        for (&operand, ty) in operands.iter().zip([pair, pair, e.ty(Scalar::F32)]) {
-            let lanes = 0..lanes_of(operand.get_type()).unwrap_or(1);
-            words.extend(lanes.map(|lane| e.bitcast(e.extract(operand, e.u32(lane)), ty)));
-        }
-        self.vector_of(Some(e.intrinsic(name, &[], &words)), e.ty(Scalar::F32), 4)
     }
 }
 
@@ -92,34 +71,29 @@ impl<'c> Primitives<'c> for Nvidia<'_, 'c> {
         self.special_register("tid.x")
     }
 
-    fn grid(&self, query: Query) -> Val<'c> {
-        let (register, axis) = match query {
-            Query::ProgramId(axis) => ("ctaid", axis),
-            Query::ProgramCount(axis) => ("nctaid", axis),
-            _ => return self.e.unexpected(format!("{query:?}"), self.e.int(32)),
-        };
-        self.special_register(&format!("{register}.{}", char::from(b'x' + axis)))
+    fn block_id(&self, axis: u8) -> Val<'c> {
+        self.special_register(&format!("ctaid.{}", axis_name(axis)))
+    }
+
+    fn block_count(&self, axis: u8) -> Val<'c> {
+        self.special_register(&format!("nctaid.{}", axis_name(axis)))
     }
 
     fn shared(&self) -> Val<'c> {
-        self.shared.start()
+        self.shared.0.into()
     }
 
     fn barrier(&self) {
-        self.e.intrinsic("llvm.nvvm.barrier.cta.sync.aligned.all", &[], &[self.e.u32(0)]);
+        self.e.intrinsic("llvm.nvvm.barrier.cta.sync.aligned.all", &[self.e.u32(0)]);
     }
 
     fn vote_any(&self, condition: &dyn Fn() -> Val<'c>) -> Option<Val<'c>> {
-        Some(self.e.intrinsic("llvm.nvvm.barrier.cta.red.or.aligned.all", &[], &[self.e.u32(0), condition()]))
+        Some(self.e.intrinsic("llvm.nvvm.barrier.cta.red.or.aligned.all", &[self.e.u32(0), condition()]))
     }
 
     fn shuffle(&self, word: Val<'c>, mask: u32) -> Val<'c> {
-        let (e, whole_warp, last_lane) = (self.e, u32::MAX, 31);
-        e.intrinsic(
-            "llvm.nvvm.shfl.sync.bfly.i32",
-            &[],
-            &[e.u32(whole_warp), word, e.u32(mask), e.u32(last_lane)],
-        )
+        let [whole_warp, mask, last_lane] = [u32::MAX, mask, 31].map(|number| self.e.u32(number));
+        self.e.intrinsic("llvm.nvvm.shfl.sync.bfly.i32", &[whole_warp, word, mask, last_lane])
     }
 
     fn clock(&self) -> Val<'c> {
@@ -127,8 +101,8 @@ impl<'c> Primitives<'c> for Nvidia<'_, 'c> {
     }
 
     fn back_off(&self, polls: Val<'c>) {
-        // A nanosecond for each poll so far: a prompt answer is seen promptly, and a late one soon enough.
-        self.e.intrinsic("llvm.nvvm.nanosleep", &[], &[self.e.umin(polls, 256)]);
+        // Sleeps a nanosecond for each poll so far, so that a short wait stays responsive.
+        self.e.intrinsic("llvm.nvvm.nanosleep", &[self.e.umin(polls, 256)]);
     }
 
     fn load(&self, address: Val<'c>, bytes: u32, cache: LoadCache) -> Val<'c> {
@@ -140,22 +114,15 @@ impl<'c> Primitives<'c> for Nvidia<'_, 'c> {
             LoadCache::Volatile => ".cv",
             _ => return e.load(ty, address, bytes),
         };
-        let registers = Registers::holding(bytes);
-        let text = format!(
-            "ld.global{modifier}{} {}, [${}];",
-            registers.suffix(),
-            registers.list(0),
-            registers.count
-        );
-        let output = format!("={}", registers.class());
-        let constraints = [vec![output.as_str(); registers.count as usize], vec!["l"]].concat();
-        let register = e.int(registers.bits());
-        if registers.count == 1 {
-            let value = e.asm(&text, &constraints, Some(register), &[address]);
-            return value.map_or(e.poison(ty), |value| e.resize(value, 8 * bytes));
+        let registers @ Registers { count, bits, .. } = Registers::holding(bytes);
+        let text = format!("ld.global{modifier}{} {}, [${count}];", registers.suffix(), registers.list(0));
+        let output = format!("={}", register_class(bits));
+        let constraints = [vec![output.as_str(); count as usize], vec!["l"]].concat();
+        if count == 1 {
+            return e.resize(e.asm(&text, &constraints, Some(e.int(bits)), &[address]), 8 * bytes);
         }
-        let tuple = e.context.struct_type(&vec![register; registers.count as usize], false);
-        self.vector_of(e.asm(&text, &constraints, Some(tuple.into()), &[address]), register, registers.count)
+        let tuple = e.context.struct_type(&vec![e.int(bits); count as usize], false);
+        self.vector_of(e.asm(&text, &constraints, Some(tuple.into()), &[address]), e.int(bits), count)
     }
 
     fn store(&self, address: Val<'c>, value: Val<'c>, bytes: u32, cache: StoreCache) {
@@ -170,15 +137,14 @@ impl<'c> Primitives<'c> for Nvidia<'_, 'c> {
                 return;
             }
         };
-        let registers = Registers::holding(bytes);
+        let registers @ Registers { count, bits, .. } = Registers::holding(bytes);
         let text = format!("st.global{modifier}{} [$0], {};", registers.suffix(), registers.list(1));
-        let constraints = [vec!["l"], vec![registers.class(); registers.count as usize]].concat();
-        let words =
-            (0..registers.count).map(|index| e.resize(e.extract(value, e.u32(index)), registers.bits()));
+        let constraints = [vec!["l"], vec![register_class(bits); count as usize]].concat();
+        let words = (0..count).map(|index| e.resize(e.lane(value, index), bits));
         e.asm(&text, &constraints, None, &[address].into_iter().chain(words).collect::<Vec<_>>());
     }
 
-    fn atomic(&self, atomic: Atomic<'c>) -> Option<Val<'c>> {
+    fn atomic(&self, atomic: Atomic<'c>) -> Val<'c> {
         let (e, Atomic { address, element, action, ordering, scope, wants_result }) = (self.e, atomic);
         let bits = 8 * element.bytes();
         let (opcode, operation, operands) = match action {
@@ -188,9 +154,7 @@ impl<'c> Primitives<'c> for Nvidia<'_, 'c> {
                 ("atom", format!("cas.b{bits}"), vec![expected, new])
             }
             Action::Update(update, value) => {
-                let reads = wants_result
-                    || update == Update::Exchange
-                    || matches!(ordering, Ordering::Acquire | Ordering::AcqRel);
+                let reads = wants_result || update == Update::Xchg || ordering.acquires();
                 (if reads { "atom" } else { "red" }, update_name(update, element), vec![value])
             }
         };
@@ -198,18 +162,15 @@ impl<'c> Primitives<'c> for Nvidia<'_, 'c> {
         let class = match element {
             Scalar::F32 => "f",
             Scalar::F64 => "d",
-            _ if bits == 64 => "l",
-            _ => Registers::holding(element.bytes()).class(),
+            _ => register_class(bits),
         };
         let output = format!("={class}");
         let classes = has_result.then_some(output.as_str()).into_iter().chain(["l"]);
         let classes: Vec<_> = classes.chain(operands.iter().map(|_| class)).collect();
-        let place = |index| {
-            if index == usize::from(has_result) { format!("[${index}]") } else { format!("${index}") }
-        };
-        let places = (0..classes.len()).map(place).collect::<Vec<_>>().join(", ");
-        let text =
-            format!("{opcode}.{}.{}.global.{operation} {places};", semantics(ordering), scope_name(scope));
+        let address_at = usize::from(has_result);
+        let place = |index| if index == address_at { format!("[${index}]") } else { format!("${index}") };
+        let places = (0..classes.len()).map(place).join(", ");
+        let text = format!("{opcode}.{ordering}.{}.global.{operation} {places};", scope_name(scope));
         let args = [&[address], &operands[..]].concat();
         e.asm(&text, &classes, has_result.then_some(ty), &args)
     }
@@ -228,26 +189,30 @@ impl<'c> Primitives<'c> for Nvidia<'_, 'c> {
     }
 
     fn matrix(&self, instruction: MatrixInstruction, operands: &[Val<'c>]) -> Val<'c> {
-        let (e, halves) = (self.e, self.e.vector(self.e.context.f16_type().into(), 2));
-        let load =
-            |name| self.vector_of(Some(e.intrinsic(name, &[operands[0].get_type()], operands)), e.int(32), 4);
+        let (e, single) = (self.e, self.e.ty(Scalar::F32));
+        let load = |variant| {
+            let name = format!("llvm.nvvm.ldmatrix.sync.aligned.m8n8.x4.{variant}");
+            self.vector_of(e.overloaded(&name, &[operands[0].get_type()], operands), e.int(32), 4)
+        };
+        // The intrinsic takes each word of A and B as a `pair`.
+        let multiply = |variant, pair| {
+            let words = operands.iter().zip([pair, pair, single]).flat_map(|(&operand, ty)| {
+                (0..width_of(operand)).map(move |lane| e.bitcast(e.lane(operand, lane), ty))
+            });
+            let name = format!("llvm.nvvm.mma.m16n8k16.row.col.{variant}");
+            self.vector_of(e.intrinsic(&name, &words.collect_vec()), single, 4)
+        };
         match instruction {
-            MatrixInstruction::LdMatrix => load("llvm.nvvm.ldmatrix.sync.aligned.m8n8.x4.b16"),
-            MatrixInstruction::LdMatrixTransposed => {
-                load("llvm.nvvm.ldmatrix.sync.aligned.m8n8.x4.trans.b16")
-            }
-            MatrixInstruction::Mma16x8x16F16 => {
-                self.mma("llvm.nvvm.mma.m16n8k16.row.col.f32.f32", halves, operands)
-            }
-            MatrixInstruction::Mma16x8x16Bf16 => {
-                self.mma("llvm.nvvm.mma.m16n8k16.row.col.bf16", e.int(32), operands)
-            }
-            _ => e.unexpected(format!("{instruction:?} for NVIDIA"), e.vector(e.ty(Scalar::F32), 4)),
+            MatrixInstruction::LdMatrix => load("b16"),
+            MatrixInstruction::LdMatrixTransposed => load("trans.b16"),
+            MatrixInstruction::Mma16x8x16F16 => multiply("f32.f32", e.vector(e.half_ty(Scalar::F16), 2)),
+            MatrixInstruction::Mma16x8x16Bf16 => multiply("bf16", e.int(32)),
+            _ => reject(format!("{instruction:?} for NVIDIA")),
         }
     }
 
     fn copy_async(&self, to: Val<'c>, from: Val<'c>, live: Val<'c>, enabled: Val<'c>) {
-        // A predicate, since a branch would keep ptxas from mixing the copies with the products.
+        // The copy is predicated, because a branch would keep ptxas from interleaving the copies with the products.
         let (e, text) = (self.e, "@$3 cp.async.cg.shared.global [$0], [$1], 16, $2;");
         e.asm(text, &["r", "l", "b", "b"], None, &[e.resize(e.address(to), 32), from, e.not(live), enabled]);
     }
@@ -260,76 +225,65 @@ impl<'c> Primitives<'c> for Nvidia<'_, 'c> {
         self.e.asm(&format!("cp.async.wait_group {latest};"), &[], None, &[]);
     }
 
-    fn load_or_zero(&self, base: Val<'c>, offset: Val<'c>, live: Val<'c>) -> Val<'c> {
-        load_behind_branch(self.e, self, [base, offset, live])
-    }
-
-    fn hide(&self, number: Val<'c>) -> Val<'c> {
+    fn opaque(&self, number: Val<'c>) -> Val<'c> {
         self.e.opaque(number)
     }
 
     fn finish(&self, shared_bytes: u32) {
-        if shared_bytes as usize > MAX_STATIC_SHARED_BYTES {
-            return self.shared.leave_to_launch(self.e);
-        }
-        self.shared.resize(self.e, shared_bytes);
+        let is_static = shared_bytes as usize <= MAX_STATIC_SHARED_BYTES;
+        self.shared.finish(self.e, is_static.then_some(shared_bytes));
     }
 }
 
-/// The registers that one access fills.
+/// The constraint for an integer register of `bits`.
+fn register_class(bits: u32) -> &'static str {
+    match bits {
+        16 => "h",
+        32 => "r",
+        _ => "l",
+    }
+}
+
+/// The registers that one access of `bytes` fills.
 struct Registers {
+    bytes: u32,
     count: u32,
-    bytes_each: u32,
+    /// The size of each. PTX has no register as small as a byte.
+    bits: u32,
 }
 
 impl Registers {
     fn holding(bytes: u32) -> Self {
-        Self { count: bytes.div_ceil(4), bytes_each: bytes.min(4) }
-    }
-
-    /// No register is as small as a byte.
-    fn bits(&self) -> u32 {
-        8 * self.bytes_each.max(2)
-    }
-
-    fn class(&self) -> &'static str {
-        if self.bits() == 16 { "h" } else { "r" }
+        Self { bytes, count: bytes.div_ceil(4), bits: 8 * bytes.clamp(2, 4) }
     }
 
     fn suffix(&self) -> String {
-        if self.count == 1 { format!(".b{}", 8 * self.bytes_each) } else { format!(".v{}.b32", self.count) }
+        if self.count == 1 { format!(".b{}", 8 * self.bytes) } else { format!(".v{}.b32", self.count) }
     }
 
-    /// Their places in the text, from operand number `first` on.
+    /// The placeholders for the registers, from operand number `first` on.
     fn list(&self, first: u32) -> String {
-        let list =
-            (first..first + self.count).map(|index| format!("${index}")).collect::<Vec<_>>().join(", ");
+        let list = (first..first + self.count).map(|index| format!("${index}")).join(", ");
         if self.count == 1 { list } else { format!("{{{list}}}") }
     }
 }
 
 fn update_name(update: Update, element: Scalar) -> String {
-    let (bits, sign) = (8 * element.bytes(), if element.is_signed() { 's' } else { 'u' });
-    match update {
-        Update::Add if element.is_half() => format!("add.noftz.{}", element.name()),
-        Update::Add if element.is_float() => format!("add.f{bits}"),
-        Update::Add => format!("add.u{bits}"),
-        Update::And => format!("and.b{bits}"),
-        Update::Or => format!("or.b{bits}"),
-        Update::Xor => format!("xor.b{bits}"),
-        Update::Min => format!("min.{sign}{bits}"),
-        Update::Max => format!("max.{sign}{bits}"),
-        Update::Exchange => format!("exch.b{bits}"),
-    }
-}
-
-fn semantics(ordering: Ordering) -> &'static str {
-    match ordering {
-        Ordering::Relaxed => "relaxed",
-        Ordering::Acquire => "acquire",
-        Ordering::Release => "release",
-        Ordering::AcqRel => "acq_rel",
-    }
+    let name = match update {
+        Update::FAdd if element.is_half() => return format!("add.noftz.{}", element.name()),
+        Update::FAdd => "add.f",
+        Update::Add => "add.u",
+        Update::And => "and.b",
+        Update::Or => "or.b",
+        Update::Xor => "xor.b",
+        Update::Min => "min.s",
+        Update::UMin => "min.u",
+        Update::Max => "max.s",
+        Update::UMax => "max.u",
+        Update::Xchg => "exch.b",
+        _ => reject(format!("the atomic {update:?} for NVIDIA")),
+    };
+    format!("{name}{}", 8 * element.bytes())
 }
 
 fn scope_name(scope: Scope) -> &'static str {

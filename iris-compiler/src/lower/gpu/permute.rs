@@ -1,120 +1,86 @@
-//! Moves lanes between threads, through a window of shared memory.
+//! Moves lanes between threads, through the window in shared memory.
 
-use super::Lowering;
 use super::layout::Layout;
-use super::tiles::Round;
+use super::tiles::{ChunkArray, Round, Tiles, pack};
 use crate::ir::{Permutation, Shape, Value};
-use crate::lower::emit::Val;
-use crate::lower::flow::Join;
-use crate::lower::program::Program;
+use crate::lower::program::last_source_lane;
+use crate::lower::{Emitter, Val};
 
-/// Small enough not to limit occupancy. A larger source passes through in parts.
+/// A window of this size does not limit occupancy. A larger source passes through it in parts.
 const WINDOW_BYTES: u32 = 16 << 10;
 
-/// Chunks change places only within aligned groups of so many, which span all the banks.
+/// The swizzle moves chunks only within aligned groups of this many, which span all the banks.
 const SWIZZLED_CHUNKS: u32 = 8;
 
-impl<'c> Lowering<'_, 'c> {
-    pub(super) fn permute(
-        &self,
-        cx: &Program<'_, 'c>,
-        tile: Value,
-        from: Shape,
-        by: Permutation,
-        result: Value,
-    ) {
-        let (e, scalar) = (self.e, cx.scalar_of(result));
-        let shape = cx.kernel.type_of(result).shape.unwrap_or(from);
-        let (source, target) = (self.plan.layout(from), self.plan.layout(shape));
-        if !cx.is_tile(tile) || stays_in_place(source, target, by) {
-            return self
-                .for_rounds(target, |round| self.write(cx, result, round, self.read(cx, tile, round)));
-        }
+pub fn lower(tiles: &Tiles<'_, '_>, tile: Value, from: Shape, by: Permutation, result: Value) {
+    let (&Tiles { e, cx, block, .. }, element) = (tiles, tiles.cx.element_of(result));
+    let shape = cx.kernel.type_of(result).shape.unwrap_or(from);
+    let (source, target) = (tiles.layout(from), tiles.layout(shape));
+    if !cx.is_tile(tile) || stays_in_place(source, target, by) {
+        return tiles.for_rounds(target, |round| tiles.write(result, round, tiles.read(tile, round)));
+    }
 
-        // Only the source's lanes from `first` to `end` are wanted.
-        let last = u64::from(by.offset)
-            + u64::from(shape.rows - 1) * u64::from(by.row_step)
-            + u64::from(shape.cols - 1) * u64::from(by.col_step);
-        let end = (last.min(u64::from(from.lanes() - 1)) as u32 + 1).next_multiple_of(source.width);
-        let first = by.offset.min(end - 1) / source.width * source.width;
-        let lanes =
-            (end - first).next_multiple_of(SWIZZLED_CHUNKS * source.width).min(WINDOW_BYTES / scalar.bytes());
-        let window = self.window(lanes * scalar.bytes());
-        let spread = |chunk| if by.col_step > 1 { self.swizzle(chunk) } else { chunk };
-        let run = run_length(source, target, by);
+    // Only the source's lanes from `first` to `end` are needed, and the window holds `lanes` of them at a time.
+    let (width, last) = (source.width, last_source_lane(by, shape).min((from.lanes() - 1).into()) as u32);
+    let end = (last + 1).next_multiple_of(width);
+    let first = by.offset.min(end - 1) / width * width;
+    let lanes = (end - first).next_multiple_of(SWIZZLED_CHUNKS * width).min(WINDOW_BYTES / element.bytes());
+    let window = ChunkArray { start: block.window(lanes * element.bytes()), element, width };
+    let run = run_length(source, target, by);
+    let swizzled = |chunk| if by.col_step > 1 { swizzle(e, chunk) } else { chunk };
 
-        let is_one_part = lanes >= end - first;
-        let part = |start: Val<'c>| {
-            self.for_rounds(source, |round| {
-                let place = e.sub(round.chunk, e.udiv(start, e.u32(source.width)));
-                let inside = e.ult(place, e.u32(lanes / source.width));
-                e.if_then(inside, || {
-                    self.store_chunk(window, spread(place), scalar, self.read(cx, tile, round))
-                });
-            });
-            self.barrier();
-            self.for_rounds(target, |round| {
-                let places = self.sources(round, by, start);
-                let fetch = |lane| {
-                    let (place, width) =
-                        (e.umin(e.extract(places, e.u32(lane)), e.u32(lanes - 1)), e.u32(source.width));
-                    let place = e.add(e.mul(spread(e.udiv(place, width)), width), e.urem(place, width));
-                    self.load_chunk(window, e.udiv(place, e.u32(run)), scalar, run)
-                };
-                let fetched = || {
-                    self.concatenate(&(0..target.width).step_by(run as usize).map(fetch).collect::<Vec<_>>())
-                };
-                let chunk = if is_one_part {
-                    fetched()
-                } else {
-                    self.replace_lanes(self.read(cx, result, round), e.ult(places, e.u32(lanes)), fetched)
-                };
-                self.write(cx, result, round, chunk);
-            });
-            self.barrier();
-        };
-        if is_one_part {
-            return part(e.u32(first));
-        }
-
-        let zero = e.ty(scalar).const_zero();
-        self.for_rounds(target, |round| self.write(cx, result, round, zero));
-        let state = || self.registers(cx, &[(result, result)]);
-        let mut head = Join::new(e, "part");
-        head.arrive(e, &[state(), vec![e.u32(first)]].concat());
-        let mut registers = head.enter(e).unwrap_or_default();
-        let start = registers.pop().unwrap_or(e.u32(first));
-        self.adopt(cx, &[result], registers);
+    let is_one_part = lanes >= end - first;
+    let part = |start| {
+        tiles.for_rounds(source, |round| {
+            let place = e.sub(round.chunk, e.udiv(start, width));
+            let store = || window.set(e, swizzled(place), tiles.read(tile, round));
+            e.if_then(e.ult(place, lanes / width), store);
+        });
+        block.barrier();
+        tiles.for_rounds(target, |round| {
+            let places = source_lanes(e, round, by, start);
+            let load_run = |lane| {
+                let place = e.umin(e.lane(places, lane), lanes - 1);
+                let place = e.add(e.mul(swizzled(e.udiv(place, width)), width), e.urem(place, width));
+                ChunkArray { width: run, ..window }.get(e, e.udiv(place, run))
+            };
+            let load =
+                || e.concatenate(&Vec::from_iter((0..target.width).step_by(run as usize).map(load_run)));
+            if is_one_part {
+                return tiles.write(result, round, load());
+            }
+            // The branch skips needless loads, and also keeps one round's loads from crowding the next round's.
+            let (old, is_here) = (tiles.read(result, round), e.ult(places, lanes));
+            let arm = |any| [pack(e, if any { e.select(is_here, load(), old) } else { old })];
+            let [new] = e.choose(e.any(is_here), arm);
+            tiles.write(result, round, e.bitcast(new, old.get_type()));
+        });
+        block.barrier();
+    };
+    if is_one_part {
+        return part(e.u32(first));
+    }
+    tiles.for_rounds(target, |round| tiles.write(result, round, e.ty(element).const_zero()));
+    e.fold_range([first, end, lanes], tiles.send(&[(result, result)]), |start, registers| {
+        tiles.receive(&[result], registers);
         part(start);
-        let (next, again, done) = (e.add(start, e.u32(lanes)), e.block("again"), e.block("done"));
-        e.branch(e.ult(next, e.u32(end)), again, done);
-        e.enter(again);
-        head.arrive(e, &[state(), vec![next]].concat());
-        e.enter(done);
-    }
+        tiles.send(&[(result, result)])
+    });
+}
 
-    /// `old`, with its `picked` lanes from `new`. The branch also keeps one round's loads from crowding the next's.
-    fn replace_lanes(&self, old: Val<'c>, picked: Val<'c>, new: impl Fn() -> Val<'c>) -> Val<'c> {
-        let e = self.e;
-        let arm = |any| vec![self.pack(if any { e.select(picked, new(), old) } else { old })];
-        e.bitcast(e.choose(self.any(picked), arm)[0], old.get_type())
-    }
+/// The place of a chunk in the window. Chunks that are a power of two apart get different banks.
+fn swizzle<'c>(e: &Emitter<'c>, chunk: Val<'c>) -> Val<'c> {
+    let bits = SWIZZLED_CHUNKS.ilog2();
+    let folded = e.xor(e.xor(e.lshr(chunk, bits), e.lshr(chunk, 2 * bits)), e.lshr(chunk, 3 * bits));
+    e.xor(chunk, e.and(folded, SWIZZLED_CHUNKS - 1))
+}
 
-    /// Where a chunk goes in the window, so that those a power of two apart lie in different banks.
-    fn swizzle(&self, chunk: Val<'c>) -> Val<'c> {
-        let (e, bits) = (self.e, u64::from(SWIZZLED_CHUNKS.ilog2()));
-        let folded = e.xor(e.xor(e.lshr(chunk, bits), e.lshr(chunk, 2 * bits)), e.lshr(chunk, 3 * bits));
-        e.xor(chunk, e.and(folded, e.u32(SWIZZLED_CHUNKS - 1)))
-    }
-
-    /// The source's lane that each lane of the chunk takes, counted from `start`.
-    fn sources(&self, round: Round<'c>, by: Permutation, start: Val<'c>) -> Val<'c> {
-        let e = self.e;
-        // `start` comes first, or every lane's number would be hoisted out of the loop into a register of its own.
-        let row = e.add(e.sub(e.u32(by.offset), start), e.mul(round.row, e.u32(by.row_step)));
-        let steps = (0..round.layout.width).map(|lane| lane.wrapping_mul(by.col_step).into());
-        e.add(e.add(row, e.mul(round.col, e.u32(by.col_step))), e.const_vector(e.int(32), steps))
-    }
+/// For each lane of the chunk, the lane of the source that it takes, counted from `start`.
+fn source_lanes<'c>(e: &Emitter<'c>, round: Round<'c>, by: Permutation, start: Val<'c>) -> Val<'c> {
+    // `start` comes first. Otherwise LLVM would hoist every lane's number out of the loop, into a register of its own.
+    let row = e.add(e.sub(e.u32(by.offset), start), e.mul(round.row, by.row_step));
+    let steps = (0..round.layout.width).map(|lane| lane.wrapping_mul(by.col_step));
+    e.add(e.add(row, e.mul(round.col, by.col_step)), e.const_vector(32, steps))
 }
 
 /// Whether every thread already holds the lanes that it takes, in the same rounds.
@@ -125,12 +91,9 @@ fn stays_in_place(source: Layout, target: Layout, by: Permutation) -> bool {
     keeps_numbers && source.width == target.width && source.chunks() == target.chunks()
 }
 
-/// How many neighbouring lanes of the result are always an aligned run of the source, and so one load.
+/// How many neighbouring lanes of the result always form an aligned run of the source, which one load can read.
 fn run_length(source: Layout, target: Layout, by: Permutation) -> u32 {
     let row_step = if target.shape.rows == 1 { 0 } else { by.row_step };
-    if by.col_step == 1 {
-        1 << (by.offset | row_step | source.width | target.width).trailing_zeros()
-    } else {
-        1
-    }
+    let alignment = 1 << (by.offset | row_step | source.width | target.width).trailing_zeros();
+    if by.col_step == 1 { alignment } else { 1 }
 }

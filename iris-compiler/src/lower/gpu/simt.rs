@@ -1,68 +1,64 @@
-//! The primitives as calls into [`crate::host::simt`].
+//! The primitives of simt, which are calls into [`crate::host::simt`].
 
 use std::cell::Cell;
 use std::mem::offset_of;
 
-use super::layout::Plan;
-use super::primitives::{Atomic, Entry, Primitives, llvm_atomic, llvm_fence, load_behind_branch, word};
+use super::primitives::{Primitives, word};
 use crate::host::simt::{Registers, Thread};
-use crate::ir::{Kernel, LoadCache, Ordering, Query, Scalar, Scope, StoreCache};
-use crate::lower::emit::{Emitter, Ty, Val};
+use crate::ir::{Kernel, LoadCache, Ordering, Scalar, Scope, StoreCache};
+use crate::lower::atomic::{self, Atomic, SYSTEM_SCOPE};
+use crate::lower::program::load_args;
+use crate::lower::{Emitter, Ty, Val};
 use crate::matrix::MatrixInstruction;
 use crate::{Gfx, Target};
 
-struct Simt<'a, 'c> {
+pub struct Simt<'a, 'c> {
     e: &'a Emitter<'c>,
-    /// The GPU that it stands for.
+    /// The GPU that simt stands for.
     gpu: Target,
     /// The address of this thread's [`Thread`].
     thread: Val<'c>,
     /// The address of its [`Registers`].
     registers: Val<'c>,
+    /// How many barriers, shuffles and matrix instructions have been numbered.
     sites: Cell<u32>,
 }
 
-/// Starts a function of the environment, the argument slots and the [`Thread`].
-pub(super) fn begin<'a, 'c>(e: &'a Emitter<'c>, kernel: &Kernel, name: &str, plan: &Plan) -> Entry<'a, 'c> {
-    let function = e.begin_function(name, None, &[e.ptr(0); 3]);
-    let probes = e.context.create_string_attribute("probe-stack", "inline-asm");
-    function.add_attribute(inkwell::attributes::AttributeLoc::Function, probes);
-    let [environment, args, thread] = std::array::from_fn(|index| function.get_params()[index]);
-    let load = |(index, &param)| {
-        let ty = e.stored_ty(kernel.type_of(param).scalar);
-        e.load_invariant(ty, e.field(args, index * size_of::<u64>()), 8)
-    };
-    let params = kernel.params.iter().enumerate().map(load).collect();
-    let registers = e.field(thread, offset_of!(Thread, registers));
-    let registers = e.load_invariant(e.ptr(0), registers, 8);
-    Entry {
-        primitives: Box::new(Simt { e, gpu: plan.gpu, thread, registers, sites: Cell::new(0) }),
-        environment,
-        params,
-    }
+/// Starts an entry function, which takes the environment, the array of arguments and the [`Thread`].
+/// Returns the kernel's parameters.
+pub fn begin_kernel<'c>(e: &Emitter<'c>, kernel: &Kernel, name: &str) -> Vec<Val<'c>> {
+    e.begin_function(name, None, &[e.ptr(0); 3]);
+    e.set_attribute("probe-stack", "inline-asm");
+    let [_, args] = e.params();
+    load_args(e, kernel, args).collect()
 }
 
-impl<'c> Simt<'_, 'c> {
-    fn read(&self, ty: Ty<'c>, offset: usize) -> Val<'c> {
-        self.e.load_invariant(ty, self.e.field(self.thread, offset), 4)
+impl<'a, 'c> Simt<'a, 'c> {
+    pub fn new(e: &'a Emitter<'c>, gpu: Target) -> Self {
+        let [_, _, thread] = e.params();
+        let registers = e.load_invariant(e.ptr(0), thread, offset_of!(Thread, registers), 8);
+        Self { e, gpu, thread, registers, sites: Cell::new(0) }
     }
 
-    /// Calls the primitive that is `offset` bytes into the [`Thread`].
+    /// The field at `offset` of the [`Thread`].
+    fn read(&self, ty: Ty<'c>, offset: usize) -> Val<'c> {
+        self.e.load_invariant(ty, self.thread, offset, 4)
+    }
+
+    /// Calls the primitive at `offset` of the [`Thread`].
     fn call(&self, offset: usize, result: Option<Ty<'c>>, args: &[Val<'c>]) -> Val<'c> {
-        let function = self.read(self.e.ptr(0), offset);
-        let value = self.e.call_pointer(function, result, &[&[self.thread], args].concat());
-        value.unwrap_or_else(|| self.e.poison(result.unwrap_or(self.e.int(32))))
+        self.e.call_pointer(self.read(self.e.ptr(0), offset), result, &[&[self.thread], args].concat())
     }
 
     fn next_site(&self) -> Val<'c> {
         self.e.u32(self.sites.replace(self.sites.get() + 1))
     }
 
-    /// The host would let a misaligned access pass.
+    /// Reports a misaligned access, which would trap on a GPU but not on the host.
     fn check_alignment(&self, address: Val<'c>, bytes: u32) {
         let (e, address) = (self.e, self.e.address(address));
         if bytes > 1 {
-            e.if_then(e.unlikely(e.ne(e.and(address, u64::from(bytes - 1)), 0)), || {
+            e.if_then(e.unlikely(e.ne(e.and(address, bytes - 1), 0)), || {
                 self.call(offset_of!(Thread, primitives.misaligned), None, &[address, e.u32(bytes)]);
             });
         }
@@ -74,13 +70,12 @@ impl<'c> Primitives<'c> for Simt<'_, 'c> {
         self.read(self.e.int(32), offset_of!(Thread, index))
     }
 
-    fn grid(&self, query: Query) -> Val<'c> {
-        let (field, axis) = match query {
-            Query::ProgramId(axis) => (offset_of!(Thread, program), axis),
-            Query::ProgramCount(axis) => (offset_of!(Thread, grid), axis),
-            _ => return self.e.unexpected(format!("{query:?}"), self.e.int(32)),
-        };
-        self.read(self.e.int(32), field + usize::from(axis) * size_of::<u32>())
+    fn block_id(&self, axis: u8) -> Val<'c> {
+        self.read(self.e.int(32), offset_of!(Thread, program) + usize::from(axis) * size_of::<u32>())
+    }
+
+    fn block_count(&self, axis: u8) -> Val<'c> {
+        self.read(self.e.int(32), offset_of!(Thread, grid) + usize::from(axis) * size_of::<u32>())
     }
 
     fn shared(&self) -> Val<'c> {
@@ -114,18 +109,18 @@ impl<'c> Primitives<'c> for Simt<'_, 'c> {
         self.e.store(address, value, bytes);
     }
 
-    fn atomic(&self, atomic: Atomic<'c>) -> Option<Val<'c>> {
+    fn atomic(&self, atomic: Atomic<'c>) -> Val<'c> {
         self.check_alignment(atomic.address, atomic.element.bytes());
-        llvm_atomic(self.e, atomic, "")
+        atomic.emit(self.e)
     }
 
-    /// So that the loop which older GPUs need is run by tests.
+    /// Never, so that tests run the compare-and-swap loop that older GPUs need.
     fn adds_atomically(&self, _: Scalar) -> bool {
         false
     }
 
     fn fence(&self, ordering: Ordering, _: Scope) {
-        llvm_fence(self.e, ordering, "");
+        atomic::fence(self.e, ordering, SYSTEM_SCOPE);
     }
 
     fn matrix(&self, instruction: MatrixInstruction, operands: &[Val<'c>]) -> Val<'c> {
@@ -139,22 +134,16 @@ impl<'c> Primitives<'c> for Simt<'_, 'c> {
         offsets.iter().zip(operands).for_each(|(&offset, &operand)| _ = e.store(field(offset), operand, 4));
         let is_mi200 = e.stored(Scalar::Bool, e.bool(self.gpu == Target::Amd(Gfx::Gfx90a)));
         e.store(field(offset_of!(Registers, is_mi200)), is_mi200, 1);
-        self.call(
-            offset_of!(Thread, primitives.matrix),
-            None,
-            &[self.next_site(), e.u32(instruction as u32)],
-        );
+        let args = [self.next_site(), e.u32(instruction as u32)];
+        self.call(offset_of!(Thread, primitives.matrix), None, &args);
         e.load(e.vector(e.ty(lane), 4), field(offset_of!(Registers, d)), 4)
     }
 
     fn copy_async(&self, to: Val<'c>, from: Val<'c>, live: Val<'c>, enabled: Val<'c>) {
         self.e.if_then(enabled, || {
             [to, from].into_iter().for_each(|address| self.check_alignment(address, 16));
-            self.call(
-                offset_of!(Thread, primitives.copy_async),
-                None,
-                &[to, self.e.select(live, from, from.get_type().const_zero())],
-            );
+            let from = self.e.select(live, from, from.get_type().const_zero());
+            self.call(offset_of!(Thread, primitives.copy_async), None, &[to, from]);
         });
     }
 
@@ -164,9 +153,5 @@ impl<'c> Primitives<'c> for Simt<'_, 'c> {
 
     fn await_copies(&self, latest: u32) {
         self.call(offset_of!(Thread, primitives.await_copies), None, &[self.e.u32(latest)]);
-    }
-
-    fn load_or_zero(&self, base: Val<'c>, offset: Val<'c>, live: Val<'c>) -> Val<'c> {
-        load_behind_branch(self.e, self, [base, offset, live])
     }
 }

@@ -1,244 +1,246 @@
-//! Where a thread keeps its share of each tile, and how it walks over it.
+//! Keeps each thread's share of every tile, and builds the loops over a share.
 
-use super::Lowering;
+use std::cell::RefCell;
+use std::collections::HashMap;
+
+use super::block::ThreadBlock;
 use super::layout::{Layout, WIDE_BYTES};
-use crate::ir::{Live, Scalar, Value};
-use crate::lower::emit::{Ty, Val, lanes_of};
-use crate::lower::program::Program;
+use crate::ir::{Live, Scalar, Shape, Value};
+use crate::lower::vector::width_of;
+use crate::lower::{Emitter, Program, Ty, Val, reject};
 
 /// The most rounds whose loads are in flight together, for a tile in registers and for one in memory.
 const UNROLLED_BATCH: u32 = 8;
 const LOOPED_BATCH: u32 = 4;
 
-/// One vector for each round.
-#[derive(Clone)]
-pub(super) enum Chunks<'c> {
+/// A thread's share of one tile: one chunk for each round.
+pub enum Chunks<'c> {
     Registers(Vec<Val<'c>>),
-    /// The address of an array in the thread's own memory.
-    Memory(Val<'c>),
+    Memory(ChunkArray<'c>),
 }
 
-/// The number of a round, which is known at compile time for a tile in registers.
+/// This thread's chunk in one round. Positions are `i32`s, and lie outside the tile if the thread has no such chunk.
 #[derive(Clone, Copy)]
-pub(super) enum Index<'c> {
-    Fixed(u32),
-    Counted(Val<'c>),
-}
-
-/// This thread's chunk in one round. Positions are `i32`, and lie outside the tile if there is no such chunk.
-#[derive(Clone, Copy)]
-pub(super) struct Round<'c> {
+pub struct Round<'c> {
     pub layout: Layout,
-    pub index: Index<'c>,
+    /// The number of the round. It is a constant for a tile in registers.
+    pub index: Val<'c>,
+    /// The number of the chunk in the whole tile.
     pub chunk: Val<'c>,
+    /// The position of the chunk's first lane.
     pub row: Val<'c>,
-    /// That of its first lane.
     pub col: Val<'c>,
-    /// `None` if every thread has a chunk.
+    /// Whether this thread has a chunk, or `None` if every thread has.
     pub exists: Option<Val<'c>>,
 }
 
-/// How many rounds to take at a time.
+/// How many rounds an iteration takes, in a loop over a tile in memory.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Batch {
-    /// As many as hide the latency of memory.
+pub enum Batch {
+    /// Enough to hide the latency of memory.
     Several,
-    /// As few as make the least code.
+    /// One, which makes the least code.
     Compact,
 }
 
-impl<'c> Lowering<'_, 'c> {
-    /// Builds `body` for all the rounds of `layout`, some at a time.
-    pub(super) fn for_batches(&self, layout: Layout, batch: Batch, mut body: impl FnMut(&[Round<'c>])) {
-        let (e, mut thread) = (self.e, self.thread);
-        if self.plan.is_product(layout.shape) {
-            // Or every round's position would be hoisted out of the loops around it, into registers that the sums need.
-            thread = e.and(self.primitives.hide(thread), e.u32(layout.threads - 1));
-        }
+pub struct Tiles<'a, 'c> {
+    pub e: &'a Emitter<'c>,
+    pub cx: &'a Program<'a, 'c>,
+    pub block: &'a ThreadBlock<'a, 'c>,
+    shares: RefCell<HashMap<Value, Chunks<'c>>>,
+}
+
+impl<'c> Chunks<'c> {
+    /// Room for a tile whose lanes are not set yet.
+    pub fn new(block: &ThreadBlock<'_, 'c>, element: Scalar, layout: Layout) -> Self {
         if layout.in_registers {
-            let round = |index| self.round(thread, layout, Index::Fixed(index), index + 1);
-            let rounds: Vec<_> = (0..layout.rounds()).map(round).collect();
+            let unset = block.e.vector(block.e.ty(element), layout.width).const_zero();
+            return Self::Registers(vec![unset; layout.rounds() as usize]);
+        }
+        let lanes = layout.rounds().next_multiple_of(LOOPED_BATCH) * layout.width;
+        let start = block.private_memory(lanes * element.bytes());
+        Self::Memory(ChunkArray { start, element, width: layout.width })
+    }
+
+    pub fn get(&self, e: &Emitter<'c>, index: Val<'c>) -> Val<'c> {
+        match *self {
+            Self::Registers(ref registers) => registers[register_number(index)],
+            Self::Memory(array) => array.get(e, index),
+        }
+    }
+
+    pub fn set(&mut self, e: &Emitter<'c>, index: Val<'c>, chunk: Val<'c>) {
+        match *self {
+            Self::Registers(ref mut registers) => registers[register_number(index)] = chunk,
+            Self::Memory(array) => array.set(e, index, chunk),
+        }
+    }
+}
+
+/// The value of a round's index, if that is a constant.
+pub fn constant_index(index: Val<'_>) -> Option<u32> {
+    Some(index.into_int_value().get_zero_extended_constant()? as u32)
+}
+
+fn register_number(index: Val<'_>) -> usize {
+    constant_index(index).unwrap_or_else(|| reject("a loop over registers")) as usize
+}
+
+impl<'c> Round<'c> {
+    /// The column of each lane of the chunk.
+    pub fn columns(self, e: &Emitter<'c>) -> Val<'c> {
+        e.add(self.col, e.const_vector(32, 0..self.layout.width))
+    }
+
+    /// Whether each lane of the chunk is in the first `rows` rows and `cols` columns.
+    pub fn within(self, cx: &Program<'_, 'c>, rows: Value, cols: Value) -> Val<'c> {
+        let (e, shape) = (cx.e, self.layout.shape);
+        let limit = |count, most: u32| e.resize(e.umin(cx.scalar(count), most), 32);
+        e.and(e.ult(self.columns(e), limit(cols, shape.cols)), e.ult(self.row, limit(rows, shape.rows)))
+    }
+
+    /// Whether each lane of the chunk is live. `mask` is the chunk of `live.mask`.
+    pub fn live(self, cx: &Program<'_, 'c>, live: Live, mask: Val<'c>) -> Val<'c> {
+        cx.e.and(self.within(cx, live.rows, live.cols), mask)
+    }
+}
+
+impl<'a, 'c> Tiles<'a, 'c> {
+    pub fn new(cx: &'a Program<'a, 'c>, block: &'a ThreadBlock<'a, 'c>) -> Self {
+        Self { e: cx.e, cx, block, shares: RefCell::default() }
+    }
+
+    pub fn layout(&self, shape: Shape) -> Layout {
+        self.block.plan.layout(shape)
+    }
+
+    /// Builds `body` for all the rounds of `layout`, a batch at a time.
+    pub fn for_batches(&self, layout: Layout, batch: Batch, mut body: impl FnMut(&[Round<'c>])) {
+        let (e, mut thread, Layout { shape, width, threads, .. }) = (self.e, self.block.thread, layout);
+        if self.block.plan.is_product(shape) {
+            // LLVM would hoist every round's position out of the enclosing loops, into registers that the accumulator
+            // needs.
+            thread = e.and(self.block.primitives.opaque(thread), threads - 1);
+        }
+        // `index` is always below `bound`.
+        let round = |index, bound: u32| {
+            let (chunk, per_row) = (e.add(thread, e.mul(index, threads)), shape.cols / width);
+            let [row, in_row] = if shape.rows == 1 {
+                [e.u32(0), chunk]
+            } else {
+                [e.udiv(chunk, per_row), e.urem(chunk, per_row)]
+            };
+            let exists = (bound * threads > layout.chunks()).then(|| e.ult(chunk, layout.chunks()));
+            Round { layout, index, chunk, row, col: e.mul(in_row, width), exists }
+        };
+        if layout.in_registers {
+            let rounds: Vec<_> = (0..layout.rounds()).map(|index| round(e.u32(index), index + 1)).collect();
             return rounds.chunks(UNROLLED_BATCH as usize).for_each(body);
         }
         let step = if batch == Batch::Several { LOOPED_BATCH } else { 1 };
         let end = layout.rounds().next_multiple_of(step);
-        e.for_range(e.u32(0), e.u32(end), e.u32(step), |first| {
-            let round = |index| {
-                self.round(thread, layout, Index::Counted(e.add(first, e.u32(index))), end - step + index + 1)
-            };
-            body(&(0..step).map(round).collect::<Vec<_>>());
+        e.for_range(e.u32(0), end, step, |first| {
+            body(&Vec::from_iter((0..step).map(|index| round(e.add(first, index), end - step + index + 1))));
         });
     }
 
-    pub(super) fn for_rounds(&self, layout: Layout, mut body: impl FnMut(Round<'c>)) {
+    pub fn for_rounds(&self, layout: Layout, mut body: impl FnMut(Round<'c>)) {
         self.for_batches(layout, Batch::Compact, |rounds| rounds.iter().copied().for_each(&mut body));
     }
 
-    /// The round of that `index`, which is below `bound`.
-    fn round(&self, thread: Val<'c>, layout: Layout, index: Index<'c>, bound: u32) -> Round<'c> {
-        let (e, Layout { shape, width, threads, .. }) = (self.e, layout);
-        let chunk = e.add(thread, e.mul(self.number(index), e.u32(threads)));
-        let per_row = e.u32(shape.cols / width);
-        let (row, in_row) = if shape.rows == 1 {
-            (e.u32(0), chunk)
-        } else {
-            (e.udiv(chunk, per_row), e.urem(chunk, per_row))
-        };
-        let exists = (bound * threads > layout.chunks()).then(|| e.ult(chunk, e.u32(layout.chunks())));
-        Round { layout, index, chunk, row, col: e.mul(in_row, e.u32(width)), exists }
-    }
-
-    pub(super) fn number(&self, index: Index<'c>) -> Val<'c> {
-        match index {
-            Index::Fixed(index) => self.e.u32(index),
-            Index::Counted(index) => index,
+    /// The chunk of `value` in `round`. A scalar stands for a tile that has it in every lane.
+    pub fn read(&self, value: Value, round: Round<'c>) -> Val<'c> {
+        match self.shares.borrow().get(&value) {
+            Some(chunks) => chunks.get(self.e, round.index),
+            None => self.e.splat(self.cx.scalar(value), round.layout.width),
         }
     }
 
-    /// The column of each lane of the chunk.
-    pub(super) fn columns(&self, round: Round<'c>) -> Val<'c> {
-        self.e.add(round.col, self.e.const_vector(self.e.int(32), 0..round.layout.width.into()))
+    pub fn write(&self, tile: Value, round: Round<'c>, chunk: Val<'c>) {
+        let (element, mut shares) = (self.cx.element_of(tile), self.shares.borrow_mut());
+        let chunks = shares.entry(tile).or_insert_with(|| Chunks::new(self.block, element, round.layout));
+        chunks.set(self.e, round.index, self.e.splat(chunk, round.layout.width));
     }
 
-    /// Whether each lane of the chunk is in the first `rows` rows and `cols` columns.
-    pub(super) fn within(&self, cx: &Program<'_, 'c>, round: Round<'c>, rows: Value, cols: Value) -> Val<'c> {
-        let (e, shape) = (self.e, round.layout.shape);
-        let limit = |count, most: u32| e.resize(e.umin(cx.scalar(count), u64::from(most)), 32);
-        e.and(e.ult(self.columns(round), limit(cols, shape.cols)), e.ult(round.row, limit(rows, shape.rows)))
+    /// The layout of `tile`, if it is kept in registers.
+    fn register_layout(&self, tile: Value) -> Option<Layout> {
+        Some(self.layout(self.cx.kernel.type_of(tile).shape?)).filter(|layout| layout.in_registers)
     }
 
-    /// Whether each lane of the chunk is live, given its part of the mask.
-    pub(super) fn live(&self, cx: &Program<'_, 'c>, round: Round<'c>, live: Live, mask: Val<'c>) -> Val<'c> {
-        self.e.and(self.within(cx, round, live.rows, live.cols), mask)
-    }
-
-    /// Whether any lane is true.
-    pub(super) fn any(&self, lanes: Val<'c>) -> Val<'c> {
-        let (e, count) = (self.e, lanes_of(lanes.get_type()).unwrap_or(1));
-        (0..count).fold(e.bool(false), |any, lane| e.or(any, e.extract(lanes, e.u32(lane))))
-    }
-
-    /// The chunk of a tile, or of the tile that a scalar stands for.
-    pub(super) fn read(&self, cx: &Program<'_, 'c>, value: Value, round: Round<'c>) -> Val<'c> {
-        let (e, scalar, width) = (self.e, cx.scalar_of(value), round.layout.width);
-        if !cx.is_tile(value) {
-            return e.splat(cx.scalar(value), width);
-        }
-        match self.tiles.borrow().get(&value) {
-            Some(chunks) => self.get(chunks, scalar, width, round.index),
-            None => {
-                e.unexpected(format!("{value:?}, which is no tile in scope"), e.vector(e.ty(scalar), width))
-            }
-        }
-    }
-
-    pub(super) fn write(&self, cx: &Program<'_, 'c>, tile: Value, round: Round<'c>, chunk: Val<'c>) {
-        let (scalar, mut tiles) = (cx.scalar_of(tile), self.tiles.borrow_mut());
-        let chunks = tiles.entry(tile).or_insert_with(|| self.allocate(scalar, round.layout));
-        self.set(chunks, scalar, round.index, self.e.splat(chunk, round.layout.width));
-    }
-
-    /// Room for a tile whose lanes are not set yet.
-    pub(super) fn allocate(&self, scalar: Scalar, layout: Layout) -> Chunks<'c> {
-        let e = self.e;
-        if layout.in_registers {
-            let unset = e.vector(e.ty(scalar), layout.width).const_zero();
-            return Chunks::Registers(vec![unset; layout.rounds() as usize]);
-        }
-        let (rounds, bytes) = (layout.rounds().next_multiple_of(LOOPED_BATCH), layout.width * scalar.bytes());
-        Chunks::Memory(self.variable(rounds * bytes))
-    }
-
-    pub(super) fn get(&self, chunks: &Chunks<'c>, scalar: Scalar, width: u32, index: Index<'c>) -> Val<'c> {
-        let e = self.e;
-        match (chunks, index) {
-            (Chunks::Registers(registers), Index::Fixed(index)) => registers[index as usize],
-            (Chunks::Memory(array), _) => self.load_chunk(*array, self.number(index), scalar, width),
-            _ => e.unexpected("a loop over registers", e.vector(e.ty(scalar), width)),
-        }
-    }
-
-    pub(super) fn set(&self, chunks: &mut Chunks<'c>, scalar: Scalar, index: Index<'c>, chunk: Val<'c>) {
-        match (chunks, index) {
-            (Chunks::Registers(registers), Index::Fixed(index)) => registers[index as usize] = chunk,
-            (Chunks::Memory(array), _) => self.store_chunk(*array, self.number(index), scalar, chunk),
-            _ => {
-                self.e.unexpected("a loop over registers", chunk.get_type());
-            }
-        }
-    }
-
-    /// Reads from an array of chunks in private or shared memory.
-    pub(super) fn load_chunk(&self, array: Val<'c>, index: Val<'c>, scalar: Scalar, width: u32) -> Val<'c> {
-        let (e, bytes) = (self.e, width * scalar.bytes());
-        let ty = e.vector(e.stored_ty(scalar), width);
-        let address = e.offset(array, e.int(8), e.mul(index, e.u32(bytes)));
-        e.loaded(scalar, e.bitcast(e.load(self.packed(ty), address, bytes.min(WIDE_BYTES)), ty))
-    }
-
-    pub(super) fn store_chunk(&self, array: Val<'c>, index: Val<'c>, scalar: Scalar, chunk: Val<'c>) {
-        let (e, bytes) = (self.e, lanes_of(chunk.get_type()).unwrap_or(1) * scalar.bytes());
-        let address = e.offset(array, e.int(8), e.mul(index, e.u32(bytes)));
-        e.store(address, self.pack(e.stored(scalar, chunk)), bytes.min(WIDE_BYTES));
-    }
-
-    /// Narrow lanes cross between blocks as whole words, or LLVM would give each a register of its own.
-    fn packed(&self, ty: Ty<'c>) -> Ty<'c> {
-        let Ty::VectorType(vector) = ty else { return ty };
-        let Ty::IntType(lane) = vector.get_element_type() else { return ty };
-        let bits = lane.get_bit_width() * vector.get_size();
-        if matches!(lane.get_bit_width(), 8 | 16) && bits >= 32 {
-            self.e.vector(self.e.int(32), bits / 32)
-        } else {
-            ty
-        }
-    }
-
-    pub(super) fn pack(&self, chunk: Val<'c>) -> Val<'c> {
-        self.e.bitcast(chunk, self.packed(chunk.get_type()))
-    }
-
-    fn layout_of(&self, cx: &Program<'_, 'c>, tile: Value) -> Option<Layout> {
-        cx.kernel.type_of(tile).shape.map(|shape| self.plan.layout(shape))
-    }
-
-    /// The registers that carry each `(tile, source)` over a jump. Tiles in memory have none.
-    pub(super) fn registers(&self, cx: &Program<'_, 'c>, moves: &[(Value, Value)]) -> Vec<Val<'c>> {
+    /// The registers that carry each `(tile, source)` over a jump. Tiles in memory need none.
+    pub fn send(&self, moves: &[(Value, Value)]) -> Vec<Val<'c>> {
         let mut registers = Vec::new();
-        for &(tile, source) in moves {
-            if let Some(layout) = self.layout_of(cx, tile).filter(|layout| layout.in_registers) {
-                self.for_rounds(layout, |round| registers.push(self.pack(self.read(cx, source, round))));
-            }
+        for (layout, source) in moves.iter().filter_map(|it| Some((self.register_layout(it.0)?, it.1))) {
+            self.for_rounds(layout, |round| registers.push(pack(self.e, self.read(source, round))));
         }
         registers
     }
 
-    /// Defines `tiles` from what [`Lowering::registers`] gave.
-    pub(super) fn adopt(&self, cx: &Program<'_, 'c>, tiles: &[Value], registers: Vec<Val<'c>>) {
+    /// Defines `tiles` from the registers that [`send`](Self::send) returned.
+    pub fn receive(&self, tiles: &[Value], registers: Vec<Val<'c>>) {
         let (e, mut registers) = (self.e, registers.into_iter());
-        for &tile in tiles {
-            if let Some(layout) = self.layout_of(cx, tile).filter(|layout| layout.in_registers) {
-                let ty = e.vector(e.ty(cx.scalar_of(tile)), layout.width);
-                let chunks =
-                    registers.by_ref().take(layout.rounds() as usize).map(|chunk| e.bitcast(chunk, ty));
-                self.tiles.borrow_mut().insert(tile, Chunks::Registers(chunks.collect()));
-            }
+        for (tile, layout) in tiles.iter().filter_map(|&tile| Some((tile, self.register_layout(tile)?))) {
+            let ty = e.vector(e.ty(self.cx.element_of(tile)), layout.width);
+            let chunks = registers.by_ref().take(layout.rounds() as usize).map(|chunk| e.bitcast(chunk, ty));
+            self.shares.borrow_mut().insert(tile, Chunks::Registers(chunks.collect()));
         }
     }
 
-    /// Sets each tile that is in memory to its source, all at once.
-    pub(super) fn copy_in_memory(&self, cx: &Program<'_, 'c>, moves: &[(Value, Value)]) {
-        let mut left: Vec<_> = moves.iter().filter(|(tile, source)| tile != source).collect();
-        while let Some(&&(first, _)) = left.first() {
-            let shape = |tile| cx.kernel.type_of(tile).shape;
-            let alike: Vec<_> = left.extract_if(.., |(tile, _)| shape(*tile) == shape(first)).collect();
-            let Some(layout) = self.layout_of(cx, first).filter(|layout| !layout.in_registers) else {
-                continue;
-            };
-            self.for_rounds(layout, |round| {
-                let chunks: Vec<_> = alike.iter().map(|(_, source)| self.read(cx, *source, round)).collect();
-                alike.iter().zip(chunks).for_each(|((tile, _), chunk)| self.write(cx, *tile, round, chunk));
+    /// Assigns in parallel each `(tile, source)` whose tile is in memory.
+    pub fn assign_in_memory(&self, moves: &[(Value, Value)]) {
+        let needs_copy =
+            |&(tile, source): &(Value, Value)| tile != source && self.register_layout(tile).is_none();
+        let mut left: Vec<_> = moves.iter().copied().filter(needs_copy).collect();
+        while let Some(shape) = left.first().map(|&(tile, _)| self.cx.shape_of(tile)) {
+            let alike: Vec<_> = left.extract_if(.., |(tile, _)| self.cx.shape_of(*tile) == shape).collect();
+            self.for_rounds(self.layout(shape), |round| {
+                let chunks: Vec<_> = alike.iter().map(|&(_, source)| self.read(source, round)).collect();
+                alike.iter().zip(chunks).for_each(|(&(tile, _), chunk)| self.write(tile, round, chunk));
             });
         }
     }
+}
+
+/// An array of chunks, of `width` lanes each, in private or shared memory.
+#[derive(Clone, Copy)]
+pub struct ChunkArray<'c> {
+    pub start: Val<'c>,
+    pub element: Scalar,
+    pub width: u32,
+}
+
+impl<'c> ChunkArray<'c> {
+    pub fn get(self, e: &Emitter<'c>, index: Val<'c>) -> Val<'c> {
+        load_chunk(e, self.address(e, index), self.element, self.width)
+    }
+
+    pub fn set(self, e: &Emitter<'c>, index: Val<'c>, chunk: Val<'c>) {
+        store_chunk(e, self.address(e, index), self.element, chunk);
+    }
+
+    fn address(self, e: &Emitter<'c>, index: Val<'c>) -> Val<'c> {
+        e.offset(self.start, Scalar::U8, e.mul(index, self.width * self.element.bytes()))
+    }
+}
+
+/// Loads an aligned chunk of `width` lanes from private or shared memory.
+pub fn load_chunk<'c>(e: &Emitter<'c>, address: Val<'c>, element: Scalar, width: u32) -> Val<'c> {
+    let (ty, align) = (e.vector(e.stored_ty(element), width), WIDE_BYTES.min(width * element.bytes()));
+    e.loaded(element, e.bitcast(e.load(packed(e, ty), address, align), ty))
+}
+
+pub fn store_chunk<'c>(e: &Emitter<'c>, address: Val<'c>, element: Scalar, chunk: Val<'c>) {
+    e.store(address, pack(e, e.stored(element, chunk)), WIDE_BYTES.min(width_of(chunk) * element.bytes()));
+}
+
+/// Packs narrow lanes into words. Across basic blocks, LLVM would otherwise give each lane a register of its own.
+pub fn pack<'c>(e: &Emitter<'c>, chunk: Val<'c>) -> Val<'c> {
+    e.bitcast(chunk, packed(e, chunk.get_type()))
+}
+
+fn packed<'c>(e: &Emitter<'c>, ty: Ty<'c>) -> Ty<'c> {
+    let Ty::VectorType(vector) = ty else { return ty };
+    let Ty::IntType(lane) = vector.get_element_type() else { return ty };
+    let bits = lane.get_bit_width() * vector.get_size();
+    if matches!(lane.get_bit_width(), 8 | 16) && bits >= 32 { e.vector(e.int(32), bits / 32) } else { ty }
 }

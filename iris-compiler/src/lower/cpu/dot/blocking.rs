@@ -1,13 +1,13 @@
-//! The block of a product's sums that stays in registers, and the layout of the packed factors.
+//! The register blocking of a product: the block of the accumulator that stays in registers, and the packed layouts.
 
-use super::SUM_BYTES;
+use super::F32_BYTES;
 use crate::Target;
 use crate::ir::{Dot, Shape};
 
 /// The `f32`s in a cache line.
 pub const LINE_LANES: u32 = 16;
 
-/// The columns of `a` in one round of the inner loop.
+/// The columns of `a` in one iteration of the inner loop.
 pub const UNROLL: u32 = 8;
 
 #[derive(Clone, Copy)]
@@ -24,10 +24,10 @@ pub struct Blocking {
 }
 
 impl Blocking {
-    /// The sums take three quarters of the registers, or half where a product needs one of its own. The squarest block
-    /// takes the fewest loads for its multiplications.
+    /// The accumulator takes three quarters of the registers. Without FMA it takes half, because each multiplication
+    /// needs a register too. The squarest block needs the fewest loads.
     pub fn new(target: Target, dot: &Dot) -> Self {
-        let (width, shape) = (target.vector_bytes() / SUM_BYTES, dot.shape());
+        let (width, shape) = (target.vector_bytes() / F32_BYTES, dot.shape());
         let across = shape.cols.div_ceil(width);
         let (rows, last_rows, vectors) = match width {
             16 if across.is_multiple_of(4) => (6, 2, 4),
@@ -45,7 +45,7 @@ impl Blocking {
         self.vectors * self.width
     }
 
-    /// The least size that holds `shape` and is all whole blocks.
+    /// `shape`, rounded up to whole blocks.
     pub fn padded(self, shape: Shape) -> Shape {
         Shape {
             rows: shape.rows.next_multiple_of(self.last_rows),
@@ -53,7 +53,7 @@ impl Blocking {
         }
     }
 
-    /// The lanes from one panel of `b` to the next. One row more than it holds spreads the panels over the cache's sets.
+    /// The lanes from one panel of `b` to the next. A row of padding spreads the panels over the cache's sets.
     pub fn panel_lanes(self) -> u32 {
         (self.depth + 1) * self.cols()
     }
@@ -63,7 +63,7 @@ impl Blocking {
         1 << self.depth.div_ceil(self.width).trailing_zeros().min(2)
     }
 
-    /// The lanes from one packed row of `a` to the next: an odd number of lines, for the same reason.
+    /// The lanes from one packed row of `a` to the next: an odd number of lines, to spread rows over the cache's sets.
     pub fn strip_pitch(self) -> u32 {
         (self.depth.div_ceil(LINE_LANES) | 1) * LINE_LANES
     }

@@ -1,162 +1,145 @@
-//! What the lowering must know about a kernel's products before it starts.
+//! Finds the accumulators of a kernel's products, and the loops that can be pipelined.
 
 use std::collections::{HashMap, HashSet};
 
-use super::super::layout::Plan;
+use itertools::izip;
+
 use super::fetch::copies_asynchronously;
 use super::fragments::band_bytes;
-use super::pipeline::{Pipeline, Step};
+use super::pipeline::{LoopStep, Pipeline};
 use super::shared_tile::Stage;
 use super::tiling::FRAGMENT_LANES;
-use crate::Target;
-use crate::ir::{self, Dot, Inst, Kernel, Label, Op, Query, Shape, Source, Value};
+use crate::ir::{Class, Dot, Inst, Kernel, Label, Op, Query, Shape, Source, Value, copies, instructions};
+use crate::lower::gpu::layout::KernelPlan;
 
-/// All the registers that a thread can name.
-const MOST_SUMS: u32 = 256;
+/// The most lanes of an accumulator in one thread: all the registers that a thread can name.
+const MAX_ACCUMULATOR_LANES: u32 = 256;
 
 #[derive(Default)]
-pub(in super::super) struct Survey {
-    /// The tiles that are kept as fragments, and their shapes as matrices: what a product gives, and wherever a jump
-    /// takes that.
-    pub(super) sums: HashMap<Value, Shape>,
-    /// Those of them that are needed in the usual layout too.
-    pub(super) spread: HashSet<Value>,
-    /// By the loop's parameter that holds the sums.
-    pub(super) pipelines: HashMap<Value, Pipeline>,
+pub struct DotAnalysis {
+    /// The tiles that are kept as fragments, with their shapes as matrices. They are the results of products, and the
+    /// values that jumps pass those results to.
+    pub accumulators: HashMap<Value, Shape>,
+    /// The accumulators that are needed in the usual layout too.
+    pub converted: HashSet<Value>,
+    /// The pipelines, by the loop parameter that holds their accumulator.
+    pub pipelines: HashMap<Value, Pipeline>,
 }
 
-impl Survey {
+impl DotAnalysis {
     /// The error says which product is too large for the target.
-    pub fn new(kernel: &Kernel, plan: &Plan) -> Result<Self, String> {
-        let (mut survey, mut all) = (Self::default(), Vec::new());
-        ir::walk(&kernel.body, &mut |inst| all.push(inst));
-        for inst in &all {
+    pub fn new(kernel: &Kernel, plan: &KernelPlan) -> Result<Self, String> {
+        let mut analysis = Self::default();
+        for inst in instructions(&kernel.body) {
             if let Op::Dot(dot) = &inst.op {
                 check_size(dot, plan)?;
-                survey.sums.insert(inst.results[0], dot.shape());
+                analysis.accumulators.insert(inst.results[0], dot.shape());
             }
         }
-        if survey.sums.is_empty() {
-            return Ok(survey);
+        if !analysis.accumulators.is_empty() {
+            analysis.follow_accumulators(kernel);
+            let pipelines =
+                instructions(&kernel.body).filter_map(|inst| analysis.pipeline(kernel, inst, plan));
+            analysis.pipelines = pipelines.map(|pipeline| (pipeline.dot.acc, pipeline)).collect();
         }
-        survey.follow_sums(&all);
-        let pipelines = all.iter().filter_map(|inst| survey.pipeline(kernel, inst, plan));
-        survey.pipelines = pipelines.map(|pipeline| (pipeline.dot.acc, pipeline)).collect();
-        Ok(survey)
+        Ok(analysis)
     }
 
-    fn follow_sums(&mut self, all: &[&Inst]) {
-        let moves = moves(all);
-        while let Some((to, shape)) = moves.iter().find_map(|(to, from)| {
-            self.sums.get(from).filter(|_| !self.sums.contains_key(to)).map(|&shape| (*to, shape))
-        }) {
-            self.sums.insert(to, shape);
+    fn follow_accumulators(&mut self, kernel: &Kernel) {
+        let (Self { accumulators, converted, .. }, copies) = (self, copies(&kernel.body));
+        while let Some((from, to)) =
+            copies.iter().find(|(from, to)| accumulators.contains_key(from) && !accumulators.contains_key(to))
+        {
+            accumulators.insert(*to, accumulators[from]);
         }
-        let changes_layout = |(to, from): &&(Value, Value)| self.sums.get(to) != self.sums.get(from);
-        self.spread.extend(moves.iter().filter(changes_layout).map(|&(_, from)| from));
-        for Inst { op, .. } in all {
+        let changes_layout = |(from, to): &&(Value, Value)| accumulators.get(to) != accumulators.get(from);
+        converted.extend(copies.iter().filter(changes_layout).map(|&(from, _)| from));
+        for Inst { op, .. } in instructions(&kernel.body) {
             match op {
                 Op::Loop { .. } | Op::Break { .. } | Op::Continue { .. } => {}
                 Op::Dot(dot) => {
                     for factor in [dot.a, dot.b] {
                         if let Source::Tile(tile) = factor.source {
-                            self.spread.insert(tile);
+                            converted.insert(tile);
                         }
                     }
-                    self.spread.extend((self.sums.get(&dot.acc) != Some(&dot.shape())).then_some(dot.acc));
+                    converted.extend((accumulators.get(&dot.acc) != Some(&dot.shape())).then_some(dot.acc));
                 }
-                _ => self.spread.extend(op.operands()),
+                _ => converted.extend(op.operands()),
             }
         }
     }
 
     /// `inst` as a pipeline, if it is a loop in which nothing but one product touches memory, shared memory included.
-    fn pipeline(&self, kernel: &Kernel, inst: &Inst, plan: &Plan) -> Option<Pipeline> {
+    fn pipeline(&self, kernel: &Kernel, inst: &Inst, plan: &KernelPlan) -> Option<Pipeline> {
         let Op::Loop { label, params, inits, body } = &inst.op else { return None };
-        let mut round = Round { kernel, label: *label, inner: Vec::new(), steps: Vec::new(), product: None };
-        let Op::Continue { label: again, values } = round.follow(body)? else { return None };
-        let (dot, result) = round.product.filter(|_| again == label)?;
+        let mut path =
+            LoopPath { kernel, label: *label, inner: Vec::new(), steps: Vec::new(), product: None };
+        let Op::Continue { label: again, values } = path.follow(body)? else { return None };
+        let (dot, result) = path.product.filter(|_| again == label)?;
 
-        let is_tile = |value: &Value| kernel.type_of(*value).shape.is_some();
-        let mut keeps_fragments = params.contains(&dot.acc) && self.sums.get(&dot.acc) == Some(&dot.shape());
-        ir::walk(body, &mut |inst| {
-            let mut tiles = inst.op.operands().into_iter().filter(is_tile);
-            keeps_fragments &=
-                tiles.all(|tile| [dot.acc, result].contains(&tile) && !self.spread.contains(&tile));
-        });
+        let is_carried = params.contains(&dot.acc) && self.accumulators.get(&dot.acc) == Some(&dot.shape());
+        let mut tiles =
+            instructions(body).flat_map(|inst| inst.op.operands()).filter(|&it| kernel.is_tile(it));
+        let keeps_fragments =
+            tiles.all(|tile| [dot.acc, result].contains(&tile) && !self.converted.contains(&tile));
         let stage = Stage::new(&dot, plan);
-        let stages =
-            stage_count(stage, plan.gpu).filter(|_| keeps_fragments && stage.depth() >= dot.a.shape.cols)?;
-        let counters = params.iter().zip(inits).zip(values).filter(|((param, _), _)| !is_tile(param));
-        let counters = counters.map(|((&param, &first), &next)| [param, first, next]).collect();
-        Some(Pipeline { dot, result, stage, stages, steps: round.steps, counters })
+        let fits_one_stage = stage.depth() >= dot.a.shape.cols;
+        let stages = stage_count(stage, plan).filter(|_| is_carried && keeps_fragments && fits_one_stage)?;
+        let counters = izip!(params, inits, values).filter(|&(&param, ..)| !kernel.is_tile(param));
+        let counters = counters.map(|(&param, &first, &next)| [param, first, next]).collect();
+        Some(Pipeline { dot, result, stage, stages, steps: path.steps, counters })
     }
 }
 
-fn check_size(dot: &Dot, plan: &Plan) -> Result<(), String> {
+fn check_size(dot: &Dot, plan: &KernelPlan) -> Result<(), String> {
     let (stage, limit) = (Stage::new(dot, plan), plan.gpu.max_shared_bytes());
-    let (bytes, sums) =
-        (stage.bytes().max(band_bytes(stage.tiling)), stage.tiling.fragments() * FRAGMENT_LANES);
+    let bytes = stage.bytes().max(band_bytes(stage.tiling));
+    let lanes = stage.tiling.fragments() * FRAGMENT_LANES;
     let need = if bytes > limit {
         format!("{bytes} bytes of shared memory, and the limit is {limit}")
-    } else if sums > MOST_SUMS {
-        format!("{sums} sums in each thread, and the limit is {MOST_SUMS}")
+    } else if lanes > MAX_ACCUMULATOR_LANES {
+        format!("{lanes} sums in each thread, and the limit is {MAX_ACCUMULATOR_LANES}")
     } else {
         return Ok(());
     };
     Err(format!("its dot of {} by {} needs {need}. Use smaller or squarer tiles", dot.a.shape, dot.b.shape))
 }
 
-/// How many stages a pipeline keeps in shared memory. It takes an extra one if two programs still fit together.
-fn stage_count(stage: Stage, target: Target) -> Option<u32> {
-    let (least, usual) = if copies_asynchronously(target) { (2, 3) } else { (1, 1) };
-    let fitting = target.max_shared_bytes() / stage.bytes();
+/// How many stages a pipeline keeps in shared memory. It takes an extra one if two programs then still fit.
+fn stage_count(stage: Stage, plan: &KernelPlan) -> Option<u32> {
+    let (least, usual) = if copies_asynchronously(plan) { (2, 3) } else { (1, 1) };
+    let fitting = plan.gpu.max_shared_bytes() / stage.bytes();
     (fitting >= least).then(|| (fitting / 2).clamp(usual, usual + 1).min(fitting))
 }
 
-/// Each value that a jump sets, with each value that it is set to.
-fn moves(all: &[&Inst]) -> Vec<(Value, Value)> {
-    let constructs: HashMap<_, _> = all.iter().filter_map(|&inst| Some((inst.op.label()?, inst))).collect();
-    let pairs = |inst: &&Inst| {
-        let (to, from) = match &inst.op {
-            Op::Loop { params, inits, .. } => (params, inits),
-            Op::Break { label, values } => (&constructs.get(label)?.results, values),
-            Op::Continue { label, values } => match &constructs.get(label)?.op {
-                Op::Loop { params, .. } => (params, values),
-                _ => return None,
-            },
-            _ => return None,
-        };
-        Some(to.iter().copied().zip(from.iter().copied()).collect::<Vec<_>>())
-    };
-    all.iter().filter_map(pairs).flatten().collect()
-}
-
-/// Follows the one way through a loop's body that leads to another round.
-struct Round<'k> {
+/// Follows the one path through a loop's body that leads to another iteration.
+struct LoopPath<'k> {
     kernel: &'k Kernel,
     label: Label,
     /// The constructs inside the loop.
     inner: Vec<Label>,
-    steps: Vec<Step>,
+    steps: Vec<LoopStep>,
     product: Option<(Dot, Value)>,
 }
 
-impl<'k> Round<'k> {
-    /// Gives the terminator that ends that way through `block`, or `None` at anything that a pipeline cannot have.
+impl<'k> LoopPath<'k> {
+    /// Returns the terminator that ends the path through `block`, or `None` at anything that a pipeline cannot contain.
     fn follow(&mut self, block: &'k [Inst]) -> Option<&'k Op> {
         for inst in block {
             match &inst.op {
                 op if op.is_terminator() => return Some(op),
-                _ if self.is_scalar_work(inst) => self.steps.push(Step::Compute(inst.clone())),
+                _ if self.is_scalar_work(inst) => self.steps.push(LoopStep::Compute(inst.clone())),
                 Op::Report { lanes: None, .. } => {}
-                &Op::Check { failed, .. } => self.steps.push(Step::Leave { condition: failed, when: true }),
+                &Op::Check { failed, .. } => {
+                    self.steps.push(LoopStep::Leave { condition: failed, when: true })
+                }
                 &Op::Dot(dot) if self.product.is_none() => {
                     let (Source::Memory { .. }, Source::Memory { .. }) = (dot.a.source, dot.b.source) else {
                         return None;
                     };
                     self.product = Some((dot, inst.results[0]));
-                    self.steps.push(Step::Multiply);
+                    self.steps.push(LoopStep::Multiply);
                 }
                 &Op::If { label, condition, ref then, ref otherwise } if inst.results.is_empty() => {
                     self.inner.push(label);
@@ -164,7 +147,7 @@ impl<'k> Round<'k> {
                     if !when && !self.leaves(otherwise) {
                         return None;
                     }
-                    self.steps.push(Step::Leave { condition, when });
+                    self.steps.push(LoopStep::Leave { condition, when });
                     match self.follow(if when { otherwise } else { then })? {
                         Op::Break { label: left, .. } if *left == label => {}
                         end => return Some(end),
@@ -185,9 +168,10 @@ impl<'k> Round<'k> {
         })
     }
 
+    /// Whether the producer can repeat the instruction early.
     fn is_scalar_work(&self, Inst { op, results, .. }: &Inst) -> bool {
-        let is_plain =
-            !matches!(op, Op::Reduce { .. } | Op::Query(Query::ProgramId(_) | Query::ProgramCount(_)));
-        op.is_pure() && is_plain && results.iter().all(|&result| self.kernel.type_of(result).shape.is_none())
+        let needs_backend = op.effects().class == Class::CrossLane
+            || matches!(op, Op::Query(Query::ProgramId(_) | Query::ProgramCount(_)));
+        op.is_pure() && !needs_backend && !results.iter().any(|&result| self.kernel.is_tile(result))
     }
 }

@@ -1,155 +1,153 @@
-//! Brings a factor from device memory into its panel, with zeros for its dead lanes.
+//! Copies a factor from device memory into its shared tile, with zeros for its dead lanes.
 //!
-//! Rows that start and end aligned move in chunks of 16 bytes, with no branch: on NVIDIA straight into shared memory, on AMD
-//! by way of registers. Any others move lane by lane.
+//! Rows that start and end aligned move in chunks of 16 bytes, with no branch. On NVIDIA they go straight into shared
+//! memory, and on AMD through registers. Any other rows move lane by lane.
 
-use super::super::Lowering;
-use super::super::layout::WIDE_BYTES;
-use super::super::primitives::MOST_LOAD_OFFSET;
-use super::shared_tile::Panel;
+use super::shared_tile::SharedTile;
 use crate::Target;
 use crate::ir::{Factor, LoadCache, Scalar, Source, Value};
-use crate::lower::emit::{Emitter, Val};
+use crate::lower::gpu::block::ThreadBlock;
+use crate::lower::gpu::layout::{KernelPlan, WIDE_BYTES};
+use crate::lower::gpu::primitives::MAX_LOAD_OFFSET;
+use crate::lower::gpu::tiles::store_chunk;
+use crate::lower::{Emitter, Val};
 
 /// How many loads of single lanes a thread has in flight.
 const LANES_AT_ONCE: u32 = 8;
 
-/// The live lanes of a factor in device memory.
+/// The copy of one factor. Its methods take the address of the stage to fill, as `shared`.
 #[derive(Clone, Copy)]
-pub(super) struct Rows<'c> {
+pub struct Fetch<'a, 'c> {
+    e: &'a Emitter<'c>,
+    block: &'a ThreadBlock<'a, 'c>,
+    to: SharedTile,
     base: Val<'c>,
     stride: Val<'c>,
-    /// An `i32`, as `cols` is.
+    /// The live rows and columns, as `i32`s.
     rows: Val<'c>,
     cols: Val<'c>,
 }
 
-/// A part of a panel that falls to this thread.
+/// A chunk or a lane of the shared tile that this thread copies.
 #[derive(Clone, Copy)]
-pub(super) struct Part<'c> {
+pub struct Part<'c> {
     row: Val<'c>,
     col: Val<'c>,
     exists: Val<'c>,
 }
 
-/// Whether a copy into shared memory can run behind the thread that started it.
-pub(super) fn copies_asynchronously(target: Target) -> bool {
-    matches!(target, Target::Nvidia(_))
+/// Whether a thread can start a copy into shared memory and carry on while it runs.
+pub fn copies_asynchronously(plan: &KernelPlan) -> bool {
+    matches!(plan.gpu, Target::Nvidia(_))
 }
 
-impl<'c> Rows<'c> {
-    /// `None` for a factor that is a tile.
-    pub fn of(e: &Emitter<'c>, factor: Factor, scalar: impl Fn(Value) -> Val<'c>) -> Option<Self> {
-        let Source::Memory { base, stride, .. } = factor.source else { return None };
+impl<'a, 'c> Fetch<'a, 'c> {
+    /// `None` for a factor that is a tile. `scalar` supplies the operands.
+    pub fn new(
+        block: &'a ThreadBlock<'a, 'c>,
+        factor: Factor,
+        to: SharedTile,
+        scalar: impl Fn(Value) -> Val<'c>,
+    ) -> Option<Self> {
+        let (e, Source::Memory { base, stride, .. }) = (block.e, factor.source) else { return None };
         let stride = if factor.shape.rows == 1 { e.u64(0) } else { scalar(stride) };
         let [rows, cols] = [factor.rows, factor.cols].map(|count| e.resize(scalar(count), 32));
-        Some(Self { base: scalar(base), stride, rows, cols })
+        Some(Self { e, block, to, base: scalar(base), stride, rows, cols })
     }
 
-    /// Those from a row and a column on.
-    pub fn from(self, e: &Emitter<'c>, [row, col]: [Val<'c>; 2], panel: Panel) -> Self {
-        let rest = |count, skipped| e.lanewise("llvm.usub.sat", [count, skipped]);
-        let base = self.at(e, panel.element, row, col);
-        Self { base, rows: rest(self.rows, row), cols: rest(self.cols, col), ..self }
+    /// The copy of the lanes from a row and a column on.
+    pub fn starting_at(self, [row, col]: [Val<'c>; 2]) -> Self {
+        let (e, base) = (self.e, self.source(row, col));
+        Self { base, rows: e.saturating_sub(self.rows, row), cols: e.saturating_sub(self.cols, col), ..self }
     }
 
-    fn at(self, e: &Emitter<'c>, element: Scalar, row: Val<'c>, col: Val<'c>) -> Val<'c> {
-        e.offset(self.base, e.ty(element), e.add(e.mul(e.resize(row, 64), self.stride), e.resize(col, 64)))
-    }
-
-    fn holds(self, e: &Emitter<'c>, Part { row, col, exists }: Part<'c>) -> Val<'c> {
-        e.and(exists, e.and(e.ult(row, self.rows), e.ult(col, self.cols)))
-    }
-}
-
-impl<'c> Lowering<'_, 'c> {
-    pub(super) fn copies_asynchronously(&self) -> bool {
-        copies_asynchronously(self.plan.gpu)
-    }
-
-    /// Fills the panel, or starts to, where copies are asynchronous.
-    pub(super) fn fetch(&self, rows: Rows<'c>, panel: Panel, shared: Val<'c>) {
-        let always = self.e.bool(true);
-        let by_chunks = || match self.copies_asynchronously() {
-            true => self.copy_chunks(rows, always, panel, shared),
-            false => self.store_chunks(&self.load_chunks(rows, always, panel), panel, shared),
+    /// Fills the shared tile. Where copies are asynchronous, the caller must still wait for them.
+    pub fn fill(self, shared: Val<'c>) {
+        let by_chunks = || match copies_asynchronously(self.block.plan) {
+            true => self.copy_chunks(self.e.bool(true), shared),
+            false => self.store_chunks(self.load_chunks(self.e.bool(true)), shared),
         };
-        self.either(self.moves_by_chunks(rows, panel), by_chunks, || self.copy_lanes(rows, panel, shared));
+        self.e.if_else(self.moves_by_chunks(), by_chunks, || self.copy_lanes(shared));
     }
 
-    pub(super) fn moves_by_chunks(&self, rows: Rows<'c>, panel: Panel) -> Val<'c> {
-        let (e, bytes) = (self.e, panel.element.bytes());
-        // A load takes all of its chunk or none.
-        let lengths = e.mul(e.or(e.resize(rows.stride, 32), rows.cols), e.u32(bytes));
-        let is_aligned =
-            e.eq(e.and(e.or(e.resize(e.address(rows.base), 32), lengths), e.u32(WIDE_BYTES - 1)), 0);
-        if self.copies_asynchronously() {
+    pub fn moves_by_chunks(self) -> Val<'c> {
+        let (e, bytes) = (self.e, self.to.element.bytes());
+        // A load takes all of its chunk or none, so the live columns must end aligned too.
+        let lengths = e.mul(e.or(e.resize(self.stride, 32), self.cols), bytes);
+        let is_aligned = e.eq(e.and(e.or(e.resize(e.address(self.base), 32), lengths), WIDE_BYTES - 1), 0);
+        if copies_asynchronously(self.block.plan) {
             return is_aligned;
         }
-        e.and(is_aligned, e.ult(rows.stride, u64::from(MOST_LOAD_OFFSET / bytes / (panel.shape.rows + 1))))
+        e.and(is_aligned, e.ult(self.stride, MAX_LOAD_OFFSET / bytes / (self.to.shape.rows + 1)))
     }
 
-    /// Starts the copies, if `enabled`.
-    pub(super) fn copy_chunks(&self, rows: Rows<'c>, enabled: Val<'c>, panel: Panel, shared: Val<'c>) {
-        let e = self.e;
-        for part @ Part { row, col, exists } in self.chunks(panel) {
-            let (to, from) = (panel.at(e, shared, row, col), rows.at(e, panel.element, row, col));
-            self.primitives.copy_async(to, from, rows.holds(e, part), e.and(enabled, exists));
+    /// Starts the asynchronous copies, if `enabled`.
+    pub fn copy_chunks(self, enabled: Val<'c>, shared: Val<'c>) {
+        for part @ Part { row, col, exists } in own_chunks(self.block, self.to) {
+            let (to, from) = (self.to.address(self.e, shared, row, col), self.source(row, col));
+            self.block.primitives.copy_async(to, from, self.is_live(part), self.e.and(enabled, exists));
         }
     }
 
-    /// This thread's chunks, or zeros unless `enabled`.
-    pub(super) fn load_chunks(&self, rows: Rows<'c>, enabled: Val<'c>, panel: Panel) -> Vec<Val<'c>> {
-        let e = self.e;
-        let rows = Rows { rows: e.select(enabled, rows.rows, 0), ..rows };
+    /// Loads this thread's chunks into registers. They are zeros unless `enabled`.
+    pub fn load_chunks(self, enabled: Val<'c>) -> Vec<Val<'c>> {
+        let (e, enabled) = (self.e, Self { rows: self.e.select(enabled, self.rows, 0), ..self });
         let load = |part: Part<'c>| {
-            let lanes = e.add(e.mul(part.row, e.resize(rows.stride, 32)), part.col);
-            let offset = e.mul(lanes, e.u32(panel.element.bytes()));
-            self.primitives.load_or_zero(rows.base, offset, rows.holds(e, part))
+            let lanes = e.add(e.mul(part.row, e.resize(self.stride, 32)), part.col);
+            let offset = e.mul(lanes, self.to.element.bytes());
+            self.block.primitives.load_or_zero(e, self.base, offset, enabled.is_live(part))
         };
-        self.chunks(panel).map(load).collect()
+        own_chunks(self.block, self.to).map(load).collect()
     }
 
-    pub(super) fn store_chunks(&self, chunks: &[Val<'c>], panel: Panel, shared: Val<'c>) {
+    pub fn store_chunks(self, chunks: Vec<Val<'c>>, shared: Val<'c>) {
         let e = self.e;
-        for (Part { row, col, exists }, &chunk) in self.chunks(panel).zip(chunks) {
-            e.if_then(exists, || {
-                self.store_chunk(panel.at(e, shared, row, col), e.u32(0), Scalar::U32, chunk)
-            });
+        for (Part { row, col, exists }, chunk) in own_chunks(self.block, self.to).zip(chunks) {
+            let address = || self.to.address(e, shared, row, col);
+            e.if_then(exists, || store_chunk(e, address(), Scalar::U32, chunk));
         }
     }
 
-    /// Neighbouring threads take neighbouring lanes, so that a warp's loads coalesce.
-    pub(super) fn copy_lanes(&self, rows: Rows<'c>, panel: Panel, shared: Val<'c>) {
-        let (e, element, threads) = (self.e, panel.element, self.plan.threads);
-        let count = LANES_AT_ONCE.min(panel.shape.lanes().div_ceil(threads));
-        e.for_range(e.u32(0), e.u32(panel.shape.lanes()), e.u32(count * threads), |first| {
-            let first = e.add(first, self.primitives.hide(self.thread));
-            // Spare threads repeat the last lane. Were they to skip its store, its load would stay in flight.
-            let number = |index| e.umin(e.add(first, e.u32(index * threads)), e.u32(panel.shape.lanes() - 1));
-            let parts: Vec<_> = (0..count).map(|index| self.part(panel, 1, number(index))).collect();
-            let load = |&part: &Part<'c>| {
-                self.or_zero(rows.holds(e, part), e.int(8 * element.bytes()), || {
-                    let address = rows.at(e, element, part.row, part.col);
-                    self.primitives.load(address, element.bytes(), LoadCache::Default)
-                })
-            };
-            let lanes: Vec<_> = parts.iter().map(load).collect();
-            for (Part { row, col, .. }, lane) in parts.into_iter().zip(lanes) {
-                e.store(panel.at(e, shared, row, col), lane, element.bytes());
+    /// Copies lane by lane. Neighbouring threads take neighbouring lanes, so that a warp's loads coalesce.
+    pub fn copy_lanes(self, shared: Val<'c>) {
+        let &ThreadBlock { e, primitives, thread, plan: &KernelPlan { threads, .. }, .. } = self.block;
+        let (bytes, lanes) = (self.to.element.bytes(), self.to.shape.lanes());
+        let count = LANES_AT_ONCE.min(lanes.div_ceil(threads));
+        let load = |&part: &Part<'c>| {
+            let load = || primitives.load(self.source(part.row, part.col), bytes, LoadCache::Default);
+            e.or_zero(self.is_live(part), e.int(8 * bytes), load)
+        };
+        e.for_range(e.u32(0), lanes, count * threads, |first| {
+            let first = e.add(first, primitives.opaque(thread));
+            // Spare threads repeat the last lane. If they skipped its store, its load would stay in flight.
+            let number = |index| e.umin(e.add(first, index * threads), lanes - 1);
+            let parts: Vec<_> = (0..count).map(|index| part(e, self.to, 1, number(index))).collect();
+            for (part, lane) in parts.iter().zip(Vec::from_iter(parts.iter().map(load))) {
+                e.store(self.to.address(e, shared, part.row, part.col), lane, bytes);
             }
         });
     }
 
-    pub(super) fn chunks(&self, panel: Panel) -> impl Iterator<Item = Part<'c>> {
-        let firsts = (0..panel.shape.lanes() / panel.width()).step_by(self.plan.threads as usize);
-        firsts.map(move |first| self.part(panel, panel.width(), self.e.add(self.thread, self.e.u32(first))))
+    fn source(self, row: Val<'c>, col: Val<'c>) -> Val<'c> {
+        let e = self.e;
+        e.offset(self.base, self.to.element, e.add(e.mul(e.resize(row, 64), self.stride), e.resize(col, 64)))
     }
 
-    /// The part of that `number`, when the panel is cut into parts of `width` lanes.
-    fn part(&self, panel: Panel, width: u32, number: Val<'c>) -> Part<'c> {
-        let (e, per_row) = (self.e, self.e.u32(panel.shape.cols / width));
-        let (row, col) = (e.udiv(number, per_row), e.mul(e.urem(number, per_row), e.u32(width)));
-        Part { row, col, exists: e.ult(row, e.u32(panel.shape.rows)) }
+    fn is_live(self, Part { row, col, exists }: Part<'c>) -> Val<'c> {
+        let e = self.e;
+        e.and(exists, e.and(e.ult(row, self.rows), e.ult(col, self.cols)))
     }
+}
+
+/// The chunks of `tile` that this thread copies.
+pub fn own_chunks<'c>(block: &ThreadBlock<'_, 'c>, tile: SharedTile) -> impl Iterator<Item = Part<'c>> {
+    let firsts = (0..tile.chunks()).step_by(block.plan.threads as usize);
+    firsts.map(move |first| part(block.e, tile, tile.width(), block.e.add(block.thread, first)))
+}
+
+/// The part with this `number`, when `tile` is cut into parts of `width` lanes.
+fn part<'c>(e: &Emitter<'c>, tile: SharedTile, width: u32, number: Val<'c>) -> Part<'c> {
+    let per_row = tile.shape.cols / width;
+    let (row, col) = (e.udiv(number, per_row), e.mul(e.urem(number, per_row), width));
+    Part { row, col, exists: e.ult(row, tile.shape.rows) }
 }

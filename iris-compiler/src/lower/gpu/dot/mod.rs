@@ -1,8 +1,8 @@
 //! Matrix products.
 //!
-//! Both factors go to [`shared_tile`]s in shared memory, from which each warp takes what it needs to [`multiply`] its
-//! part of the [`tiling`]. The sums stay where the matrix instructions leave them, as [`fragments`], until something
-//! other than a product wants them. A loop that only multiplies becomes a [`pipeline`], which loads rounds ahead.
+//! Both factors go to a [`shared_tile`] each, from which every warp takes what it needs to [`multiply`] its part of the
+//! [`tiling`]. The accumulator stays in the layout of the matrix instructions, as [`fragments`], until something other
+//! than a product needs it. A loop that only multiplies becomes a [`pipeline`], which loads for later iterations early.
 
 mod analysis;
 mod fetch;
@@ -12,114 +12,116 @@ mod pipeline;
 mod shared_tile;
 mod tiling;
 
-use std::cell::RefCell;
 use std::collections::HashMap;
 
-use super::Lowering;
-use crate::ir::{Dot, Factor, Source, Value};
-use crate::lower::emit::Val;
-use crate::lower::flow::Join;
-use crate::lower::program::Program;
-pub(super) use analysis::Survey;
-use fetch::Rows;
-use fragments::Fragments;
-use shared_tile::{Panel, Stage};
+use super::tiles::Tiles;
+use crate::ir::{Dot, Source, Value};
+use crate::lower::Val;
+pub use analysis::DotAnalysis;
+use fetch::{Fetch, copies_asynchronously};
+use fragments::Conversion;
+use pipeline::Producer;
+use shared_tile::Stage;
+use tiling::{FRAGMENT_LANES, Tiling};
 
-/// The state of lowering a kernel's products.
-pub(super) struct Products<'c> {
-    survey: Survey,
-    fragments: RefCell<HashMap<Value, Fragments<'c>>>,
-    /// The pipelines that have been entered, by the parameter that holds their sums.
-    producers: RefCell<HashMap<Value, pipeline::Producer<'c>>>,
+/// A thread's part of an accumulator, by rows of blocks. Each fragment is a vector of four `f32`.
+type Fragments<'c> = Vec<Val<'c>>;
+
+/// Lowers a kernel's products, and keeps their accumulators.
+pub struct Products<'a, 'c> {
+    tiles: &'a Tiles<'a, 'c>,
+    analysis: &'a DotAnalysis,
+    accumulators: HashMap<Value, Fragments<'c>>,
+    /// The pipelines that have been entered, by the loop parameter that holds their accumulator.
+    producers: HashMap<Value, Producer<'a, 'c>>,
 }
 
-impl Products<'_> {
-    pub fn new(survey: Survey) -> Self {
-        Self { survey, fragments: RefCell::default(), producers: RefCell::default() }
+impl<'a, 'c> Products<'a, 'c> {
+    pub fn new(tiles: &'a Tiles<'a, 'c>, analysis: &'a DotAnalysis) -> Self {
+        Self { tiles, analysis, accumulators: HashMap::new(), producers: HashMap::new() }
     }
-}
 
-impl<'c> Lowering<'_, 'c> {
-    pub(super) fn dot(&self, cx: &Program<'_, 'c>, dot: &Dot, result: Value) {
-        let stage = Stage::new(dot, &self.plan);
-        let sums = self.fragments_of(cx, dot.acc, stage.tiling);
-        let sums = match self.products.survey.pipelines.get(&dot.acc).filter(|it| it.result == result) {
-            Some(pipeline) => self.consume(cx, pipeline, sums),
-            None => self.multiply_by_slabs(cx, dot, stage, sums),
+    pub fn lower(&mut self, dot: &Dot, result: Value) {
+        let stage = Stage::new(dot, self.tiles.block.plan);
+        let acc = self.fragments_of(dot.acc, stage.tiling);
+        let acc = match self.producers.get(&dot.acc).filter(|producer| producer.pipeline.result == result) {
+            Some(producer) => producer.consume(acc),
+            None => self.multiply_unpipelined(dot, stage, acc),
         };
-        self.define_fragments(cx, result, sums);
+        self.define(result, acc);
     }
 
-    /// Takes as much of K at a time as the stage holds.
-    fn multiply_by_slabs(
-        &self,
-        cx: &Program<'_, 'c>,
-        dot: &Dot,
-        stage: Stage,
-        sums: Fragments<'c>,
-    ) -> Fragments<'c> {
-        let (e, depth, shared) = (self.e, stage.depth(), self.take_shared_memory(stage.bytes()));
-        let is_ragged = !dot.a.shape.cols.is_multiple_of(depth);
-        self.accumulate(dot.a.shape.cols, depth, sums, |start, sums| {
-            let zero = e.u32(0);
-            for (factor, panel, origin) in [(dot.a, stage.a, [zero, start]), (dot.b, stage.b, [start, zero])]
-            {
-                self.fill_panel(cx, factor, origin, panel, shared, is_ragged);
+    /// Loops over K, and takes as much of it at a time as the stage holds.
+    fn multiply_unpipelined(&self, dot: &Dot, stage: Stage, acc: Fragments<'c>) -> Fragments<'c> {
+        let (tiles @ &Tiles { e, cx, block, .. }, depth) = (self.tiles, dot.a.shape.cols);
+        let shared = block.take_shared_memory(stage.bytes());
+        e.fold_range([0, depth, stage.depth()], acc, |k, acc| {
+            for (factor, to, origin) in [(dot.a, stage.a, [e.u32(0), k]), (dot.b, stage.b, [k, e.u32(0)])] {
+                if let Some(fetch) = Fetch::new(block, factor, to, |value| cx.scalar(value)) {
+                    fetch.starting_at(origin).fill(shared);
+                } else if let Source::Tile(tile) = factor.source {
+                    if !depth.is_multiple_of(stage.depth()) {
+                        to.clear(block, shared);
+                    }
+                    to.store(tiles, shared, factor, tile, origin);
+                }
             }
-            if dot.reads_memory() && self.copies_asynchronously() {
-                self.primitives.commit_copies();
-                self.primitives.await_copies(0);
+            if dot.reads_memory() && copies_asynchronously(block.plan) {
+                block.primitives.commit_copies();
+                block.primitives.await_copies(0);
             }
-            self.barrier();
-            let sums = self.multiply(stage, shared, sums);
-            self.barrier();
-            sums
+            block.barrier();
+            let acc = stage.multiply(block, shared, acc);
+            block.barrier();
+            acc
         })
     }
 
-    /// Fills `panel` with the lanes of `factor` from the row and column `origin` on.
-    fn fill_panel(
-        &self,
-        cx: &Program<'_, 'c>,
-        factor: Factor,
-        origin: [Val<'c>; 2],
-        panel: Panel,
-        shared: Val<'c>,
-        is_ragged: bool,
-    ) {
-        if let Some(rows) = Rows::of(self.e, factor, |value| cx.scalar(value)) {
-            return self.fetch(rows.from(self.e, origin, panel), panel, shared);
+    /// Whether jumps carry `tile` as fragments.
+    pub fn is_accumulator(&self, tile: Value) -> bool {
+        self.analysis.accumulators.contains_key(&tile)
+    }
+
+    /// The registers that carry each `(accumulator, source)` over a jump. The first jump into a pipeline also starts
+    /// it.
+    pub fn send(&mut self, moves: &[(Value, Value)]) -> Vec<Val<'c>> {
+        let send = |&(tile, source): &(Value, Value)| self.fragments_of(source, self.tiling_of(tile));
+        let registers = moves.iter().flat_map(send).collect();
+        let mut pipelines = moves.iter().filter_map(|(tile, _)| self.analysis.pipelines.get(tile));
+        if let Some(pipeline) = pipelines.find(|pipeline| !self.producers.contains_key(&pipeline.dot.acc)) {
+            let producer = Producer::start(self.tiles.cx, self.tiles.block, pipeline);
+            self.producers.insert(pipeline.dot.acc, producer);
         }
-        if is_ragged {
-            self.clear_panel(panel, shared);
+        registers
+    }
+
+    /// Defines `accumulators` from the registers that [`send`](Self::send) returned. Returns the registers after those.
+    pub fn receive(&mut self, accumulators: &[Value], mut registers: Vec<Val<'c>>) -> Vec<Val<'c>> {
+        for &tile in accumulators {
+            self.define(tile, registers.drain(..self.tiling_of(tile).fragments() as usize).collect());
         }
-        if let Source::Tile(tile) = factor.source {
-            self.store_tile(cx, factor, tile, origin, panel, shared);
+        registers
+    }
+
+    fn tiling_of(&self, accumulator: Value) -> Tiling {
+        Tiling::new(self.analysis.accumulators[&accumulator], self.tiles.block.plan)
+    }
+
+    /// The fragments of `value`, which is any `f32` tile or a scalar.
+    fn fragments_of(&self, value: Value, tiling: Tiling) -> Fragments<'c> {
+        let &Tiles { e, cx, .. } = self.tiles;
+        match self.accumulators.get(&value) {
+            Some(fragments) if self.tiling_of(value) == tiling => fragments.clone(),
+            _ if cx.is_tile(value) => Conversion::new(self.tiles, tiling).tile_to_fragments(value),
+            _ => vec![e.splat(cx.scalar(value), FRAGMENT_LANES); tiling.fragments() as usize],
         }
     }
 
-    /// A loop from zero up to `end` that carries the sums.
-    fn accumulate(
-        &self,
-        end: u32,
-        step: u32,
-        sums: Fragments<'c>,
-        round: impl FnOnce(Val<'c>, Fragments<'c>) -> Fragments<'c>,
-    ) -> Fragments<'c> {
-        let e = self.e;
-        if end <= step {
-            return round(e.u32(0), sums);
+    /// Defines an accumulator, and defines it in the usual layout too if something needs that.
+    fn define(&mut self, tile: Value, fragments: Fragments<'c>) {
+        if self.analysis.converted.contains(&tile) {
+            Conversion::new(self.tiles, self.tiling_of(tile)).fragments_to_tile(&fragments, tile);
         }
-        let mut head = Join::new(e, "depth");
-        head.arrive(e, &[sums, vec![e.u32(0)]].concat());
-        let mut sums = head.enter(e).unwrap_or_default();
-        let index = sums.pop().unwrap_or(e.u32(0));
-        let (sums, next) = (round(index, sums), e.add(index, e.u32(step)));
-        let (again, done) = (e.block("again"), e.block("done"));
-        e.branch(e.ult(next, e.u32(end)), again, done);
-        e.enter(again);
-        head.arrive(e, &[&sums[..], &[next]].concat());
-        e.enter(done);
-        sums
+        self.accumulators.insert(tile, fragments);
     }
 }

@@ -1,260 +1,200 @@
-//! A loop that only multiplies, with its loads running rounds ahead of its products.
+//! Software pipelining of a loop that only multiplies: its loads run some iterations ahead of its products.
 //!
-//! The loop itself is lowered as any other. A *producer* beside it repeats its scalar work, some rounds early, to
-//! learn what those rounds will load and whether they will run at all. It so loads nothing that the loop would not.
+//! The loop itself is lowered like any other. A *producer* beside it repeats the loop's scalar work early, to learn
+//! what later iterations will load and whether they will run at all. So the pipeline loads nothing that the loop would
+//! not.
 
 use std::collections::HashMap;
 
-use super::super::Lowering;
-use super::super::layout::WIDE_BYTES;
-use super::super::primitives::word;
-use super::fetch::Rows;
-use super::fragments::Fragments;
-use super::shared_tile::{Panel, Stage};
-use crate::ir::{Dot, Inst, Value};
-use crate::lower::emit::{Emitter, Ty, Val};
-use crate::lower::program::Program;
+use super::Fragments;
+use super::fetch::{Fetch, copies_asynchronously, own_chunks};
+use super::shared_tile::Stage;
+use crate::ir::{Dot, Inst, Scalar, Value};
+use crate::lower::gpu::block::ThreadBlock;
+use crate::lower::gpu::layout::WIDE_BYTES;
+use crate::lower::gpu::primitives::word;
+use crate::lower::memory::Variable;
+use crate::lower::{Emitter, Program, Val};
 
-pub(super) struct Pipeline {
+/// A loop that can be pipelined.
+pub struct Pipeline {
     pub dot: Dot,
     pub result: Value,
     pub stage: Stage,
-    /// How many of them take turns in shared memory.
+    /// How many stages take turns in shared memory.
     pub stages: u32,
-    pub steps: Vec<Step>,
-    /// Each scalar parameter of the loop, its first value and its next.
+    pub steps: Vec<LoopStep>,
+    /// Each scalar parameter of the loop, with its first value and its next.
     pub counters: Vec<[Value; 3]>,
 }
 
-/// What a round does, as far as the producer cares.
-pub(super) enum Step {
+/// A part of the loop's body that the producer must follow.
+pub enum LoopStep {
     Compute(Inst),
-    Leave { condition: Value, when: bool },
+    /// The loop ends if `condition` equals `when`.
+    Leave {
+        condition: Value,
+        when: bool,
+    },
     Multiply,
 }
 
-/// What a pipeline carries from round to round.
-pub(super) struct Producer<'c> {
+/// The state that a pipeline carries from one iteration to the next.
+pub struct Producer<'a, 'c> {
+    e: &'a Emitter<'c>,
+    cx: &'a Program<'a, 'c>,
+    block: &'a ThreadBlock<'a, 'c>,
+    pub pipeline: &'a Pipeline,
+    /// The address of the first stage.
     shared: Val<'c>,
-    /// The loop's scalar parameters, in the producer's next round.
+    /// The loop's scalar parameters, in the producer's next iteration.
     counters: Vec<Variable<'c>>,
-    /// Whether the loop gets that far.
+    /// Whether the loop reaches that iteration.
     is_running: Variable<'c>,
-    /// How many rounds have been produced and not yet consumed.
+    /// How many iterations have been produced and not yet consumed.
     lead: Variable<'c>,
     /// The offset of the stage that is consumed next.
-    turn: Variable<'c>,
-    /// Where copies are not asynchronous, the chunks of both factors for the next round.
-    chunks: [Vec<Variable<'c>>; 2],
-    /// Whether those are all of both factors.
+    next_stage: Variable<'c>,
+    /// Whether `chunks` holds all of both factors.
     is_whole: Variable<'c>,
+    /// Where copies are not asynchronous, the chunks of both factors for the next iteration.
+    chunks: [Vec<Variable<'c>>; 2],
 }
 
-/// LLVM keeps it in registers.
-#[derive(Clone, Copy)]
-struct Variable<'c> {
-    address: Val<'c>,
-    ty: Ty<'c>,
-}
-
-impl<'c> Variable<'c> {
-    fn get(self, e: &Emitter<'c>) -> Val<'c> {
-        e.load(self.ty, self.address, WIDE_BYTES)
-    }
-
-    fn set(self, e: &Emitter<'c>, value: Val<'c>) {
-        e.store(self.address, value, WIDE_BYTES);
-    }
-}
-
-/// The factors of one round, each with its panel.
-type Loads<'c> = Vec<(Rows<'c>, Panel)>;
-
-impl Pipeline {
-    fn loads<'c>(&self, e: &Emitter<'c>, scalar: impl Fn(Value) -> Val<'c>) -> Loads<'c> {
-        let factors = [(self.dot.a, self.stage.a), (self.dot.b, self.stage.b)];
-        factors
-            .into_iter()
-            .filter_map(|(factor, panel)| Some((Rows::of(e, factor, &scalar)?, panel)))
-            .collect()
-    }
-}
-
-impl<'c> Lowering<'_, 'c> {
-    /// If the jump that sets `tiles` enters a pipeline, produces its first rounds. The first jump to a loop does.
-    pub(in super::super) fn start_pipeline(
-        &self,
-        cx: &Program<'_, 'c>,
-        mut tiles: impl Iterator<Item = Value>,
-    ) {
-        let (e, mut producers) = (self.e, self.products.producers.borrow_mut());
-        let is_new = |pipeline: &&Pipeline| !producers.contains_key(&pipeline.dot.acc);
-        let Some(pipeline) = tiles.find_map(|tile| self.products.survey.pipelines.get(&tile).filter(is_new))
-        else {
-            return;
-        };
-        let (bytes, variable) = (pipeline.stage.bytes(), |value| self.variable_from(value));
-        let mut producer = Producer {
-            shared: self.take_shared_memory(pipeline.stages * bytes),
-            counters: pipeline.counters.iter().map(|&[_, first, _]| variable(cx.scalar(first))).collect(),
-            is_running: variable(e.bool(true)),
-            lead: variable(e.u32(0)),
-            turn: variable(e.u32(0)),
-            chunks: Default::default(),
-            is_whole: variable(e.bool(true)),
-        };
-        if self.copies_asynchronously() {
-            e.for_range(e.u32(0), e.u32((pipeline.stages - 1) * bytes), e.u32(bytes), |offset| {
-                self.copy_ahead(cx, pipeline, &producer, offset)
-            });
+impl<'a, 'c> Producer<'a, 'c> {
+    /// Builds the prologue, which produces the first iterations.
+    pub fn start(cx: &'a Program<'a, 'c>, block: &'a ThreadBlock<'a, 'c>, pipeline: &'a Pipeline) -> Self {
+        let (e, Pipeline { stage, stages, .. }) = (cx.e, pipeline);
+        let (variable, is_asynchronous) =
+            (|value| Variable::new(e, value), copies_asynchronously(block.plan));
+        let shared = block.take_shared_memory(stages * stage.bytes());
+        let counters = pipeline.counters.iter().map(|&[_, first, _]| variable(cx.scalar(first))).collect();
+        let [is_running, lead, next_stage, is_whole] =
+            [e.bool(true), e.u32(0), e.u32(0), e.bool(true)].map(variable);
+        let room =
+            |tile| own_chunks(block, tile).map(|_| variable(word(e, WIDE_BYTES).const_zero())).collect();
+        let chunks = if is_asynchronous { Default::default() } else { [stage.a, stage.b].map(room) };
+        let producer =
+            Self { e, cx, block, pipeline, shared, counters, is_running, lead, next_stage, is_whole, chunks };
+        if is_asynchronous {
+            e.for_range(e.u32(0), (stages - 1) * stage.bytes(), stage.bytes(), |at| producer.copy_ahead(at));
         } else {
-            let room =
-                |panel| self.chunks(panel).map(|_| variable(word(e, WIDE_BYTES).const_zero())).collect();
-            producer.chunks = [pipeline.stage.a, pipeline.stage.b].map(room);
-            self.load_ahead(cx, pipeline, &producer);
+            producer.load_ahead();
         }
-        producers.insert(pipeline.dot.acc, producer);
+        producer
     }
 
-    /// One round's product. It also produces a later round.
-    pub(super) fn consume(
-        &self,
-        cx: &Program<'_, 'c>,
-        pipeline: &Pipeline,
-        sums: Fragments<'c>,
-    ) -> Fragments<'c> {
-        let (e, producers) = (self.e, self.products.producers.borrow());
-        let Some(producer) = producers.get(&pipeline.dot.acc) else {
-            e.reject("a pipeline that was never entered");
-            return sums;
-        };
-        let (bytes, turn) = (pipeline.stage.bytes(), producer.turn.get(e));
-        let (shared, last) =
-            (e.offset(producer.shared, e.int(8), turn), e.u32((pipeline.stages - 1) * bytes));
-        let multiply = |sums| self.multiply(pipeline.stage, shared, sums);
-        let sums = if self.copies_asynchronously() {
-            // Past the barrier, this round's stage is complete and the last round's is free.
-            self.primitives.await_copies(pipeline.stages - 2);
-            self.barrier();
-            let free = e.select(e.eq(turn, 0), last, e.sub(turn, e.u32(bytes)));
-            if pipeline.stages == 2 {
-                self.copy_ahead(cx, pipeline, producer, free);
-                multiply(sums)
+    /// Builds the product of one iteration, and produces a later iteration.
+    pub fn consume(&self, acc: Fragments<'c>) -> Fragments<'c> {
+        let Self { e, block, pipeline: &Pipeline { stage, stages, .. }, .. } = *self;
+        let (offset, last) = (self.next_stage.get(e), e.u32((stages - 1) * stage.bytes()));
+        let shared = e.offset(self.shared, Scalar::U8, offset);
+        let acc = if copies_asynchronously(block.plan) {
+            // After the barrier, this iteration's stage is complete and the previous iteration's is free.
+            block.primitives.await_copies(stages - 2);
+            block.barrier();
+            let free = e.select(e.eq(offset, 0), last, e.sub(offset, stage.bytes()));
+            if stages == 2 {
+                self.copy_ahead(free);
+                stage.multiply(block, shared, acc)
             } else {
-                // The copies are not needed for another round, and so should not hold up this one's loads.
-                let sums = multiply(sums);
-                self.copy_ahead(cx, pipeline, producer, free);
-                sums
+                // The next iteration does not need these copies yet, so they should not delay this one's loads.
+                let acc = stage.multiply(block, shared, acc);
+                self.copy_ahead(free);
+                acc
             }
         } else {
-            self.store_loaded(pipeline.loads(e, |value| cx.scalar(value)), producer, shared);
-            self.barrier();
-            self.load_ahead(cx, pipeline, producer);
-            multiply(sums)
+            self.store_loaded(shared);
+            block.barrier();
+            self.load_ahead();
+            stage.multiply(block, shared, acc)
         };
-        producer.turn.set(e, e.select(e.eq(turn, last), e.u32(0), e.add(turn, e.u32(bytes))));
-        let lead = e.sub(producer.lead.get(e), 1);
-        producer.lead.set(e, lead);
+        self.next_stage.set(e, e.select(e.eq(offset, last), e.u32(0), e.add(offset, stage.bytes())));
+        let lead = e.sub(self.lead.get(e), 1);
+        self.lead.set(e, lead);
         // Whatever writes this stage next must wait for its readers.
-        match pipeline.stages {
-            1 => self.barrier(),
-            _ => e.if_then(e.unlikely(e.eq(lead, 0)), || self.barrier()),
+        match stages {
+            1 => block.barrier(),
+            _ => e.if_then(e.unlikely(e.eq(lead, 0)), || block.barrier()),
         }
-        sums
+        acc
     }
 
-    /// Starts to fill the stage at `offset` for the producer's next round, as one group of copies.
-    fn copy_ahead(
-        &self,
-        cx: &Program<'_, 'c>,
-        pipeline: &Pipeline,
-        producer: &Producer<'c>,
-        offset: Val<'c>,
-    ) {
-        let (e, (loads, runs)) = (self.e, self.advance(cx, pipeline, producer));
-        let shared = e.offset(producer.shared, e.int(8), offset);
-        let mut is_whole = e.bool(true);
-        for &(rows, panel) in &loads {
-            let by_chunks = self.moves_by_chunks(rows, panel);
-            self.copy_chunks(rows, e.and(runs, by_chunks), panel, shared);
+    /// Starts to fill the stage at `offset` for the producer's next iteration, as one group of copies.
+    fn copy_ahead(&self, offset: Val<'c>) {
+        let (e, (fetches, runs)) = (self.e, self.advance());
+        let (shared, mut is_whole) = (e.offset(self.shared, Scalar::U8, offset), e.bool(true));
+        for fetch in &fetches {
+            let by_chunks = fetch.moves_by_chunks();
+            fetch.copy_chunks(e.and(runs, by_chunks), shared);
             is_whole = e.and(is_whole, by_chunks);
         }
-        self.primitives.commit_copies();
-        e.if_then(e.unlikely(e.and(runs, e.not(is_whole))), || self.copy_the_rest(&loads, shared));
+        self.block.primitives.commit_copies();
+        e.if_then(e.unlikely(e.and(runs, e.not(is_whole))), || self.copy_unaligned(&fetches, shared));
     }
 
-    /// Loads the chunks of the producer's next round, for each factor that moves by chunks.
-    fn load_ahead(&self, cx: &Program<'_, 'c>, pipeline: &Pipeline, producer: &Producer<'c>) {
-        let (e, (loads, runs)) = (self.e, self.advance(cx, pipeline, producer));
-        let mut is_whole = e.bool(true);
-        for ((rows, panel), held) in loads.into_iter().zip(&producer.chunks) {
-            let by_chunks = self.moves_by_chunks(rows, panel);
-            let chunks = self.load_chunks(rows, e.and(runs, by_chunks), panel);
-            held.iter().zip(chunks).for_each(|(held, chunk)| held.set(e, chunk));
+    /// Loads the producer's next iteration into registers, for each factor that moves by chunks.
+    fn load_ahead(&self) {
+        let (e, (fetches, runs), mut is_whole) = (self.e, self.advance(), self.e.bool(true));
+        for (fetch, held) in fetches.into_iter().zip(&self.chunks) {
+            let by_chunks = fetch.moves_by_chunks();
+            held.iter().zip(fetch.load_chunks(e.and(runs, by_chunks))).for_each(|(held, it)| held.set(e, it));
             is_whole = e.and(is_whole, by_chunks);
         }
-        producer.is_whole.set(e, is_whole);
-        self.primitives.keep_loads_ahead();
+        self.is_whole.set(e, is_whole);
+        self.block.primitives.keep_loads_ahead();
     }
 
     /// Fills the stage at `shared` with what was loaded ahead, and with whatever could not be.
-    fn store_loaded(&self, loads: Loads<'c>, producer: &Producer<'c>, shared: Val<'c>) {
-        let e = self.e;
-        for (&(_, panel), held) in loads.iter().zip(&producer.chunks) {
-            self.store_chunks(&Vec::from_iter(held.iter().map(|chunk| chunk.get(e))), panel, shared);
+    fn store_loaded(&self, shared: Val<'c>) {
+        let (e, fetches) = (self.e, self.fetches(|value| self.cx.scalar(value)));
+        for (fetch, held) in fetches.iter().zip(&self.chunks) {
+            fetch.store_chunks(held.iter().map(|chunk| chunk.get(e)).collect(), shared);
         }
-        e.if_then(e.unlikely(e.not(producer.is_whole.get(e))), || {
-            // Other threads have just stored zeros in this one's lanes.
-            self.barrier();
-            self.copy_the_rest(&loads, shared);
+        e.if_then(e.unlikely(e.not(self.is_whole.get(e))), || {
+            // Other threads have just stored zeros in the lanes that this thread will copy.
+            self.block.barrier();
+            self.copy_unaligned(&fetches, shared);
         });
     }
 
     /// Copies each factor that does not move by chunks.
-    fn copy_the_rest(&self, loads: &Loads<'c>, shared: Val<'c>) {
-        for &(rows, panel) in loads {
-            self.e.if_then(self.e.not(self.moves_by_chunks(rows, panel)), || {
-                self.copy_lanes(rows, panel, shared)
-            });
+    fn copy_unaligned(&self, fetches: &[Fetch<'a, 'c>], shared: Val<'c>) {
+        for fetch in fetches {
+            self.e.if_then(self.e.not(fetch.moves_by_chunks()), || fetch.copy_lanes(shared));
         }
     }
 
-    /// Takes the producer through one round. Gives what that round loads, and whether the loop gets to do so.
-    fn advance(
-        &self,
-        cx: &Program<'_, 'c>,
-        pipeline: &Pipeline,
-        producer: &Producer<'c>,
-    ) -> (Loads<'c>, Val<'c>) {
-        let (e, counters) = (self.e, pipeline.counters.iter().zip(&producer.counters));
+    /// The copies of both factors, in the iteration whose operands `scalar` supplies.
+    fn fetches(&self, scalar: impl Fn(Value) -> Val<'c>) -> Vec<Fetch<'a, 'c>> {
+        let Pipeline { dot, stage, .. } = self.pipeline;
+        let factors = [(dot.a, stage.a), (dot.b, stage.b)].into_iter();
+        factors.filter_map(|(factor, to)| Fetch::new(self.block, factor, to, &scalar)).collect()
+    }
+
+    /// Takes the producer through one iteration. Returns that iteration's copies, and whether the loop reaches them.
+    fn advance(&self) -> (Vec<Fetch<'a, 'c>>, Val<'c>) {
+        let (e, cx, counters) = (self.e, self.cx, self.pipeline.counters.iter().zip(&self.counters));
         let mut ahead: HashMap<_, _> =
-            counters.clone().map(|(&[param, ..], held)| (param, held.get(e))).collect();
-        let (mut is_running, mut product) = (producer.is_running.get(e), (Loads::new(), e.bool(false)));
-        for step in &pipeline.steps {
+            counters.clone().map(|(&[param, ..], it)| (param, it.get(e))).collect();
+        let (mut is_running, mut product) = (self.is_running.get(e), (Vec::new(), e.bool(false)));
+        for step in &self.pipeline.steps {
             let scalar = |value| ahead.get(&value).copied().unwrap_or_else(|| cx.scalar(value));
             match *step {
-                Step::Compute(ref inst) => {
-                    let result = cx.pure(inst, scalar);
-                    ahead.extend(inst.results.iter().copied().zip(result));
+                LoopStep::Compute(ref inst) => {
+                    ahead.extend(inst.results.iter().copied().zip(cx.pure(inst, scalar)))
                 }
-                Step::Leave { condition, when } => {
+                LoopStep::Leave { condition, when } => {
                     is_running = e.and(is_running, e.xor(scalar(condition), e.bool(when)))
                 }
-                Step::Multiply => product = (pipeline.loads(e, scalar), is_running),
+                LoopStep::Multiply => product = (self.fetches(scalar), is_running),
             }
         }
         for (&[.., next], held) in counters {
             held.set(e, ahead.get(&next).copied().unwrap_or_else(|| cx.scalar(next)));
         }
-        producer.is_running.set(e, is_running);
-        producer.lead.set(e, e.add(producer.lead.get(e), e.resize(product.1, 32)));
+        self.is_running.set(e, is_running);
+        self.lead.set(e, e.add(self.lead.get(e), e.resize(product.1, 32)));
         product
-    }
-
-    fn variable_from(&self, value: Val<'c>) -> Variable<'c> {
-        let ty = value.get_type();
-        let variable = Variable { address: self.reserve(ty), ty };
-        variable.set(self.e, value);
-        variable
     }
 }
