@@ -83,7 +83,8 @@ impl Bundle {
         Ok(bundle)
     }
 
-    /// The absolute path of the file that [`write`](Self::write) replaces or makes: `path`, with symbolic links followed.
+    /// The absolute path of the file that [`write`](Self::write) replaces or makes: `path`, with symbolic links
+    /// followed.
     pub fn destination(path: &Path) -> io::Result<PathBuf> {
         // `canonicalize` would refuse a link to a file that is yet to be made.
         let mut path = std::path::absolute(path)?;

@@ -323,7 +323,8 @@ impl Sm {
         (number / 10, number % 10)
     }
 
-    /// The PTX version, times ten. It is the oldest that knows the card, so that old drivers work, but at least CUDA 12's.
+    /// The PTX version, times ten. It is the oldest that knows the card, so that old drivers work, but at least CUDA
+    /// 12's.
     #[doc(hidden)]
     pub fn ptx_version(self) -> u32 {
         self.properties().0

@@ -8,16 +8,6 @@ use iris_base::{Pace, running_ns, warning_after};
 
 use crate::abi::{Environment, LONG_WAIT_NS, Status};
 
-/// Like [`Backoff::wait_until`], with the usual deadline.
-///
-/// # Safety
-///
-/// `environment.status` is the address of a live [`Status`].
-pub unsafe fn wait_until(environment: &Environment, is_done: impl FnMut() -> bool) -> bool {
-    // SAFETY: the caller's promise.
-    unsafe { Backoff::new(true).wait_until(environment, is_done) }
-}
-
 /// The state of one wait. It is a single word, because compiled code keeps it.
 #[derive(Debug)]
 #[repr(transparent)]
@@ -42,11 +32,8 @@ impl Backoff {
     /// `environment.status` is the address of a live [`Status`].
     pub unsafe fn wait_until(self, environment: &Environment, mut is_done: impl FnMut() -> bool) -> bool {
         // SAFETY: the caller's promise.
-        let gives_up =
-            |waited| unsafe { must_give_up(environment, waited, self.state & Self::NO_DEADLINE == 0) };
-        Pace::MEMORY
-            .wait(|| is_done().then_some(()), |waited| if gives_up(waited) { Err(()) } else { Ok(()) })
-            .is_ok()
+        let check = |waited| unsafe { self.may_continue(environment, waited) }.then_some(()).ok_or(());
+        Pace::MEMORY.wait(|| is_done().then_some(()), check).is_ok()
     }
 
     /// Lets other threads run, for longer as the wait grows older. Returns false if the wait must give up. The caller
@@ -62,11 +49,32 @@ impl Backoff {
         }
         let waited = Duration::from_nanos(now - (self.state & !Self::NO_DEADLINE));
         // SAFETY: the caller's promise.
-        if unsafe { must_give_up(environment, waited, self.state & Self::NO_DEADLINE == 0) } {
+        if !unsafe { self.may_continue(environment, waited) } {
             return false;
         }
         Pace::MEMORY.pause(waited);
         true
+    }
+
+    /// Returns false if the deadline has passed, the host has aborted, or this rank has faulted already. It also tells
+    /// the host when the wait has become long or overdue.
+    ///
+    /// # Safety
+    ///
+    /// `environment.status` is the address of a live [`Status`].
+    unsafe fn may_continue(&self, environment: &Environment, waited: Duration) -> bool {
+        // SAFETY: the caller's promise.
+        let status = unsafe { &*ptr::with_exposed_provenance::<Status>(environment.status as usize) };
+        let timeout = Duration::from_nanos(environment.timeout_ns);
+        let has_deadline = self.state & Self::NO_DEADLINE == 0;
+        if waited >= Duration::from_nanos(LONG_WAIT_NS) {
+            status.long_wait.store(1, Ordering::Relaxed);
+            if has_deadline && waited >= warning_after(timeout) {
+                status.overdue_wait.store(1, Ordering::Relaxed);
+            }
+        }
+        let stop = status.abort.load(Ordering::Acquire) | environment.fault_claim.load(Ordering::Relaxed);
+        stop == 0 && !(has_deadline && waited >= timeout)
     }
 }
 
@@ -110,26 +118,6 @@ impl Stall {
             thread::yield_now();
         }
         // SAFETY: the caller's promise.
-        !unsafe { must_give_up(environment, Duration::from_nanos(waited), true) }
+        unsafe { Backoff::new(true).may_continue(environment, Duration::from_nanos(waited)) }
     }
-}
-
-/// Whether a wait must give up: its deadline has passed, the host has aborted, or this rank has faulted already. It also
-/// tells the host when the wait has become long or overdue.
-///
-/// # Safety
-///
-/// `environment.status` is the address of a live [`Status`].
-unsafe fn must_give_up(environment: &Environment, waited: Duration, has_deadline: bool) -> bool {
-    // SAFETY: the caller's promise.
-    let status = unsafe { &*ptr::with_exposed_provenance::<Status>(environment.status as usize) };
-    let timeout = Duration::from_nanos(environment.timeout_ns);
-    if waited >= Duration::from_nanos(LONG_WAIT_NS) {
-        status.long_wait.store(1, Ordering::Relaxed);
-        if has_deadline && waited >= warning_after(timeout) {
-            status.overdue_wait.store(1, Ordering::Relaxed);
-        }
-    }
-    status.abort.load(Ordering::Acquire) | environment.fault_claim.load(Ordering::Relaxed) != 0
-        || has_deadline && waited >= timeout
 }

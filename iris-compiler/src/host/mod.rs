@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use crate::abi::Environment;
 use crate::{Compiled, Error, Result, Target};
-pub use backoff::{Backoff, Stall, wait_until};
+pub use backoff::{Backoff, Stall};
 use library::Library;
 
 /// A kernel that is loaded into this process.

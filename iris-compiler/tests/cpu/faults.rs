@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use iris_compiler::CpuLevel;
-use iris_compiler::host::wait_until;
+use iris_compiler::host::Backoff;
 use iris_compiler::ir::*;
 
 use crate::harness::{Runner, at, at_every_level, kernel};
@@ -87,8 +87,9 @@ fn the_hosts_wait_polls_once_more_before_it_gives_up() {
     let mut polls = 0;
     let mut wait = |done_at| {
         polls = 0;
+        let poll = || (polls += 1, polls == done_at).1;
         // SAFETY: the runner keeps the status alive.
-        let is_done = unsafe { wait_until(&runner.environment, || (polls += 1, polls == done_at).1) };
+        let is_done = unsafe { Backoff::new(true).wait_until(&runner.environment, poll) };
         (is_done, polls)
     };
     assert_eq!(wait(500), (true, 500));
