@@ -1,4 +1,4 @@
-//! The collectives' kernels get through the vendors' last tools, in registers.
+//! The collectives' kernels pass the vendors' assemblers and linkers, with no spills.
 
 use std::fs;
 

@@ -1,4 +1,4 @@
-//! Every library kernel gets through the vendors' last tools, in registers.
+//! Every library kernel passes the vendors' assemblers and linkers, with no spills.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -135,7 +135,7 @@ fn meet(barrier: Barrier) {
     barrier.wait();
 }
 
-/// What the language itself has for a kernel's own protocols.
+/// The kernels that use the language's own signals and waits.
 fn signalling() -> Result<[&'static Kernel; 3]> {
     Ok([signals::send::kernel()?, signals::receive::kernel()?, meet::kernel()?])
 }

@@ -1,4 +1,4 @@
-//! The loop of a matmul: matrix instructions, fed rounds ahead, onto sums that stay in their registers.
+//! The loop of a matmul: matrix instructions, loads that run ahead, and an accumulator that stays in its registers.
 
 use iris::Result;
 use iris::compiler::{Gfx, Sm, Target};
@@ -29,7 +29,7 @@ fn gemm_by_while(a: SymmetricMatrix<bf16>, b: Matrix<bf16>, c: Matrix<f32>, shar
     store(c.tile(0, 0), sums);
 }
 
-/// The one stretch of code with no branch or label in it that has the `instruction`.
+/// The one basic block that has the `instruction`.
 fn round(kernel: &Kernel, target: Target, instruction: &str) -> Listing {
     let listing = Listing::new(kernel.ir(), target);
     let stretches = listing.0.split(|line| line.ends_with(':') || line.contains("bra"));
@@ -49,7 +49,7 @@ fn first(listing: &Listing, text: &str) -> Option<usize> {
     listing.0.iter().position(|line| line.contains(text))
 }
 
-/// Each of 8 warps has 64 by 32 sums, and each of 256 threads copies 4 chunks.
+/// Each of 8 warps has an accumulator of 64 by 32, and each of 256 threads copies 4 chunks.
 #[test]
 fn nvidia_multiplies_halves_on_tensor_cores() -> Result<()> {
     let kernels = [("f16", gemm::kernel::<f16, 32>()?), ("bf16", gemm::kernel::<bf16, 32>()?)];
@@ -64,7 +64,8 @@ fn nvidia_multiplies_halves_on_tensor_cores() -> Result<()> {
     Ok(())
 }
 
-/// Each of 4 warps has 64 by 64 sums. gfx90a widens its factors, as its 16-bit instructions flush subnormals.
+/// Each of 4 warps has an accumulator of 64 by 64. gfx90a widens its factors, as its 16-bit instructions flush
+/// subnormals.
 #[test]
 fn cdna_multiplies_on_matrix_cores() -> Result<()> {
     let (f16, bf16, f32) =
@@ -81,7 +82,7 @@ fn cdna_multiplies_on_matrix_cores() -> Result<()> {
         let round = round(kernel, Target::Amd(gfx), "v_mfma");
         let counts = [mfma, "buffer_load_dwordx4", "v_accvgpr", "scratch_"].map(|text| count(&round, text));
         assert_eq!(counts, [expected, 4, 0, 0], "{gfx:?}:\n{round}");
-        // The next round's loads are in flight for the whole of this one's products.
+        // The next iteration's loads are in flight during all of this iteration's products.
         let products = Listing(round.0[first(&round, mfma).unwrap()..].into());
         assert_eq!([count(&products, "buffer_load"), count(&products, "vmcnt")], [0, 0], "{gfx:?}:\n{round}");
     }

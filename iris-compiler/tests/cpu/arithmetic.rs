@@ -7,14 +7,14 @@ use crate::harness::{Packed, Sketch, at_every_level, kernel, noise};
 
 type Build = dyn Fn(&mut Sketch, Value, Value) -> Value;
 
-/// An operation on two numbers, and the bits that it must give. `None` allows any.
+/// An operation on two numbers, and the bits of its expected result. `None` accepts any result.
 pub struct Case {
     pub name: String,
     pub build: Box<Build>,
     pub expect: Box<dyn Fn(u128, u128) -> Option<u128>>,
 }
 
-/// Runs the cases on every pair, first in ragged tiles and then one program to a pair.
+/// Runs the cases on every pair, first in ragged tiles and then with one program for each pair.
 pub fn check(scalar: Scalar, cases: &[Case], pairs: &[(u128, u128)]) {
     const BLOCK: usize = 70;
     for block in [BLOCK, 1] {
@@ -218,7 +218,7 @@ macro_rules! float_tests {
 
 float_tests! { on_f16: f32 F16; on_bf16: f32 BF16; on_f32: f32 F32; on_f64: f64 F64; }
 
-/// An odd root's square is halfway between two `f32`s, and the addend is too small to change it even as an `f64`.
+/// The product is halfway between two `f32`s, and the addend is too small to change it even as an `f64`.
 #[test]
 fn an_fma_rounds_once() {
     let read = |bits| f32::from_bits(bits as u32);

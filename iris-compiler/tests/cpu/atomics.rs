@@ -30,7 +30,7 @@ fn each_operation_updates_live_lanes_and_gives_the_old_value() {
         let mut lanes = k.block(shape, [rows, cols], stride);
         lanes.live.mask = k.compare(Comparison::Ne, column, one);
         for (number, (op, _)) in cases.iter().enumerate() {
-            // The last element is the scalar operation's.
+            // The scalar operation works on the last element.
             for (start, lanes) in [(0, Some(lanes)), (23, None)] {
                 let [base, olds] = [data, olds].map(|base| k.skip(base, Scalar::I32, number * 24 + start));
                 let access = Access { element: Scalar::I32, base, lanes };
@@ -79,7 +79,7 @@ fn float_adds_from_several_threads_all_land() {
     }
 }
 
-/// More threads than cores pass a token round, and each adds one to a tile that the last one streamed out.
+/// More threads than cores pass a token on. Each adds one to a tile that the previous one wrote with streaming stores.
 #[test]
 fn a_signal_publishes_streaming_stores_round_a_ring() {
     const THREADS: u64 = 8;

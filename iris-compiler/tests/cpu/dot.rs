@@ -1,4 +1,4 @@
-//! Matrix products: each level has a block of its own.
+//! Matrix products, at each CPU level, because each level has its own register blocking.
 
 use iris_compiler::ir::*;
 use iris_compiler::{CpuLevel, Target};

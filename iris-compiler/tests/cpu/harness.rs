@@ -140,7 +140,7 @@ impl Sketch {
         )
     }
 
-    /// Runs `round` on the round's number and the state, `rounds` times.
+    /// A loop of `rounds` iterations. `round` takes the iteration's number and the state.
     pub fn repeat<const N: usize>(
         &mut self,
         rounds: Value,
@@ -170,7 +170,8 @@ impl Sketch {
     }
 }
 
-/// Copies `n` elements to `peer`, a tile to a program. It takes the source, the destination, `n` and `peer`.
+/// Copies `n` elements to `peer`, one tile in each program. The kernel takes the source, the destination, `n` and
+/// `peer`.
 pub fn put(element: Scalar, block: u32, cache: StoreCache) -> Kernel {
     kernel(|k, [from, to], [n, rank]| {
         k.locate("src/probe.rs", 10);
@@ -188,7 +189,8 @@ pub fn put(element: Scalar, block: u32, cache: StoreCache) -> Kernel {
     })
 }
 
-/// The softmax of a row of `f32` to a program. It takes the source, the destination and the length of a row.
+/// Each program computes the softmax of one row of `f32`. The kernel takes the source, the destination and the length
+/// of a row.
 pub fn softmax(block: u32) -> Kernel {
     kernel(|k, [from, to], [n]| {
         let (row, lanes) = (k.program(0), k.line(block, n));

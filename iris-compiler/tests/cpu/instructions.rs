@@ -1,4 +1,4 @@
-//! The machine code is what speed and ordering need, at every level.
+//! At every CPU level, the machine code has the instructions that speed and ordering need.
 
 use iris_compiler::ir::*;
 use iris_compiler::{CpuLevel, Target};

@@ -32,7 +32,7 @@ fn kernels_of_one_name_stay_apart_as_others_come_and_go() {
     }
 }
 
-/// The later ones all come by way of one descriptor number.
+/// The later kernels are all loaded through the same descriptor number.
 #[test]
 fn more_modules_than_descriptors_stay_apart() {
     let limit = getrlimit(Resource::Nofile);

@@ -1,4 +1,4 @@
-//! Every kind of operation gets through the vendors' last tools.
+//! Every kind of operation passes the vendors' assemblers and linkers.
 
 use iris_compiler::ir::*;
 

@@ -61,7 +61,7 @@ impl Listing {
         )
     }
 
-    /// They leave out a kernel's first load on AMD, which is the atomic one that checks for an earlier fault.
+    /// On AMD this leaves out the kernel's first load, which is the atomic one that checks for an earlier fault.
     pub fn transfers(&self) -> impl Iterator<Item = Transfer> {
         let claim = format!("offset:{}", offset_of!(Environment, fault_claim));
         let first_load = self.0.iter().position(|line| line.starts_with("global_load"));
@@ -70,7 +70,7 @@ impl Listing {
         others.filter_map(|(_, line)| transfer(line))
     }
 
-    /// The transfers of each stretch of code that has no branch or label in it.
+    /// The transfers of each basic block.
     pub fn straight_runs(&self) -> impl Iterator<Item = Vec<Transfer>> {
         let runs = self.0.split(|line| line.ends_with(':') || line.contains("bra"));
         runs.map(|run| run.iter().filter_map(|line| transfer(line)).collect())

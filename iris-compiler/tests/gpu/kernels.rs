@@ -62,7 +62,7 @@ impl Sketch {
         self.effect(Op::Store { access, value, cache: StoreCache::Default });
     }
 
-    /// For a store, it gives the operand back.
+    /// Returns the old value, or for a store the operand.
     pub fn atomic(&mut self, access: Access, op: AtomicOp, ordering: Ordering, scope: Scope) -> Value {
         let atomic = Op::Atomic { access, op, ordering, scope };
         let AtomicOp::Store(value) = op else { return self.value(atomic, type_of(access)) };
@@ -75,7 +75,7 @@ impl Sketch {
         self.value(Op::Wait { address, until: Comparison::Ge, value, scope: Scope::System, timeout }, ty)
     }
 
-    /// Runs `body` for each number from 1 to `count`, carrying `inits` round.
+    /// Runs `body` for each number from 1 to `count`, carrying values that start as `inits`.
     pub fn repeat<const N: usize>(
         &mut self,
         count: Value,

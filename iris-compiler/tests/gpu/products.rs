@@ -13,18 +13,18 @@ use crate::machine::{Memory, machines_for_each_gpu, noise};
 /// M, N and K.
 type Sizes = [u32; 3];
 
-/// How the kernel comes by its factors.
+/// How the kernel gets its factors.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Feed {
     /// Straight from memory, in a loop that does nothing else.
     Pipelined,
-    /// Straight from memory, in a loop that also doubles the sums and halves them.
+    /// Straight from memory, in a loop that also doubles the accumulator and halves it.
     Loaded,
     /// As tiles that it has negated.
     Computed,
 }
 
-/// `c += a × b` for matrices that fit one tile, but for K. Their rows are `stride` apart.
+/// `c += a × b` for matrices that fit one tile along M and N. Their rows are `stride` apart.
 fn product(element: Scalar, [m, n, depth]: Sizes, feed: Feed) -> Kernel {
     use BinaryOp::*;
     kernel([Ptr, Ptr, Ptr, U64, U64, U64, U64], |k, [a, b, c, live_m, live_n, live_k, stride]| {
@@ -78,7 +78,7 @@ fn check(element: Scalar, tile: Sizes, feed: Feed, cases: &[(Sizes, usize, usize
     for machine in machines_for_each_gpu(&product(element, tile, feed)) {
         for &(sizes, stride, skip) in cases {
             let [m, n, k] = sizes.map(|size| size as usize);
-            // A tile of one column lies as a row does.
+            // A tile of one column is laid out like a row.
             let matrix = |rows, cols, is_column, outside, lane: &dyn Fn(usize, usize) -> f32| {
                 let stride = if is_column { 1 } else { stride };
                 let inner = (0..rows * stride)

@@ -66,7 +66,7 @@ fn each_record_is_read_or_counted_as_dropped_while_writers_and_the_reader_race()
 #[test]
 fn the_host_gets_the_total_of_drops_from_the_virtual_gpu() {
     const PROGRAMS: u32 = 12;
-    /// As the count of claimed words, it leaves no room for any record.
+    /// A count of claimed words that leaves no room for any record.
     const FULL: u64 = 1 << 40;
     // With a tile a block has several warps, which must agree on when the total is final.
     let writer = kernel([], |k, []| {

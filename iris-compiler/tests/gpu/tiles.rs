@@ -74,7 +74,7 @@ fn check_reductions<T: Copy + PartialEq + std::fmt::Debug>(
 
 #[test]
 fn float_sums_have_the_bits_of_the_halving_order() {
-    // Of all magnitudes, so that any other order rounds otherwise.
+    // The values have all magnitudes, so that any other order of adding rounds differently.
     let value = |lane| (noise(lane) % 2001) as f32 / 7.0 * 3_f32.powi((noise(lane) % 9) as i32) - 1e5;
     for lanes in [1, 3, 32, 100, 1024, 1500, 4096, 5001, 40_000] {
         let operations =

@@ -142,7 +142,7 @@ fn simt_catches_a_misaligned_access() {
 
 #[test]
 fn misaligned_groups_see_each_other_in_order() {
-    // Each round adds one in place. Only the first group of a round is free to deal its lanes otherwise.
+    // Each iteration adds one in place. Only its first group may use the lane-by-lane layout.
     let shape = Shape::line(1024);
     let count_up = kernel([Scalar::Ptr, Scalar::U64], |k, [memory, rounds]| {
         let (access, lanes) = (k.dense(Scalar::U32, memory, shape), k.iota(Scalar::U32, shape, Axis::Cols));
