@@ -97,6 +97,15 @@ fn two_ranks_that_disagree_do_not_wait_for_a_third() {
     run(3, body).unwrap();
 }
 
+#[iris::test(ranks = 1)]
+#[should_panic(expected = "there is no member 1 in a group of 1")]
+fn a_call_counter_refuses_an_index_past_its_members(ctx: &Context) -> Result<()> {
+    let counter = ctx.call_counter(ctx.host_ranks(), |call| call.to_string(), |_| None)?;
+    counter.count(iris::deadlock::Peers::One(0), 7);
+    counter.count(iris::deadlock::Peers::One(1), 7);
+    Ok(())
+}
+
 /// Rank 2 of four ends as `ending` does while the others are in a barrier. Gives the world's error.
 #[track_caller]
 fn check_survivors(ending: fn() -> Result<()>, parts: &[&str]) -> Error {

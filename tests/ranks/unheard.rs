@@ -5,7 +5,7 @@ use std::{env, process};
 use iris::Result;
 use iris::prelude::*;
 
-use crate::support::{Running, assert_refused, program, run, settings};
+use crate::support::{Running, assert_refused, program, run, say, settings};
 
 #[iris_kernel]
 fn write_at(data: Symmetric<u32>, index: usize) {
@@ -52,6 +52,23 @@ fn a_process_exits_with_one_unless_it_was_told_or_has_its_own_status() {
         let parts = ["index 9 is out of range", "No call returned this error"];
         assert!(parts.iter().all(|part| output.contains(part) == (code == 1)), "{ending}: {output}");
     }
+}
+
+#[test]
+fn the_applications_exit_hooks_still_run_when_the_status_becomes_one() {
+    unsafe extern "C" {
+        safe fn atexit(hook: extern "C" fn()) -> i32;
+    }
+    extern "C" fn hook() {
+        say("the hook ran");
+    }
+    let program = program(|| {
+        atexit(hook);
+        let ctx = iris::init_with(settings())?;
+        write_at::launch(&ctx, 1, &ctx.zeros::<u32>(4)?, 9)
+    });
+    let parts = ["No call returned this error", "the hook ran"];
+    Running::start(program.under(&[]).env("IRIS_DEVICE", "cpu")).expect(1, &parts);
 }
 
 #[test]
