@@ -7,6 +7,7 @@ use std::env;
 use std::process::Command;
 use std::time::Duration;
 
+use iris::log::LevelFilter;
 use iris::{Context, Job, Settings};
 use rustix::time::{ClockId, clock_gettime};
 
@@ -30,7 +31,7 @@ fn read_clocks() -> Clocks {
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let numbers: Vec<usize> = env::args().skip(1).filter_map(|argument| argument.parse().ok()).collect();
     let mib = numbers.get(1).copied().unwrap_or(ALLOCATION_MIB);
-    let settings = Settings::from_env()?.with_heap_size((mib + 1) << 20);
+    let settings = Settings::from_env()?.with_heap_size((mib + 1) << 20).with_log_level(LevelFilter::WARN);
     if let Ok(start) = env::var(START_VARIABLE) {
         let start = [Duration::from_nanos(start.parse()?), Duration::ZERO];
         return Ok(measure(&iris::init_with(settings)?, start, mib, false)?);

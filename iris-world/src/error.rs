@@ -244,6 +244,10 @@ impl WorldError {
         }
     }
 
+    pub(crate) fn left(rank: usize, waiter: usize, operation: impl ToString) -> Self {
+        Self::Left { rank, waiter, operation: operation.to_string() }
+    }
+
     /// The rank whose failure this reports, if it is one rank's.
     pub fn culprit(&self) -> Option<usize> {
         match self {

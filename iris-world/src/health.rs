@@ -141,7 +141,7 @@ impl Health {
             {
                 let site =
                     format!("kernel `{}` at {}:{}", wait.kernel, wait.location.file, wait.location.line);
-                WorldError::Left { rank, waiter: self.rank, operation: clip(&site, MAX_MESSAGE).into() }
+                WorldError::left(rank, self.rank, clip(&site, MAX_MESSAGE))
             }
             _ => WorldError::Failed { rank: self.rank, cause: clip(&error.to_string(), MAX_MESSAGE).into() },
         }

@@ -275,11 +275,8 @@ impl Rendezvous<'_> {
     }
 
     fn timed_out(&self, missing: &[usize], deadline: &Deadline) -> WorldError {
-        WorldError::Timeout {
-            missing: self.in_world(missing),
-            operation: "init()".into(),
-            timeout: deadline.timeout(),
-        }
+        let (missing, timeout) = (self.in_world(missing), deadline.timeout());
+        WorldError::Timeout { missing, operation: "init()".into(), timeout }
     }
 
     fn in_world(&self, ranks: &[usize]) -> Vec<usize> {

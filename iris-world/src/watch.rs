@@ -8,16 +8,16 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags};
 
 use crate::counters::Groups;
+use crate::deadline;
 use crate::error::WorldError;
-use crate::hang::{HangMonitor, WATCH_PERIOD};
+use crate::hang::{HangMonitor, watch_period};
 use crate::health::Health;
 use crate::link::{self, Link};
 
 /// Watches until the world fails or `stop` closes.
 pub(crate) fn watch(health: &Health, groups: &Groups, links: &[Link], timeout: Duration, stop: Receiver<()>) {
-    let mut monitor = HangMonitor::new(&health.control, groups, health.rank, health.origin, timeout);
-    let mut calls = 0;
-    while stop.recv_timeout(WATCH_PERIOD) == Err(RecvTimeoutError::Timeout) {
+    let (mut monitor, mut calls) = (HangMonitor::default(), 0);
+    while stop.recv_timeout(watch_period(&health.control)) == Err(RecvTimeoutError::Timeout) {
         health.poll_device();
         if let Some(rank) = dead_peer(health, links) {
             health.end(WorldError::Died { rank }.into());
@@ -30,8 +30,10 @@ pub(crate) fn watch(health: &Health, groups: &Groups, links: &[Link], timeout: D
         if std::mem::replace(&mut calls, iris_observe::log::call_count(device.history())) != calls {
             health.make_statement(None);
         }
-        if let Err(hang) = monitor.check(device) {
-            health.end(hang.into());
+        match monitor.check(&health.control, groups, health.rank, device) {
+            Ok(None) => {}
+            Ok(Some(awaited)) => deadline::warn(health.origin, timeout, awaited),
+            Err(hang) => _ = health.end(hang.into()),
         }
     }
 }

@@ -15,6 +15,6 @@ mod report;
 mod statement;
 
 pub(crate) use graph::WaitGraph;
-pub(crate) use monitor::{HangMonitor, WATCH_PERIOD};
+pub(crate) use monitor::{HangMonitor, watch_period};
 pub(crate) use report::HangReport;
 pub(crate) use statement::{Activity, Statement};

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use iris_base::Pace;
 use iris_ir::ir::Cause;
+use iris_observe::log::latest_calls;
 use serde::{Deserialize, Serialize};
 
 use crate::control::Control;
@@ -54,9 +55,7 @@ pub(crate) enum Activity {
 impl Statement {
     /// Replaces the statement of `rank`. Only one thread at a time may do so.
     pub fn publish(control: &Control, rank: usize, device: Option<&dyn Device>, activity: Option<Activity>) {
-        let calls = device
-            .into_iter()
-            .flat_map(|device| iris_observe::log::latest_calls(device.history(), MAX_CALLS));
+        let calls = device.into_iter().flat_map(|device| latest_calls(device.history(), MAX_CALLS));
         let calls = calls.map(|(number, name, at)| (number, CallSite::new(name, at.file(), at.line())));
         let statement = Self { calls: calls.collect(), activity };
         control.statement(rank).write(&postcard::to_stdvec(&statement).unwrap_or_default());

@@ -98,20 +98,12 @@ impl Waiter<'_> {
         if matches!(purpose, Purpose::Collective { .. })
             && let Some(blocked) = fabric.peer_blocked_on_this_thread()
         {
-            return Err(WorldError::mismatch(
-                fabric.calls(),
-                [(health.rank, operation.to_string()), blocked],
-            )
-            .into());
+            let own = (health.rank, operation.to_string());
+            return Err(WorldError::mismatch(fabric.calls(), [own, blocked]).into());
         }
         let is_gone = |heard: Instant| heard.max(start).elapsed() >= MAX_REORDERING;
         if purpose != Purpose::Shutdown && fabric.departure(peer).is_some_and(is_gone) {
-            return Err(WorldError::Left {
-                rank: peer,
-                waiter: health.rank,
-                operation: operation.to_string(),
-            }
-            .into());
+            return Err(WorldError::left(peer, health.rank, operation).into());
         }
         Ok(())
     }

@@ -4,7 +4,7 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use iris_base::{Deadline, Pace};
+use iris_base::{Deadline, Failure, Pace};
 use parking_lot::MutexGuard;
 
 use super::World;
@@ -190,12 +190,16 @@ impl<'a> CollectiveGuard<'a> {
             if self.exempt_rank.is_some_and(|rank| !self.is_on_host(rank) || !step.has_arrived(rank)) {
                 return Ok(());
             }
-            self.check_deadline(
-                &step,
-                operation,
-                deadline.get_or_insert_with(|| Deadline::after(*timeout)),
-                grace,
-            )
+            let deadline = deadline.get_or_insert_with(|| Deadline::after(*timeout));
+            if deadline.has_passed(grace) {
+                let (missing, operation) = (step.missing_ranks(), operation.to_string());
+                return Err(WorldError::Timeout { missing, operation, timeout: *timeout }.into());
+            }
+            warn_if_due(deadline, health.origin, || {
+                let late = WaitGraph::read(&health.control, *rank).name_late(&step.missing_ranks());
+                format!("{late} to reach {operation}")
+            });
+            Ok::<_, Failure>(())
         };
         let outcome = PACE.wait_with_sleep(|| step.is_complete().then_some(()), check, |_| step.sleep());
         outcome.map_err(|error| health.fail(error))?;
@@ -217,35 +221,9 @@ impl<'a> CollectiveGuard<'a> {
         health.first_cause().map_or(Ok(()), Err)?;
         let blocked_peer = || health.fabric.as_ref()?.peer_blocked_on_this_thread();
         if let Some(other) = step.disagreeing_rank(*own).or_else(blocked_peer) {
-            return Err(
-                WorldError::mismatch(self.progress.calls, [(*own, operation.to_string()), other]).into()
-            );
+            let own = (*own, operation.to_string());
+            return Err(WorldError::mismatch(self.progress.calls, [own, other]).into());
         }
-        match step.departed_rank() {
-            Some(rank) => {
-                Err(WorldError::Left { rank, waiter: *own, operation: operation.to_string() }.into())
-            }
-            None => Ok(()),
-        }
-    }
-
-    #[cold]
-    fn check_deadline(
-        &self,
-        step: &Step,
-        operation: Operation,
-        deadline: &mut Deadline,
-        grace: Duration,
-    ) -> Result<()> {
-        let World { health, rank, timeout, .. } = self.world;
-        if deadline.has_passed(grace) {
-            let (missing, operation) = (step.missing_ranks(), operation.to_string());
-            return Err(WorldError::Timeout { missing, operation, timeout: *timeout }.into());
-        }
-        warn_if_due(deadline, health.origin, || {
-            let late = WaitGraph::read(&health.control, *rank).name_late(&step.missing_ranks());
-            format!("{late} to reach {operation}")
-        });
-        Ok(())
+        step.departed_rank().map_or(Ok(()), |rank| Err(WorldError::left(rank, *own, operation).into()))
     }
 }

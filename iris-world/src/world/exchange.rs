@@ -89,10 +89,11 @@ impl CollectiveGuard<'_> {
 }
 
 /// How many owners' handles go out together. Linux counts all of a user's descriptors in flight against the sender's
-/// limit on open files, so a batch takes a sixteenth of that limit.
+/// limit on open files. So batches grow only where that limit is above the usual one, and use a part of the excess.
 fn batch_size(ranks: usize) -> u8 {
+    const USUAL_LIMIT: u64 = 1024;
     let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    (limit / 16 / ranks as u64).clamp(1, MAX_BATCH) as u8
+    (limit.saturating_sub(USUAL_LIMIT) / 4 / ranks as u64).clamp(1, MAX_BATCH) as u8
 }
 
 fn describe(handle: &Handle) -> String {

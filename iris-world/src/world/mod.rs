@@ -63,17 +63,8 @@ impl World {
             let (name, count, ranks) = (hosts.name(host), hosts.count(), name_ranks(hosts.ranks(host)));
             log::info!(origin, World, "on host {name}, number {host} of {count}, which has {ranks}");
         }
-        Ok(Self {
-            rank,
-            hosts,
-            timeout,
-            sharing,
-            progress: Mutex::default(),
-            health,
-            groups,
-            links,
-            _watcher,
-        })
+        let progress = Mutex::default();
+        Ok(Self { rank, hosts, timeout, sharing, progress, health, groups, links, _watcher })
     }
 
     /// This rank.
