@@ -1,6 +1,7 @@
 //! The GPU instructions of kernels that are written in the language, checked with no GPU.
 
-use iris::compiler as iris_compiler;
+// For `assembly` and `common`, which the compiler's own tests share.
+use ::iris_compiler;
 
 #[path = "../../iris-compiler/tests/gpu/assembly.rs"]
 mod assembly;
