@@ -61,6 +61,7 @@ pub fn lower(e: &Emitter<'_>, kernel: &Kernel, gpu: Target, compiled: &mut Compi
     // A GPU runs the launches that were queued behind a fault, and their signals would let peers go on with wrong data.
     // So a program exits at once if its rank has faulted. The narrowest scope is enough, because the start of a launch
     // makes earlier launches' writes visible, and it lets most blocks read their nearest cache.
+    // Another block may fault at this very moment, so the threads must agree on the answer.
     cx.exit_if(block.agree_on(|| waits.has_faulted(Scope::Program)), || {});
     let mut backend = Gpu { tiles, waits, products, use_counts: kernel.use_counts() };
     lower_body(cx, &mut backend, |e| Variable::new(e, e.bool(false)));
