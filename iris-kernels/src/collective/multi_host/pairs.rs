@@ -156,17 +156,21 @@ impl MultiHost {
             let pair = Pair { peer, src, dst, calls: Some(calls.map(|call| call.0)) };
             PairQueue::start(self.session(local, calls[0])?, [pair].into())
         };
-        // A transfer is `Ok` if its peer is on this host, and `Err` if it needs the network.
-        match (on_host(first).ok_or(first), second.map(|second| on_host(second).ok_or(second)).transpose()) {
-            (Ok(first), Ok(second)) => local.transfer(&local.stream, operation, first, second),
-            (Err(remote), Ok(None)) => start(remote)?.finish(),
-            (Ok(near), Err(remote)) | (Err(remote), Ok(Some(near))) => {
+        let Some(second) = second else {
+            let Some(near) = on_host(first) else { return start(first)?.finish() };
+            return local.transfer(&local.stream, operation, near, None);
+        };
+        match [first, second].map(|it| (on_host(it), it)) {
+            [(Some(send), _), (Some(receive), _)] => {
+                local.transfer(&local.stream, operation, send, Some(receive))
+            }
+            [(Some(near), _), (None, remote)] | [(None, remote), (Some(near), _)] => {
                 self.second_stream.wait(&local.stream.record()?)?;
                 local.transfer(&self.second_stream, operation, near, None)?;
                 start(remote)?.finish()?;
                 local.stream.wait(&self.second_stream.record()?)
             }
-            (Err(send), Err(receive)) => {
+            [(None, send), (None, receive)] => {
                 // Either peer may make its call only after the other's has ended. A half whose messages have all been
                 // started needs nothing more from this thread. Otherwise each half needs a thread.
                 let (receiving, mut sending) = (start(receive)?, start(send)?);
