@@ -59,14 +59,14 @@ pub(crate) enum Pattern {
     /// One route serves all members: its starts are multiplied by the member's index. If the route names a member, data
     /// is received only from that one.
     Regular,
-    /// Each member has a route in the workspace's table, where [`set_routes`] has put it.
+    /// Each member has a route in the workspace's table, where [`set_routes()`] has put it.
     Table,
 }
 
-/// The most bytes of a block in [`exchange_short`]. Such a block fits one round, and needs only one program.
+/// The most bytes of a block in [`exchange_short()`]. Such a block fits one round, and needs only one program.
 pub(super) const SHORT_BYTES: usize = 2 << 10;
 
-/// A faster [`exchange`] for short blocks, by [`Pattern::Regular`] and through the workspace.
+/// A faster [`exchange()`] for short blocks, by [`Pattern::Regular`] and through the workspace.
 #[iris_kernel(level = "trace", skip(members))]
 pub(super) fn exchange_short<W: Element>(
     members: Members,

@@ -39,7 +39,7 @@ unsafe impl Argument<Shares> for Shares {
     }
 }
 
-/// How [`reduce_direct`] divides the work, and where it writes the results.
+/// How [`reduce_direct()`] divides the work, and where it writes the results.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Delivery {
     /// Each member reduces one shard, and writes it to all members: the two-shot all-reduce.

@@ -4,7 +4,7 @@
 //! workspace, and computes its share of the result from all members' factors. The total arithmetic stays the same.
 //!
 //! Members may differ in depth, so no host knows whether all of them have posted. A member that has posted launches both
-//! [`sum_of_posted`] and the ring's kernel. Each reads the members' depths, and exactly one of them does the work.
+//! [`sum_of_posted()`] and the ring's kernel. Each reads the members' depths, and exactly one of them does the work.
 
 use iris::Result;
 use iris::prelude::*;
