@@ -169,6 +169,9 @@ impl Bundle {
     }
 
     /// A hash of everything that decides what a kernel does. It leaves out source locations.
+    ///
+    /// It also covers the constants that staging made and did not use, in their order. So a change to the recorder can
+    /// make stored bundles miss, even if the printed IR stays the same.
     pub fn digest(kernel: &Kernel) -> String {
         let mut stripped = kernel.clone();
         stripped.locations.clear();

@@ -4,6 +4,7 @@ use iris_ir::ir::{self, Access, Addressing, Axis, BinaryOp, Cause, Comparison, O
 
 use super::memory::AnyPlace;
 use super::place::Window;
+use crate::reference::AnyOperand;
 use crate::stage::{Extent, Node, Recorder, Stage, Staged};
 
 /// The IR values that a [`Place`](super::Place) stands for.
@@ -19,7 +20,7 @@ pub(super) struct StagedPlace {
     edges: [Value; 2],
     indices: Staged,
     pub mask: Staged,
-    fill: Value,
+    fill: Option<Value>,
 }
 
 impl Stage for AnyPlace<'_> {
@@ -33,9 +34,9 @@ impl Stage for AnyPlace<'_> {
         let [start, stride, len, rows, cols] =
             [("start", start), ("stride", stride), ("len", len), ("rows", rows), ("cols", cols)]
                 .map(|(name, dummy)| dummy.stage(&window.field(name), recorder).data);
-        let [indices, mask, Staged { data: fill, .. }] =
-            [("indices", self.indices), ("mask", self.mask), ("fill", self.fill)]
-                .map(|(name, dummy)| dummy.stage(&node.field(name), recorder));
+        let mut stage = |name, dummy: &dyn AnyOperand| dummy.stage(&node.field(name), recorder);
+        let (indices, mask) = (stage("indices", self.indices), stage("mask", self.mask));
+        let fill = options.is_filled.then(|| stage("fill", self.fill).data);
         let (element, edges) = (self.fill.element(), [rows, cols]);
         StagedPlace { element, options, base, start, stride, len, edges, indices, mask, fill }
     }
@@ -91,7 +92,7 @@ impl StagedPlace {
         let (access, ty) = self.access(recorder, base, extent);
         let data = recorder.builder.value(Op::Load { access, cache: self.options.load_cache }, ty);
         let loaded = Staged { data, extent };
-        if self.options.is_filled && extent.is_some() { recorder.fill(loaded, self.fill) } else { loaded }
+        self.fill.filter(|_| extent.is_some()).map_or(loaded, |fill| recorder.fill(loaded, fill))
     }
 
     /// Stores the lanes of `value` that are live and selected.

@@ -126,8 +126,9 @@ impl Data for Base {
 
     fn materialize(&self, node: &Node, recorder: &mut Recorder) -> Node {
         // The host passes only local memory, so only the address is a parameter.
-        let only_address = Node::Record(None, vec![("data", node.clone())]);
-        let node = if let Node::Parameter(_) = node { &only_address } else { node };
+        if let Node::Parameter(_) = node {
+            return Node::Record(None, vec![("data", self.data.materialize(node, recorder))]);
+        }
         let Self { data, is_translated, owner } = self;
         recorder.materialize_fields(
             None,
