@@ -199,8 +199,9 @@ fn launch(signature: &Signature, parameters: &[Parameter], options: &Options) ->
             let #grid = ::iris::__private::Extents::of(#grid.into(), #text)?;
             let _hook = ::iris::__private::hook!(launch, #level, #queue, #text, #grid.programs() #(, #logged)*);
             let #kernel = Self::kernel #turbofish(#(#comptime),*)?;
+            let #words = &mut [::iris::__private::Words::SLOT; #count];
             #[allow(unused_mut)]
-            let mut #words = ::iris::__private::Words::<#count>::EMPTY;
+            let mut #words = ::iris::__private::Words::new(#words);
             #(#words.push(#fns, #queue, &#names)?;)*
             // SAFETY: the words are those of this kernel's parameters, in order.
             unsafe { #words.launch(#queue, #kernel, #grid) }

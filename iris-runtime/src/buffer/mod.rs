@@ -127,7 +127,13 @@ impl<T: Element> Buffer<T> {
     /// Lets the autotuner save the elements, and the gaps between their rows, before a candidate writes them.
     #[inline]
     fn save_for_undo(&self, usage: Use) -> Result<()> {
-        if !undo::is_recording() || self.is_scratch || self.is_empty() {
+        if undo::is_recording() { self.save_for_recording(usage) } else { Ok(()) }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn save_for_recording(&self, usage: Use) -> Result<()> {
+        if self.is_scratch || self.is_empty() {
             return Ok(());
         }
         let bytes = ((self.rows() - 1) * self.stride + self.cols()) * size_of::<T>();

@@ -40,15 +40,23 @@ unsafe impl<T: ByValue> Argument<T> for T {
     }
 }
 
-/// The arguments of one launch, on the stack.
-pub struct Words<const PARAMETERS: usize> {
-    words: [[MaybeUninit<u64>; MAX_WORDS]; PARAMETERS],
+/// The arguments of one launch.
+///
+/// It borrows its storage. The device gets a pointer to the storage, and would force a `len` beside it into memory.
+pub struct Words<'a> {
+    words: &'a mut [MaybeUninit<u64>],
     len: usize,
 }
 
-impl<const PARAMETERS: usize> Words<PARAMETERS> {
-    /// No arguments yet.
-    pub const EMPTY: Self = Self { words: [[MaybeUninit::uninit(); MAX_WORDS]; PARAMETERS], len: 0 };
+impl<'a> Words<'a> {
+    /// The storage for one parameter.
+    pub const SLOT: [MaybeUninit<u64>; MAX_WORDS] = [MaybeUninit::uninit(); MAX_WORDS];
+
+    /// Starts with no arguments. `storage` has a [`SLOT`](Self::SLOT) for each parameter.
+    #[inline(always)]
+    pub fn new(storage: &'a mut [[MaybeUninit<u64>; MAX_WORDS]]) -> Self {
+        Self { words: storage.as_flattened_mut(), len: 0 }
+    }
 
     /// Binds the next argument for `queue`, and appends its words.
     #[inline(always)]
@@ -59,7 +67,7 @@ impl<const PARAMETERS: usize> Words<PARAMETERS> {
         argument: &impl Argument<P>,
     ) -> Result<()> {
         let value = argument.bind(queue, Binding(())).inspect_err(|_| abandon_launch())?;
-        fns.write(value, self.words.as_flattened_mut(), &mut self.len);
+        fns.write(value, self.words, &mut self.len);
         Ok(())
     }
 
@@ -76,7 +84,7 @@ impl<const PARAMETERS: usize> Words<PARAMETERS> {
             return refuse_uncooperative(kernel);
         }
         // SAFETY: `WordWriter::push` has written every word below `len`.
-        let args = unsafe { self.words.as_flattened()[..self.len].assume_init_ref() };
+        let args = unsafe { self.words[..self.len].assume_init_ref() };
         let (cooperative, caller) = (grid.is_cooperative, Location::caller());
         Sequence::submit(
             queue.as_stream(),

@@ -12,7 +12,7 @@ use std::panic::Location;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use iris_device::{Device, Executor, StreamEvent, programs};
+use iris_device::{Device, DeviceError, Executor, StreamEvent, programs};
 use iris_lang::kernel::Launch;
 use iris_observe::log::{History, Origin, Source};
 use iris_race::AccessKind;
@@ -24,7 +24,7 @@ pub use queue::Queue;
 pub(crate) use queue::Sealed;
 pub(crate) use sequence::Sequence;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::instances::Kernel;
 
 /// A queue of launches that run one after another. Different streams run side by side.
@@ -170,8 +170,13 @@ impl Stream {
         }
         // SAFETY: a `Launch` is made only with a grid in range, and from arguments that were bound to this queue.
         let outcome = self.device.blocking_host(|| unsafe { self.executor.launch(&launch) });
-        // The launch may have met a failure that came just now.
-        Ok(outcome.or_else(|error| self.device.monitor().conclude(Ok(())).and(Err(error)))?)
+        outcome.map_err(|error| self.cause_of_failed_launch(error))
+    }
+
+    /// The rank's first failure if it has one, since the launch may have run into it, or else the launch's own `error`.
+    #[cold]
+    fn cause_of_failed_launch(&self, error: DeviceError) -> Error {
+        self.device.monitor().conclude(Ok(())).err().unwrap_or(error).into()
     }
 }
 
