@@ -78,7 +78,7 @@ macro_rules! __iris_record {
             }
 
             impl<$($generics)*> __iris::Parameter for $ty {
-                #[inline]
+                #[inline(always)]
                 fn write(self, words: &mut __iris::WordWriter<'_>) {
                     $(__iris::Parameter::write(self.$field, words);)*
                 }

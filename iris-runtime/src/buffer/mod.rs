@@ -92,7 +92,7 @@ impl<T: Element> Buffer<T> {
 
     /// The bytes from the start of the heap to its first element.
     pub fn heap_offset(&self) -> u64 {
-        self.address - self.block.heap.base()
+        self.address - self.block.heap.base
     }
 
     /// The device's address of its first element, for other libraries.

@@ -130,7 +130,7 @@ impl<T: Element> Buffer<T> {
         let len = heap.usage().capacity as usize / size_of::<T>();
         Self {
             block: self.block.clone(),
-            address: heap.base(),
+            address: heap.base,
             shape: Shape::Vector(len),
             stride: len,
             is_scratch: true,

@@ -37,6 +37,8 @@ const _: () = assert!(raw::BARRIER_WORDS * size_of::<u64>() <= RESERVED as usize
 pub(crate) struct Heap {
     origin: Origin,
     rank: usize,
+    /// The device's address of this rank's heap.
+    pub(crate) base: u64,
     capacity: u64,
     hosts: Arc<Hosts>,
     regions: Arc<Heaps>,
@@ -107,6 +109,7 @@ impl Heap {
         Ok(Arc::new(Self {
             origin,
             rank,
+            base: address + RESERVED,
             capacity,
             hosts,
             regions,
@@ -115,11 +118,6 @@ impl Heap {
             _barrier,
             stream,
         }))
-    }
-
-    /// The device's address of this rank's heap.
-    pub(crate) fn base(&self) -> u64 {
-        self.own().address() + RESERVED
     }
 
     /// The address of `rank`'s heap, as this rank's device sees it.
@@ -264,7 +262,7 @@ impl Source for Heap {
 impl Block {
     /// The device's address of the first byte.
     pub(crate) fn address(&self) -> u64 {
-        self.heap.base() + self.offset
+        self.heap.base + self.offset
     }
 }
 

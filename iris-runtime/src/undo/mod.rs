@@ -175,7 +175,7 @@ impl UndoLog {
     }
 
     fn note(&self, addresses: Range<u64>, usage: Use) -> Result<()> {
-        let base = self.heap.base();
+        let base = self.heap.base;
         let is_foreign = !(base..base + self.heap.usage().capacity).contains(&addresses.start);
         self.new_buffers.lock().note(&addresses, usage, is_foreign)?;
         if usage == Use::Adopted {
