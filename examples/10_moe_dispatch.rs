@@ -13,7 +13,7 @@ const HIDDEN: usize = 100;
 /// A tile holds a whole token.
 const BLOCK: usize = HIDDEN.next_power_of_two();
 const EXPERTS_PER_RANK: usize = 3;
-const MOST_TOKENS: usize = 24;
+const MAX_TOKENS: usize = 24;
 
 #[iris_fn]
 fn owner_of(expert: usize) -> Rank {
@@ -59,7 +59,7 @@ fn combine(inbox: SymmetricMatrix<f32>, experts: View<usize>, rows: View<usize>,
 
 /// A router's choice for each of a rank's tokens. It favours the first experts, and never picks the last.
 fn route(rank: Rank, experts: usize) -> Vec<usize> {
-    let tokens = MOST_TOKENS - rank.index() * 7 % MOST_TOKENS;
+    let tokens = MAX_TOKENS - rank.index() * 7 % MAX_TOKENS;
     let draw = |token: usize, step: usize| (token * step / 3 + rank.index()) % (experts - 1);
     (0..tokens).map(|token| draw(token, 7).min(draw(token, 13))).collect()
 }
@@ -69,18 +69,18 @@ fn main() -> iris::Result<()> {
     let expert_count = ctx.world_size() * EXPERTS_PER_RANK;
     let own_experts = ctx.rank().index() * EXPERTS_PER_RANK..(ctx.rank().index() + 1) * EXPERTS_PER_RANK;
     let chosen = route(ctx.rank(), expert_count);
-    let activation = |index: usize| (ctx.rank().index() * MOST_TOKENS * HIDDEN + index) as f32;
+    let activation = |index: usize| (ctx.rank().index() * MAX_TOKENS * HIDDEN + index) as f32;
     let weight = |expert: usize, column: usize| (expert + 2) as f32 + column as f32 / 128.0;
 
     // A buffer has one shape on all ranks, so each allocates for the largest count and uses only its first rows.
-    let tokens = ctx.from_fn([MOST_TOKENS, HIDDEN], activation)?;
-    let (experts, rows) = (ctx.zeros::<usize>(MOST_TOKENS)?, ctx.zeros::<usize>(MOST_TOKENS)?);
+    let tokens = ctx.from_fn([MAX_TOKENS, HIDDEN], activation)?;
+    let (experts, rows) = (ctx.zeros::<usize>(MAX_TOKENS)?, ctx.zeros::<usize>(MAX_TOKENS)?);
     experts.slice(..chosen.len())?.copy_from_slice(&chosen)?;
     let out = ctx.zeros_like(&tokens)?;
     let own_weight = |index| weight(own_experts.start + index / HIDDEN, index % HIDDEN);
     let weights = ctx.from_fn([EXPERTS_PER_RANK, HIDDEN], own_weight)?;
     // An expert has room for every token of the world, so none is dropped.
-    let inbox = ctx.empty::<f32>([EXPERTS_PER_RANK * ctx.world_size() * MOST_TOKENS, HIDDEN])?;
+    let inbox = ctx.empty::<f32>([EXPERTS_PER_RANK * ctx.world_size() * MAX_TOKENS, HIDDEN])?;
     let counts = ctx.zeros::<usize>(EXPERTS_PER_RANK)?;
 
     // The barriers are on the stream, so on a GPU the host queues the whole layer without waiting for anyone.

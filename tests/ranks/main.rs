@@ -16,4 +16,4 @@ mod start;
 mod stream_barriers;
 mod support;
 mod test_attribute;
-mod unheard;
+mod unreported;

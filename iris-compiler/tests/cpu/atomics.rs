@@ -84,10 +84,10 @@ fn float_adds_from_several_threads_all_land() {
 fn a_signal_publishes_streaming_stores_round_a_ring() {
     const THREADS: u64 = 8;
     const ROUNDS: u64 = 25;
-    let kernel = kernel(|k, [data, token], [seat]| {
+    let kernel = kernel(|k, [data, token], [position]| {
         let (lanes, round) = (k.whole(Shape::line(256)), k.program(0));
         let first = k.with(BinaryOp::Mul, round, THREADS);
-        let turn = k.binary(BinaryOp::Add, first, seat);
+        let turn = k.binary(BinaryOp::Add, first, position);
         let seen = k.wait(token, turn);
         let tile = k.load(Scalar::U64, data, lanes);
         let [tile, next] = [tile, seen].map(|value| k.with(BinaryOp::Add, value, 1));
@@ -98,8 +98,8 @@ fn a_signal_publishes_streaming_stores_round_a_ring() {
         let (mut data, mut token) = ([0u64; 256], [0u64]);
         let (runner, tile, word) = (&runner, at(&mut data), at(&mut token));
         thread::scope(|scope| {
-            (0..THREADS).for_each(|seat| {
-                drop(scope.spawn(move || runner.run_line(&[tile, word, seat], ROUNDS as usize)))
+            (0..THREADS).for_each(|position| {
+                drop(scope.spawn(move || runner.run_line(&[tile, word, position], ROUNDS as usize)))
             });
         });
         assert_eq!((runner.fault(), data, token), (None, [THREADS * ROUNDS; 256], [THREADS * ROUNDS]));
