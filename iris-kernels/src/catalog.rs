@@ -1,7 +1,7 @@
 //! Every kernel of the library by name, to read its IR or its instructions with no device. `iris dump` uses it.
 //!
-//! An operation's own name goes to the kernel that it runs on large buffers in the heap, split by rows. The other
-//! names are the library's internal kernels, and may change between releases.
+//! A name such as `all_reduce` stands for the kernel that this operation runs on large buffers in the heap, split by
+//! rows. The other names belong to the library's internal kernels, and may change between releases.
 
 use iris::compiler::Target;
 use iris::kernel::Kernel;
@@ -24,8 +24,8 @@ use crate::transfer::{copy, get, put, with_block};
 /// A kernel's name, and the function that instantiates it.
 pub type NamedKernel = (&'static str, fn(Variant) -> Result<&'static Kernel>);
 
-/// Selects one instantiation of a kernel, whose element types are fixed. A kernel ignores the fields that do not apply
-/// to it. Start from [`Variant::usual`].
+/// The choices, apart from element types, that select one instantiation of a kernel. A kernel ignores the fields that do
+/// not apply to it. Start from [`Variant::usual`]. This is unrelated to the variant for a log level.
 #[derive(Clone, Copy, Debug)]
 pub struct Variant {
     /// The target, which decides the tile sizes.

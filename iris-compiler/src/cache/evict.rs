@@ -14,8 +14,8 @@ use parking_lot::Mutex;
 use super::MAGIC_OF_ANY_VERSION;
 use crate::Target;
 
-/// Listing a full cache takes longer than compiling a kernel. So a process lists it for its first new entry, and again
-/// only after adding `limit / LISTINGS_PER_LIMIT` bytes or using up the free room that it found.
+/// Listing a full cache takes longer than compiling a kernel. So a process lists the cache when it adds its first entry,
+/// and again only after adding `limit / LISTINGS_PER_LIMIT` bytes or using up the free room that it found.
 const LISTINGS_PER_LIMIT: u64 = 64;
 
 struct StoredEntry {

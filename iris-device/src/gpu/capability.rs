@@ -57,7 +57,8 @@ pub(super) fn link(session: Session, peer: Ordinal) -> [Probe; 2] {
         .map(|(what, outcome)| Probe::new(format!("{what} access to {}:{peer}", driver.kind), outcome))
 }
 
-/// Whether this GPU can atomically update the memory of one that the process cannot see. An unknown answer counts as no.
+/// Whether this GPU can atomically update the memory of a GPU that is hidden from the process. If the driver cannot
+/// tell, the answer is no.
 pub(super) fn hidden_link(session: Session, peer: &Identity) -> Probe {
     let outcome = match session.driver.has_hidden_peer_atomics(&session.identity, peer) {
         Ok(answer) => require(Ok(answer), NO_ATOMICS),

@@ -1,4 +1,4 @@
-//! Choosing between two operands, lane by lane.
+//! Choosing between two operands, lane by lane. `reference/history.rs` explains edges, padding and gaps.
 
 use iris_ir::ir::Comparison;
 use iris_macros::primitive;
@@ -40,6 +40,7 @@ fn select_lanes(result: &mut dyn AnyOperand, operands @ [condition, then, otherw
     });
 }
 
+/// The staged half of [`select`]: records the choice of values, and then which lanes of the result are live.
 fn record(recorder: &mut Recorder, condition: Staged, arms: [Staged; 2]) -> Staged {
     let data = recorder.builder.select(condition.data, arms[0].data, arms[1].data);
     let arms = arms.map(|arm| arm.extent.map(|arm| Extent { origins: recorder.widened(arm.origins), ..arm }));

@@ -1,4 +1,4 @@
-//! Tiles, and their lanes' liveness.
+//! Tiles, and their lanes' liveness. `reference/history.rs` explains edges, padding and gaps.
 
 use std::fmt::{self, Debug};
 
@@ -72,6 +72,7 @@ impl<T: Element, const R: usize, const C: usize> AnyOperand for Tile<T, R, C> {
 // SAFETY: every field consists of elements, integers and `bool`s. With all bytes zero, every lane is dead.
 unsafe impl<T: Element, const R: usize, const C: usize> Computed for Tile<T, R, C> {}
 
+/// Checks a tile's size at build time.
 pub(super) struct Size<const R: usize, const C: usize>;
 
 impl<const R: usize, const C: usize> Size<R, C> {

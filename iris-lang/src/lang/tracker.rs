@@ -3,7 +3,7 @@
 use crate::reference::TileSlots;
 use crate::stage::Data;
 
-/// The plain function declares one beside each variable that it assigns to.
+/// The macros declare one beside each variable that is assigned to, in the function that `reference` runs.
 pub struct Tracker<T> {
     /// A copy of the variable, which itself cannot be read before its first assignment.
     held: Option<T>,
@@ -16,7 +16,8 @@ impl<T> Tracker<T> {
         Self { held: None, slots: TileSlots::EMPTY }
     }
 
-    /// Call this after each assignment. If that was an update, the variable gets its old lanes back where it is dead.
+    /// Call this after each assignment. If the new value was computed from the old one, its dead lanes get their old
+    /// values back.
     #[inline(never)]
     pub fn assigned(&mut self, variable: &mut T)
     where

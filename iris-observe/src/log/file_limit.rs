@@ -1,4 +1,5 @@
-//! Writes that may exceed `ulimit -f`. A log cannot check the size first, since other ranks append to the same stderr.
+//! Keeps the process alive when a log line exceeds `ulimit -f`. Checking the file's size first would not be enough,
+//! because other ranks append to the same stderr.
 
 use std::{io, mem, ptr};
 

@@ -95,7 +95,7 @@ impl Tracks {
 
     fn add_kernel_event(&mut self, event: &KernelEvent, out: &mut Json) {
         let Sample { operation, location, times: [start, end], bytes, value, .. } = event.sample;
-        // The slice must be long enough to contain the end of an arrow.
+        // An event lasts at least 2 ns, so that an arrow from a signal to a wait can end inside it.
         let end = end.max(start + 2);
         let track = self.busy_until.iter().position(|&until| until <= start).unwrap_or_else(|| {
             self.name_track(FIRST_KERNEL_TRACK + self.busy_until.len() as u32, "kernels", out);
@@ -119,7 +119,7 @@ fn begin(out: &mut Json, annotation: &Annotation) {
     out.args("rank", &annotation.origin.rank()).optional("grid", annotation.grid.map(|grid| grid.0));
     for (key, value) in &annotation.details {
         out.raw(",").value(key).raw(":");
-        // An integer that survives the trip is written as a number, so that queries can compare it.
+        // An integer that an `f64` holds exactly is written as a number, so that queries can compare it.
         match value.parse::<i64>() {
             Ok(number) if number.unsigned_abs() < 1 << 53 && number.to_string() == *value => out.raw(value),
             _ => out.value(value),

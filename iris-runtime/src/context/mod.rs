@@ -36,7 +36,7 @@ use crate::stream::{Queue, Sealed, Stream};
 /// Dropping the context leaves the world. End with a [`barrier`](Self::barrier), so that no peer still needs this
 /// rank. If a kernel has failed and no call has returned that, the process exits with 1 in place of 0.
 pub struct Context {
-    /// Out of reach of the drop glue, which each crate that drops a context would otherwise compile for every field.
+    /// `drop` frees it by hand, so that a user's crate does not compile the drop code of every field.
     state: ManuallyDrop<Box<ContextState>>,
 }
 

@@ -83,7 +83,8 @@ impl iris_world::Device for WatchedDevice {
     }
 }
 
-/// The race checker's clock for `step`. Steps alternate between two, because a fast rank can enter the next step before a slow one has left this.
+/// The race checker's clock for `step`. Steps alternate between two clocks, because a fast rank can enter the next
+/// step before a slow rank has left this one.
 fn step_clock(step: u64) -> ClockOwner {
     ClockOwner::Collective { is_odd: step % 2 == 1 }
 }

@@ -22,7 +22,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Clone, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The ranks could not meet, disagreed, or lost one of their number.
+    /// The ranks could not meet, disagreed, or lost a rank.
     #[error(transparent)]
     World(#[from] WorldError),
     /// A device is absent, refused something, or ran a kernel that faulted.
@@ -40,7 +40,7 @@ pub enum Error {
     /// A setting has a value that Iris cannot use.
     #[error(transparent)]
     Settings(#[from] crate::settings::Error),
-    /// Text names no target or stage of the compiler.
+    /// A string is not the name of any target or stage of the compiler.
     #[error(transparent)]
     UnknownName(#[from] iris_compiler::UnknownName),
     /// Logs, artifacts or the timeline cannot be written.
@@ -64,7 +64,7 @@ impl From<DeviceError> for Error {
     }
 }
 
-/// Gives a failure back the type that its layer reported it with.
+/// A `Failure` hides its error's type, so this tries each type that a layer can report.
 impl From<Failure> for Error {
     fn from(failure: Failure) -> Self {
         let own = failure.downcast_ref().cloned();
@@ -74,7 +74,7 @@ impl From<Failure> for Error {
     }
 }
 
-/// A world and a device each look for their own type of error in a failure.
+/// Unwraps a world's or a device's error, because those layers downcast a `Failure` to their own type.
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         match error {

@@ -12,8 +12,8 @@ use crate::counters::Groups;
 use crate::device::Device;
 use crate::error::WorldError;
 
-/// The time between two rounds of a rank's watcher. It grows in a large world, so that a host's watchers together make
-/// at most a thousand rounds a second, and reading every rank in a round costs a rank no more than in a small world.
+/// The time between two rounds of a rank's watcher. It grows with the number of ranks, so that a host's watchers
+/// together make at most a thousand rounds a second.
 pub(crate) fn watch_period(control: &Control) -> Duration {
     Duration::from_millis(control.ranks().len().max(50) as u64)
 }
