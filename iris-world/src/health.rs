@@ -81,7 +81,8 @@ impl Health {
     #[cold]
     pub fn end(&self, error: Failure) -> Failure {
         // Other threads of this rank block here, so none gets the error and ends the process before the peers know.
-        self.publication.call_once(|| {
+        // If a subscriber panics in here, the next caller tries again.
+        self.publication.call_once_force(|_| {
             let device = self.device().inspect(|device| device.poll());
             let (cause, is_first) = self.publish(self.first_failure.get().unwrap_or(&error).clone());
             let cause = self.first_failure.report(cause);
