@@ -9,6 +9,7 @@ mod compiled;
 mod dump;
 mod error;
 pub mod host;
+mod layout;
 mod llvm;
 mod lower;
 mod matrix;
