@@ -12,6 +12,7 @@ mod amd;
 mod atomics;
 mod block;
 mod dot;
+mod entry;
 mod fused;
 mod layout;
 mod nvidia;
@@ -58,11 +59,7 @@ pub fn lower(e: &Emitter<'_>, kernel: &Kernel, gpu: Target, compiled: &mut Compi
     let tiles = &Tiles::new(cx, block);
     let (waits, products) = (Waits::new(cx, block), Products::new(tiles, analysis));
 
-    // A GPU runs the launches that were queued behind a fault, and their signals would let peers go on with wrong data.
-    // So a program exits at once if its rank has faulted. The narrowest scope is enough, because the start of a launch
-    // makes earlier launches' writes visible, and it lets most blocks read their nearest cache.
-    // Another block may fault at this very moment, so the threads must agree on the answer.
-    cx.exit_if(block.agree_on(|| waits.has_faulted(Scope::Program)), || {});
+    entry::exit_after_fault(cx, block, &waits);
     let mut backend = Gpu { tiles, waits, products, use_counts: kernel.use_counts() };
     lower_body(cx, &mut backend, |e| Variable::new(e, e.bool(false)));
     e.ret(None);
