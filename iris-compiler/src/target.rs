@@ -72,60 +72,47 @@ named! {
     }
 }
 
-/// Declares a vendor's GPUs as a [`named!`] enum, with one row of properties for each.
-macro_rules! gpus {
-    ($(#[$attr:meta])* $ty:ident: $row:ty { $($(#[$doc:meta])* $variant:ident = $name:literal $values:tt,)* }) => {
-        named! { $(#[$attr])* #[non_exhaustive] $ty { $($(#[$doc])* $variant = $name,)* } }
-
-        impl $ty {
-            fn properties(self) -> $row {
-                match self { $(Self::$variant => $values,)* }
-            }
-        }
-    };
-}
-
-// Each row has the PTX version times ten, and the shared memory of a block in KiB.
-gpus! {
+named! {
     /// An NVIDIA compute capability. Later ones compare greater.
-    Sm: (u32, u32) {
+    #[non_exhaustive]
+    Sm {
         /// A100, A30.
-        Sm80 = "sm_80" (80, 163),
+        Sm80 = "sm_80",
         /// A10, A40, RTX 30.
-        Sm86 = "sm_86" (80, 99),
+        Sm86 = "sm_86",
         /// Jetson Orin.
-        Sm87 = "sm_87" (80, 163),
+        Sm87 = "sm_87",
         /// L4, L40, RTX 40.
-        Sm89 = "sm_89" (80, 99),
+        Sm89 = "sm_89",
         /// H100, H200.
-        Sm90 = "sm_90" (80, 227),
+        Sm90 = "sm_90",
         /// B200.
-        Sm100 = "sm_100" (86, 227),
+        Sm100 = "sm_100",
         /// B300.
-        Sm103 = "sm_103" (88, 227),
+        Sm103 = "sm_103",
         /// Jetson Thor.
-        Sm110 = "sm_110" (90, 227),
+        Sm110 = "sm_110",
         /// RTX 50, RTX PRO Blackwell.
-        Sm120 = "sm_120" (87, 99),
+        Sm120 = "sm_120",
         /// GB10.
-        Sm121 = "sm_121" (88, 99),
+        Sm121 = "sm_121",
     }
 }
 
-// Each row has the wavefront, and the shared memory of a block in KiB.
-gpus! {
+named! {
     /// An AMD GPU architecture.
-    Gfx: (Warp, u32) {
+    #[non_exhaustive]
+    Gfx {
         /// MI200.
-        Gfx90a = "gfx90a" (Warp::W64, 64),
+        Gfx90a = "gfx90a",
         /// MI300.
-        Gfx942 = "gfx942" (Warp::W64, 64),
+        Gfx942 = "gfx942",
         /// MI350.
-        Gfx950 = "gfx950" (Warp::W64, 160),
+        Gfx950 = "gfx950",
         /// Radeon RX 7900.
-        Gfx1100 = "gfx1100" (Warp::W32, 64),
+        Gfx1100 = "gfx1100",
         /// Radeon RX 9070.
-        Gfx1201 = "gfx1201" (Warp::W32, 64),
+        Gfx1201 = "gfx1201",
     }
 }
 
@@ -174,15 +161,6 @@ impl Target {
             Self::Simt(Warp::W32) => Self::Nvidia(Sm::Sm86),
             Self::Simt(Warp::W64) => Self::Amd(Gfx::Gfx942),
             _ => self,
-        }
-    }
-
-    /// The most shared memory that one block can have.
-    pub(crate) fn max_shared_bytes(self) -> u32 {
-        match self.stands_for() {
-            Self::Nvidia(sm) => sm.properties().1 << 10,
-            Self::Amd(gfx) => gfx.properties().1 << 10,
-            Self::Cpu(_) | Self::Simt(_) => 0,
         }
     }
 
@@ -327,7 +305,13 @@ impl Sm {
     /// 12's.
     #[doc(hidden)]
     pub fn ptx_version(self) -> u32 {
-        self.properties().0
+        match self {
+            Self::Sm80 | Self::Sm86 | Self::Sm87 | Self::Sm89 | Self::Sm90 => 80,
+            Self::Sm100 => 86,
+            Self::Sm120 => 87,
+            Self::Sm103 | Self::Sm121 => 88,
+            Self::Sm110 => 90,
+        }
     }
 }
 
@@ -342,6 +326,9 @@ impl Gfx {
 
     /// The wavefront that Iris compiles for.
     pub fn warp(self) -> Warp {
-        self.properties().0
+        match self {
+            Self::Gfx90a | Self::Gfx942 | Self::Gfx950 => Warp::W64,
+            Self::Gfx1100 | Self::Gfx1201 => Warp::W32,
+        }
     }
 }

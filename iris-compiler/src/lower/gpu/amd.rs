@@ -3,6 +3,9 @@
 //! Atomics carry no `amdgpu.no.*.memory` metadata: the heap is fine-grained and may be a peer's, and with that
 //! metadata LLVM would pick instructions that do nothing on such memory.
 
+mod matrix;
+mod shuffle;
+
 use std::cell::Cell;
 use std::mem::offset_of;
 
@@ -16,8 +19,8 @@ use crate::abi::Environment;
 use crate::ir::{LoadCache, Ordering, Scalar, Scope, StoreCache};
 use crate::lower::atomic::{self, Atomic, SYSTEM_SCOPE};
 use crate::lower::emit::instruction;
-use crate::lower::{Emitter, Program, Val, ok, reject};
-use crate::matrix::MatrixInstruction;
+use crate::lower::{Emitter, Program, Val, ok};
+use crate::matrix::{MatrixInstruction, MatrixLoad};
 
 /// LLVM's `amdgpu_kernel`.
 const CALLING_CONVENTION: u32 = 91;
@@ -135,9 +138,7 @@ impl<'c> Primitives<'c> for Amd<'_, 'c> {
     }
 
     fn shuffle(&self, word: Val<'c>, mask: u32) -> Val<'c> {
-        let e = self.e;
-        let lane = e.and(e.xor(self.thread(), mask), self.gfx.warp().width() - 1);
-        e.intrinsic("llvm.amdgcn.ds.bpermute", &[e.shl(lane, 2), word])
+        shuffle::xor(self.e, self.gfx, self.thread(), word, mask)
     }
 
     fn clock(&self) -> Val<'c> {
@@ -189,20 +190,12 @@ impl<'c> Primitives<'c> for Amd<'_, 'c> {
         }
     }
 
-    fn matrix(&self, instruction: MatrixInstruction, operands: &[Val<'c>]) -> Val<'c> {
-        let (e, acc) = (self.e, self.e.vector(self.e.ty(Scalar::F32), 4));
-        let [f16, bf16] = [Scalar::F16, Scalar::BF16].map(|half| e.half_ty(half));
-        let (name, factor) = match instruction {
-            MatrixInstruction::Mfma16x16x4F32 => ("16x16x4f32", e.ty(Scalar::F32)),
-            MatrixInstruction::Mfma16x16x16F16 => ("16x16x16f16", e.vector(f16, 4)),
-            MatrixInstruction::Mfma16x16x16Bf16 => ("16x16x16bf16.1k", e.vector(e.int(16), 4)),
-            MatrixInstruction::Mfma16x16x32F16 => ("16x16x32.f16", e.vector(f16, 8)),
-            MatrixInstruction::Mfma16x16x32Bf16 => ("16x16x32.bf16", e.vector(bf16, 8)),
-            _ => reject(format!("{instruction:?} for AMD")),
-        };
-        let operands = operands.iter().zip([factor, factor, acc]).map(|(&value, ty)| e.bitcast(value, ty));
-        let no_broadcasts = [e.u32(0); 3];
-        e.intrinsic(&format!("llvm.amdgcn.mfma.f32.{name}"), &Vec::from_iter(operands.chain(no_broadcasts)))
+    fn matrix(&self, instruction: MatrixInstruction, operands: [Val<'c>; 3]) -> Val<'c> {
+        matrix::multiply(self.e, instruction, operands)
+    }
+
+    fn load_matrix(&self, instruction: MatrixLoad, address: Val<'c>) -> Val<'c> {
+        matrix::load(self.e, instruction, address)
     }
 
     /// A buffer load, which returns zeros for an offset past the size in its descriptor.
