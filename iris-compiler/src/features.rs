@@ -2,7 +2,7 @@
 
 use crate::ir::Scalar;
 use crate::matrix::MatrixInstruction::{self, *};
-use crate::target::{Gfx, Sm, Target, Warp};
+use crate::target::{Gfx, Gpu, Sm, Target, Warp};
 
 /// The limits and the instructions of one GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,11 +46,10 @@ pub enum SharedFill {
 impl Features {
     /// The row of a GPU, or of the GPU that a simt target stands for. The CPU has none.
     pub fn of(target: Target) -> Option<Self> {
-        match target.stands_for() {
-            Target::Nvidia(sm) => Some(nvidia(sm)),
-            Target::Amd(gfx) => Some(amd(gfx)),
-            Target::Cpu(_) | Target::Simt(_) => None,
-        }
+        target.gpu().map(|gpu| match gpu {
+            Gpu::Nvidia(sm) => nvidia(sm),
+            Gpu::Amd(gfx) => amd(gfx),
+        })
     }
 
     /// The instruction that multiplies factors of type `element`. Without one, a product is made of scalar FMAs.

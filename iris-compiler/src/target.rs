@@ -22,12 +22,39 @@ use crate::passes::Model;
 pub enum Target {
     /// Vector loops on the CPU.
     Cpu(CpuLevel),
-    /// The GPU lowering on this machine's CPU, for tests.
+    /// The GPU lowering on this machine's CPU, for tests. It stands for `sm_86` or `gfx942`, by the warp.
     Simt(Warp),
     /// PTX.
     Nvidia(Sm),
     /// An AMD code object.
     Amd(Gfx),
+    /// The lowering for one GPU, on this machine's CPU. Its name is `simt_` and then the GPU's.
+    SimtAs(Gpu),
+}
+
+/// A GPU architecture of any vendor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Gpu {
+    /// One of NVIDIA's.
+    Nvidia(Sm),
+    /// One of AMD's.
+    Amd(Gfx),
+}
+
+impl Gpu {
+    /// Every architecture.
+    pub fn all() -> impl Iterator<Item = Self> + Clone {
+        Sm::ALL.iter().copied().map(Self::Nvidia).chain(Gfx::ALL.iter().copied().map(Self::Amd))
+    }
+
+    /// The target whose code runs on this GPU.
+    pub fn target(self) -> Target {
+        match self {
+            Self::Nvidia(sm) => Target::Nvidia(sm),
+            Self::Amd(gfx) => Target::Amd(gfx),
+        }
+    }
 }
 
 /// Declares an enum whose variants each have one name, with `ALL` and `name`.
@@ -72,9 +99,21 @@ named! {
     }
 }
 
-named! {
+/// Declares a vendor's GPUs as a [`named!`] enum, with the names under which simt stands for them.
+macro_rules! gpus {
+    ($(#[$attr:meta])* $ty:ident { $($(#[$doc:meta])* $variant:ident = $name:literal,)* }) => {
+        named! { $(#[$attr])* #[non_exhaustive] $ty { $($(#[$doc])* $variant = $name,)* } }
+
+        impl $ty {
+            fn simt_name(self) -> &'static str {
+                match self { $(Self::$variant => concat!("simt_", $name),)* }
+            }
+        }
+    };
+}
+
+gpus! {
     /// An NVIDIA compute capability. Later ones compare greater.
-    #[non_exhaustive]
     Sm {
         /// A100, A30.
         Sm80 = "sm_80",
@@ -99,9 +138,8 @@ named! {
     }
 }
 
-named! {
+gpus! {
     /// An AMD GPU architecture.
-    #[non_exhaustive]
     Gfx {
         /// MI200.
         Gfx90a = "gfx90a",
@@ -120,12 +158,11 @@ impl Target {
     /// The CPU of this machine.
     pub const HOST: Self = Self::Cpu(CpuLevel::Host);
 
-    /// Every target.
+    /// Every target but [`Target::SimtAs`], of which there is one for each of [`Gpu::all`].
     pub fn all() -> impl Iterator<Item = Self> {
         let cpu = CpuLevel::ALL.iter().copied().map(Self::Cpu);
         let simt = Warp::ALL.iter().copied().map(Self::Simt);
-        let nvidia = Sm::ALL.iter().copied().map(Self::Nvidia);
-        cpu.chain(simt).chain(nvidia).chain(Gfx::ALL.iter().copied().map(Self::Amd))
+        cpu.chain(simt).chain(Gpu::all().map(Gpu::target))
     }
 
     /// The name that users type.
@@ -135,6 +172,8 @@ impl Target {
             Self::Simt(warp) => warp.name(),
             Self::Nvidia(sm) => sm.name(),
             Self::Amd(gfx) => gfx.name(),
+            Self::SimtAs(Gpu::Nvidia(sm)) => sm.simt_name(),
+            Self::SimtAs(Gpu::Amd(gfx)) => gfx.simt_name(),
         }
     }
 
@@ -146,22 +185,32 @@ impl Target {
 
     /// The warp of a target whose programs are blocks of threads.
     pub fn warp(self) -> Option<Warp> {
+        self.gpu().map(|gpu| match gpu {
+            Gpu::Nvidia(_) => Warp::W32,
+            Gpu::Amd(gfx) => gfx.warp(),
+        })
+    }
+
+    /// The GPU whose instructions and limits the lowering uses. For a simt target that is the GPU that it stands for.
+    pub fn gpu(self) -> Option<Gpu> {
         match self {
             Self::Cpu(_) => None,
-            Self::Simt(warp) => Some(warp),
-            Self::Nvidia(_) => Some(Warp::W32),
-            Self::Amd(gfx) => Some(gfx.warp()),
+            Self::Simt(Warp::W32) => Some(Gpu::Nvidia(Sm::Sm86)),
+            Self::Simt(Warp::W64) => Some(Gpu::Amd(Gfx::Gfx942)),
+            Self::Nvidia(sm) => Some(Gpu::Nvidia(sm)),
+            Self::Amd(gfx) => Some(Gpu::Amd(gfx)),
+            Self::SimtAs(gpu) => Some(gpu),
         }
     }
 
-    /// The target whose instructions and limits the lowering uses. A simt target imitates a GPU with little shared
-    /// memory, and any other target stands for itself.
+    /// Whether it runs the GPU lowering on the CPU.
+    pub fn is_simt(self) -> bool {
+        matches!(self, Self::Simt(_) | Self::SimtAs(_))
+    }
+
+    /// The target of the GPU that a simt target stands for. Any other target stands for itself.
     pub(crate) fn stands_for(self) -> Self {
-        match self {
-            Self::Simt(Warp::W32) => Self::Nvidia(Sm::Sm86),
-            Self::Simt(Warp::W64) => Self::Amd(Gfx::Gfx942),
-            _ => self,
-        }
+        self.gpu().map_or(self, Gpu::target)
     }
 
     /// The instructions of a target whose code runs on the CPU.
@@ -169,7 +218,7 @@ impl Target {
     pub fn cpu_level(self) -> Option<CpuLevel> {
         match self {
             Self::Cpu(level) => Some(level),
-            Self::Simt(_) => Some(CpuLevel::Host),
+            Self::Simt(_) | Self::SimtAs(_) => Some(CpuLevel::Host),
             Self::Nvidia(_) | Self::Amd(_) => None,
         }
     }
@@ -188,7 +237,7 @@ impl Target {
     #[doc(hidden)]
     pub fn triple(self) -> &'static str {
         match self {
-            Self::Cpu(_) | Self::Simt(_) => "x86_64-unknown-linux-gnu",
+            Self::Cpu(_) | Self::Simt(_) | Self::SimtAs(_) => "x86_64-unknown-linux-gnu",
             Self::Nvidia(_) => "nvptx64-nvidia-cuda",
             Self::Amd(_) => "amdgcn-amd-amdhsa",
         }
@@ -198,7 +247,7 @@ impl Target {
     #[doc(hidden)]
     pub fn processor(self) -> &'static str {
         match self {
-            Self::Cpu(CpuLevel::Host) | Self::Simt(_) => "x86-64",
+            Self::Cpu(CpuLevel::Host) | Self::Simt(_) | Self::SimtAs(_) => "x86-64",
             _ => self.name(),
         }
     }
@@ -208,7 +257,7 @@ impl Target {
     pub fn features(self) -> String {
         match self {
             Self::Cpu(level) => level.features().map(|name| format!("+{name}")).join(","),
-            Self::Simt(_) => Self::HOST.features(),
+            Self::Simt(_) | Self::SimtAs(_) => Self::HOST.features(),
             Self::Nvidia(sm) => format!("+ptx{}", sm.ptx_version()),
             Self::Amd(gfx) => format!("+wavefrontsize{}", gfx.warp().width()),
         }
@@ -225,7 +274,9 @@ impl FromStr for Target {
     type Err = UnknownName;
 
     fn from_str(text: &str) -> Result<Self, UnknownName> {
-        UnknownName::find("target", text, Self::all())
+        // The error lists only the usual targets.
+        let simt = UnknownName::find("target", text, Gpu::all().map(Self::SimtAs));
+        simt.or_else(|_| UnknownName::find("target", text, Self::all()))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use iris_compiler::{Target, Warp};
+use iris_compiler::{Gpu, Target, Warp};
 
 /// What runs a rank's kernels. It parses from, and prints as, a value of `IRIS_DEVICE`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -12,16 +12,18 @@ pub enum DeviceKind {
     Reference,
     /// SIMD code on a pool of threads.
     Cpu,
-    /// For tests: the GPU lowering, run on the CPU.
+    /// For tests: the GPU lowering, run on the CPU. It stands for `sm_86` or `gfx942`, by the warp.
     Simt(Warp),
     /// An NVIDIA GPU.
     Cuda,
     /// An AMD GPU. It needs the cargo feature `hip`.
     Hip,
+    /// For tests: the lowering and the library's tiles for one GPU, run on the CPU. Its name is like `simt_gfx950`.
+    SimtAs(Gpu),
 }
 
 impl DeviceKind {
-    /// Every kind, whether or not this machine has it.
+    /// Every kind but [`DeviceKind::SimtAs`], whether or not this machine has it.
     pub const ALL: &[Self] =
         &[Self::Reference, Self::Cpu, Self::Simt(Warp::W32), Self::Simt(Warp::W64), Self::Cuda, Self::Hip];
 
@@ -29,6 +31,7 @@ impl DeviceKind {
     pub fn of(target: Target) -> Self {
         match target {
             Target::Simt(warp) => Self::Simt(warp),
+            Target::SimtAs(gpu) => Self::SimtAs(gpu),
             Target::Nvidia(_) => Self::Cuda,
             Target::Amd(_) => Self::Hip,
             _ => Self::Cpu,
@@ -43,12 +46,18 @@ impl DeviceKind {
             Self::Simt(warp) => warp.name(),
             Self::Cuda => "cuda",
             Self::Hip => "hip",
+            Self::SimtAs(gpu) => Target::SimtAs(gpu).name(),
         }
     }
 
     /// Whether kernels run on a GPU.
     pub fn is_gpu(self) -> bool {
         matches!(self, Self::Cuda | Self::Hip)
+    }
+
+    /// Whether the GPU lowering runs on the CPU.
+    pub fn is_simt(self) -> bool {
+        matches!(self, Self::Simt(_) | Self::SimtAs(_))
     }
 }
 

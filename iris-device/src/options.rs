@@ -8,7 +8,7 @@ use std::thread::ThreadId;
 use std::time::Duration;
 
 use iris_base::FirstFailure;
-use iris_compiler::Warp;
+use iris_compiler::{Gpu, Warp};
 use iris_observe::log::Origin;
 use iris_race::Observer;
 
@@ -53,7 +53,10 @@ impl FromStr for DeviceKind {
     /// Ignores letter case. `simt` means `simt32`.
     fn from_str(text: &str) -> Result<Self, DeviceError> {
         let kinds = Self::ALL.iter().map(|&kind| (kind.name(), kind));
-        choose("device", text, kinds.chain([("simt", Self::Simt(Warp::W32))]).collect())
+        let stand_ins = Gpu::all().map(Self::SimtAs).map(|kind| (kind.name(), kind));
+        // The error lists only the usual kinds.
+        choose("device", text, stand_ins.collect())
+            .or_else(|_| choose("device", text, kinds.chain([("simt", Self::Simt(Warp::W32))]).collect()))
     }
 }
 
