@@ -4,7 +4,7 @@ use iris::Result;
 use iris::kernel::{Kernel, Queue};
 use iris::prelude::*;
 
-use super::tiling::{Tiling, with_tile};
+use super::tiling::{HUGE, Tiling, with_tile};
 use super::{Style, matmul, shallow};
 use crate::collective::barrier::group_barrier;
 
@@ -25,7 +25,10 @@ pub(super) fn include_product(stream: &Stream, has_bias: bool, kernel: Instantia
 
 /// Includes the product on one rank.
 pub(super) fn include_matmul<T: Factor, U: Factor>(stream: &Stream, has_bias: bool) -> Result<()> {
-    include_product(stream, has_bias, &|tiling, style| with_tile!(tiling, matmul::kernel(style)))
+    let kernel = |tiling, style| with_tile!(on_one_rank tiling, matmul::kernel(style));
+    let widened = |tiling: Tiling| tiling.widened::<T>(stream.device(), stream.gpu(), HUGE);
+    include_product(stream, has_bias, &kernel)?;
+    include_product(stream, has_bias, &|tiling, style| kernel(widened(tiling), style))
 }
 
 /// Includes the kernel `ring` of a sum over a group, and all kernels that may run in its place or beside it.

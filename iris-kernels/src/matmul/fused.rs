@@ -246,6 +246,7 @@ impl Group {
             let own = self.share(whole[split.axis()]);
             let (top, left) = if split == Split::Rows { (own.start, 0) } else { (0, own.start) };
             let out = &split.cut(out, if SCATTERS { 0..own.len() } else { own })?;
+            let tiling = tiling.on_host();
             with_tile!(on_host tiling, sum_of_posted::launch(
                 stream, tiling.tiles(size(out)), self, workspace, rows, cols, top, left, heap, out, !SCATTERS, style,
             ))?;

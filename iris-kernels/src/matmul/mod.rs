@@ -58,6 +58,7 @@ fn multiply<T: Factor, U: Factor>(
     out: &Buffer<U>,
 ) -> Result<()> {
     let tiling = Tiling::choose(stream.device(), stream.threads(), size(out), 1);
+    let tiling = tiling.widened::<T>(stream.device(), stream.gpu(), size(out));
     let style = Style::for_result(stream, out, !bias.is_empty());
-    with_tile!(tiling, matmul::launch(stream, tiling.tiles(size(out)), a, b, bias, out, style))
+    with_tile!(on_one_rank tiling, matmul::launch(stream, tiling.tiles(size(out)), a, b, bias, out, style))
 }

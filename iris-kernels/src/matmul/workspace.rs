@@ -37,7 +37,8 @@ impl MatmulWorkspace {
     #[track_caller]
     pub fn new(ctx: &Context) -> Result<Self> {
         let programs = ctx.all_gather(Tuning::programs_at_once(ctx)?)?.into_iter().min().unwrap_or(1).max(1);
-        let slot_lanes = programs * batch(programs) * SLOTS * Tiling::largest(ctx.device()).side().pow(2);
+        let [rows, cols] = Tiling::largest(ctx.device()).size();
+        let slot_lanes = programs * batch(programs) * SLOTS * rows * cols;
         let factor_bytes = if ctx.device().is_gpu() { 0 } else { FACTOR_BYTES };
         Ok(Self {
             slots: ctx.empty(slot_lanes)?.into_scratch(),
