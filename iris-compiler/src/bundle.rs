@@ -168,6 +168,11 @@ impl Bundle {
         })
     }
 
+    /// The best of the bundle's targets whose code a device can run, if its own target is `device`.
+    pub fn best_target(&self, device: Target) -> Option<Target> {
+        substitutes(device).into_iter().find(|target| self.listings().any(|it| it.target == target.name()))
+    }
+
     /// A hash of everything that decides what a kernel does. It leaves out source locations.
     ///
     /// It also covers the constants that staging made and did not use, in their order. So a change to the recorder can
@@ -199,6 +204,6 @@ fn substitutes(device: Target) -> Vec<Target> {
         Target::Nvidia(card) => {
             crate::Sm::ALL.iter().rev().filter(|&&sm| sm <= card).map(|&sm| Target::Nvidia(sm)).collect()
         }
-        Target::Simt(_) | Target::Amd(_) => vec![device],
+        Target::Simt(_) | Target::SimtAs(_) | Target::Amd(_) => vec![device],
     }
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use iris_compiler::Target;
 use iris_ir::abi::Peer;
 use iris_lang::kernel::Kernel;
 
@@ -17,6 +18,9 @@ pub(crate) trait Backend: Send + Sync {
 
     /// Describes the hardware, for logs and reports.
     fn name(&self) -> String;
+
+    /// What kernels are compiled for. The reference device compiles nothing.
+    fn target(&self) -> Option<Target>;
 
     /// The number of host threads that run programs.
     fn threads(&self) -> usize {

@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use iris_base::Handle;
+use iris_compiler::{Gpu, Target};
 use iris_ir::abi::{Peer, Status};
 use iris_lang::kernel::Kernel;
 use iris_observe::log::{History, Origin, Source};
 use iris_race::Observer;
 
 use crate::backend::Backend;
-use crate::code::{CodeLookup, Recorder};
+use crate::code::CodeLookup;
 use crate::error::{DeviceError, Result};
 use crate::executor::Executor;
 use crate::gpu::{self, GpuBackend};
@@ -37,6 +38,7 @@ struct Parts {
     backend: Arc<dyn Backend>,
     id: u64,
     kind: DeviceKind,
+    gpu: Option<Gpu>,
     observer: Option<Arc<Observer>>,
     is_recording: bool,
     history: History,
@@ -58,10 +60,11 @@ impl Device {
             monitor: backend.monitor().clone(),
             // SAFETY: the monitor is in the same structure, and the reference never leaves it.
             status: unsafe { backend.monitor().status_unbounded() },
+            gpu: code.target_to_tune_for(backend.target()).and_then(Target::gpu),
             code,
             backend,
             id: OPENED.fetch_add(1, Relaxed),
-            kind: recorder.map_or(options.kind, Recorder::device),
+            kind: recorder.map_or(options.kind, |recorder| DeviceKind::of(recorder.target())),
             observer,
             is_recording: recorder.is_some(),
             history: History::default(),
@@ -80,6 +83,12 @@ impl Device {
     #[inline]
     pub fn kind(&self) -> DeviceKind {
         self.0.kind
+    }
+
+    /// The GPU that the application should choose its kernels for.
+    #[inline]
+    pub fn gpu(&self) -> Option<Gpu> {
+        self.0.gpu
     }
 
     /// Describes the hardware, such as `cpu, 8 threads`.

@@ -17,7 +17,7 @@ use crate::collective::reduce_kernels::{Delivery, all_reduce_two_shot, reduce_di
 use crate::collective::ring_kernels::{all_reduce_atomic, all_reduce_ring};
 use crate::collective::total::Accumulation;
 use crate::collective::{ReduceOp, Reducible};
-use crate::matmul::tiling::{Tiling, with_tile};
+use crate::matmul::tiling::{HUGE, Tiling, with_tile};
 use crate::matmul::{Split, Style, gather, matmul, ring, shallow};
 use crate::transfer::{copy, get, put, with_block};
 
@@ -105,7 +105,10 @@ pub fn for_factors<T: Factor, U: Factor>() -> Vec<NamedKernel> {
         };
     }
     vec![
-        ("matmul", tiled!(matmul)),
+        ("matmul", |v| {
+            let tiling = v.tiling().widened::<T>(v.device(), v.target.gpu(), HUGE);
+            with_tile!(on_one_rank tiling, matmul::kernel(v.style()))
+        }),
         ("matmul_all_reduce", tiled!(ring::matmul_all_reduce)),
         ("matmul_reduce_scatter", tiled!(ring::matmul_reduce_scatter, Split::Rows)),
         ("matmul_reduce_scatter_columns", tiled!(ring::matmul_reduce_scatter, Split::Columns)),

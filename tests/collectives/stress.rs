@@ -68,7 +68,7 @@ fn run(ctx: &Context, rounds: usize) -> Result<()> {
 #[iris::test(ranks = 3, devices = [reference, cpu, simt32])]
 fn changing_inputs_and_a_late_rank_leave_no_stale_data(ctx: &Context) -> Result<()> {
     let rounds = match ctx.device() {
-        DeviceKind::Reference | DeviceKind::Simt(_) => 40,
+        DeviceKind::Reference | DeviceKind::Simt(_) | DeviceKind::SimtAs(_) => 40,
         _ if std::env::var_os("VIRTUAL_GPU").is_some() => 1_000,
         _ => 10_000,
     };

@@ -30,7 +30,7 @@ const POISON: i8 = -99;
 /// Picks the size of a test: `reduced` on the slow devices that check kernels, and `full` on the others.
 fn by_speed(ctx: &Context, full: usize, reduced: usize) -> usize {
     match ctx.device() {
-        iris::DeviceKind::Reference | iris::DeviceKind::Simt(_) => reduced,
+        iris::DeviceKind::Reference | iris::DeviceKind::Simt(_) | iris::DeviceKind::SimtAs(_) => reduced,
         _ => full,
     }
 }

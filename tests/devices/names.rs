@@ -1,6 +1,6 @@
 //! Naming a device, and asking for one that is not there.
 
-use iris::compiler::Warp;
+use iris::compiler::{Gpu, Sm, Warp};
 use iris::device::probe;
 use iris::{Allocator, DeviceKind};
 
@@ -8,11 +8,12 @@ use crate::support::{Child, assert_fails};
 
 #[test]
 fn names_parse_as_people_type_them() {
-    for &kind in DeviceKind::ALL {
+    for kind in DeviceKind::ALL.iter().copied().chain(Gpu::all().map(DeviceKind::SimtAs)) {
         assert_eq!(kind.to_string().parse::<DeviceKind>().unwrap(), kind);
     }
     assert_eq!(" CUDA ".parse::<DeviceKind>().unwrap(), DeviceKind::Cuda);
     assert_eq!("simt".parse::<DeviceKind>().unwrap(), DeviceKind::Simt(Warp::W32));
+    assert_eq!("simt_sm_90".parse::<DeviceKind>().unwrap(), DeviceKind::SimtAs(Gpu::Nvidia(Sm::Sm90)));
     assert_eq!("VMem".parse::<Allocator>().unwrap(), Allocator::Vmem);
 }
 

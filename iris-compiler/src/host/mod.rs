@@ -11,7 +11,7 @@ use std::path::Path;
 use parking_lot::Mutex;
 
 use crate::abi::Environment;
-use crate::{Compiled, Error, Result, Target};
+use crate::{Compiled, Error, Result};
 pub use backoff::{Backoff, Stall};
 use library::Library;
 
@@ -76,7 +76,7 @@ impl Module {
         // SAFETY: each lowering defines these symbols with these types. Modules that were loaded from one file share
         // one table of services, so the lock keeps their identical writes apart.
         let entry = unsafe {
-            if let Target::Simt(warp) = target {
+            if let Some(warp) = target.warp() {
                 let block = simt::Block { threads, warp: warp.width(), scratch_bytes, shared_bytes };
                 EntryPoint::Simt(std::mem::transmute::<*mut c_void, simt::SimtEntry>(address), block)
             } else {

@@ -18,7 +18,7 @@ impl<'c> Emitter<'c> {
     pub fn opaque(&self, value: Val<'c>) -> Val<'c> {
         let (text, constraints) = match self.target {
             Target::Nvidia(_) => ("mov.b32 $0, $1;", "=r,r"),
-            Target::Amd(_) | Target::Cpu(_) | Target::Simt(_) => ("", "=v,0"),
+            Target::Amd(_) | Target::Cpu(_) | Target::Simt(_) | Target::SimtAs(_) => ("", "=v,0"),
         };
         self.call_asm(text.into(), constraints.into(), Some(value.get_type()), &[value])
     }

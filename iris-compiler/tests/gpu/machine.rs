@@ -32,7 +32,8 @@ pub fn machines_for_each_gpu(kernel: &Kernel) -> impl Iterator<Item = Machine> {
 
 impl Machine {
     pub fn new(kernel: &Kernel, target: Target) -> Self {
-        let compiled = crate::common::compiler().compile_for_simt(kernel, target).unwrap();
+        let compiled =
+            crate::common::compiler().compile(kernel, Target::SimtAs(target.gpu().unwrap())).unwrap();
         let status = Box::<Status>::default();
         let mut environment = Environment::zeroed();
         environment.world_size = 2;

@@ -1,12 +1,12 @@
 use std::thread;
 
-use iris_compiler::{Compiler, CpuLevel, Gfx, Sm, Target};
+use iris_compiler::{Compiler, CpuLevel, Gfx, Gpu, Sm, Target};
 
 use crate::{assert_mentions, copy};
 
 #[test]
 fn names_parse_as_people_type_them() {
-    for target in Target::all() {
+    for target in Target::all().chain(Gpu::all().map(Target::SimtAs)) {
         assert_eq!(target.to_string().parse(), Ok(target));
     }
     assert_eq!(" SM_90 ".parse(), Ok(Target::Nvidia(Sm::Sm90)));

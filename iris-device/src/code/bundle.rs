@@ -21,6 +21,10 @@ impl BundleFile {
         Ok(Self { bundle: Bundle::read(&path)?, path })
     }
 
+    pub fn best_target(&self, device: Target) -> Option<Target> {
+        self.bundle.best_target(device)
+    }
+
     /// The code for `kernel`, and the IR that it was made from. A kernel that the bundle lacks is compiled if this
     /// machine has LLVM. Otherwise a variant of the kernel that logs less is used, if the bundle has one.
     pub fn find_or_compile(

@@ -94,6 +94,13 @@ impl CodeLookup {
         code
     }
 
+    /// The target that the application should choose its kernels for, on a device whose own target is `device`. With a
+    /// bundle that is the bundle's target, so that the application launches the kernels that the bundle has.
+    pub fn target_to_tune_for(&self, device: Option<Target>) -> Option<Target> {
+        let bundled = || self.store.bundle.as_ref()?.best_target(device?);
+        self.recorder.map(Recorder::target).or_else(bundled).or(device)
+    }
+
     /// Adds `kernel` to the bundle that is being recorded, if one is.
     #[inline]
     pub fn record(&self, kernel: &Kernel) -> Result<()> {

@@ -12,7 +12,6 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Result, system_error};
-use crate::kind::DeviceKind;
 
 const VARIABLE: &str = "IRIS_BUNDLE_REQUEST";
 
@@ -66,9 +65,9 @@ impl Recorder {
         RECORDER.as_ref()
     }
 
-    /// The device that the program is told it has, so that it picks the same tile sizes as it will on the target.
-    pub(crate) fn device(&self) -> DeviceKind {
-        DeviceKind::of(self.request.target)
+    /// The target that the program is told it has, so that it picks the same tile sizes as it will there.
+    pub(crate) fn target(&self) -> Target {
+        self.request.target
     }
 
     /// Compiles `kernel` for the bundle, unless that has been done.

@@ -160,6 +160,10 @@ impl Backend for GpuBackend {
         format!("{}, {}", self.session.name, self.target)
     }
 
+    fn target(&self) -> Option<Target> {
+        Some(self.target)
+    }
+
     fn default_stream(self: Arc<Self>) -> Arc<dyn Executor> {
         Arc::new(GpuStream { stream: self.default_stream.clone(), backend: self })
     }

@@ -80,6 +80,10 @@ impl Backend for HostBackend {
         describe(self.kind, self.pool.threads())
     }
 
+    fn target(&self) -> Option<Target> {
+        target(self.kind)
+    }
+
     fn threads(&self) -> usize {
         self.pool.threads()
     }
@@ -121,6 +125,7 @@ fn target(kind: DeviceKind) -> Option<Target> {
     match kind {
         DeviceKind::Cpu => Some(Target::HOST),
         DeviceKind::Simt(warp) => Some(Target::Simt(warp)),
+        DeviceKind::SimtAs(gpu) => Some(Target::SimtAs(gpu)),
         _ => None,
     }
 }

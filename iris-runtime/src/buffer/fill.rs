@@ -3,7 +3,6 @@
 //! The functions that launch a kernel are not generic, so a user's crate does not compile these kernels again.
 
 use half::{bf16, f16};
-use iris_device::DeviceKind;
 use iris_ir::ir::Scalar;
 use iris_lang::lang::{Element, Number, View, iota, program_id, store};
 use iris_macros::entry;
@@ -62,7 +61,7 @@ impl<T: Element> Buffer<T> {
     /// the other devices the host writes the memory itself, which needs no compiler.
     fn is_filled_by(&self, kernel: fn() -> Result<&'static Kernel>) -> Result<bool> {
         let device = self.stream().device();
-        let has_kernels = device.is_gpu() || matches!(device, DeviceKind::Simt(_));
+        let has_kernels = device.is_gpu() || device.is_simt();
         if has_kernels {
             self.stream().include_kernels(|kernels| kernel().map(|kernel| kernels.push(kernel)))?;
         }

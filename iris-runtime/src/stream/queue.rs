@@ -1,5 +1,6 @@
 //! Where a kernel can be launched.
 
+use iris_compiler::Gpu;
 use iris_device::DeviceKind;
 use iris_lang::lang::Rank;
 use iris_observe::log::Source;
@@ -22,6 +23,13 @@ pub trait Queue: Source + Sealed {
     #[inline]
     fn device(&self) -> DeviceKind {
         self.as_stream().device.kind()
+    }
+
+    /// The GPU to choose tile sizes for: the device's own, or the one that a `simt` device stands for. If a
+    /// [bundle](crate::bundle) is being made or used, it is the GPU that the bundle is for.
+    #[inline]
+    fn gpu(&self) -> Option<Gpu> {
+        self.as_stream().device.gpu()
     }
 
     /// How many of the host's threads share the programs of a launch. On a GPU, none.

@@ -112,7 +112,7 @@ impl Context {
 fn choose(ctx: &Context, key: &[usize], candidates: &[Candidate<'_>]) -> Result<usize> {
     check_agreement(ctx, key, candidates)?;
     let (leader, is_leader) = (ctx.rank_at(0)?, ctx.rank().index() == 0);
-    let is_timed = !matches!(ctx.device(), DeviceKind::Reference | DeviceKind::Simt(_));
+    let is_timed = ctx.device() != DeviceKind::Reference && !ctx.device().is_simt();
     // Only rank 0 reads and writes the record, because the ranks' caches may differ.
     let record = Record::new(ctx, key, candidates)
         .filter(|_| is_timed && is_leader && !ctx.default_stream().device.is_recording());

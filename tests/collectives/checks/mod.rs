@@ -25,7 +25,7 @@ pub fn total(group: &Group, index: usize) -> i32 {
 /// A count of `i32`s that takes several programs, and several rounds through the workspace, with a ragged end.
 pub fn large(ctx: &Context) -> usize {
     match ctx.device() {
-        DeviceKind::Reference | DeviceKind::Simt(_) => 4_133,
+        DeviceKind::Reference | DeviceKind::Simt(_) | DeviceKind::SimtAs(_) => 4_133,
         DeviceKind::Cpu => 70_001,
         _ => 300_007,
     }

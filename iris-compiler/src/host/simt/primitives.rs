@@ -5,8 +5,8 @@ use std::time::Duration;
 use corosensei::Yielder;
 
 use super::copies::{self, Copies};
-use super::matrix::Registers;
-use crate::matrix::MatrixInstruction;
+use super::matrix::{MatrixOp, Registers};
+use crate::matrix::{MatrixInstruction, MatrixLoad};
 
 /// One thread's state, which generated code reads in place of a GPU's special registers.
 #[repr(C)]
@@ -30,6 +30,7 @@ pub(crate) struct Primitives {
     /// Gives the `word` of the warp's thread whose index differs from this one's by the bits of `mask`.
     pub shuffle: extern "C" fn(&Thread, site: u32, word: u32, mask: u32) -> u32,
     pub matrix: extern "C" fn(&Thread, site: u32, MatrixInstruction),
+    pub load_matrix: extern "C" fn(&Thread, site: u32, MatrixLoad),
     pub copy_async: unsafe extern "C" fn(&Thread, to: *mut u8, from: *const u8),
     pub commit_copies: extern "C" fn(&Thread),
     pub await_copies: extern "C" fn(&Thread, latest: u32),
@@ -45,7 +46,7 @@ pub(crate) struct Primitives {
 pub(super) enum Event {
     Barrier { site: u32 },
     Shuffle { site: u32, word: u32, mask: u32 },
-    Matrix { site: u32, instruction: MatrixInstruction },
+    Matrix { site: u32, instruction: MatrixOp },
     Polling,
     Misaligned { address: u64, bytes: u32 },
     Finished,
@@ -64,6 +65,7 @@ impl Primitives {
         barrier,
         shuffle,
         matrix,
+        load_matrix,
         copy_async: copies::start,
         commit_copies: copies::commit,
         await_copies: copies::wait,
@@ -89,7 +91,11 @@ extern "C" fn shuffle(thread: &Thread, site: u32, word: u32, mask: u32) -> u32 {
 }
 
 extern "C" fn matrix(thread: &Thread, site: u32, instruction: MatrixInstruction) {
-    thread.suspend(Event::Matrix { site, instruction });
+    thread.suspend(Event::Matrix { site, instruction: MatrixOp::Multiply(instruction) });
+}
+
+extern "C" fn load_matrix(thread: &Thread, site: u32, instruction: MatrixLoad) {
+    thread.suspend(Event::Matrix { site, instruction: MatrixOp::Load(instruction) });
 }
 
 extern "C" fn clock(_: &Thread) -> u64 {

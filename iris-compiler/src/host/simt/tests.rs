@@ -9,7 +9,7 @@ use super::{Block, Primitives, SimtEntry, Thread};
 use crate::abi::{Environment, Status};
 use crate::host::library::Library;
 use crate::ir::*;
-use crate::matrix::MatrixInstruction::{self, *};
+use crate::matrix::{MatrixInstruction, MatrixLoad};
 use crate::{Compiler, Target, Warp};
 
 const TILE: Shape = Shape::line(1024);
@@ -189,7 +189,7 @@ extern "C" fn with_registers_swapped<const OPERAND: usize>(
     let swap = |operand: usize| {
         // SAFETY: they are this thread's, and it is running.
         let registers = unsafe { &mut *thread.registers };
-        if operand == OPERAND && !matches!(instruction, LdMatrix | LdMatrixTransposed) {
+        if operand == OPERAND {
             [&mut registers.a, &mut registers.b, &mut registers.d][operand].swap(0, 1);
         }
     };
@@ -211,14 +211,10 @@ fn with_another_layout_of_any_fragment_a_product_is_wrong() {
 
 #[test]
 fn without_the_transposing_load_a_product_is_wrong() {
-    extern "C" fn matrix(thread: &Thread, site: u32, instruction: MatrixInstruction) {
-        (Primitives::HOST.matrix)(
-            thread,
-            site,
-            if instruction == LdMatrixTransposed { LdMatrix } else { instruction },
-        );
+    extern "C" fn load_matrix(thread: &Thread, site: u32, _: MatrixLoad) {
+        (Primitives::HOST.load_matrix)(thread, site, MatrixLoad::LdMatrix);
     }
-    assert!(!product_is_right(Primitives { matrix, ..Primitives::HOST }, Warp::W32, Scalar::BF16));
+    assert!(!product_is_right(Primitives { load_matrix, ..Primitives::HOST }, Warp::W32, Scalar::BF16));
 }
 
 #[test]
@@ -236,15 +232,13 @@ fn no_two_rows_of_a_matrix_load_share_a_bank() {
         /// For each load, and each eight threads that bring one matrix's rows, the banks of those rows.
         static BANKS: RefCell<HashMap<(u32, u32), HashSet<usize>>> = RefCell::default();
     }
-    extern "C" fn matrix(thread: &Thread, site: u32, instruction: MatrixInstruction) {
-        if matches!(instruction, LdMatrix | LdMatrixTransposed) {
-            // SAFETY: they are this thread's, and it is running.
-            let bank = unsafe { (*thread.registers).row } % 128;
-            BANKS.with_borrow_mut(|banks| banks.entry((site, thread.index / 8)).or_default().insert(bank));
-        }
-        (Primitives::HOST.matrix)(thread, site, instruction);
+    extern "C" fn load_matrix(thread: &Thread, site: u32, instruction: MatrixLoad) {
+        // SAFETY: they are this thread's, and it is running.
+        let bank = unsafe { (*thread.registers).row } % 128;
+        BANKS.with_borrow_mut(|banks| banks.entry((site, thread.index / 8)).or_default().insert(bank));
+        (Primitives::HOST.load_matrix)(thread, site, instruction);
     }
-    assert!(product_is_right(Primitives { matrix, ..Primitives::HOST }, Warp::W32, Scalar::BF16));
+    assert!(product_is_right(Primitives { load_matrix, ..Primitives::HOST }, Warp::W32, Scalar::BF16));
     let banks = BANKS.take();
     assert!(!banks.is_empty() && banks.values().all(|banks| banks.len() == 8), "{banks:?}");
 }

@@ -51,7 +51,7 @@ pub fn lower(e: &Emitter<'_>, kernel: &Kernel, gpu: Target, compiled: &mut Compi
     let primitives: &dyn Primitives = match e.target {
         Target::Nvidia(sm) => &nvidia::Nvidia::new(e, kernel, &plan, sm),
         Target::Amd(gfx) => &amd::Amd::new(e, &plan, gfx),
-        Target::Simt(_) | Target::Cpu(_) => &simt::Simt::new(e, gpu),
+        Target::Simt(_) | Target::SimtAs(_) | Target::Cpu(_) => &simt::Simt::new(e, gpu),
     };
     let block = &ThreadBlock::new(e, primitives, &plan);
     let cx = &Program::new(e, kernel, compiled.fingerprint);

@@ -12,9 +12,8 @@ use crate::Sm;
 use crate::compiled::MAX_STATIC_SHARED_BYTES;
 use crate::ir::{Kernel, LoadCache, Op, Ordering, Scalar, Scope, StoreCache, instructions};
 use crate::lower::atomic::{Action, Atomic};
-use crate::lower::vector::width_of;
 use crate::lower::{Emitter, Ty, Val, ok, reject};
-use crate::matrix::MatrixInstruction;
+use crate::matrix::{MatrixInstruction, MatrixLoad};
 
 /// LLVM's `ptx_kernel`.
 const CALLING_CONVENTION: u32 = 71;
@@ -188,27 +187,32 @@ impl<'c> Primitives<'c> for Nvidia<'_, 'c> {
         self.e.asm(&format!("fence.acq_rel.{};", scope_name(scope)), &[], None, &[]);
     }
 
-    fn matrix(&self, instruction: MatrixInstruction, operands: &[Val<'c>]) -> Val<'c> {
+    fn matrix(&self, instruction: MatrixInstruction, operands: [Val<'c>; 3]) -> Val<'c> {
         let (e, single) = (self.e, self.e.ty(Scalar::F32));
-        let load = |variant| {
-            let name = format!("llvm.nvvm.ldmatrix.sync.aligned.m8n8.x4.{variant}");
-            self.vector_of(e.overloaded(&name, &[operands[0].get_type()], operands), e.int(32), 4)
-        };
         // The intrinsic takes each word of A and B as a `pair`.
-        let multiply = |variant, pair| {
-            let words = operands.iter().zip([pair, pair, single]).flat_map(|(&operand, ty)| {
-                (0..width_of(operand)).map(move |lane| e.bitcast(e.lane(operand, lane), ty))
-            });
-            let name = format!("llvm.nvvm.mma.m16n8k16.row.col.{variant}");
-            self.vector_of(e.intrinsic(&name, &words.collect_vec()), single, 4)
-        };
-        match instruction {
-            MatrixInstruction::LdMatrix => load("b16"),
-            MatrixInstruction::LdMatrixTransposed => load("trans.b16"),
-            MatrixInstruction::Mma16x8x16F16 => multiply("f32.f32", e.vector(e.half_ty(Scalar::F16), 2)),
-            MatrixInstruction::Mma16x8x16Bf16 => multiply("bf16", e.int(32)),
+        let (variant, pair) = match instruction {
+            MatrixInstruction::Mma16x8x16F16 => ("f32.f32", e.vector(e.half_ty(Scalar::F16), 2)),
+            MatrixInstruction::Mma16x8x16Bf16 => ("bf16", e.int(32)),
             _ => reject(format!("{instruction:?} for NVIDIA")),
-        }
+        };
+        let words = operands.into_iter().zip([(4, pair), (2, pair), (4, single)]).flat_map(
+            |(operand, (count, ty))| {
+                let words = e.bitcast(operand, word(e, 4 * count));
+                (0..count).map(move |index| e.bitcast(e.lane(words, index), ty))
+            },
+        );
+        let name = format!("llvm.nvvm.mma.m16n8k16.row.col.{variant}");
+        self.vector_of(e.intrinsic(&name, &words.collect_vec()), single, 4)
+    }
+
+    fn load_matrix(&self, instruction: MatrixLoad, address: Val<'c>) -> Val<'c> {
+        let variant = match instruction {
+            MatrixLoad::LdMatrix => "b16",
+            MatrixLoad::LdMatrixTransposed => "trans.b16",
+            MatrixLoad::TransposingRead => reject(format!("{instruction:?} for NVIDIA")),
+        };
+        let (e, name) = (self.e, format!("llvm.nvvm.ldmatrix.sync.aligned.m8n8.x4.{variant}"));
+        self.vector_of(e.overloaded(&name, &[address.get_type()], &[address]), e.int(32), 4)
     }
 
     fn copy_async(&self, to: Val<'c>, from: Val<'c>, live: Val<'c>, enabled: Val<'c>) {

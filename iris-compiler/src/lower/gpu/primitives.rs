@@ -7,7 +7,7 @@ use super::layout::WIDE_BYTES;
 use crate::ir::{Kernel, LoadCache, Ordering, Scalar, Scope, StoreCache};
 use crate::lower::atomic::Atomic;
 use crate::lower::{Emitter, Program, Ty, Val};
-use crate::matrix::MatrixInstruction;
+use crate::matrix::{MatrixInstruction, MatrixLoad};
 
 /// The address space of shared memory, in NVPTX and in AMDGPU.
 const SHARED: u16 = 3;
@@ -75,9 +75,12 @@ pub trait Primitives<'c> {
 
     fn fence(&self, ordering: Ordering, scope: Scope);
 
-    /// Runs an instruction of this target with the whole warp. A load takes an address in shared memory and returns
-    /// four `i32`. A product takes vectors with the bits of A and of B, and takes and returns four `f32`.
-    fn matrix(&self, instruction: MatrixInstruction, operands: &[Val<'c>]) -> Val<'c>;
+    /// Multiplies with the whole warp. Takes vectors of the lanes of the instruction's three
+    /// [fragments](MatrixInstruction::fragments), and returns the new C.
+    fn matrix(&self, instruction: MatrixInstruction, operands: [Val<'c>; 3]) -> Val<'c>;
+
+    /// Loads from shared memory with the whole warp. Returns a [`word`] of the instruction's bytes.
+    fn load_matrix(&self, instruction: MatrixLoad, address: Val<'c>) -> Val<'c>;
 
     /// If `enabled`, starts to fill 16 bytes of shared memory: from device memory if `live`, and else with zeros.
     /// Both addresses are aligned. Only NVIDIA has this method and the next two.

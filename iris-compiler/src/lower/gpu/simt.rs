@@ -9,7 +9,7 @@ use crate::ir::{Kernel, LoadCache, Ordering, Scalar, Scope, StoreCache};
 use crate::lower::atomic::{self, Atomic, SYSTEM_SCOPE};
 use crate::lower::program::load_args;
 use crate::lower::{Emitter, Ty, Val};
-use crate::matrix::MatrixInstruction;
+use crate::matrix::{MatrixInstruction, MatrixLoad};
 use crate::{Gfx, Target};
 
 pub struct Simt<'a, 'c> {
@@ -123,20 +123,25 @@ impl<'c> Primitives<'c> for Simt<'_, 'c> {
         atomic::fence(self.e, ordering, SYSTEM_SCOPE);
     }
 
-    fn matrix(&self, instruction: MatrixInstruction, operands: &[Val<'c>]) -> Val<'c> {
+    fn matrix(&self, instruction: MatrixInstruction, [a, b, c]: [Val<'c>; 3]) -> Val<'c> {
         let (e, field) = (self.e, |offset| self.e.field(self.registers, offset));
-        let (offsets, lane) = if let [address] = *operands {
-            self.check_alignment(address, 16);
-            (&[offset_of!(Registers, row)][..], Scalar::U32)
-        } else {
-            (&[offset_of!(Registers, a), offset_of!(Registers, b), offset_of!(Registers, d)][..], Scalar::F32)
-        };
-        offsets.iter().zip(operands).for_each(|(&offset, &operand)| _ = e.store(field(offset), operand, 4));
+        e.store(field(offset_of!(Registers, a)), a, 4);
+        e.store(field(offset_of!(Registers, b)), b, 4);
+        e.store(field(offset_of!(Registers, d)), c, 4);
         let is_mi200 = e.stored(Scalar::Bool, e.bool(self.gpu == Target::Amd(Gfx::Gfx90a)));
         e.store(field(offset_of!(Registers, is_mi200)), is_mi200, 1);
         let args = [self.next_site(), e.u32(instruction as u32)];
         self.call(offset_of!(Thread, primitives.matrix), None, &args);
-        e.load(e.vector(e.ty(lane), 4), field(offset_of!(Registers, d)), 4)
+        e.load(c.get_type(), field(offset_of!(Registers, d)), 4)
+    }
+
+    fn load_matrix(&self, instruction: MatrixLoad, address: Val<'c>) -> Val<'c> {
+        let (e, field) = (self.e, |offset| self.e.field(self.registers, offset));
+        self.check_alignment(address, instruction.bytes());
+        e.store(field(offset_of!(Registers, row)), address, 4);
+        let args = [self.next_site(), e.u32(instruction as u32)];
+        self.call(offset_of!(Thread, primitives.load_matrix), None, &args);
+        e.load(word(e, instruction.bytes()), field(offset_of!(Registers, d)), 4)
     }
 
     fn copy_async(&self, to: Val<'c>, from: Val<'c>, live: Val<'c>, enabled: Val<'c>) {

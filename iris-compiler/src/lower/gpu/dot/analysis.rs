@@ -93,7 +93,8 @@ impl DotAnalysis {
 }
 
 fn check_size(dot: &Dot, plan: &KernelPlan) -> Result<(), String> {
-    let (stage, limit) = (Stage::new(dot, plan), plan.gpu.max_shared_bytes());
+    let (stage, limit) =
+        (Stage::new(dot, plan), crate::features::Features::of(plan.gpu).map_or(0, |it| it.shared_bytes));
     let bytes = stage.bytes().max(band_bytes(stage.tiling));
     let lanes = stage.tiling.fragments() * FRAGMENT_LANES;
     let need = if bytes > limit {
@@ -109,7 +110,7 @@ fn check_size(dot: &Dot, plan: &KernelPlan) -> Result<(), String> {
 /// How many stages a pipeline keeps in shared memory. It takes an extra one if two programs then still fit.
 fn stage_count(stage: Stage, plan: &KernelPlan) -> Option<u32> {
     let (least, usual) = if copies_asynchronously(plan) { (2, 3) } else { (1, 1) };
-    let fitting = plan.gpu.max_shared_bytes() / stage.bytes();
+    let fitting = crate::features::Features::of(plan.gpu).map_or(0, |it| it.shared_bytes) / stage.bytes();
     (fitting >= least).then(|| (fitting / 2).clamp(usual, usual + 1).min(fitting))
 }
 

@@ -11,6 +11,7 @@ use crate::lower::gpu::block::ThreadBlock;
 use crate::lower::gpu::layout::WIDE_BYTES;
 use crate::lower::gpu::tiles::load_chunk;
 use crate::matrix::MatrixInstruction::{self, *};
+use crate::matrix::MatrixLoad::{LdMatrix, LdMatrixTransposed};
 use crate::{Gfx, Target, Warp};
 
 /// The threads of a warp of 64 that share a row of A, each with its own part of K.
@@ -95,7 +96,7 @@ impl<'c> Multiplier<'_, 'c> {
         let ([top, left], [side, row]) =
             (tiling.first_block(self.block), tiling.split_lane(self.block, BLOCK));
         let col = e.mul(side, BLOCK / 2);
-        let load = |instruction, address| primitives.matrix(instruction, &[address]);
+        let load = |instruction, address| primitives.load_matrix(instruction, address);
 
         let first = a.address(e, shared, e.add(top, row), e.add(col, k));
         let from_a: Vec<_> = tiling.block_tops().map(|top| load(LdMatrix, a.below(e, first, top))).collect();
@@ -106,7 +107,7 @@ impl<'c> Multiplier<'_, 'c> {
                 let from_b = e.pick(both, 2 * half..2 * half + 2);
                 for (acc, &from_a) in acc.chunks_mut(tiling.fragments_across() as usize).zip(&from_a) {
                     let fragment = &mut acc[(2 * block + half) as usize];
-                    *fragment = primitives.matrix(mma, &[from_a, from_b, *fragment]);
+                    *fragment = primitives.matrix(mma, [from_a, from_b, *fragment]);
                 }
             }
         }
@@ -137,7 +138,7 @@ impl<'c> Multiplier<'_, 'c> {
             let [from_a, from_b] = [&from_a, &from_b].map(|all| Vec::from_iter(all.iter().map(operand)));
             for (acc, &from_a) in acc.chunks_mut(from_b.len()).zip(&from_a) {
                 for (fragment, &from_b) in acc.iter_mut().zip(&from_b) {
-                    *fragment = primitives.matrix(mfma, &[from_a, from_b, *fragment]);
+                    *fragment = primitives.matrix(mfma, [from_b, from_a, *fragment]);
                 }
             }
         }

@@ -49,7 +49,8 @@ impl Stage {
         let (element, unit) = (dot.element, MatrixUnit::new(dot, plan.gpu));
         let tiling = Tiling::new(dot.shape(), plan);
         let (Shape { rows, cols }, step) = (tiling.padded(), unit.step(element));
-        let fitting = plan.gpu.max_shared_bytes() / ((rows + cols) * element.bytes());
+        let fitting = crate::features::Features::of(plan.gpu).map_or(0, |it| it.shared_bytes)
+            / ((rows + cols) * element.bytes());
         let parts = dot.a.shape.cols.div_ceil((fitting.min(MAX_DEPTH) / step).max(1) * step);
         let depth = dot.a.shape.cols.div_ceil(parts).next_multiple_of(step);
         let a = SharedTile { element, shape: Shape { rows, cols: depth }, start: 0, is_swizzled: true };
