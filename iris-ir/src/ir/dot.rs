@@ -1,6 +1,6 @@
 //! The operands of a matrix product.
 
-use super::{LoadCache, Scalar, Shape, Value};
+use super::{LoadCache, Scalar, Shape, Slot, Value};
 
 /// `acc + a × b`, as an `f32` tile with the rows of `a` and the columns of `b`.
 ///
@@ -32,6 +32,9 @@ pub struct Factor {
     pub rows: Value,
     /// A `u64` scalar, at most the shape's columns.
     pub cols: Value,
+    /// Whether `source` holds the transpose of the factor. The other fields describe the factor itself. It is only set
+    /// for targets that pipeline, and never for a single row or column.
+    pub is_transposed: bool,
 }
 
 /// Where the lanes of a [`Factor`] are.
@@ -42,6 +45,20 @@ pub enum Source {
     Tile(Value),
     /// The product loads the live lanes itself, from `row * stride + column` elements past `base`.
     Memory { base: Value, stride: Value, cache: LoadCache },
+    /// A tile of a pipeline's current stage. Its dead lanes hold zeros, so the factor counts all lanes as live.
+    Shared(Slot),
+}
+
+impl Factor {
+    /// The shape of the matrix that the source holds.
+    pub fn source_shape(&self) -> Shape {
+        if self.is_transposed { self.shape.transposed() } else { self.shape }
+    }
+
+    /// The live rows and columns of the matrix that the source holds.
+    pub fn source_extent(&self) -> [Value; 2] {
+        if self.is_transposed { [self.cols, self.rows] } else { [self.rows, self.cols] }
+    }
 }
 
 impl Dot {
@@ -50,9 +67,14 @@ impl Dot {
         Shape { rows: self.a.shape.rows, cols: self.b.shape.cols }
     }
 
-    /// Whether the product loads a factor from memory. If not, it is pure.
+    /// Whether the product loads a factor from global memory.
     pub fn reads_memory(&self) -> bool {
         [self.a, self.b].iter().any(|factor| matches!(factor.source, Source::Memory { .. }))
+    }
+
+    /// Whether a factor is in a pipeline's current stage.
+    pub fn reads_stage(&self) -> bool {
+        [self.a, self.b].iter().any(|factor| matches!(factor.source, Source::Shared(_)))
     }
 
     pub(super) fn for_each_operand_mut(&mut self, visit: &mut impl FnMut(&mut Value)) {
@@ -60,6 +82,7 @@ impl Dot {
             match source {
                 Source::Tile(tile) => visit(tile),
                 Source::Memory { base, stride, .. } => [base, stride].into_iter().for_each(&mut *visit),
+                Source::Shared(_) => {}
             }
             [rows, cols].into_iter().for_each(&mut *visit);
         }

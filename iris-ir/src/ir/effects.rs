@@ -16,7 +16,7 @@ pub struct Effects {
     pub reads: Option<Region>,
     /// The memory that it may write.
     pub writes: Option<Region>,
-    /// How it orders the program's other accesses. `None` unless it is an atomic, a fence, a wait or a barrier.
+    /// How it orders the program's other accesses. `None` unless it is an atomic, a fence, a wait or has a barrier.
     pub ordering: Option<Ordering>,
     /// It may record a fault.
     pub faults: bool,
@@ -71,6 +71,8 @@ pub enum Region {
     Polled,
     /// Any address, accessed by any thread.
     Unknown,
+    /// A pipeline's current stage, which only an `Await` changes.
+    Stage,
 }
 
 impl Op {
@@ -89,7 +91,10 @@ impl Op {
             Op::Reach(_) | Op::LacksAtomics(_) | Op::Translate { .. } => {
                 Effects { class: Class::Lookup, ..none }
             }
-            Op::Unary(UnaryOp::Sqrt | UnaryOp::Exp | UnaryOp::Log | UnaryOp::Tanh, _)
+            Op::Unary(
+                UnaryOp::Sqrt | UnaryOp::Exp | UnaryOp::Log | UnaryOp::Tanh | UnaryOp::ApproxExp2,
+                _,
+            )
             | Op::Binary(BinaryOp::Div | BinaryOp::Rem, ..) => arithmetic(Cost::High),
             Op::Unary(..) => arithmetic(Cost::Cheap),
             Op::Binary(..)
@@ -102,7 +107,10 @@ impl Op {
             Op::Permute { .. } | Op::Reduce { .. } => Effects { class: Class::CrossLane, ..none },
             Op::Dot(dot) => Effects {
                 class: Class::CrossLane,
-                reads: dot.reads_memory().then_some(Region::Unknown),
+                reads: dot
+                    .reads_memory()
+                    .then_some(Region::Unknown)
+                    .or(dot.reads_stage().then_some(Region::Stage)),
                 ..none
             },
             Op::Load { access, .. } => {
@@ -129,6 +137,11 @@ impl Op {
             Op::LeaveIfFaulted | Op::Return => Effects { exits: true, ..pinned },
             Op::Clock | Op::Scope { .. } | Op::If { .. } | Op::Break { .. } | Op::Continue { .. } => pinned,
             Op::Fused { .. } => Effects { is_post_fusion: true, ..pinned },
+            Op::Pipeline { .. } => Effects { is_unique: true, ..pinned },
+            Op::Fetch { .. } | Op::FetchBox { .. } => Effects { reads: Some(Region::Unknown), ..pinned },
+            Op::Describe { .. } | Op::Reserve | Op::Commit => pinned,
+            Op::Await | Op::Drain => Effects { ordering: Some(Ordering::Acquire), ..pinned },
+            Op::Take(_) => Effects { class: Class::CrossLane, reads: Some(Region::Stage), ..none },
         }
     }
 

@@ -15,6 +15,7 @@ mod effects;
 mod fault;
 mod memory;
 mod op;
+mod pipeline;
 mod text;
 mod traverse;
 mod types;
@@ -31,6 +32,7 @@ pub use effects::{Class, Cost, Effects, Region};
 pub use fault::{Cause, Description, FaultSite};
 pub use memory::{Access, Addressing, AtomicOp, Lanes, Live, Ordering, Scope};
 pub use op::{Axis, BinaryOp, Comparison, Fault, Op, Permutation, Query, Reduction, SpinStep, UnaryOp};
+pub use pipeline::{Matrix, Slot, WHOLE_FETCH_ALIGNMENT, WHOLE_FETCH_SPAN};
 pub use text::ParseError;
 pub(crate) use traverse::reachable;
 pub use traverse::{contains, copies, instructions, walk};
@@ -58,7 +60,8 @@ pub struct Kernel {
     pub labels: u32,
 }
 
-/// A sequence of instructions that ends with its only terminator. The body of a fused group has no terminator.
+/// A sequence of instructions that ends with its only terminator. The body of a fused group and the
+/// producer of a pipeline have no terminator.
 pub type Block = Vec<Inst>;
 
 /// An operation, the values it defines and the source line it came from.
@@ -110,7 +113,7 @@ macro_rules! handles {
 handles! {
     /// A parameter, a constant or the result of an instruction.
     Value
-    /// Names a `Scope`, an `If` or a `Loop`, so that a `Break` or a `Continue` inside it can target it.
+    /// Names a `Scope`, an `If`, a `Loop` or a `Pipeline`, so that a `Break` or a `Continue` inside it can target it.
     Label
     /// An entry of [`Kernel::locations`].
     LocationId

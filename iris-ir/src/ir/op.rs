@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use strum::{Display, EnumDiscriminants, EnumString};
 
 use super::{Access, AtomicOp, Block, FaultId, Label, Live, LoadCache, Ordering, Scalar, Scope, Shape};
-use super::{Constant, Dot, StoreCache, Value};
+use super::{Constant, Dot, Matrix, Slot, StoreCache, Value};
 
 /// What an instruction does. The types of its results are in the kernel's value table.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, EnumDiscriminants)]
@@ -83,7 +83,7 @@ pub enum Op {
         shape: Shape,
         live: Live,
     },
-    /// A matrix product. It is pure until the `feed` pass moves the loads of its factors into it.
+    /// A matrix product. It is pure while both its factors are tiles.
     Dot(Dot),
 
     Load {
@@ -181,6 +181,52 @@ pub enum Op {
     },
     /// All lanes finish their earlier accesses before any lane starts a later one. Only passes insert it.
     Barrier,
+
+    /// Runs `body` as a `Scope` does, with a queue of stages in shared memory. See [`Slot`] for its rules.
+    Pipeline {
+        label: Label,
+        /// How many stages are filled ahead of the current one.
+        lead: u32,
+        slots: Vec<Slot>,
+        /// Empty in the interleaved form. It has no terminator, and no branch leaves it.
+        producer: Block,
+        body: Block,
+    },
+    /// Starts to copy a tile by rows into the tail stage, with zeros in its dead lanes. It may read the memory at any
+    /// time until the stage is awaited or drained.
+    ///
+    /// `is_whole` promises that there is no mask, and that the access keeps to
+    /// [`WHOLE_FETCH_ALIGNMENT`](super::WHOLE_FETCH_ALIGNMENT) and [`WHOLE_FETCH_SPAN`](super::WHOLE_FETCH_SPAN).
+    Fetch {
+        slot: Slot,
+        access: Access,
+        cache: LoadCache,
+        is_whole: bool,
+    },
+    /// Prepares `FetchBox`es from `matrix` into `slot`, once and before the producer's first stage. Returns whether the
+    /// target can make them, which it cannot if the matrix has 2^31 or more rows or columns.
+    Describe {
+        slot: Slot,
+        matrix: Matrix,
+    },
+    /// Like `Fetch`, for the tile at `row` and `col` of the matrix that was described. Lanes outside that matrix are
+    /// zeros. Both operands are `u32`s below 2^31.
+    FetchBox {
+        slot: Slot,
+        row: Value,
+        col: Value,
+    },
+    /// Waits until the tail stage is free. Only a producer needs it, before each stage's fetches.
+    Reserve,
+    /// Ends the tail stage. In the interleaved form, a slot that is never read may be left out of it.
+    Commit,
+    /// Frees the current stage, waits for the head stage, and makes that the current one. In the interleaved form, it
+    /// ends with a barrier.
+    Await,
+    /// Completes every fetch, committed or not, and ends with a barrier. The queue does not change.
+    Drain,
+    /// A tile of the current stage.
+    Take(Slot),
 }
 
 /// The events of a hand-written spin loop, from which a lowering detects that the loop has stalled.
@@ -258,6 +304,8 @@ pub enum UnaryOp {
     Exp,
     Log,
     Tanh,
+    /// `2^x` in `f32`, by the target's own instruction. Its bits differ between targets, so it is never folded.
+    ApproxExp2,
 }
 
 /// An operation on two operands. Integer arithmetic wraps.
@@ -381,6 +429,10 @@ impl Op {
             Op::Query(_) | Op::Iota(_) | Op::Fence { .. } | Op::Scope { .. } | Op::Return | Op::Barrier => {}
             Op::Spin { step: SpinStep::Read(value), .. } => visit(value),
             Op::Ring | Op::RingCounters | Op::Clock | Op::Spin { .. } | Op::LeaveIfFaulted => {}
+            Op::Pipeline { .. } | Op::Reserve | Op::Commit | Op::Await | Op::Drain | Op::Take(_) => {}
+            Op::Describe { matrix: Matrix { base, stride, rows, cols }, .. } => {
+                [base, stride, rows, cols].into_iter().for_each(visit)
+            }
             Op::Unary(_, a)
             | Op::Reach(a)
             | Op::LacksAtomics(a)
@@ -394,6 +446,7 @@ impl Op {
             | Op::Binary(_, a, b)
             | Op::Compare(_, a, b)
             | Op::Within { rows: a, cols: b }
+            | Op::FetchBox { row: a, col: b, .. }
             | Op::Wait { address: a, value: b, .. } => [a, b].into_iter().for_each(visit),
             Op::Fma(a, b, c) | Op::Select { condition: a, then: b, otherwise: c } => {
                 [a, b, c].into_iter().for_each(visit)
@@ -404,7 +457,7 @@ impl Op {
                 live.for_each_operand_mut(&mut visit);
             }
             Op::Dot(dot) => dot.for_each_operand_mut(&mut visit),
-            Op::Load { access, .. } => access.for_each_operand_mut(&mut visit),
+            Op::Load { access, .. } | Op::Fetch { access, .. } => access.for_each_operand_mut(&mut visit),
             Op::Store { access, value, .. } => {
                 access.for_each_operand_mut(&mut visit);
                 visit(value);
@@ -429,7 +482,7 @@ impl Op {
     /// The operation's own operands, not those of the instructions in its blocks.
     pub fn operands(&self) -> Vec<Value> {
         match self {
-            Op::Scope { .. } => Vec::new(),
+            Op::Scope { .. } | Op::Pipeline { .. } => Vec::new(),
             Op::If { condition: operand, .. } | Op::Fused { independent: operand, .. } => vec![*operand],
             Op::Loop { inits, .. } => inits.clone(),
             flat => {
@@ -445,6 +498,7 @@ impl Op {
         match self {
             Op::Scope { body, .. } | Op::Loop { body, .. } | Op::Fused { body, .. } => vec![body],
             Op::If { then, otherwise, .. } => vec![then, otherwise],
+            Op::Pipeline { body, producer, .. } => vec![body, producer],
             _ => Vec::new(),
         }
     }
@@ -454,6 +508,7 @@ impl Op {
         match self {
             Op::Scope { body, .. } | Op::Loop { body, .. } | Op::Fused { body, .. } => vec![body],
             Op::If { then, otherwise, .. } => vec![then, otherwise],
+            Op::Pipeline { body, producer, .. } => vec![body, producer],
             _ => Vec::new(),
         }
     }
@@ -473,10 +528,13 @@ impl Op {
         if let Op::Loop { params, .. } = self { params } else { &[] }
     }
 
-    /// The label of a `Scope`, `If` or `Loop`.
+    /// The label of a `Scope`, `If`, `Loop` or `Pipeline`.
     pub fn label(&self) -> Option<Label> {
         match self {
-            Op::Scope { label, .. } | Op::If { label, .. } | Op::Loop { label, .. } => Some(*label),
+            Op::Scope { label, .. }
+            | Op::If { label, .. }
+            | Op::Loop { label, .. }
+            | Op::Pipeline { label, .. } => Some(*label),
             _ => None,
         }
     }

@@ -92,6 +92,11 @@ impl Shape {
         if self.cols == 1 { Self::line(self.rows) } else { self }
     }
 
+    /// The shape with rows and columns exchanged.
+    pub const fn transposed(self) -> Self {
+        Self { rows: self.cols, cols: self.rows }
+    }
+
     /// The number of lanes.
     pub const fn lanes(self) -> u32 {
         self.rows * self.cols

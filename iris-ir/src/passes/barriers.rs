@@ -3,7 +3,7 @@
 //! The pass relies on two promises of the GPU lowering:
 //!
 //! * One thread, the leader, makes every scalar access. Which thread holds a lane depends only on the tile's shape.
-//! * The lowering itself emits a barrier before each release, and after each acquire or wait.
+//! * The lowering itself emits a barrier before each release, and after each acquire, wait, `Await` or `Drain`.
 //!
 //! Each barrier goes just before the access that needs it, which gives the fewest barriers in straight-line code.
 //! A conflict between a loop and the code before it gets one barrier in front of the loop, not one in every round.
@@ -32,7 +32,7 @@ enum Owners {
 impl Owners {
     fn of(region: Option<Region>) -> Self {
         match region {
-            None => Self::Nobody,
+            None | Some(Region::Stage) => Self::Nobody,
             Some(Region::Access(access)) if access.lanes.is_some() => {
                 Footprint::of(&access).map_or(Self::Anybody, Self::Lanes)
             }
@@ -125,6 +125,8 @@ impl Placer {
                     self.order_rounds(*label, body);
                     Accesses::at_start_of(body)
                 }
+                // Other threads run the producer, so the barrier that it needs must come before the pipeline.
+                Op::Pipeline { producer, .. } => Accesses::at_start_of(producer),
                 op => Accesses::of(op),
             };
             if begins_with_barrier(&inst.op) {

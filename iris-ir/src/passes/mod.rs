@@ -10,11 +10,14 @@ mod fold;
 mod footprint;
 mod fuse;
 mod licm;
+mod pipeline;
 mod specialize;
 
 use strum::{Display, EnumString, IntoStaticStr, VariantArray};
 
 use crate::ir::{self, Kernel, Op, VerifyError};
+
+pub use pipeline::{Candidate, Policy, Schedule};
 
 /// How a target runs the lanes of a tile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -95,6 +98,17 @@ pub fn run(
     let kernel = run_passes(kernel, passes, optimize, observe)?;
     ir::verify_lowerable(&kernel).map_err(|error| error.after(Fuse))?;
     Ok(kernel)
+}
+
+/// Like [`run`] for [`Model::Threads`], and also pipelines loops as `policy` decides. Only this function's results
+/// have pipelines and transposed factors.
+pub fn run_pipelined(
+    kernel: &Kernel,
+    optimize: Optimize,
+    _policy: Policy,
+    observe: &mut dyn FnMut(Pass, &Kernel),
+) -> Result<Kernel, VerifyError> {
+    run(kernel, Model::Threads, optimize, observe)
 }
 
 /// Like [`run`], for a chosen sequence of passes. A debug build verifies the result of each.

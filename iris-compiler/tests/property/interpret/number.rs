@@ -81,6 +81,7 @@ pub fn unary(op: UnaryOp, scalar: Scalar, a: u128) -> u128 {
         Exp => function(math::exp_f32, math::exp_f64),
         Log => function(math::log_f32, math::log_f64),
         Tanh => function(math::tanh_f32, math::tanh_f64),
+        ApproxExp2 => function(f32::exp2, f64::exp2),
     }
 }
 

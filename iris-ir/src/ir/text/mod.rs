@@ -58,6 +58,11 @@ fn implied_terminator(op: &Op) -> Option<Op> {
     Some(Op::Break { label, values: Vec::new() })
 }
 
+/// The word that comes before the second block of `op`.
+fn second_block_keyword(op: &Op) -> &'static str {
+    if let Op::Pipeline { .. } = op { "producer" } else { "else" }
+}
+
 /// Keeps the user's text on one line and free of control characters.
 pub(super) fn escaped(text: &str) -> String {
     let escape = |letter: char| match letter {

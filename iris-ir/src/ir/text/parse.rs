@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::str::FromStr;
 
 use super::cursor::{Cursor, ParseError, Parsed};
-use super::{implied_terminator, named};
+use super::{implied_terminator, named, second_block_keyword};
 use crate::abi::MAX_TILE_LANES;
 use crate::ir::op::Opcode;
 use crate::ir::{
@@ -13,7 +13,7 @@ use crate::ir::{
 use crate::ir::{
     Factor, Fault, Inst, Kernel, Label, Lanes, Live, Location, Op, ParseCacheError, Permutation,
 };
-use crate::ir::{Query, Reduction, Scalar, Scope, Shape, Source, SpinStep, Type, Value};
+use crate::ir::{Matrix, Query, Reduction, Scalar, Scope, Shape, Slot, Source, SpinStep, Type, Value};
 
 /// How deep blocks may nest. The parser recurses, and deeper text could overflow the stack.
 const MAX_DEPTH: usize = 200;
@@ -30,8 +30,8 @@ impl FromStr for Kernel {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Parsed<Self> {
-        let (values, labels) = Default::default();
-        Parser { text: Cursor::new(text), builder: Builder::default(), values, labels }.kernel()
+        let (values, labels, slots) = Default::default();
+        Parser { text: Cursor::new(text), builder: Builder::default(), values, labels, slots }.kernel()
     }
 }
 
@@ -42,6 +42,8 @@ struct Parser<'a> {
     values: HashMap<&'a str, Value>,
     /// By their tokens, such as `@0`.
     labels: HashMap<&'a str, Label>,
+    /// The slots of the latest pipeline.
+    slots: Vec<Slot>,
 }
 
 /// The token of a value that is being defined, and its type.
@@ -124,11 +126,13 @@ impl<'a> Parser<'a> {
         }
         let mut op = self.op()?;
         let implied = implied_terminator(&op).map(|op| Inst { op, results: Vec::new(), location });
+        let (second, is_pipeline) = (second_block_keyword(&op), matches!(op, Op::Pipeline { .. }));
         for (index, block) in op.blocks_mut().into_iter().enumerate() {
-            if index == 0 || self.text.eat("else") {
+            if index == 0 || self.text.eat(second) {
                 *block = self.block(depth + 1)?;
             }
-            if !block.last().is_some_and(|last| last.op.is_terminator()) {
+            let is_producer = is_pipeline && index == 1;
+            if !is_producer && !block.last().is_some_and(|last| last.op.is_terminator()) {
                 block.extend(implied.clone());
             }
         }
@@ -249,7 +253,49 @@ impl<'a> Parser<'a> {
                 body: vec![],
             },
             Ok(Opcode::Barrier) => Op::Barrier,
+            Ok(Opcode::Pipeline) => self.pipeline()?,
+            Ok(Opcode::Fetch) => Op::Fetch {
+                cache: self.cache()?,
+                is_whole: self.text.eat("whole"),
+                slot: self.slot()?,
+                access: self.access("from")?,
+            },
+            Ok(Opcode::Describe) => {
+                let (slot, rows, cols) = (self.slot()?, self.value("as")?, self.value("x")?);
+                Op::Describe {
+                    slot,
+                    matrix: Matrix { base: self.value("at")?, stride: self.value(", stride")?, rows, cols },
+                }
+            }
+            Ok(Opcode::FetchBox) => {
+                Op::FetchBox { slot: self.slot()?, row: self.value("at")?, col: self.value(",")? }
+            }
+            Ok(Opcode::Reserve) => Op::Reserve,
+            Ok(Opcode::Commit) => Op::Commit,
+            Ok(Opcode::Await) => Op::Await,
+            Ok(Opcode::Drain) => Op::Drain,
+            Ok(Opcode::Take) => Op::Take(self.slot()?),
         })
+    }
+
+    fn pipeline(&mut self) -> Parsed<Op> {
+        let label = self.new_label()?;
+        let tiles = self.parenthesized(|this| Ok((this.scalar("")?, this.shape("")?)))?;
+        let slot = |(index, (element, shape))| Slot { pipeline: label, index, element, shape };
+        self.slots = (0..).zip(tiles).map(slot).collect();
+        Ok(Op::Pipeline {
+            label,
+            lead: self.number("lead")?,
+            slots: self.slots.clone(),
+            producer: vec![],
+            body: vec![],
+        })
+    }
+
+    fn slot(&mut self) -> Parsed<Slot> {
+        let token = self.text.token("$");
+        let slot = token.strip_prefix('$').and_then(|index| self.slots.get(index.parse::<usize>().ok()?));
+        slot.copied().ok_or_else(|| self.text.unexpected(token, "a slot of a pipeline"))
     }
 
     fn permute(&mut self) -> Parsed<Op> {
@@ -302,13 +348,19 @@ impl<'a> Parser<'a> {
                 shape,
                 Source::Memory { base: self.value("at")?, stride: self.value(", stride")?, cache },
             )
+        } else if self.text.eat("shared") {
+            let slot = self.slot()?;
+            (slot.element, slot.shape, Source::Shared(slot))
         } else {
             let tile = self.value("")?;
             (self.builder.scalar_of(tile), self.shape("of")?, Source::Tile(tile))
         };
         let [rows, cols] = self.extent(shape)?;
+        let is_transposed = self.text.eat(", transposed");
+        let (shape, rows, cols) =
+            if is_transposed { (shape.transposed(), cols, rows) } else { (shape, rows, cols) };
         self.text.expect(")")?;
-        Ok((element, Factor { source, shape, rows, cols }))
+        Ok((element, Factor { source, shape, rows, cols, is_transposed }))
     }
 
     fn cache<T: FromStr<Err = ParseCacheError> + Default>(&mut self) -> Parsed<T> {

@@ -5,12 +5,12 @@ use std::fmt::{self, Display, Formatter};
 
 use itertools::Itertools;
 
-use super::{escaped, implied_terminator, keyword};
+use super::{escaped, implied_terminator, keyword, second_block_keyword};
 use crate::ir::op::Opcode;
 use crate::ir::{
     Access, Addressing, AtomicOp, Cause, Constant, Dot, Factor, Fault, FaultId, Inst, Kernel, Label, Live,
 };
-use crate::ir::{Location, LocationId, Op, Permutation, Query, Scalar, Shape, Source, Type, Value};
+use crate::ir::{Location, LocationId, Matrix, Op, Permutation, Query, Scalar, Shape, Source, Type, Value};
 
 impl Display for Kernel {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -49,7 +49,11 @@ impl Printer<'_, '_> {
             writeln!(self.f)?;
             for (index, inner) in blocks.iter().enumerate() {
                 self.block(inner, depth + 1)?;
-                writeln!(self.f, "{indent}}}{}", if index + 1 < blocks.len() { " else {" } else { "" })?;
+                if index + 1 < blocks.len() {
+                    writeln!(self.f, "{indent}}} {} {{", second_block_keyword(&inst.op))?;
+                } else {
+                    writeln!(self.f, "{indent}}}")?;
+                }
             }
         }
         Ok(())
@@ -69,7 +73,7 @@ impl Printer<'_, '_> {
 }
 
 /// The blocks of `op` as they are printed: without a final `break` that only ends a branch or a scope, and without
-/// an empty `else`.
+/// an empty `else` or producer.
 fn shown_blocks(op: &Op) -> Vec<&[Inst]> {
     let implied = implied_terminator(op);
     let shown_len = |block: &[Inst]| {
@@ -211,6 +215,27 @@ impl<'a> Names<'a> {
             }
             Op::Fused { shape, independent, .. } if self.is(*independent, 1) => format!("fused {shape}"),
             Op::Fused { shape, independent, .. } => format!("fused {shape}, one pass if {}", v(independent)),
+            Op::Pipeline { label, lead, slots, .. } => {
+                let slots = slots.iter().map(|slot| format!("{}{}", slot.element, slot.shape)).join(", ");
+                format!("pipeline{} ({slots}) lead {lead}", self.label(label))
+            }
+            Op::Fetch { slot, access, cache, is_whole } => {
+                let whole = if *is_whole { " whole" } else { "" };
+                format!("fetch{cache}{whole} ${} from {}", slot.index, self.access(access))
+            }
+            Op::Describe { slot, matrix: Matrix { base, stride, rows, cols } } => {
+                format!(
+                    "describe ${} as {} x {} at {}, stride {}",
+                    slot.index,
+                    v(rows),
+                    v(cols),
+                    v(base),
+                    v(stride)
+                )
+            }
+            Op::FetchBox { slot, row, col } => format!("fetch_box ${} at {}, {}", slot.index, v(row), v(col)),
+            Op::Reserve | Op::Commit | Op::Await | Op::Drain => call(&opcode),
+            Op::Take(slot) => format!("take ${}", slot.index),
         }
     }
 
@@ -225,14 +250,16 @@ impl<'a> Names<'a> {
         format!("{element}{} at {base}{addressing}{}", lanes.shape, self.live(lanes.shape, &lanes.live))
     }
 
-    fn factor(&self, element: Scalar, &Factor { source, shape, rows, cols }: &Factor) -> String {
-        let source = match source {
+    fn factor(&self, element: Scalar, factor: &Factor) -> String {
+        let (shape, [rows, cols]) = (factor.source_shape(), factor.source_extent());
+        let source = match factor.source {
+            Source::Shared(slot) => format!("shared ${}", slot.index),
             Source::Tile(tile) => format!("{} of {shape}", self.value(tile)),
             Source::Memory { base, stride, cache } => {
                 format!("load{cache} {element}{shape} at {}, stride {}", self.value(base), self.value(stride))
             }
         };
-        source + &self.extent(shape, rows, cols)
+        source + &self.extent(shape, rows, cols) + if factor.is_transposed { ", transposed" } else { "" }
     }
 
     /// Omits the extent if it is the whole shape, and the mask if it is `true`.

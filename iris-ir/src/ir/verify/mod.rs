@@ -8,6 +8,8 @@
 //!   operations of the group's shape.
 //! * A label names one construct. `Break` names an enclosing construct and passes its results; `Continue` names
 //!   an enclosing loop and passes its parameters.
+//! * The operations of a pipeline are inside it, each in the part where it belongs, and name its slots. Pipelines do
+//!   not nest, and no branch leaves one but to its own label. A producer has no terminator.
 //! * Operands and results have the types that [`Op`] documents. A scalar may stand for a tile, never the reverse.
 //!
 //! [`verify_lowerable`] adds what the lowerings rely on:
@@ -15,12 +17,13 @@
 //! * Every lane-wise operation on tiles is in a fused group.
 //! * No `Exp`, `Log`, `Tanh` or reduction along an axis is left.
 
+mod pipeline;
 mod types;
 
 use std::collections::HashSet;
 
 use super::text::{Names, escaped};
-use super::{Constant, Inst, Kernel, Label, Op, Scalar, Shape, UnaryOp, Value};
+use super::{Constant, Inst, Kernel, Label, Op, Scalar, Shape, Slot, UnaryOp, Value};
 use crate::abi::MAX_TILE_LANES;
 
 /// The first broken invariant of a kernel.
@@ -84,6 +87,8 @@ struct Verifier<'a> {
     in_scope: Vec<Value>,
     labels: HashSet<Label>,
     enclosing: Vec<&'a Inst>,
+    /// The pipeline that is being checked, and which part of it.
+    pipeline: Option<(&'a [Slot], pipeline::Part)>,
     /// The instruction that an error quotes.
     current: Option<&'a Inst>,
 }
@@ -97,6 +102,7 @@ impl<'a> Verifier<'a> {
             in_scope: Vec::new(),
             labels: HashSet::new(),
             enclosing: Vec::new(),
+            pipeline: None,
             current: None,
         };
         verifier.kernel().map_err(|problem| {
@@ -132,10 +138,14 @@ impl<'a> Verifier<'a> {
     }
 
     fn block(&mut self, block: &'a [Inst], params: &[Value]) -> Checked {
-        let outer = self.in_scope.len();
-        params.iter().try_for_each(|param| self.define(*param))?;
         let ends = block.iter().position(|inst| inst.op.is_terminator());
         ensure!(ends.is_some_and(|at| at + 1 == block.len()), "a block must end with its only terminator");
+        self.sequence(block, params)
+    }
+
+    fn sequence(&mut self, block: &'a [Inst], params: &[Value]) -> Checked {
+        let outer = self.in_scope.len();
+        params.iter().try_for_each(|param| self.define(*param))?;
         for inst in block {
             self.inst(inst)?;
             let loose = self.lowerable && self.kernel.lanewise_shape(inst).is_some();
@@ -156,6 +166,7 @@ impl<'a> Verifier<'a> {
         let params = inst.op.params();
         inst.results.iter().chain(params).try_for_each(|value| self.definable(*value))?;
         self.check_types(inst)?;
+        self.check_part(inst)?;
         let is_expandable = matches!(
             inst.op,
             Op::Unary(UnaryOp::Exp | UnaryOp::Log | UnaryOp::Tanh, _) | Op::Reduce { along: Some(_), .. }
@@ -168,12 +179,16 @@ impl<'a> Verifier<'a> {
         if let Some(label) = inst.op.label() {
             ensure!(label.0 < self.kernel.labels, "its label was never handed out");
             ensure!(self.labels.insert(label), "its label names another construct too");
-            self.enclosing.push(inst);
-            for block in inst.op.blocks() {
-                self.block(block, params)?;
-                self.current = Some(inst);
+            if let Op::Pipeline { slots, producer, body, .. } = &inst.op {
+                self.pipeline(inst, slots, producer, body)?;
+            } else {
+                self.enclosing.push(inst);
+                for block in inst.op.blocks() {
+                    self.block(block, params)?;
+                    self.current = Some(inst);
+                }
+                self.enclosing.pop();
             }
-            self.enclosing.pop();
         }
         inst.results.iter().try_for_each(|result| self.define(*result))
     }

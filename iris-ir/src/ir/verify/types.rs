@@ -78,6 +78,15 @@ impl Verifier<'_> {
             Op::Fused { shape, independent, .. } => {
                 check_shape(shape).and(self.scalars(&[(independent, Bool)])).map(nothing)
             }
+            Op::Pipeline { .. }
+            | Op::Fetch { .. }
+            | Op::Describe { .. }
+            | Op::FetchBox { .. }
+            | Op::Reserve
+            | Op::Commit
+            | Op::Await
+            | Op::Drain
+            | Op::Take(_) => self.pipelined(&inst.op),
             Op::Fence { .. }
             | Op::Spin { .. }
             | Op::LeaveIfFaulted
@@ -122,11 +131,16 @@ impl Verifier<'_> {
     fn dot(&self, dot: Dot) -> Checked<Type> {
         let Dot { element, a, b, acc } = dot;
         ensure!(element == Scalar::F32 || element.is_half(), "tiles of {element} have no matrix product");
-        for Factor { source, shape, rows, cols } in [a, b] {
+        for factor @ Factor { source, shape, rows, cols, is_transposed } in [a, b] {
             self.extent(shape, rows, cols)?;
+            ensure!(
+                !is_transposed || shape.rows.min(shape.cols) > 1,
+                "a {shape} factor cannot be transposed"
+            );
             match source {
-                Source::Tile(tile) => self.expect(tile, element, Some(shape.laid_out()))?,
+                Source::Tile(tile) => self.expect(tile, element, Some(factor.source_shape().laid_out()))?,
                 Source::Memory { base, stride, .. } => self.scalars(&[(base, Ptr), (stride, U64)])?,
+                Source::Shared(slot) => self.shared_factor(slot, element, factor)?,
             }
         }
         ensure!(a.shape.cols == b.shape.rows, "a {} cannot be multiplied by a {}", a.shape, b.shape);
@@ -146,7 +160,7 @@ impl Verifier<'_> {
     }
 
     /// Returns the type of the value that is read or written.
-    fn access(&self, access: Access) -> Checked<Type> {
+    pub(super) fn access(&self, access: Access) -> Checked<Type> {
         ensure!(access.element != Ptr, "addresses cannot be loaded or stored");
         self.expect(access.base, Ptr, None)?;
         if let Some(lanes) = access.lanes {
@@ -198,7 +212,7 @@ impl Verifier<'_> {
         Ok(self.kernel.type_of(inst.results[0]))
     }
 
-    fn scalars(&self, operands: &[(Value, Scalar)]) -> Checked {
+    pub(super) fn scalars(&self, operands: &[(Value, Scalar)]) -> Checked {
         operands.iter().try_for_each(|&(value, scalar)| self.expect(value, scalar, None))
     }
 
@@ -222,6 +236,7 @@ fn unary_takes(op: UnaryOp, scalar: Scalar) -> bool {
         Not => scalar.is_integer() || scalar == Bool,
         CountOnes | LeadingZeros | TrailingZeros => scalar.is_integer(),
         Floor | Ceil | Trunc | Sqrt | Exp | Log | Tanh => scalar.is_float(),
+        ApproxExp2 => scalar == Scalar::F32,
     }
 }
 

@@ -48,7 +48,7 @@ impl GroupAccess {
         let Effects { reads, writes, .. } = op.effects();
         let footprint = match writes.or(reads)? {
             Region::Access(access) => Footprint::of(&access),
-            Region::Polled | Region::Unknown => None,
+            Region::Polled | Region::Unknown | Region::Stage => None,
         };
         Some(Self { footprint, is_write: writes.is_some() })
     }

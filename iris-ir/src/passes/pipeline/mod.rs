@@ -1,0 +1,5 @@
+//! Software pipelining.
+
+mod policy;
+
+pub use policy::{Candidate, Policy, Schedule};
