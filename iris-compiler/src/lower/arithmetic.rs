@@ -32,7 +32,7 @@ impl<'c> Emitter<'c> {
             UnaryOp::Ceil => self.lanewise("llvm.ceil", [x]),
             UnaryOp::Trunc => self.lanewise("llvm.trunc", [x]),
             UnaryOp::Sqrt => self.lanewise("llvm.sqrt", [x]),
-            UnaryOp::Exp | UnaryOp::Log | UnaryOp::Tanh => reject(format!("{op:?}")),
+            UnaryOp::Exp | UnaryOp::Log | UnaryOp::Tanh | UnaryOp::ApproxExp2 => reject(format!("{op:?}")),
         }
     }
 

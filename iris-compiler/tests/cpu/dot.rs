@@ -11,7 +11,13 @@ fn product(element: Scalar, [m, n, k]: [u32; 3]) -> Kernel {
     kernel(|b, [left, right, sums], [rows, cols, depth]| {
         let mut factor = |base, shape, [rows, cols]: [Value; 2]| {
             let lanes = b.block(shape, [rows, cols], cols);
-            Factor { source: Source::Tile(b.load(element, base, lanes)), shape, rows, cols }
+            Factor {
+                source: Source::Tile(b.load(element, base, lanes)),
+                shape,
+                rows,
+                cols,
+                is_transposed: false,
+            }
         };
         let left = factor(left, Shape { rows: m, cols: k }, [rows, depth]);
         let right = factor(right, Shape { rows: k, cols: n }, [depth, cols]);

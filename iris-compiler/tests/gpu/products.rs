@@ -38,7 +38,7 @@ fn product(element: Scalar, [m, n, depth]: Sizes, feed: Feed) -> Kernel {
             if feed == Feed::Computed {
                 tile = k.unary(UnaryOp::Neg, tile);
             }
-            Factor { source: Source::Tile(tile), shape, rows, cols }
+            Factor { source: Source::Tile(tile), shape, rows, cols, is_transposed: false }
         };
         let out = place(F32, c, Shape { rows: m, cols: n }, Live { rows: live_m, cols: live_n, mask });
         let (first, last) = (k.load(out), k.binary(Sub, live_k, one));

@@ -148,5 +148,11 @@ fn unmasked_lines(recorder: &mut Recorder, factor: Extent, along: Axis, product:
 fn factor(recorder: &mut Recorder, tile: Staged) -> ir::Factor {
     let Extent { shape, rows, cols, mask, .. } = tile.tile();
     let zero = recorder.number_like(tile.data, 0);
-    ir::Factor { source: Source::Tile(recorder.select(mask, tile.data, zero)), shape, rows, cols }
+    ir::Factor {
+        source: Source::Tile(recorder.select(mask, tile.data, zero)),
+        shape,
+        rows,
+        cols,
+        is_transposed: false,
+    }
 }

@@ -167,7 +167,7 @@ fn product_is_right(primitives: Primitives, warp: Warp, element: Scalar) -> bool
             let base = k.constant(Constant::new(Scalar::Ptr, factor.as_ptr() as u128));
             let load = Op::Load { access: Access { element, base, lanes }, cache: LoadCache::Default };
             let tile = k.value(load, Type { scalar: element, shape: Some(shape) });
-            Factor { source: Source::Tile(tile), shape, rows: side, cols: side }
+            Factor { source: Source::Tile(tile), shape, rows: side, cols: side, is_transposed: false }
         });
         let acc = k.constant(Constant::new(Scalar::F32, 0));
         let value =

@@ -5,7 +5,7 @@
 //! assumed to keep their initial values. If a `Continue` disproves that, the body is folded again.
 
 use super::Folder;
-use crate::ir::{Block, Cost, Inst, Label, Op, Type, Value};
+use crate::ir::{Block, Cost, Inst, Label, Op, Slot, Type, Value};
 
 /// How often one loop is folded again before all its parameters are assumed to vary. The limit keeps the pass linear.
 const MAX_RETRIES: u32 = 12;
@@ -39,6 +39,29 @@ impl Folder<'_> {
         }
         self.out.forget(mark);
         self.construct(inst, Op::Scope { label, body }, &breaks, first_inner);
+    }
+
+    pub(super) fn fold_pipeline(
+        &mut self,
+        inst: &Inst,
+        label: Label,
+        lead: u32,
+        slots: &[Slot],
+        blocks: [&Block; 2],
+    ) {
+        let (first_inner, mark) = (self.next_value(), self.out.mark());
+        let [producer, body] = blocks.map(|block| {
+            let block = self.nested(block);
+            self.out.forget(mark);
+            block
+        });
+        let breaks = self.branches.remove(&label).unwrap_or_default().breaks;
+        self.construct(
+            inst,
+            Op::Pipeline { label, lead, slots: slots.to_vec(), producer, body },
+            &breaks,
+            first_inner,
+        );
     }
 
     pub(super) fn fold_if(&mut self, inst: &Inst, label: Label, condition: Value, arms: [&Block; 2]) {

@@ -39,6 +39,7 @@ pub(super) fn unary(op: UnaryOp, a: Constant) -> Option<Constant> {
         UnaryOp::Exp => function(a, math::exp_f32, math::exp_f64)?,
         UnaryOp::Log => function(a, math::log_f32, math::log_f64)?,
         UnaryOp::Tanh => function(a, math::tanh_f32, math::tanh_f64)?,
+        UnaryOp::ApproxExp2 => return None,
     })
 }
 

@@ -81,8 +81,9 @@ impl Simplifier {
 
     /// Undoes the filling of a factor's dead lanes with zeros, since a product counts them as zeros anyway.
     fn unfilled(&self, factor: Factor) -> Factor {
-        let Factor { source, shape, rows, cols } = factor;
+        let Factor { source, shape, rows, cols, is_transposed } = factor;
         if let Source::Tile(filled) = source
+            && !is_transposed
             && shape == shape.laid_out()
             && self.is(rows, shape.rows.into())
             && self.is(cols, shape.cols.into())
@@ -92,7 +93,7 @@ impl Simplifier {
             && self.at_most(rows, factor.rows)
             && self.at_most(cols, factor.cols)
         {
-            return Factor { source: Source::Tile(then), shape, rows, cols };
+            return Factor { source: Source::Tile(then), rows, cols, ..factor };
         }
         factor
     }

@@ -68,6 +68,9 @@ impl<'a> Folder<'a> {
                     self.fold_if(inst, *label, *condition, [then, otherwise])
                 }
                 Op::Loop { label, params, inits, body } => self.fold_loop(inst, *label, params, inits, body),
+                Op::Pipeline { label, lead, slots, producer, body } => {
+                    self.fold_pipeline(inst, *label, *lead, slots, [producer, body])
+                }
                 Op::Break { label, values } => self.fold_break(*label, values),
                 Op::Continue { label, values } => self.fold_continue(*label, values),
                 _ => self.flat(inst),

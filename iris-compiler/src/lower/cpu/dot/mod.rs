@@ -57,10 +57,11 @@ fn temporaries<'c, const N: usize>(scratch: &Scratch<'_, 'c>, lanes: [u32; N]) -
 
 /// Where the rows of `factor` are. If a scalar stands for the factor, this writes one row of it to `room`.
 fn rows_of<'c>(scratch: &Scratch<'_, 'c>, factor: Factor, room: Val<'c>) -> Rows<'c> {
-    let (cx, e, Factor { source, shape, rows, cols }) = (scratch.cx, scratch.cx.e, factor);
+    let (cx, e, Factor { source, shape, rows, cols, .. }) = (scratch.cx, scratch.cx.e, factor);
     let (base, stride) = match source {
         Source::Memory { base, stride, .. } => (cx.scalar(base), cx.scalar(stride)),
         Source::Tile(tile) if cx.is_tile(tile) => (scratch.slot(tile), e.u64(shape.cols.into())),
+        Source::Shared(_) => crate::lower::reject("a factor in shared memory"),
         Source::Tile(scalar) => {
             let sweep = Sweep::new(e, Shape::line(shape.cols), [Scalar::F32], 1);
             sweep.everywhere(e, |chunk| chunk.write(e, room, cx.element_of(scalar), cx.scalar(scalar)));
