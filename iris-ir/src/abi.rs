@@ -19,6 +19,9 @@ pub const MAX_WORLD_SIZE: usize = 16_384;
 /// The most lanes in a tile.
 pub const MAX_TILE_LANES: usize = 65_536;
 
+/// The widest access that one thread of a GPU makes. Every heap's address is a multiple of it.
+pub const WIDE_ACCESS_BYTES: u32 = 16;
+
 /// The most programs along each axis of a grid: what every supported GPU can launch.
 pub const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
 
@@ -97,7 +100,20 @@ impl Peer {
         Self(self.0 | Self::LACKS_ATOMICS)
     }
 
+    /// Whether the rank is on this host.
+    #[inline]
+    pub fn is_here(self) -> bool {
+        self.0 & Self::IS_HERE != 0
+    }
+
+    /// Whether the link to the rank carries atomic updates.
+    #[inline]
+    pub fn has_atomics(self) -> bool {
+        self.0 & Self::LACKS_ATOMICS == 0
+    }
+
     /// What to add, wrapping, to an address in this rank's heap to reach the same place in the peer's.
+    #[inline]
     pub fn heap_offset(self) -> u64 {
         self.0 & !Self::FLAGS
     }

@@ -1,6 +1,7 @@
 //! What every target lowers in the same way: scalars, pure operations, the environment and faults.
 
 use std::cell::RefCell;
+use std::collections::HashMap;
 use std::mem::offset_of;
 
 use inkwell::basic_block::BasicBlock;
@@ -8,9 +9,10 @@ use inkwell::basic_block::BasicBlock;
 use super::atomic::{Action, Atomic};
 use super::lines::DebugLines;
 use super::{Emitter, Val, reject};
-use crate::abi::{Environment, MAX_WORLD_SIZE, Peer, Status};
+use crate::abi::{Environment, MAX_WORLD_SIZE, Peer, Status, WIDE_ACCESS_BYTES};
 use crate::ir::{Access, Addressing, FaultId, Inst, Kernel, LocationId, Op, Ordering, Query, Region};
-use crate::ir::{Permutation, Scalar, Shape, Value};
+use crate::ir::{Permutation, Scalar, Shape, Value, instructions};
+use crate::passes::Multiples;
 
 /// The context of all lowering, usually named `cx`: the kernel, and the register of each scalar that is lowered so far.
 pub struct Program<'a, 'c> {
@@ -23,6 +25,8 @@ pub struct Program<'a, 'c> {
     fingerprint: u64,
     lines: DebugLines,
     scalars: RefCell<Vec<Option<Val<'c>>>>,
+    /// The parameters, addresses and strides that the kernel's facts make multiples of a power of two, with that power.
+    multiples: HashMap<Value, u32>,
 }
 
 /// The memory that a load, a store or an atomic accesses.
@@ -47,7 +51,8 @@ impl<'a, 'c> Program<'a, 'c> {
     pub fn new(e: &'a Emitter<'c>, kernel: &'a Kernel, fingerprint: u64) -> Self {
         let ([env], exit, lines) = (e.params(), e.block("exit"), DebugLines::new(e, kernel));
         lines.set(e, LocationId(0));
-        Self { e, kernel, env, exit, fingerprint, lines, scalars: vec![None; kernel.values.len()].into() }
+        let (scalars, multiples) = (vec![None; kernel.values.len()].into(), known_multiples(kernel));
+        Self { e, kernel, env, exit, fingerprint, lines, scalars, multiples }
     }
 
     /// Defines the kernel's parameters from values of their stored types.
@@ -92,7 +97,13 @@ impl<'a, 'c> Program<'a, 'c> {
             .or_else(|| Some(self.e.constant(self.kernel.constant_of(value)?)))
     }
 
+    /// Sets the register of a scalar. It also tells LLVM of any alignment, so that the lowering's tests of that fold.
     pub fn define(&self, value: Value, register: Val<'c>) {
+        if let Some(&step) = self.multiples.get(&value) {
+            let e = self.e;
+            let bits = if register.is_pointer_value() { e.address(register) } else { register };
+            e.intrinsic("llvm.assume", &[e.eq(e.and(bits, step - 1), 0)]);
+        }
         self.scalars.borrow_mut()[value.index()] = Some(register);
     }
 
@@ -131,7 +142,10 @@ impl<'a, 'c> Program<'a, 'c> {
             Op::LacksAtomics(_) if e.is_host() => e.bool(false),
             Op::LacksAtomics(rank) => e.ne(e.and(self.peer(operand(rank)), Peer::LACKS_ATOMICS), 0),
             Op::Translate { address, rank } => {
-                let distance = e.and(self.peer(operand(rank)), !Peer::FLAGS);
+                // Only the flags are set in the low bits. Clearing more of them shows LLVM that the alignment is kept.
+                let low_bits =
+                    if self.kernel.facts.is_empty() { Peer::FLAGS } else { u64::from(WIDE_ACCESS_BYTES) - 1 };
+                let distance = e.and(self.peer(operand(rank)), !low_bits);
                 e.offset(operand(address), Scalar::U8, distance)
             }
             Op::Offset { address, element, index } => {
@@ -200,6 +214,19 @@ impl<'a, 'c> Program<'a, 'c> {
 pub fn load_args<'c>(e: &Emitter<'c>, kernel: &Kernel, args: Val<'c>) -> impl Iterator<Item = Val<'c>> {
     let types = kernel.params.iter().map(|&param| e.stored_ty(kernel.type_of(param).scalar));
     types.enumerate().map(move |(index, ty)| e.load_invariant(ty, args, index * size_of::<u64>(), 8))
+}
+
+/// What is known to divide each scalar whose alignment the lowering may test. LLVM looks only a few operations deep, so
+/// it would not work that out from the parameters alone.
+fn known_multiples(kernel: &Kernel) -> HashMap<Value, u32> {
+    if kernel.facts.is_empty() {
+        return HashMap::new();
+    }
+    let multiples = Multiples::new(kernel);
+    let users = instructions(&kernel.body)
+        .filter(|inst| inst.op.effects().reads.or(inst.op.effects().writes).is_some());
+    let tested = users.flat_map(|inst| inst.op.operands()).chain(kernel.params.iter().copied());
+    tested.map(|value| (value, multiples.of(value))).filter(|&(_, step)| step > 1).collect()
 }
 
 fn status_address<'c>(e: &Emitter<'c>, env: Val<'c>) -> Val<'c> {

@@ -5,12 +5,14 @@ mod comptime;
 
 use std::fmt::{self, Debug};
 use std::ops::Range;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::{panic, ptr, thread};
 
 pub use arguments::{ArgumentSource, ByValue, ParameterFns};
 use iris_ir::abi::Environment;
-use iris_ir::ir::{self, Builder, Location};
+use iris_ir::ir::{self, Builder, Location, ViewParams};
+use iris_ir::passes::fast_variant;
 use iris_observe::kernel::finish_staging;
 use iris_observe::log::Variant;
 use iris_race::LaunchObserver;
@@ -95,6 +97,9 @@ impl Definition {
 pub struct Kernel {
     id: usize,
     ir: ir::Kernel,
+    views: Vec<ViewParams>,
+    /// Made when it is first asked for, which on the `cpu` device is never.
+    fast_ir: OnceLock<Option<ir::Kernel>>,
     variant: Variant,
     needs_cooperation: bool,
     spins: Vec<SpinLines>,
@@ -104,9 +109,18 @@ pub struct Kernel {
 impl Kernel {
     /// Stages `definition` with the log lines and probes of `variant`. Call [`Self::numbered`] before launching it.
     pub fn stage(definition: Definition, variant: Variant) -> Result<Self, StagingError> {
-        let Recorder { builder, needs_cooperation, spins, .. } = definition.record(variant)?;
+        let Recorder { builder, views, needs_cooperation, spins, .. } = definition.record(variant)?;
         let ir = finish_staging(builder.finish(), variant.0);
-        Ok(Self { id: usize::MAX, ir, variant, needs_cooperation, spins, definition })
+        Ok(Self {
+            id: usize::MAX,
+            ir,
+            views,
+            fast_ir: OnceLock::new(),
+            variant,
+            needs_cooperation,
+            spins,
+            definition,
+        })
     }
 
     /// Gives the kernel the next [`id`](Self::id).
@@ -130,6 +144,16 @@ impl Kernel {
     /// The IR, before any pass has run.
     pub fn ir(&self) -> &ir::Kernel {
         &self.ir
+    }
+
+    /// The IR of the kernel's [fast variant](fast_variant), if it has one.
+    pub fn fast_ir(&self) -> Option<&ir::Kernel> {
+        self.fast_ir.get_or_init(|| self.fast_variant_of(&self.ir)).as_ref()
+    }
+
+    /// The fast variant of `ir`, which [`staged_as`](Self::staged_as) has returned.
+    pub fn fast_variant_of(&self, ir: &ir::Kernel) -> Option<ir::Kernel> {
+        fast_variant(ir, &self.views)
     }
 
     /// Whether the kernel has a hand-written loop that only another program can end.

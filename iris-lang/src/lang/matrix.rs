@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use iris_ir::ir::Cause;
+use iris_ir::ir::{Cause, ViewParams};
 use iris_macros::builtin;
 
 use super::address::Base;
@@ -13,7 +13,7 @@ use super::place::Window;
 use super::tile::Size;
 use super::view::check_range;
 use super::{Element, Place, Rank, Tile, View};
-use crate::stage::record;
+use crate::stage::{AnyData, Data, Node, Recorder, record};
 
 /// Rows of consecutive elements in device memory, a fixed stride apart.
 ///
@@ -30,7 +30,24 @@ pub struct Matrix<T, Home = Local> {
 /// A [`Matrix`] in the symmetric heap. Every rank has one like it, which [`Matrix::on`] reaches.
 pub type SymmetricMatrix<T> = Matrix<T, Heap>;
 
-record!([T: Element, Home: Copy] Matrix<T, Home> { data, rows, cols, stride; marker });
+record!(@parameter [T: Element, Home: Copy] Matrix<T, Home> { data, rows, cols, stride; marker });
+
+impl<T: Element, Home: Copy> Data for Matrix<T, Home> {
+    fn dummy() -> Self {
+        let (data, rows, cols, stride) = Data::dummy();
+        Self { data, rows, cols, stride, marker: PhantomData }
+    }
+
+    fn materialize(&self, node: &Node, recorder: &mut Recorder) -> Node {
+        if let Some([base, rows, cols, stride]) = recorder.next_params(node) {
+            recorder.views.push(ViewParams { element: T::SCALAR, base, cols, rows: Some([rows, stride]) });
+        }
+        let Self { data, rows, cols, stride, .. } = self;
+        let fields: [(_, &dyn AnyData); _] =
+            [("data", data), ("rows", rows), ("cols", cols), ("stride", stride)];
+        recorder.materialize_fields(Some(typeid::of::<Self>()), node, &fields)
+    }
+}
 
 /// The matrix at `address`.
 ///

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use iris_ir::ir::Cause;
+use iris_ir::ir::{Cause, ViewParams};
 use iris_macros::builtin;
 
 use super::address::Base;
@@ -11,7 +11,7 @@ use super::check::{check, check_start};
 use super::place::{Plain, Window, pin};
 use super::tile::Size;
 use super::{Element, Integer, Matrix, Place, Rank, Tile};
-use crate::stage::record;
+use crate::stage::{Data, Node, Recorder, record};
 
 /// Consecutive elements in device memory, with their number. A kernel cannot access memory outside a view.
 ///
@@ -57,7 +57,24 @@ macro_rules! indices {
 }
 indices!(i8 i16 i32 i64 isize u8 u16 u32 u64 usize);
 
-record!([T: Element, Home: Copy] View<T, Home> { data, len; marker });
+record!(@parameter [T: Element, Home: Copy] View<T, Home> { data, len; marker });
+
+impl<T: Element, Home: Copy> Data for View<T, Home> {
+    fn dummy() -> Self {
+        Self { data: Data::dummy(), len: Data::dummy(), marker: PhantomData }
+    }
+
+    fn materialize(&self, node: &Node, recorder: &mut Recorder) -> Node {
+        if let Some([base, cols]) = recorder.next_params(node) {
+            recorder.views.push(ViewParams { element: T::SCALAR, base, cols, rows: None });
+        }
+        recorder.materialize_fields(
+            Some(typeid::of::<Self>()),
+            node,
+            &[("data", &self.data), ("len", &self.len)],
+        )
+    }
+}
 
 /// The view of `len` elements at `address`.
 ///

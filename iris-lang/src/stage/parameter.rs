@@ -3,7 +3,9 @@
 use std::mem::MaybeUninit;
 use std::slice;
 
-use super::Data;
+use iris_ir::ir::Param;
+
+use super::{Data, Node, Recorder};
 use crate::element::Element;
 
 /// A type that a kernel can take at run time. Its words are in the order of the parameters that [`Data::materialize`]
@@ -30,6 +32,14 @@ impl<T: Element> Parameter for T {
     fn read(words: &mut WordReader<'_>) -> Self {
         let low = u128::from(words.next());
         Self::from_raw(if size_of::<T>() > 8 { u128::from(words.next()) << 64 | low } else { low })
+    }
+}
+
+impl Recorder {
+    /// If `node` is an argument that is about to be declared, the first `N` parameters that it will get.
+    pub(crate) fn next_params<const N: usize>(&self, node: &Node) -> Option<[Param; N]> {
+        let first = self.builder.kernel.params.len();
+        matches!(node, Node::Parameter(_)).then(|| std::array::from_fn(|index| Param(first + index)))
     }
 }
 
@@ -76,6 +86,12 @@ macro_rules! __iris_record {
                     recorder.materialize_fields(ty, node, &[$((stringify!($field), &self.$field)),*])
                 }
             }
+        };
+        $crate::__iris_record!(@parameter [$($generics)*] $ty { $($field),* $(; $marker)? });
+    };
+    (@parameter [$($generics:tt)*] $ty:ty { $($field:ident),* $(; $marker:ident)? }) => {
+        const _: () = {
+            use $crate::__private as __iris;
 
             impl<$($generics)*> __iris::Parameter for $ty {
                 #[inline(always)]

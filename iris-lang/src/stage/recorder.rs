@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet};
 use std::panic::{self, AssertUnwindSafe, Location};
 
-use iris_ir::ir::{self, Builder, Value};
+use iris_ir::ir::{self, Builder, Value, ViewParams};
 
 use super::Node;
 use super::control::Construct;
@@ -33,6 +33,8 @@ pub struct Recorder {
     pub(crate) needs_cooperation: bool,
     /// The kernel's own arguments, until its twin takes them.
     pub(crate) arguments: Option<Vec<Node>>,
+    /// The views and matrices among those arguments.
+    pub(crate) views: Vec<ViewParams>,
     /// The twins that are running, the innermost last.
     pub(super) activations: Vec<Activation>,
     /// The calls that have been announced and not made yet, the next one last.
@@ -79,6 +81,7 @@ pub(crate) fn record_kernel(
         log_variant,
         needs_cooperation: false,
         arguments: Some(Vec::new()),
+        views: Vec::new(),
         activations: Vec::new(),
         calls: Vec::new(),
         constructs: Vec::new(),

@@ -48,9 +48,13 @@ impl Simplifier {
             }
             Op::Offset { address, index, .. } => self.is(index, 0).then_some(address),
             Op::Reach(rank) if self.is_own_rank(rank) => Some(self.pure(Op::Query(Query::WorldSize), ty)),
-            Op::LacksAtomics(rank) if self.is_own_rank(rank) => Some(self.builder.constant(false)),
+            Op::LacksAtomics(rank) if self.is_own_rank(rank) || self.has_atomics(rank) => {
+                Some(self.builder.constant(false))
+            }
             Op::Translate { address, rank } if self.is_own_rank(rank) => Some(address),
-            Op::Translate { address, rank } => self.translation_identity(address, rank),
+            Op::Translate { address, rank } => {
+                self.translated_by_host(address, rank).or_else(|| self.translation_identity(address, rank))
+            }
             Op::Permute { tile, from, by: Permutation { offset, row_step, col_step } } => {
                 let stays = offset == 0
                     && (from.rows == 1 || row_step == from.cols)
@@ -188,7 +192,7 @@ impl Simplifier {
         match comparison {
             _ if self.type_of(a).scalar.is_float() => None,
             _ if a == b => Some(comparison.holds(0, 0)),
-            _ if self.below(a, b) => Some(comparison.holds(0, 1)),
+            _ if self.below(a, b) || self.host_knows_below(a, b) => Some(comparison.holds(0, 1)),
             _ if self.below(b, a) => Some(comparison.holds(1, 0)),
             Le | Gt if self.at_most(a, b) => Some(comparison == Le),
             Ge | Lt if self.at_most(b, a) => Some(comparison == Ge),
@@ -224,7 +228,7 @@ impl Simplifier {
         let [least, greatest] = Constant::extremes(scalar);
         let (highest_a, lowest_b) =
             (self.constant_of(a).unwrap_or(greatest), self.constant_of(b).unwrap_or(least));
-        if a == b || evaluate::compare(Comparison::Le, highest_a, lowest_b) {
+        if a == b || evaluate::compare(Comparison::Le, highest_a, lowest_b) || self.host_knows_at_most(a, b) {
             return true;
         }
         let Some(depth) = depth.checked_sub(1) else { return false };
@@ -237,6 +241,10 @@ impl Simplifier {
             (Some(&Op::Binary(BinaryOp::SaturatingSub, x, _)), _) if !scalar.is_signed() && at_most(x, b) => {
                 true
             }
+            (
+                Some(&Op::Binary(BinaryOp::SaturatingSub, x, start)),
+                Some(&Op::Binary(BinaryOp::SaturatingSub, y, same)),
+            ) => start == same && at_most(x, y),
             (_, Some(&Op::Binary(BinaryOp::Min, x, y))) => at_most(a, x) && at_most(a, y),
             (_, Some(&Op::Binary(BinaryOp::Max, x, y))) => at_most(a, x) || at_most(a, y),
             _ => false,

@@ -5,12 +5,14 @@
 
 mod control;
 mod evaluate;
+mod facts;
 mod identities;
 mod simplifier;
 
 use std::collections::HashMap;
 
-use crate::ir::{Builder, Fault, FaultId, Inst, Kernel, Label, Live, Op, Type, Value};
+use super::Multiples;
+use crate::ir::{BinaryOp, Builder, Constant, Fault, FaultId, Inst, Kernel, Label, Live, Op, Type, Value};
 use control::{Branches, LoopParams};
 pub(super) use simplifier::Simplifier;
 
@@ -28,6 +30,8 @@ struct Folder<'a> {
     source: &'a Kernel,
     /// Whether the source can record a fault and keep running.
     has_reports: bool,
+    /// `None` for a kernel with no facts, where little is known to be a multiple of anything.
+    multiples: Option<Multiples>,
     out: Simplifier,
     /// For each value of the source, its replacement in the copy.
     copies: Vec<Value>,
@@ -40,6 +44,7 @@ impl<'a> Folder<'a> {
         let (builder, _) = Builder::reopen(Kernel {
             name: source.name.clone(),
             specialization: source.specialization.clone(),
+            facts: source.facts.clone(),
             locations: source.locations.clone(),
             faults: source.faults.clone(),
             labels: source.labels,
@@ -48,6 +53,7 @@ impl<'a> Folder<'a> {
         let mut folder = Folder {
             source,
             has_reports: source.contains(|op| op.effects().faults && !op.effects().exits),
+            multiples: (!source.facts.is_empty()).then(|| Multiples::new(source)),
             out: Simplifier::new(builder, does_cse),
             copies: vec![Value(u32::MAX); source.values.len()],
             branches: HashMap::new(),
@@ -98,6 +104,11 @@ impl<'a> Folder<'a> {
             }
             Op::LeaveIfFaulted if !self.has_reports => {}
             Op::Store { access, .. } if access.lanes.is_some_and(|lanes| self.is_dead(lanes.live)) => {}
+            Op::Binary(..) if self.is_known_remainder(&inst.op) => {
+                let zero =
+                    self.out.builder.constant(Constant::new(self.source.type_of(inst.results[0]).scalar, 0));
+                self.replace(inst.results[0], zero);
+            }
             op if op.is_pure() => {
                 let copy = self.out.pure(op, self.source.type_of(inst.results[0]));
                 self.replace(inst.results[0], copy);
@@ -118,6 +129,18 @@ impl<'a> Folder<'a> {
         self.out.assume(failed, false);
         if self.out.is(failed, 1) {
             self.out.builder.effect(Op::Return);
+        }
+    }
+
+    /// Whether the source's `op` takes only low bits that are known to be zero, as a test of alignment does.
+    fn is_known_remainder(&self, op: &Op) -> bool {
+        let (Some(multiples), &Op::Binary(op, a, b)) = (&self.multiples, op) else { return false };
+        let divisor = u128::from(multiples.of(a));
+        match (op, self.source.constant_of(b)) {
+            _ if divisor == 1 => false,
+            (BinaryOp::And, Some(mask)) => mask.bits < divisor,
+            (BinaryOp::Rem, Some(modulus)) => modulus.bits.is_power_of_two() && modulus.bits <= divisor,
+            _ => false,
         }
     }
 
