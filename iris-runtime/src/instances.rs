@@ -25,9 +25,24 @@ impl Kernel {
         self.0.ir()
     }
 
-    /// Its text at one stage of compiling it for `target`, which need not be present.
+    /// As [`ir`](Self::ir), for the fast variant if the kernel has one.
+    #[doc(hidden)]
+    pub fn fast_ir(&self) -> &ir::Kernel {
+        self.0.fast_ir().unwrap_or(self.ir())
+    }
+
+    /// Its text at one stage of compiling it for `target`, which need not be present. This is the general variant, which
+    /// takes any arguments.
     pub fn dump(&self, target: Target, stage: Stage) -> Result<String> {
         Ok(Settings::from_env()?.compiler().dump(self.ir(), target, stage).map_err(KernelError::Compile)?)
+    }
+
+    /// As [`dump`](Self::dump), for the code that runs when the arguments are aligned and disjoint. On a GPU that is the
+    /// kernel's fast variant, whose `assume` lines in the tile IR say what it asks of them. A CPU has only one variant.
+    pub fn dump_fast(&self, target: Target, stage: Stage) -> Result<String> {
+        let compiler = Settings::from_env()?.compiler();
+        let ir = if compiler.makes_fast_variants(target) { self.fast_ir() } else { self.ir() };
+        Ok(compiler.dump(ir, target, stage).map_err(KernelError::Compile)?)
     }
 }
 

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use clap::ValueHint;
 use clap::builder::PossibleValuesParser;
 use iris::compiler::{Stage, Target};
+use iris::kernel::Kernel;
 use iris::kernels::catalog::{self, NamedKernel, Variant};
 use iris::prelude::{LoadCache, StoreCache, bf16, f16};
 
@@ -38,6 +39,9 @@ pub struct Args {
     /// For a matmul: the kernel that adds a bias
     #[arg(long)]
     bias: bool,
+    /// On a GPU: the variant for any arguments, not the one for those that are aligned and disjoint
+    #[arg(long)]
+    general: bool,
 }
 
 /// The library's kernels for `dtype`. Every kernel exists for `f32`.
@@ -72,5 +76,6 @@ pub fn run(args: Args) -> Result {
             Err(format!("{option} does not apply to {}", args.kernel))?;
         }
     }
-    Ok(io::stdout().write_all(kernel.dump(args.target, args.stage)?.as_bytes())?)
+    let dump = if args.general { Kernel::dump } else { Kernel::dump_fast };
+    Ok(io::stdout().write_all(dump(kernel, args.target, args.stage)?.as_bytes())?)
 }

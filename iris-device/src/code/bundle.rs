@@ -25,6 +25,11 @@ impl BundleFile {
         self.bundle.best_target(device)
     }
 
+    /// The bundle's code for exactly this IR.
+    pub fn find(&self, ir: &ir::Kernel, target: Target) -> Option<Compiled> {
+        self.bundle.find(ir, target)
+    }
+
     /// The code for `kernel`, and the IR that it was made from. A kernel that the bundle lacks is compiled if this
     /// machine has LLVM. Otherwise a variant of the kernel that logs less is used, if the bundle has one.
     pub fn find_or_compile(

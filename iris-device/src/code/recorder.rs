@@ -70,7 +70,7 @@ impl Recorder {
         self.request.target
     }
 
-    /// Compiles `kernel` for the bundle, unless that has been done.
+    /// Compiles `kernel` and its fast variant for the bundle, unless that has been done.
     pub fn record(&self, kernel: &Kernel) -> Result<()> {
         let mut recorded = self.recorded.lock();
         if !recorded.contains(&kernel.id()) {
@@ -78,6 +78,9 @@ impl Recorder {
             // A variant that cannot be staged is skipped: a run that asked for it would fail with or without a bundle.
             for ir in loudest.and_quieter().filter_map(|variant| kernel.staged_as(variant).ok()) {
                 self.compile_once(&ir)?;
+                if self.request.compiler.makes_fast_variants(self.request.target) {
+                    kernel.fast_variant_of(&ir).map_or(Ok(()), |fast| self.compile_once(&fast))?;
+                }
             }
             recorded.insert(kernel.id());
         }

@@ -16,9 +16,10 @@ use iris_observe::log;
 use super::GpuBackend;
 use super::driver::RawLaunch;
 use super::driver::hardware_queues::MAX_QUEUES;
-use super::module::{PreparedKernel, Purpose};
+use super::module::{PreparedVariant, Purpose};
 use super::retry::{LONG_DELAY, Retry, SHORT_DELAY};
 use super::scheduler::{Blocks, Conflict, TrackedStream};
+use crate::code::FastArguments;
 use crate::error::{DeviceError, Result};
 use crate::executor::{check_cooperative, programs};
 
@@ -37,15 +38,39 @@ impl GpuBackend {
     #[inline]
     pub(super) unsafe fn launch(&self, stream: &TrackedStream, launch: &Launch<'_>) -> Result<()> {
         let kernel = self.prepared(launch.kernel, Purpose::Launch { grid: launch.grid, stream })?;
-        if launch.grid[0] > kernel.max_programs {
-            let limit = [kernel.max_programs, MAX_GRID[1], MAX_GRID[2]];
+        if launch.grid[0] > kernel.general.max_programs {
+            let limit = [kernel.general.max_programs, MAX_GRID[1], MAX_GRID[2]];
             let kernel = launch.kernel.ir().name.clone();
             return Err(DeviceError::GridTooLarge { kernel, grid: launch.grid, limit });
         }
         if launch.cooperative {
-            check_cooperative(launch, self.cooperative_limit(kernel))?;
+            check_cooperative(launch, self.cooperative_limit(&kernel.general))?;
         }
+        let mut arguments = FastArguments::new();
+        let fast = kernel.fast.as_ref().filter(|(fast, _)| self.can_run(fast, launch));
+        let fast = fast.and_then(|(fast, ir)| Some((fast, arguments.fit(launch, ir, &self.peers.read())?)));
+        let (variant, launch) = fast.unwrap_or((&kernel.general, *launch));
+        // SAFETY: the caller vouches for its own arguments, and the fast variant's facts hold for them.
+        unsafe { self.launch_variant(stream, &launch, variant) }
+    }
 
+    /// Whether the `fast` variant is loaded, and can have the grid of `launch`. Its limits may be below the general one's.
+    #[inline]
+    fn can_run(&self, fast: &PreparedVariant, launch: &Launch<'_>) -> bool {
+        fast.module.primary().is_some()
+            && launch.grid[0] <= fast.max_programs
+            && (!launch.cooperative || programs(launch.grid) <= self.cooperative_limit(fast))
+    }
+
+    /// # Safety
+    /// As for [`launch`](Self::launch), with the arguments of this variant.
+    #[inline]
+    unsafe fn launch_variant(
+        &self,
+        stream: &TrackedStream,
+        launch: &Launch<'_>,
+        kernel: &PreparedVariant,
+    ) -> Result<()> {
         let (mut inline, mut spilled) = ([ptr::null_mut::<c_void>(); INLINE_PARAMETERS], Vec::new());
         let parameters = inline.get_mut(..=launch.args.len()).unwrap_or_else(|| {
             spilled.resize(launch.args.len() + 1, ptr::null_mut());
@@ -56,13 +81,13 @@ impl GpuBackend {
         {
             *parameter = ptr::from_ref(word).cast_mut().cast();
         }
-        let PreparedKernel { threads, shared_bytes, .. } = *kernel;
+        let PreparedVariant { threads, shared_bytes, .. } = *kernel;
         let raw = RawLaunch { grid: launch.grid, threads, shared_bytes, parameters };
 
         let session = &self.session;
         session.bind()?;
         if !kernel.can_wait && !launch.cooperative {
-            stream.note_occupancy(kernel.occupancy);
+            stream.note_occupancy(kernel.module.occupancy());
             let _queuing = stream.queuing.read();
             if let Some(function) = kernel.module.primary().filter(|_| !session.scheduler.is_contended()) {
                 // SAFETY: the caller vouches for the arguments.
@@ -76,18 +101,18 @@ impl GpuBackend {
     /// Tries until the launch is made in one context or another, or is refused.
     ///
     /// # Safety
-    /// As for [`launch`](Self::launch), which made `raw` and bound the primary context.
+    /// As for [`launch_variant`](Self::launch_variant), which made `raw` and bound the primary context.
     #[inline(never)]
     unsafe fn launch_when_admitted(
         &self,
         stream: &TrackedStream,
         launch: &Launch<'_>,
-        kernel: &PreparedKernel,
+        kernel: &PreparedVariant,
         raw: &RawLaunch<'_>,
     ) -> Result<()> {
         let (session, module, scheduler) = (&self.session, kernel.module, &self.session.scheduler);
         let blocks =
-            Blocks { count: programs(launch.grid).min(kernel.resident), occupancy: kernel.occupancy };
+            Blocks { count: programs(launch.grid).min(self.resident(kernel)), occupancy: module.occupancy() };
         let waits = kernel.can_wait || launch.cooperative;
         let mut retry = None;
         let (function, _admission) = loop {
@@ -138,7 +163,7 @@ impl GpuBackend {
     fn should_force(
         &self,
         launch: &Launch<'_>,
-        kernel: &PreparedKernel,
+        kernel: &PreparedVariant,
         conflict: Conflict,
         retry: &Retry<'_>,
     ) -> bool {

@@ -22,6 +22,7 @@ use iris_compiler::Target;
 use iris_ir::abi::{Environment, Peer};
 use iris_lang::kernel::Kernel;
 use iris_observe::log;
+use parking_lot::RwLock;
 
 pub(crate) use capability::reports;
 pub(crate) use detect::is_present;
@@ -38,7 +39,7 @@ use crate::probe::Probe;
 use driver::hardware_queues::MAX_QUEUES;
 use executor::GpuStream;
 use memory::GpuHeap;
-use module::{PreparedKernel, Purpose};
+use module::{PreparedKernel, PreparedVariant, Purpose};
 use scheduler::TrackedStream;
 use session::Session;
 use world_lock::WorldLock;
@@ -65,6 +66,8 @@ pub(crate) struct GpuBackend {
     /// Spare contexts need CUDA, and VMM memory, which is the only kind that contexts share.
     can_use_spare_contexts: bool,
     kernels: KernelTable<PreparedKernel>,
+    /// The host's copy of the environment's table, with which a launch translates addresses.
+    peers: RwLock<Vec<Peer>>,
     world_lock: WorldLock,
 }
 
@@ -98,6 +101,7 @@ impl GpuBackend {
             vmm,
             can_use_spare_contexts: granularity.is_some(),
             kernels: KernelTable::default(),
+            peers: RwLock::default(),
             world_lock,
         };
         backend.write_environment()?;
@@ -123,9 +127,14 @@ impl GpuBackend {
         })
     }
 
+    /// How many blocks of `kernel` the whole GPU holds at once.
+    fn resident(&self, kernel: &PreparedVariant) -> u64 {
+        u64::from(kernel.module.occupancy()) * u64::from(self.session.properties.multiprocessors)
+    }
+
     /// Ranks that share a context divide its multiprocessors, since their kernels may wait for each other.
-    fn cooperative_limit(&self, kernel: &PreparedKernel) -> u64 {
-        kernel.resident / self.world_lock.ranks_on_gpu()
+    fn cooperative_limit(&self, kernel: &PreparedVariant) -> u64 {
+        self.resident(kernel) / self.world_lock.ranks_on_gpu()
     }
 
     /// The alignment of a heap's chunks, if `allocator` is to use VMM.
@@ -173,7 +182,7 @@ impl Backend for GpuBackend {
     }
 
     fn prepare(&self, kernel: &'static Kernel) -> Result<u64> {
-        self.prepared(kernel, Purpose::Prepare).map(|kernel| self.cooperative_limit(kernel))
+        self.prepared(kernel, Purpose::Prepare).map(|kernel| self.cooperative_limit(&kernel.general))
     }
 
     fn note_long_wait(&self) {
@@ -193,6 +202,7 @@ impl Backend for GpuBackend {
     }
 
     unsafe fn set_peers(&self, peers: &[Peer]) -> Result<()> {
+        *self.peers.write() = peers.to_vec();
         let address = self.environment + offset_of!(Environment, peers) as u64;
         // SAFETY: a `Peer` is one word.
         let bytes = unsafe { std::slice::from_raw_parts(peers.as_ptr().cast(), size_of_val(peers)) };

@@ -1,11 +1,14 @@
 //! Loads kernels onto a GPU, without blocking behind a kernel that is waiting.
+//!
+//! A kernel's two variants are loaded together, so that one launch or `prepare` leaves nothing to load for other arguments.
+//! Only the general variant is needed. If waiting kernels block the fast one's load, launches do without it until it is done.
 
 use std::ffi::CString;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 
 use iris_compiler::Compiled;
-use iris_ir::ir::instructions;
+use iris_ir::ir;
 use iris_lang::kernel::Kernel;
 
 use super::GpuBackend;
@@ -13,6 +16,7 @@ use super::driver::{Call, Driver, RawFunction};
 use super::retry::{LONG_DELAY, Retry};
 use super::scheduler::TrackedStream;
 use super::session::Session;
+use crate::code::Code;
 use crate::error::{DeviceError, Result};
 
 /// Why a kernel is being loaded.
@@ -29,14 +33,17 @@ pub(super) enum Purpose<'a> {
 
 /// What one rank needs to launch a kernel.
 pub(super) struct PreparedKernel {
+    pub general: PreparedVariant,
+    /// The fast variant, with its IR.
+    pub fast: Option<(PreparedVariant, &'static ir::Kernel)>,
+}
+
+/// What one rank needs to launch one variant of a kernel.
+pub(super) struct PreparedVariant {
     pub module: &'static Module,
     pub threads: u32,
     /// The dynamic shared memory of each block.
     pub shared_bytes: u32,
-    /// How many blocks one multiprocessor holds at once.
-    pub occupancy: u32,
-    /// How many blocks the whole GPU holds at once.
-    pub resident: u64,
     /// The largest grid along axis 0.
     pub max_programs: u32,
     /// Whether the kernel has a wait or a loop that polls.
@@ -66,26 +73,40 @@ impl GpuBackend {
     fn prepare_new(&self, kernel: &'static Kernel, purpose: Purpose<'_>) -> Result<&PreparedKernel> {
         let gpu = self.session.gpu;
         let announced = gpu.driver.loads_synchronize.then(|| gpu.scheduler.announce_load());
-        let code = self.code.find(kernel, self.target)?;
+        let (code, fast_code) = self.code.find_both(kernel, self.target)?;
         let module =
             code.load_once(gpu.ordinal, || self.load_module(&kernel.ir().name, &code.compiled, purpose))?;
+        let load_fast =
+            |code: &'static Code| code.load_once(gpu.ordinal, || self.load_or_defer(&code.compiled));
+        let fast_module = fast_code.map(load_fast).transpose()?;
         drop(announced);
 
         let grid = if let Purpose::Launch { grid, .. } = purpose { Some(grid) } else { None };
-        self.code.note_prepared(kernel, grid, Some(code))?;
-        // A kernel that fits nowhere is left for the driver to refuse.
-        let occupancy = module.occupancy.get().map_or(1, |&blocks| blocks.max(1));
-        let prepared = PreparedKernel {
+        for code in [code].into_iter().chain(fast_code) {
+            self.code.note_prepared(kernel, grid, Some(code))?;
+        }
+        let prepare = |code: &Code, module| PreparedVariant {
             module,
             threads: code.compiled.threads,
             shared_bytes: code.compiled.dynamic_shared_bytes() as u32,
-            occupancy,
-            resident: u64::from(occupancy) * u64::from(gpu.properties.multiprocessors),
             max_programs: gpu.driver.max_programs(code.compiled.threads),
-            can_wait: instructions(&kernel.ir().body).any(|inst| inst.op.effects().waits),
+            can_wait: kernel.ir().contains(|op| op.effects().waits),
             was_forced: false.into(),
         };
-        Ok(self.kernels.insert(kernel.id(), prepared))
+        let fast = fast_code.zip(fast_module).map(|(code, module)| (prepare(code, module), &*code.ir));
+        Ok(self.kernels.insert(kernel.id(), PreparedKernel { general: prepare(code, module), fast }))
+    }
+
+    /// Loads `compiled` into the primary context: now if no waiting kernel blocks that, and otherwise once none does.
+    fn load_or_defer(&self, compiled: &'static Compiled) -> Result<&'static Module> {
+        let (session, module) = (self.session, Module::new(compiled)?);
+        let is_loaded = module.try_load_primary(&session)?.is_some();
+        let module = &*Box::leak(Box::new(module));
+        if !is_loaded {
+            // A failure is logged here, and leaves the launches to the general variant.
+            session.scheduler.defer_load(move || drop(session.call(|driver| module.load_primary(driver))));
+        }
+        Ok(module)
     }
 
     /// Loads `compiled` into the primary context. If waiting kernels keep blocking that load, a spare context loads the
@@ -96,9 +117,7 @@ impl GpuBackend {
         compiled: &'static Compiled,
         purpose: Purpose<'_>,
     ) -> Result<&'static Module> {
-        let entry =
-            CString::new(&*compiled.entry).map_err(|error| iris_compiler::Error::Load(error.to_string()))?;
-        let module = Module { compiled, entry, occupancy: OnceLock::new(), primary: OnceLock::new() };
+        let module = Module::new(compiled)?;
         let (session, mut retry) = (self.session, Retry::new(&self.monitor));
         while module.try_load_primary(&session)?.is_none() {
             let action = format!("load kernel `{name}`");
@@ -132,6 +151,18 @@ impl GpuBackend {
 }
 
 impl Module {
+    fn new(compiled: &'static Compiled) -> Result<Self> {
+        let entry =
+            CString::new(&*compiled.entry).map_err(|error| iris_compiler::Error::Load(error.to_string()))?;
+        Ok(Self { compiled, entry, occupancy: OnceLock::new(), primary: OnceLock::new() })
+    }
+
+    /// How many blocks one multiprocessor holds at once. A kernel that fits nowhere is left for the driver to refuse.
+    #[inline]
+    pub(super) fn occupancy(&self) -> u32 {
+        self.occupancy.get().map_or(1, |&blocks| blocks.max(1))
+    }
+
     /// A number that no other module of this GPU has.
     pub(super) fn key(&self) -> usize {
         std::ptr::from_ref(self.compiled).addr()

@@ -18,6 +18,7 @@ use super::backlog::Backlog;
 use super::launch::{MAX_COOPERATIVE, PreparedKernel};
 use crate::error::{DeviceError, Result, system_error};
 use crate::executor::{Executor, StreamEvent, check_cooperative};
+use crate::kind::DeviceKind;
 use crate::opaque;
 
 pub(super) struct HostStream {
@@ -100,11 +101,13 @@ impl HostStream {
         if launch.cooperative {
             check_cooperative(launch, MAX_COOPERATIVE)?;
         }
-        let kernel = self.runner.backend.prepared(launch.kernel, Some(launch.grid))?;
-        if self.thread.is_none() && kernel.module.is_some() {
+        let backend = &*self.runner.backend;
+        if self.thread.is_none() && backend.kind != DeviceKind::Reference {
             // SAFETY: the caller's promise is the same.
-            return unsafe { self.runner.backend.run_compiled(kernel, launch) };
+            return backend
+                .with_variant(launch, |kernel, launch| unsafe { backend.run_compiled(kernel, launch) });
         }
+        backend.with_variant(launch, |_, _| Ok(()))?;
         let (launch, args) = (Launch { args: &[], ..*launch }, launch.args.to_vec());
         self.queue(move |Runner { backend, checker }| {
             // A kernel does not run after a fault: its signals would let the peers go on with wrong data.
@@ -112,7 +115,8 @@ impl HostStream {
             let launch = Launch { args: &args, ..launch };
             let Some((observer, id)) = checker else {
                 // SAFETY: the caller vouches for the arguments until the stream has finished with them.
-                return unsafe { backend.run_compiled(backend.prepared(launch.kernel, None)?, &launch) };
+                return backend
+                    .with_variant(&launch, |kernel, launch| unsafe { backend.run_compiled(kernel, launch) });
             };
             let running = observer.launch(*id, launch.kernel.ir(), launch.args, launch.grid, launch.caller);
             // SAFETY: as above.
@@ -122,10 +126,10 @@ impl HostStream {
 }
 
 impl Executor for HostStream {
-    /// Has a fast path for a launch of one program of a prepared kernel on the default stream.
+    /// Has a fast path for a launch of one program of a prepared kernel on the `cpu` device's default stream.
     unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()> {
         let backend = &*self.runner.backend;
-        if let (None, [1, 1, 1]) = (&self.thread, launch.grid)
+        if let (None, [1, 1, 1], DeviceKind::Cpu) = (&self.thread, launch.grid, backend.kind)
             && let Some(PreparedKernel { module: Some(module), .. }) = backend.kernels.get(launch.kernel.id())
         {
             // SAFETY: the caller's promise is the same.

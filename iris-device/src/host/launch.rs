@@ -6,14 +6,15 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread;
 use std::time::Instant;
 
-use iris_compiler::Compiled;
 use iris_compiler::host::Module;
+use iris_compiler::{Compiled, Target};
 use iris_lang::kernel::{Kernel, Launch, STACK_BYTES};
 use iris_race::LaunchObserver;
 
 use super::HostBackend;
 use super::pool::Work;
 use super::scratch::with_scratch;
+use crate::code::{Code, FastArguments};
 use crate::error::{Result, system_error};
 use crate::executor::programs;
 
@@ -49,9 +50,56 @@ impl HostBackend {
     #[cold]
     fn prepare_new(&self, kernel: &'static Kernel, grid: Option<[u32; 3]>) -> Result<&PreparedKernel> {
         let code = super::target(self.kind).map(|target| self.code.find(kernel, target)).transpose()?;
+        Ok(self.kernels.insert(kernel.id(), self.prepare_code(kernel, grid, code)?))
+    }
+
+    /// As [`prepared`](Self::prepared), for the fast variant. Only `simt` has those.
+    pub(super) fn prepared_fast(
+        &self,
+        kernel: &'static Kernel,
+        grid: Option<[u32; 3]>,
+    ) -> Result<Option<&PreparedKernel>> {
+        let Some(target) = self.simt_target() else { return Ok(None) };
+        if let Some(known) = self.fast_kernels.get(kernel.id()) {
+            return Ok(known.as_ref());
+        }
+        let code = self.code.find_fast(kernel, target)?;
+        let prepared = code.map(|code| self.prepare_code(kernel, grid, Some(code))).transpose()?;
+        Ok(self.fast_kernels.insert(kernel.id(), prepared).as_ref())
+    }
+
+    #[inline]
+    fn simt_target(&self) -> Option<Target> {
+        self.kind.is_simt().then(|| super::target(self.kind))?
+    }
+
+    fn prepare_code(
+        &self,
+        kernel: &Kernel,
+        grid: Option<[u32; 3]>,
+        code: Option<&'static Code>,
+    ) -> Result<PreparedKernel> {
         let module = code.map(|code| code.load_once(0, || self.load(&code.compiled))).transpose()?;
         self.code.note_prepared(kernel, grid, code)?;
-        Ok(self.kernels.insert(kernel.id(), PreparedKernel { module, program_ns: WORTH_SHARING_NS.into() }))
+        Ok(PreparedKernel { module, program_ns: WORTH_SHARING_NS.into() })
+    }
+
+    /// Prepares the variant that suits `launch`, and passes it to `then` with the arguments that it takes.
+    #[inline]
+    pub(super) fn with_variant(
+        &self,
+        launch: &Launch<'_>,
+        then: impl FnOnce(&PreparedKernel, &Launch<'_>) -> Result<()>,
+    ) -> Result<()> {
+        if let Some(target) = self.simt_target()
+            && let Some(ir) = self.code.fast_ir(launch.kernel, target)
+            // SAFETY: the table of peers is written only before the rank's first launch.
+            && let Some(launch) = FastArguments::new().fit(launch, ir, unsafe { &(&*self.environment.get()).peers })
+            && let Some(fast) = self.prepared_fast(launch.kernel, Some(launch.grid))?
+        {
+            return then(fast, &launch);
+        }
+        then(self.prepared(launch.kernel, Some(launch.grid))?, launch)
     }
 
     fn load(&self, compiled: &Compiled) -> Result<&'static Module> {

@@ -40,7 +40,9 @@ pub(crate) struct HostBackend {
     monitor: Arc<Monitor>,
     code: Arc<CodeLookup>,
     environment: UnsafeCell<Box<Environment>>,
+    /// The general variants. `simt` also has fast ones, and prepares each variant when a launch first needs it.
     kernels: KernelTable<PreparedKernel>,
+    fast_kernels: KernelTable<Option<PreparedKernel>>,
     /// The folder for artifacts. Code is loaded from files there, so that profilers can find its symbols.
     artifacts: Option<PathBuf>,
     pool: Pool,
@@ -64,6 +66,7 @@ impl HostBackend {
             monitor,
             code,
             kernels: KernelTable::default(),
+            fast_kernels: KernelTable::default(),
             artifacts: options.observe.kernel_artifacts_dir.clone(),
             pool: Pool::new(threads(options.kind, options.threads.map_or(options.cores, NonZeroUsize::get))),
             observer: options.observer.clone(),
@@ -97,7 +100,8 @@ impl Backend for HostBackend {
     }
 
     fn prepare(&self, kernel: &'static Kernel) -> Result<u64> {
-        self.prepared(kernel, None).map(|_| MAX_COOPERATIVE)
+        self.prepared(kernel, None)?;
+        self.prepared_fast(kernel, None).map(|_| MAX_COOPERATIVE)
     }
 
     fn granularity(&self, _: Allocator) -> Result<u64> {
