@@ -12,6 +12,7 @@ mod builder;
 mod cache;
 mod dot;
 mod effects;
+mod fact;
 mod fault;
 mod memory;
 mod op;
@@ -29,6 +30,7 @@ pub use builder::Builder;
 pub use cache::{LoadCache, ParseCacheError, StoreCache};
 pub use dot::{Dot, Factor, Source};
 pub use effects::{Class, Cost, Effects, Region};
+pub use fact::{Fact, Param, ViewParams};
 pub use fault::{Cause, Description, FaultSite};
 pub use memory::{Access, Addressing, AtomicOp, Lanes, Live, Ordering, Scope};
 pub use op::{Axis, BinaryOp, Comparison, Fault, Op, Permutation, Query, Reduction, SpinStep, UnaryOp};
@@ -48,6 +50,8 @@ pub struct Kernel {
     pub specialization: Vec<(String, String)>,
     /// Scalars of at most 64 bits.
     pub params: Vec<Value>,
+    /// What the host has established about the arguments. Only a [fast variant](crate::passes::fast_variant) has any.
+    pub facts: Vec<Fact>,
     /// What each program runs.
     pub body: Block,
     /// Indexed by [`Value`].
@@ -158,10 +162,12 @@ impl Kernel {
         Label(self.labels - 1)
     }
 
-    /// The kernel's name with its specialization: `send<T=f32, BLOCK=1024>`.
+    /// The kernel's name with its specialization: `send<T=f32, BLOCK=1024>`. That of a fast variant ends in `(fast)`.
     pub fn title(&self) -> String {
         let arguments = self.specialization.iter().map(|(name, value)| format!("{name}={value}")).join(", ");
-        if arguments.is_empty() { self.name.clone() } else { format!("{}<{arguments}>", self.name) }
+        let name =
+            if arguments.is_empty() { self.name.clone() } else { format!("{}<{arguments}>", self.name) };
+        if self.facts.is_empty() { name } else { name + " (fast)" }
     }
 
     /// A hash that identifies the kernel in a fault record. Take it before any pass has run.

@@ -10,11 +10,13 @@
 
 use std::collections::HashMap;
 
+use super::Origins;
 use super::footprint::Footprint;
 use crate::ir::{Block, Effects, Inst, Kernel, Label, Op, Ordering, Region};
 
 pub(super) fn run(mut kernel: Kernel) -> Kernel {
-    Placer::default().block(&mut kernel.body, Accesses::default());
+    Placer { origins: Origins::new(&kernel), ..Placer::default() }
+        .block(&mut kernel.body, Accesses::default());
     kernel
 }
 
@@ -64,21 +66,27 @@ struct Accesses {
 
 impl Accesses {
     /// The accesses of one operation. A fused group counts as a whole, because its own barriers may be skipped.
-    fn of(op: &Op) -> Self {
+    /// A read of memory that the kernel never writes races with nothing, and is left out.
+    fn of(op: &Op, origins: &Origins) -> Self {
         if let Op::Fused { body, .. } = op {
-            return body.iter().fold(Self::default(), |all, inst| all.join(Self::of(&inst.op)));
+            return body.iter().fold(Self::default(), |all, inst| all.join(Self::of(&inst.op, origins)));
         }
         let Effects { reads, writes, .. } = op.effects();
+        let reads =
+            reads.filter(|it| !matches!(it, Region::Access(access) if origins.is_read_only(access.base)));
         Self { reads: Owners::of(reads), writes: Owners::of(writes) }
     }
 
     /// The accesses that `block` may make before its first barrier.
-    fn at_start_of(block: &[Inst]) -> Self {
+    fn at_start_of(block: &[Inst], origins: &Origins) -> Self {
         let mut all = Self::default();
         for Inst { op, .. } in block.iter().take_while(|inst| !begins_with_barrier(&inst.op)) {
-            all = all.join(Self::of(op));
+            all = all.join(Self::of(op, origins));
             if op.label().is_some() {
-                all = op.blocks().into_iter().fold(all, |all, inner| all.join(Self::at_start_of(inner)));
+                all = op
+                    .blocks()
+                    .into_iter()
+                    .fold(all, |all, inner| all.join(Self::at_start_of(inner, origins)));
             } else if ends_with_barrier(op) {
                 break;
             }
@@ -112,6 +120,7 @@ fn ends_with_barrier(op: &Op) -> bool {
 /// For each label, the accesses that are pending at the branches to it.
 #[derive(Default)]
 struct Placer {
+    origins: Origins,
     at_break: HashMap<Label, Accesses>,
     at_continue: HashMap<Label, Accesses>,
 }
@@ -123,11 +132,11 @@ impl Placer {
             let first = match &mut inst.op {
                 Op::Loop { label, body, .. } => {
                     self.order_rounds(*label, body);
-                    Accesses::at_start_of(body)
+                    Accesses::at_start_of(body, &self.origins)
                 }
                 // Other threads run the producer, so the barrier that it needs must come before the pipeline.
-                Op::Pipeline { producer, .. } => Accesses::at_start_of(producer),
-                op => Accesses::of(op),
+                Op::Pipeline { producer, .. } => Accesses::at_start_of(producer, &self.origins),
+                op => Accesses::of(op, &self.origins),
             };
             if begins_with_barrier(&inst.op) {
                 pending = Accesses::default();
@@ -161,7 +170,11 @@ impl Placer {
             }
             _ => {}
         }
-        if ends_with_barrier(op) { Accesses::default() } else { pending.join(Accesses::of(op)) }
+        if ends_with_barrier(op) {
+            Accesses::default()
+        } else {
+            pending.join(Accesses::of(op, &self.origins))
+        }
     }
 
     /// Places the barriers between the rounds of a loop, by iterating to a fixed point. It does so once for each loop,

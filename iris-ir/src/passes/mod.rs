@@ -2,6 +2,7 @@
 //!
 //! No pass changes a kernel's parameters, or the indices of its faults and locations.
 
+mod assume;
 mod barriers;
 mod dce;
 mod expand;
@@ -17,6 +18,7 @@ use strum::{Display, EnumString, IntoStaticStr, VariantArray};
 
 use crate::ir::{self, Kernel, Op, VerifyError};
 
+pub use assume::{MAX_FAST_PARAMS, Multiples, Origins, fast_variant};
 pub use pipeline::{Candidate, Policy, Schedule};
 
 /// How a target runs the lanes of a tile.

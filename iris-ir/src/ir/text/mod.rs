@@ -24,6 +24,7 @@
 //! | the tile that a permuted scalar stands for | `permute %x[…] of [4, 8]` | the largest tile |
 
 mod cursor;
+mod facts;
 mod parse;
 mod print;
 

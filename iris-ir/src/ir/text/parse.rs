@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::str::FromStr;
 
 use super::cursor::{Cursor, ParseError, Parsed};
-use super::{implied_terminator, named, second_block_keyword};
+use super::{facts, implied_terminator, named, second_block_keyword};
 use crate::abi::MAX_TILE_LANES;
 use crate::ir::op::Opcode;
 use crate::ir::{
@@ -112,6 +112,12 @@ impl<'a> Parser<'a> {
             }
             if self.text.eat("}") {
                 return Ok(block);
+            }
+            if depth == 0 && block.is_empty() && self.text.eat("assume") {
+                let find = |token: &str| self.builder.kernel.param_of(*self.values.get(token)?);
+                let fact = facts::parse(&mut self.text, find)?;
+                self.builder.kernel.facts.push(fact);
+                continue;
             }
             block.push(self.inst(depth)?);
         }

@@ -5,7 +5,7 @@ use std::fmt::{self, Display, Formatter};
 
 use itertools::Itertools;
 
-use super::{escaped, implied_terminator, keyword, second_block_keyword};
+use super::{escaped, facts, implied_terminator, keyword, second_block_keyword};
 use crate::ir::op::Opcode;
 use crate::ir::{
     Access, Addressing, AtomicOp, Cause, Constant, Dot, Factor, Fault, FaultId, Inst, Kernel, Label, Live,
@@ -26,6 +26,9 @@ impl Display for Kernel {
             write!(f, "  // {location}")?;
         }
         writeln!(f)?;
+        for fact in &self.facts {
+            writeln!(f, "    assume {}", facts::print(fact, |param| names.value(self.params[param.0])))?;
+        }
         Printer { f, names: &names, location: LocationId(0) }.block(&self.body, 1)?;
         writeln!(f, "}}")
     }

@@ -134,6 +134,12 @@ impl<'a> Verifier<'a> {
             let fits = ty.shape.is_none() && ty.scalar.bytes() <= 8;
             ensure!(fits, "the parameter {} is a {ty}, not a scalar of at most 64 bits", self.name(param));
         }
+        for (fact, number) in kernel.facts.iter().zip(1..) {
+            ensure!(
+                fact.is_well_formed(kernel),
+                "fact {number} has a wrong parameter, or a number out of range"
+            );
+        }
         self.block(&kernel.body, &[])
     }
 

@@ -5,6 +5,7 @@
 
 use crate::ir::BinaryOp::{Add, And, Max, Mul, Or, SaturatingSub};
 use crate::ir::{Comparison, Effects, Op, Region, Scalar, Value};
+use crate::passes::Origins;
 use crate::passes::fold::Simplifier;
 use crate::passes::footprint::Footprint;
 
@@ -54,9 +55,9 @@ impl GroupAccess {
     }
 
     /// Whether one of the two may write what a different lane of the other accesses.
-    fn conflicts(self, other: Self) -> bool {
-        let coincide = self.footprint.zip(other.footprint).is_some_and(|(a, b)| a.coincides(b));
-        (self.is_write || other.is_write) && !coincide
+    fn conflicts(self, other: Self, origins: &Origins) -> bool {
+        let is_safe = |(a, b): (Footprint, Footprint)| a.coincides(b) || origins.are_disjoint(a.base, b.base);
+        (self.is_write || other.is_write) && !self.footprint.zip(other.footprint).is_some_and(is_safe)
     }
 }
 
@@ -69,10 +70,10 @@ impl Guard {
         self.accesses.iter().any(|access| access.is_write)
     }
 
-    pub fn admission(&self, op: &Op) -> Admission {
+    pub fn admission(&self, origins: &Origins, op: &Op) -> Admission {
         let Some(access) = GroupAccess::of(op) else { return Admission::Free };
         let conflicts: Vec<_> =
-            self.accesses.iter().enumerate().filter(|(_, it)| it.conflicts(access)).collect();
+            self.accesses.iter().enumerate().filter(|(_, it)| it.conflicts(access, origins)).collect();
         let is_testable =
             conflicts.iter().all(|(_, earlier)| earlier.footprint.and(access.footprint).is_some());
         let is_full = self.accesses.len() == MAX_ACCESSES || self.tested.len() + conflicts.len() > MAX_TESTS;
@@ -85,10 +86,10 @@ impl Guard {
     }
 
     /// Adds an operation that is not refused, and appends the tests that it needs to `out`.
-    pub fn admit(&mut self, out: &mut Simplifier, op: &Op) -> Admission {
-        let admission = self.admission(op);
+    pub fn admit(&mut self, out: &mut Simplifier, origins: &Origins, op: &Op) -> Admission {
+        let admission = self.admission(origins, op);
         let Some(access) = GroupAccess::of(op) else { return admission };
-        let conflicts = self.accesses.iter().filter(|earlier| earlier.conflicts(access));
+        let conflicts = self.accesses.iter().filter(|earlier| earlier.conflicts(access, origins));
         for (a, b) in conflicts.filter_map(|earlier| earlier.footprint.zip(access.footprint)) {
             if !self.tested.contains(&[a, b]) && !self.tested.contains(&[b, a]) {
                 self.tested.push([a, b]);

@@ -8,8 +8,8 @@ mod guard;
 
 use std::collections::{HashMap, HashSet};
 
-use super::Optimize;
 use super::fold::Simplifier;
+use super::{Optimize, Origins};
 use crate::ir::{self, Block, Builder, Cost, Inst, Kernel, Op, Region, Shape, Value};
 use guard::{Admission, Guard};
 
@@ -19,9 +19,10 @@ const MAX_REMATERIALIZED: u32 = 8;
 pub(super) fn run(kernel: Kernel, optimize: Optimize) -> Kernel {
     let ungrouped = ir::instructions(&kernel.body).filter(|inst| kernel.lanewise_shape(inst).is_none());
     let (needed_whole, uses) = (ungrouped.flat_map(|inst| inst.op.operands()).collect(), kernel.use_counts());
+    let origins = Origins::new(&kernel);
     let (builder, body) = Builder::reopen(kernel);
-    let mut fuser =
-        Fuser { out: Simplifier::new(builder, true), optimize, uses, needed_whole, ..Fuser::default() };
+    let out = Simplifier::new(builder, true);
+    let mut fuser = Fuser { out, optimize, origins, uses, needed_whole, ..Fuser::default() };
     let mut kernel = Kernel { body: fuser.block(body), ..fuser.out.builder.kernel };
     list_results(&mut kernel.body, &mut vec![false; kernel.values.len()]);
     kernel
@@ -32,6 +33,7 @@ struct Fuser {
     /// What is appended here lands in front of the open group.
     out: Simplifier,
     optimize: Optimize,
+    origins: Origins,
     /// How often each value is used.
     uses: Vec<usize>,
     /// The operands of the operations that are in no group.
@@ -99,7 +101,7 @@ impl Fuser {
     }
 
     fn fits(&self, group: &Group, inst: &Inst) -> bool {
-        let is_admitted = match group.guard.admission(&inst.op) {
+        let is_admitted = match group.guard.admission(&self.origins, &inst.op) {
             Admission::Free => true,
             // A run-time test pays only if closing the group would mean storing a tile.
             Admission::Tested | Admission::AfterBarrier => group.pending_uses > 0,
@@ -118,7 +120,7 @@ impl Fuser {
     fn join(&mut self, inst: Inst, shape: Shape) {
         let (_, mut group) = self.open.take().unwrap_or((shape, Group::default()));
         self.out.builder.location = inst.location;
-        if group.guard.admit(&mut self.out, &inst.op) == Admission::AfterBarrier {
+        if group.guard.admit(&mut self.out, &self.origins, &inst.op) == Admission::AfterBarrier {
             group.body.push(Inst { op: Op::Barrier, results: Vec::new(), location: inst.location });
         }
         group.can_fault |= inst.op.effects().faults;
