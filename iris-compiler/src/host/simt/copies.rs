@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use super::primitives::Thread;
 use super::scheduler::POISON;
 
-const COPY_BYTES: usize = 16;
+const MAX_BYTES: usize = 16;
 
 /// One thread's copies in flight.
 #[derive(Clone, Default)]
@@ -20,7 +20,8 @@ pub(super) struct Copies {
 struct PendingCopy {
     group: u64,
     to: *mut u8,
-    data: [u8; COPY_BYTES],
+    bytes: usize,
+    data: [u8; MAX_BYTES],
 }
 
 impl Copies {
@@ -38,14 +39,19 @@ impl Thread {
 
 /// # Safety
 ///
-/// `to` has 16 bytes of the block's shared memory. `from` has as many, or is null for zeros.
-pub(super) unsafe extern "C" fn start(thread: &Thread, to: *mut u8, from: *const u8) {
+/// `to` has `bytes` of the block's shared memory, which are 16 at most. `from` has as many, or is null for zeros.
+pub(super) unsafe extern "C" fn start(thread: &Thread, to: *mut u8, from: *const u8, bytes: u32) {
+    let (bytes, mut data) = (bytes as usize, [0; MAX_BYTES]);
     // SAFETY: the caller's promise.
-    let data = unsafe {
-        to.write_bytes(POISON, COPY_BYTES);
-        from.cast::<[u8; COPY_BYTES]>().as_ref().copied().unwrap_or_default()
-    };
-    thread.with_copies(|copies| copies.pending.push_back(PendingCopy { group: copies.groups, to, data }));
+    unsafe {
+        to.write_bytes(POISON, bytes);
+        if !from.is_null() {
+            from.copy_to(data.as_mut_ptr(), bytes);
+        }
+    }
+    thread.with_copies(|copies| {
+        copies.pending.push_back(PendingCopy { group: copies.groups, to, bytes, data })
+    });
 }
 
 pub(super) extern "C" fn commit(thread: &Thread) {
@@ -56,7 +62,7 @@ pub(super) extern "C" fn wait(thread: &Thread, latest: u32) {
     thread.with_copies(|Copies { pending, groups }| {
         while let Some(copy) = pending.pop_front_if(|copy| copy.group + u64::from(latest) < *groups) {
             // SAFETY: the promise made to `start`.
-            unsafe { copy.to.cast::<[u8; COPY_BYTES]>().write(copy.data) };
+            unsafe { copy.to.copy_from(copy.data.as_ptr(), copy.bytes) };
         }
     });
 }

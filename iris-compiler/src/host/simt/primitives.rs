@@ -27,13 +27,15 @@ pub(crate) struct Thread {
 #[derive(Clone, Copy)]
 pub(crate) struct Primitives {
     pub barrier: extern "C" fn(&Thread, site: u32),
+    pub barrier_among: extern "C" fn(&Thread, site: u32, id: u32, threads: u32),
     /// Gives the `word` of the warp's thread whose index differs from this one's by the bits of `mask`.
     pub shuffle: extern "C" fn(&Thread, site: u32, word: u32, mask: u32) -> u32,
     pub matrix: extern "C" fn(&Thread, site: u32, MatrixInstruction),
     pub load_matrix: extern "C" fn(&Thread, site: u32, MatrixLoad),
-    pub copy_async: unsafe extern "C" fn(&Thread, to: *mut u8, from: *const u8),
+    pub copy_async: unsafe extern "C" fn(&Thread, to: *mut u8, from: *const u8, bytes: u32),
     pub commit_copies: extern "C" fn(&Thread),
     pub await_copies: extern "C" fn(&Thread, latest: u32),
+    pub approx_exp2: extern "C" fn(&Thread, f32) -> f32,
     /// The monotonic clock, in nanoseconds.
     pub clock: extern "C" fn(&Thread) -> u64,
     pub back_off: extern "C" fn(&Thread, polls: u32),
@@ -45,6 +47,7 @@ pub(crate) struct Primitives {
 #[derive(Clone, Copy)]
 pub(super) enum Event {
     Barrier { site: u32 },
+    BarrierAmong { site: u32, id: u32, threads: u32 },
     Shuffle { site: u32, word: u32, mask: u32 },
     Matrix { site: u32, instruction: MatrixOp },
     Polling,
@@ -63,12 +66,14 @@ pub(super) struct Resume {
 impl Primitives {
     pub const HOST: Self = Self {
         barrier,
+        barrier_among,
         shuffle,
         matrix,
         load_matrix,
         copy_async: copies::start,
         commit_copies: copies::commit,
         await_copies: copies::wait,
+        approx_exp2,
         clock,
         back_off,
         misaligned,
@@ -86,6 +91,10 @@ extern "C" fn barrier(thread: &Thread, site: u32) {
     thread.suspend(Event::Barrier { site });
 }
 
+extern "C" fn barrier_among(thread: &Thread, site: u32, id: u32, threads: u32) {
+    thread.suspend(Event::BarrierAmong { site, id, threads });
+}
+
 extern "C" fn shuffle(thread: &Thread, site: u32, word: u32, mask: u32) -> u32 {
     thread.suspend(Event::Shuffle { site, word, mask }).word
 }
@@ -96,6 +105,12 @@ extern "C" fn matrix(thread: &Thread, site: u32, instruction: MatrixInstruction)
 
 extern "C" fn load_matrix(thread: &Thread, site: u32, instruction: MatrixLoad) {
     thread.suspend(Event::Matrix { site, instruction: MatrixOp::Load(instruction) });
+}
+
+/// Flushes a subnormal result to zero, as the GPUs' instructions do.
+extern "C" fn approx_exp2(_: &Thread, x: f32) -> f32 {
+    let power = x.exp2();
+    if power.is_subnormal() { 0.0 } else { power }
 }
 
 extern "C" fn clock(_: &Thread) -> u64 {

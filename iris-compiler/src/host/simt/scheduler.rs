@@ -14,6 +14,9 @@ use super::primitives::{Event, Primitives, Resume, Thread};
 /// Room for spilled registers and for the primitives, beyond a kernel's own variables.
 const STACK_MARGIN: usize = 256 << 10;
 
+/// How many barriers a block of NVIDIA's has.
+const NUMBERED_BARRIERS: usize = 16;
+
 /// What shared memory holds when a program starts.
 pub(super) const POISON: u8 = 0xa5;
 
@@ -48,6 +51,8 @@ pub(super) struct Scheduler {
     offered: Vec<(u32, u32)>,
     received: Vec<u32>,
     warps: Vec<Rendezvous>,
+    /// The threads that wait at each numbered barrier.
+    barriers: [Vec<usize>; NUMBERED_BARRIERS],
     random: u64,
 }
 
@@ -104,6 +109,7 @@ impl Scheduler {
             offered: vec![(0, 0); count],
             received: vec![0; count],
             warps: vec![Rendezvous::default(); block.threads.div_ceil(block.warp) as usize],
+            barriers: Default::default(),
             random: RANDOM.get(),
         }
     }
@@ -122,6 +128,15 @@ impl Scheduler {
                 Event::Barrier { site } => {
                     if barrier.arrive(site, count)? {
                         self.ready.extend(0..count);
+                    }
+                }
+                Event::BarrierAmong { site, id, threads } => {
+                    // Warps may reach the barrier at different sites, but the threads of one warp may not.
+                    self.warps[warp].arrive(site, self.warp)?;
+                    let waiting = &mut self.barriers[id as usize];
+                    waiting.push(thread);
+                    if waiting.len() == threads as usize {
+                        self.ready.append(waiting);
                     }
                 }
                 Event::Shuffle { site, word, mask } => {

@@ -141,6 +141,18 @@ impl<'c> Primitives<'c> for Amd<'_, 'c> {
         shuffle::xor(self.e, self.gfx, self.thread(), word, mask)
     }
 
+    fn shuffle_from(&self, word: Val<'c>, lane: Val<'c>) -> Val<'c> {
+        shuffle::from_lane(self.e, word, lane)
+    }
+
+    fn first_lane(&self, word: Val<'c>) -> Val<'c> {
+        self.e.lanewise("llvm.amdgcn.readfirstlane", [word])
+    }
+
+    fn approx_exp2(&self, x: Val<'c>) -> Val<'c> {
+        self.e.lanewise("llvm.amdgcn.exp2", [x])
+    }
+
     fn clock(&self) -> Val<'c> {
         self.e.intrinsic("llvm.readsteadycounter", &[])
     }

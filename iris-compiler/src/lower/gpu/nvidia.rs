@@ -86,6 +86,10 @@ impl<'c> Primitives<'c> for Nvidia<'_, 'c> {
         self.e.intrinsic("llvm.nvvm.barrier.cta.sync.aligned.all", &[self.e.u32(0)]);
     }
 
+    fn barrier_among(&self, id: u32, threads: u32) {
+        self.e.intrinsic("llvm.nvvm.barrier.cta.sync.aligned.count", &[id, threads].map(|n| self.e.u32(n)));
+    }
+
     fn vote_any(&self, condition: &dyn Fn() -> Val<'c>) -> Option<Val<'c>> {
         Some(self.e.intrinsic("llvm.nvvm.barrier.cta.red.or.aligned.all", &[self.e.u32(0), condition()]))
     }
@@ -93,6 +97,16 @@ impl<'c> Primitives<'c> for Nvidia<'_, 'c> {
     fn shuffle(&self, word: Val<'c>, mask: u32) -> Val<'c> {
         let [whole_warp, mask, last_lane] = [u32::MAX, mask, 31].map(|number| self.e.u32(number));
         self.e.intrinsic("llvm.nvvm.shfl.sync.bfly.i32", &[whole_warp, word, mask, last_lane])
+    }
+
+    fn shuffle_from(&self, word: Val<'c>, lane: Val<'c>) -> Val<'c> {
+        let [whole_warp, last_lane] = [u32::MAX, 31].map(|number| self.e.u32(number));
+        self.e.intrinsic("llvm.nvvm.shfl.sync.idx.i32", &[whole_warp, word, lane, last_lane])
+    }
+
+    fn approx_exp2(&self, x: Val<'c>) -> Val<'c> {
+        // To keep subnormal results would take three more instructions.
+        self.e.lanewise("llvm.nvvm.ex2.approx.ftz", [x])
     }
 
     fn clock(&self) -> Val<'c> {
@@ -215,10 +229,12 @@ impl<'c> Primitives<'c> for Nvidia<'_, 'c> {
         self.vector_of(e.overloaded(&name, &[address.get_type()], &[address]), e.int(32), 4)
     }
 
-    fn copy_async(&self, to: Val<'c>, from: Val<'c>, live: Val<'c>, enabled: Val<'c>) {
+    fn copy_async(&self, to: Val<'c>, from: Val<'c>, bytes: u32, live: Val<'c>, enabled: Val<'c>) {
+        // Only a copy of 16 bytes can bypass the nearest cache.
+        let cache = if bytes == 16 { "cg" } else { "ca" };
         // The copy is predicated, because a branch would keep ptxas from interleaving the copies with the products.
-        let (e, text) = (self.e, "@$3 cp.async.cg.shared.global [$0], [$1], 16, $2;");
-        e.asm(text, &["r", "l", "b", "b"], None, &[e.resize(e.address(to), 32), from, e.not(live), enabled]);
+        let (e, text) = (self.e, format!("@$3 cp.async.{cache}.shared.global [$0], [$1], {bytes}, $2;"));
+        e.asm(&text, &["r", "l", "b", "b"], None, &[e.resize(e.address(to), 32), from, e.not(live), enabled]);
     }
 
     fn commit_copies(&self) {

@@ -6,7 +6,7 @@ use inkwell::values::PointerValue;
 use super::layout::WIDE_BYTES;
 use crate::ir::{Kernel, LoadCache, Ordering, Scalar, Scope, StoreCache};
 use crate::lower::atomic::Atomic;
-use crate::lower::{Emitter, Program, Ty, Val};
+use crate::lower::{Emitter, Program, Ty, Val, reject};
 use crate::matrix::{MatrixInstruction, MatrixLoad};
 
 /// The address space of shared memory, in NVPTX and in AMDGPU.
@@ -33,6 +33,12 @@ pub trait Primitives<'c> {
     /// Waits for the whole block, and orders the block's accesses before it ahead of those after it.
     fn barrier(&self);
 
+    /// Like [`barrier`](Self::barrier), for the first `threads` threads that reach the barrier numbered `id`. They are
+    /// whole warps. Only NVIDIA has it.
+    fn barrier_among(&self, _id: u32, _threads: u32) {
+        reject("a barrier for part of a block")
+    }
+
     /// A barrier that also tells every thread whether `condition` holds for any of them. On a target that has no such
     /// instruction it returns `None`, and does not call `condition`.
     fn vote_any(&self, _condition: &dyn Fn() -> Val<'c>) -> Option<Val<'c>> {
@@ -44,6 +50,17 @@ pub trait Primitives<'c> {
 
     /// The `word` of the warp's thread whose number differs from this one's by the bits of `mask`.
     fn shuffle(&self, word: Val<'c>, mask: u32) -> Val<'c>;
+
+    /// The `word` of the warp's thread number `lane`, which may differ between threads.
+    fn shuffle_from(&self, word: Val<'c>, lane: Val<'c>) -> Val<'c>;
+
+    /// The `word` of the warp's first thread. The target then knows that the whole warp has one value.
+    fn first_lane(&self, word: Val<'c>) -> Val<'c> {
+        self.shuffle_from(word, word.get_type().const_zero())
+    }
+
+    /// About `2^x`, for one `f32`. A subnormal result may be zero.
+    fn approx_exp2(&self, x: Val<'c>) -> Val<'c>;
 
     /// A wall clock, as an `i64`.
     fn clock(&self) -> Val<'c>;
@@ -82,9 +99,9 @@ pub trait Primitives<'c> {
     /// Loads from shared memory with the whole warp. Returns a [`word`] of the instruction's bytes.
     fn load_matrix(&self, instruction: MatrixLoad, address: Val<'c>) -> Val<'c>;
 
-    /// If `enabled`, starts to fill 16 bytes of shared memory: from device memory if `live`, and else with zeros.
+    /// If `enabled`, starts to fill 4, 8 or 16 `bytes` of shared memory: from device memory if `live`, and else with zeros.
     /// Both addresses are aligned. Only NVIDIA has this method and the next two.
-    fn copy_async(&self, _to: Val<'c>, _from: Val<'c>, _live: Val<'c>, _enabled: Val<'c>) {}
+    fn copy_async(&self, _to: Val<'c>, _from: Val<'c>, _bytes: u32, _live: Val<'c>, _enabled: Val<'c>) {}
 
     /// Makes a group of the copies that this thread has started since the last.
     fn commit_copies(&self) {}

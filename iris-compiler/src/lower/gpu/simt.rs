@@ -54,6 +54,15 @@ impl<'a, 'c> Simt<'a, 'c> {
         self.e.u32(self.sites.replace(self.sites.get() + 1))
     }
 
+    /// A shuffle whose `mask` may differ between threads. Its bits past the warp's size are ignored.
+    fn shuffle_by(&self, word: Val<'c>, mask: Val<'c>) -> Val<'c> {
+        self.call(
+            offset_of!(Thread, primitives.shuffle),
+            Some(self.e.int(32)),
+            &[self.next_site(), word, mask],
+        )
+    }
+
     /// Reports a misaligned access, which would trap on a GPU but not on the host.
     fn check_alignment(&self, address: Val<'c>, bytes: u32) {
         let (e, address) = (self.e, self.e.address(address));
@@ -86,9 +95,21 @@ impl<'c> Primitives<'c> for Simt<'_, 'c> {
         self.call(offset_of!(Thread, primitives.barrier), None, &[self.next_site()]);
     }
 
+    fn barrier_among(&self, id: u32, threads: u32) {
+        let args = [self.next_site(), self.e.u32(id), self.e.u32(threads)];
+        self.call(offset_of!(Thread, primitives.barrier_among), None, &args);
+    }
+
     fn shuffle(&self, word: Val<'c>, mask: u32) -> Val<'c> {
-        let args = [self.next_site(), word, self.e.u32(mask)];
-        self.call(offset_of!(Thread, primitives.shuffle), Some(self.e.int(32)), &args)
+        self.shuffle_by(word, self.e.u32(mask))
+    }
+
+    fn shuffle_from(&self, word: Val<'c>, lane: Val<'c>) -> Val<'c> {
+        self.shuffle_by(word, self.e.xor(self.thread(), lane))
+    }
+
+    fn approx_exp2(&self, x: Val<'c>) -> Val<'c> {
+        self.call(offset_of!(Thread, primitives.approx_exp2), Some(x.get_type()), &[x])
     }
 
     fn clock(&self) -> Val<'c> {
@@ -144,11 +165,11 @@ impl<'c> Primitives<'c> for Simt<'_, 'c> {
         e.load(word(e, instruction.bytes()), field(offset_of!(Registers, d)), 4)
     }
 
-    fn copy_async(&self, to: Val<'c>, from: Val<'c>, live: Val<'c>, enabled: Val<'c>) {
+    fn copy_async(&self, to: Val<'c>, from: Val<'c>, bytes: u32, live: Val<'c>, enabled: Val<'c>) {
         self.e.if_then(enabled, || {
-            [to, from].into_iter().for_each(|address| self.check_alignment(address, 16));
+            [to, from].into_iter().for_each(|address| self.check_alignment(address, bytes));
             let from = self.e.select(live, from, from.get_type().const_zero());
-            self.call(offset_of!(Thread, primitives.copy_async), None, &[to, from]);
+            self.call(offset_of!(Thread, primitives.copy_async), None, &[to, from, self.e.u32(bytes)]);
         });
     }
 

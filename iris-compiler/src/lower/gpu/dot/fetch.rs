@@ -85,7 +85,7 @@ impl<'a, 'c> Fetch<'a, 'c> {
     pub fn copy_chunks(self, enabled: Val<'c>, shared: Val<'c>) {
         for part @ Part { row, col, exists } in own_chunks(self.block, self.to) {
             let (to, from) = (self.to.address(self.e, shared, row, col), self.source(row, col));
-            self.block.primitives.copy_async(to, from, self.is_live(part), self.e.and(enabled, exists));
+            self.block.primitives.copy_async(to, from, 16, self.is_live(part), self.e.and(enabled, exists));
         }
     }
 
