@@ -31,10 +31,12 @@ mod driver;
 mod machine;
 mod memory;
 mod ptx;
+mod tensor_map;
 
 pub use arch::Arch;
 pub use machine::{Counts, Launch, Machine};
 pub use ptx::{Kernel, Module};
+pub use tensor_map::{Dimension, Swizzle, TensorMap};
 
 /// Why PTX was not run to its end.
 #[derive(Debug, thiserror::Error)]
@@ -50,6 +52,9 @@ pub enum Error {
     /// A card would refuse the launch.
     #[error("{0}")]
     Launch(String),
+    /// The driver would refuse to make the tensor map.
+    #[error("the tensor map is not valid: {0}")]
+    TensorMap(String),
     /// The kernel did something that PTX leaves undefined, or can never finish.
     #[error("{0}")]
     Fault(String),

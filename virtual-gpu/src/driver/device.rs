@@ -113,7 +113,7 @@ export! {
         count()?;
         INITIALISED.store(true, Relaxed);
     }
-    cuDriverGetVersion(version: *mut c_int) { *version = setting("VERSION", 12_080) }
+    cuDriverGetVersion(version: *mut c_int) { *version = settings::cuda_version() }
     hipRuntimeGetVersion(version: *mut c_int) { *version = setting("VERSION", 70_125_424) }
     cuDeviceGetCount(out: *mut c_int) { require_gpu(0); *out = count()? }
     hipGetDeviceCount(out: *mut c_int) { *out = count()?; INITIALISED.store(true, Relaxed) }

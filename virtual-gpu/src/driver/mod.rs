@@ -55,6 +55,7 @@ mod mock_kernel;
 mod module;
 mod queue;
 mod settings;
+mod tensor_map;
 mod worker;
 
 #[derive(Default)]

@@ -59,6 +59,15 @@ fn load(module: Option<Module>) -> usize {
     handle
 }
 
+/// The latest PTX that the driver can compile, from the release history in the PTX ISA.
+fn max_ptx_version() -> (u32, u32) {
+    let version = settings::cuda_version() as u32;
+    match (version / 1000, version % 1000 / 10) {
+        (12, minor @ 6..) => (8, minor - 1),
+        (major, minor) => (major.saturating_sub(4), minor),
+    }
+}
+
 fn parse(ptx: &str) -> Result<Module, String> {
     let module = match settings::text("REWRITE") {
         Some(rule) => {
@@ -69,7 +78,11 @@ fn parse(ptx: &str) -> Result<Module, String> {
         None => Module::parse(ptx),
     };
     let module = module.map_err(|error| error.to_string())?;
-    require!(module.target <= settings::arch().capability(), "the PTX is too new");
+    let (major, minor) = module.version;
+    require!(module.version <= max_ptx_version(), "the driver is too old for PTX {major}.{minor}");
+    let (target, capability) = (module.target, settings::arch().capability());
+    require!(target.capability <= capability, "the PTX is too new");
+    require!(target.runs_on(capability), "the PTX is only for {target}");
     Ok(module)
 }
 

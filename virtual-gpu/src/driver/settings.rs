@@ -6,7 +6,7 @@
 //! | `CAPABILITY` | the card's compute capability; 90 by default, for sm_90 |
 //! | `SEED` | decides the order of threads and blocks; 0 by default |
 //! | `COUNTS` | a file to which each launch adds a line of JSON |
-//! | `VERSION` | the driver's version |
+//! | `VERSION` | the driver's version, which also limits the `.version` of PTX; CUDA's is 12080 by default, for 12.8 |
 //! | `MEMORY` | the largest allocation on GPU 0, in MiB; each later GPU then has half as much |
 //! | `PEER`, `ATOMICS`, `VMM` | 0 takes the capability away |
 //! | `FAIL` | a function that always fails |
@@ -34,6 +34,10 @@ fn number<T: FromStr>(name: &str) -> Option<T> {
 
 pub fn setting(name: &str, default: c_int) -> c_int {
     number(name).unwrap_or(default)
+}
+
+pub fn cuda_version() -> c_int {
+    setting("VERSION", 12_080)
 }
 
 pub fn seed() -> u64 {

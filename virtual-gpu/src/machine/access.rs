@@ -6,11 +6,14 @@ use crate::arch::RESERVED_SHARED_BYTES;
 use crate::memory::{Location, Owner};
 use crate::ptx::{
     Access, Address, Instruction, LOCAL_WINDOW, Order, PARAMETER_WINDOW, SHARED_WINDOW, Scope, Space,
-    Strength, TABLE_WINDOW, Update,
+    Strength, TABLE_WINDOW, Update, VARIABLE_WINDOW,
 };
 
 /// The most elements of a vector.
 const MAX_ELEMENTS: usize = 8;
+
+/// An address in global memory that is all in its register.
+pub const GLOBAL: Address = Address { space: Space::Global, offset: 0 };
 
 /// Where an access goes. Offsets are into the block's shared memory and the warp's local memory.
 #[derive(Clone, Copy)]
@@ -62,6 +65,14 @@ impl<'a> Executor<'_, 'a> {
             }
             Space::Local => Place::Local(lane * local + within("local memory", 0, local)?),
             Space::Parameter => Place::ReadOnly(&parameters[within("parameters", 0, parameters.len())?..]),
+            _ if at as u64 >> 32 == VARIABLE_WINDOW >> 32
+                && let Some(pages) = self.env.variables =>
+            {
+                Place::Global(Location {
+                    pages,
+                    offset: within("the module's variables", VARIABLE_WINDOW, pages.len())?,
+                })
+            }
             _ if at as u64 >> 32 == TABLE_WINDOW >> 32 => Place::ReadOnly(
                 &kernel.tables[within("the module's variables", TABLE_WINDOW, kernel.tables.len())?..],
             ),
@@ -77,6 +88,20 @@ impl<'a> Executor<'_, 'a> {
         match self.place(lane, base, address, bytes, bytes)? {
             Place::Shared(offset) => Ok(offset),
             _ => Err((lane, "the address is not in shared memory".into())),
+        }
+    }
+
+    /// Like [`place`](Self::place), for an instruction that only takes global memory.
+    pub fn global_location(
+        &self,
+        lane: usize,
+        address: u64,
+        bytes: usize,
+        alignment: usize,
+    ) -> LaneResult<Location<'a>> {
+        match self.place(lane, address, GLOBAL, bytes, alignment)? {
+            Place::Global(at) => Ok(at),
+            _ => Err((lane, "the address is not in global memory".into())),
         }
     }
 
@@ -167,12 +192,15 @@ impl<'a> Executor<'_, 'a> {
     #[inline(always)]
     pub fn write(&mut self, lane: usize, place: Place<'_>, bytes: usize, values: &[u64]) -> LaneResult {
         let memory = match place {
-            Place::Shared(offset) => &mut self.block.shared[offset..],
+            Place::Shared(offset) => {
+                self.block.hazards.write(offset, bytes * values.len()).map_err(|problem| (lane, problem))?;
+                &mut self.block.shared[offset..]
+            }
             Place::Local(offset) => &mut self.warp.local[offset..],
             Place::ReadOnly(_) => return Err((lane, "the memory is read-only here".into())),
             Place::Global(at) => {
                 self.count_transfer(at, true, bytes * values.len());
-                self.block.has_stored = true;
+                self.block.has_progressed = true;
                 self.block.view.store(at, bytes, values);
                 return Ok(());
             }
@@ -223,7 +251,7 @@ impl<'a> Executor<'_, 'a> {
             }
         }
         self.acquire(order);
-        self.block.has_stored |= has_changed;
+        self.block.has_progressed |= has_changed;
         // An atomic that changed nothing has probably found a lock taken, so treat it as a poll.
         Ok(if has_changed { self.maybe_preempt() } else { Flow::Stop(Stop::Polled) })
     }
@@ -248,7 +276,10 @@ impl<'a> Executor<'_, 'a> {
     fn release(&mut self, order: Order, enabled: u32) {
         if order.releases {
             self.block.view.release(self.env.context, order.scope);
-            self.block.released_to = self.block.released_to.max(order.scope);
+            // No release covers a bulk store that is still in flight.
+            if !self.block.bulk.has_stores() {
+                self.block.released_to = self.block.released_to.max(order.scope);
+            }
             self.env.counts.system_fences +=
                 u64::from(order.scope == Scope::System) * u64::from(enabled.count_ones());
         }
@@ -261,7 +292,7 @@ impl<'a> Executor<'_, 'a> {
     }
 
     #[inline]
-    fn count_transfer(&mut self, at: Location<'_>, is_outward: bool, bytes: usize) {
+    pub fn count_transfer(&mut self, at: Location<'_>, is_outward: bool, bytes: usize) {
         let gpu = self.env.gpu;
         if let Owner::Gpu(peer) = at.pages.owner
             && peer != gpu

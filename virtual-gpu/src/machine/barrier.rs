@@ -73,7 +73,10 @@ impl BarrierState {
         let alive = warps.iter().filter(|warp| warp.alive != 0);
         let whole = alive.clone().filter(|warp| warp.alive == present[warp.index]);
         let (whole, alive) = (whole.fold(0_u32, |mask, warp| mask | 1 << warp.index), alive.count());
-        let opens = self.passed + whole.count_ones() as usize >= self.expected.unwrap_or(alive);
+        let (arrived, expected) = (whole.count_ones() as usize, self.expected.unwrap_or(alive));
+        // A barrier also opens if only warps that have exited could still arrive.
+        let opens =
+            self.passed + arrived >= expected || (arrived == alive && alive > 0 && expected <= warps.len());
         let leaves = |group: &mut WaitingThreads| {
             whole >> group.warp & 1 == 1 && (opens || !group.instruction(kernel).1.waits)
         };

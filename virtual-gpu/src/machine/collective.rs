@@ -1,4 +1,4 @@
-//! Executes the warp-wide instructions: shuffles, votes, reductions and matrix instructions.
+//! Executes the warp-wide instructions: shuffles, votes, elections, reductions and matrix instructions.
 
 use std::array::from_fn;
 
@@ -119,6 +119,11 @@ impl<'a> Executor<'_, 'a> {
                 let outcome = values.reduce(|a, b| reduce(reduction, a, b)).unwrap_or(0);
                 self.write_results(parts, 0, &[outcome.into(); WARP_SIZE]);
             }
+            Collective::Elect => {
+                let leader = lanes(present, self.block.first_candidate).next().unwrap_or(lane);
+                self.write_results(parts, 0, &[leader as u64; WARP_SIZE]);
+                self.write_results(parts, 1, &from_fn(|lane| (lane == leader).into()));
+            }
             Collective::LoadMatrix { address, is_transposed } => {
                 // A result may share a register with the address, so read all fragments before writing any.
                 let mut fragments = [[0; WARP_SIZE]; 4];
@@ -137,12 +142,17 @@ impl<'a> Executor<'_, 'a> {
                     let offsets = self.fragment_offsets(instruction, address, matrix, is_transposed)?;
                     for ([low, high], pair) in offsets.into_iter().zip(*self.operand(instruction, 1 + matrix))
                     {
+                        for offset in [low, high] {
+                            self.block.hazards.write(offset, 2).map_err(|problem| (lane, problem))?;
+                        }
                         self.block.shared[low..][..2].copy_from_slice(&pair.to_le_bytes()[..2]);
                         self.block.shared[high..][..2].copy_from_slice(&pair.to_le_bytes()[2..4]);
                     }
                 }
             }
             Collective::Mma { factors, depth } => self.mma(instruction, factors, depth),
+            Collective::PublishMap { to, from } => self.publish_map(instruction, to, from)?,
+            Collective::Warpgroup(operation) => self.warpgroup(instruction, operation)?,
         }
         Ok(())
     }
@@ -259,7 +269,11 @@ fn collective_of(instruction: &Instruction) -> Collective {
 fn is_aligned(collective: Collective) -> bool {
     matches!(
         collective,
-        Collective::LoadMatrix { .. } | Collective::StoreMatrix { .. } | Collective::Mma { .. }
+        Collective::LoadMatrix { .. }
+            | Collective::StoreMatrix { .. }
+            | Collective::Mma { .. }
+            | Collective::PublishMap { .. }
+            | Collective::Warpgroup(_)
     )
 }
 

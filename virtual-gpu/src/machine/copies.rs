@@ -3,10 +3,11 @@
 
 use std::collections::VecDeque;
 
+use super::access::GLOBAL;
 use super::block::POISON;
 use super::execute::{Executor, LaneResult};
 use super::warp::lanes;
-use crate::ptx::{Address, AsyncCopy, Extent, Instruction, Space, Strength, WARP_SIZE};
+use crate::ptx::{AsyncCopy, Extent, Instruction, Strength, WARP_SIZE};
 
 /// The copies of a block that have not landed.
 #[derive(Default)]
@@ -60,8 +61,6 @@ impl Copies {
 
 const MAX_BYTES: usize = 16;
 
-const GLOBAL: Address = Address { space: Space::Global, offset: 0 };
-
 impl Executor<'_, '_> {
     pub fn thread(&self, lane: usize) -> usize {
         self.warp.index * WARP_SIZE + lane
@@ -88,6 +87,7 @@ impl Executor<'_, '_> {
             }
             let mut copy = PendingCopy { to, from, bytes, read, early: None };
             copy.early = self.env.random.bool().then(|| self.fetch(lane, &copy)).transpose()?;
+            self.block.hazards.write(to, bytes).map_err(|problem| (lane, problem))?;
             self.block.shared[to..][..bytes].fill(POISON);
             self.block.copies.of(self.thread(lane)).pending.push_back(copy);
         }
@@ -124,6 +124,7 @@ impl Executor<'_, '_> {
         {
             queue.landed += 1;
             let data = copy.early.map_or_else(|| self.fetch(lane, &copy), Ok)?;
+            self.block.hazards.write(copy.to, copy.bytes).map_err(|problem| (lane, problem))?;
             self.block.shared[copy.to..][..copy.bytes].copy_from_slice(&data[..copy.bytes]);
         }
         Ok(())

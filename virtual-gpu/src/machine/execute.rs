@@ -5,13 +5,15 @@
 //! their first access after each synchronisation, the threads are split at random, and one part runs alone until it
 //! blocks. Any two threads can then get out of step, in either order.
 
+use std::sync::Arc;
+
 use fastrand::Rng;
 
 use super::block::BlockState;
 use super::grid::Counts;
 use super::warp::{Fault, Warp, lanes, mask_of};
 use crate::Kernel;
-use crate::memory::{AddressSpace, GpuScope, now};
+use crate::memory::{AddressSpace, GpuScope, Pages, now};
 use crate::ptx::{Function, Instruction, Lanes, Op, Slot, Space, WARP_SIZE};
 
 /// Everything outside a block that its instructions use.
@@ -20,6 +22,8 @@ pub struct Environment<'a> {
     pub parameters: &'a [u8],
     pub counts: &'a mut Counts,
     pub memory: &'a AddressSpace,
+    /// The variables of the kernel's module that it may write.
+    pub variables: Option<&'a Arc<Pages>>,
     pub gpu: usize,
     pub context: &'a mut GpuScope,
     pub random: &'a mut Rng,
@@ -38,6 +42,8 @@ pub enum Stop {
     Yielded,
     /// The warp has polled for something that another thread may do.
     Polled,
+    /// The warp has polled an `mbarrier`, which only its own block can change.
+    FailedTest,
     /// The warp has made an atomic store or update, and other blocks get to run before its next instruction.
     Preempted,
 }
@@ -64,7 +70,7 @@ impl<'a> Executor<'_, 'a> {
             let start = lanes(part, self.env.random.u32(..)).next().map_or(0, |lane| self.warp.pcs[lane]);
             part &= mask_of(|lane| self.warp.pcs[lane] >= start);
         }
-        while part & self.warp.ready != 0 {
+        while part & self.warp.ready != 0 && self.warp.hold.is_none() {
             if let Some(stop) = self.run_lowest(&mut part, budget)? {
                 self.warp.was_interrupted = true;
                 return Ok(stop);
@@ -125,10 +131,17 @@ impl<'a> Executor<'_, 'a> {
 
     #[inline]
     fn step(&mut self, instruction: &Instruction, pc: u32, enabled: u32) -> LaneResult<Flow> {
+        if instruction.touches_wgmma_registers
+            && let Some(uses) = self.block.warpgroups.uses(self.warp.index)
+        {
+            uses.touch(instruction).map_err(|problem| (enabled.trailing_zeros() as usize, problem))?;
+        }
         match instruction.op {
+            Op::Nothing => {}
             Op::Compute(ref functions) => self.compute(instruction, functions, enabled),
             Op::Branch(ref targets) => return self.branch(instruction, targets, enabled),
             Op::Exit => {
+                self.warp.jump(enabled, pc);
                 self.warp.alive &= !enabled;
                 self.warp.ready &= !enabled;
                 return Ok(Flow::Diverge);
@@ -144,10 +157,22 @@ impl<'a> Executor<'_, 'a> {
             Op::CopyAsync(copy) => self.start_copies(instruction, copy, enabled)?,
             Op::CommitCopies => self.commit_copies(enabled),
             Op::AwaitCopies(latest) => self.await_copies(latest, enabled)?,
+            Op::CopyBulk(copy) => self.start_bulk_copies(instruction, copy, pc, enabled)?,
+            Op::CommitBulkCopies => self.commit_bulk_copies(enabled),
+            Op::AwaitBulkCopies { latest, only_reads } => {
+                self.await_bulk_copies(latest, only_reads, enabled)?
+            }
+            Op::ProxyFence(fence) => self.proxy_fence(instruction, fence, enabled)?,
+            Op::EditMap { address, field, mask } => {
+                self.edit_map(instruction, address, field, mask, enabled)?
+            }
             Op::Barrier(barrier) => return self.arrive(instruction, barrier, pc, enabled),
             Op::Collective(ref collective) if enabled == self.warp.alive => {
                 self.collective(instruction, collective, enabled)?;
                 self.warp.is_split = false;
+                if self.warp.hold.is_some() {
+                    return Ok(Flow::Stop(Stop::Yielded));
+                }
             }
             Op::Collective(_) => {
                 self.warp.converging |= enabled;
@@ -222,6 +247,7 @@ fn is_visible_to_others(op: &Op) -> bool {
             !matches!(access.address.space, Space::Parameter | Space::Local)
         }
         Op::CopyAsync(_) | Op::AwaitCopies(_) | Op::Mbarrier(..) => true,
+        Op::CopyBulk(_) | Op::AwaitBulkCopies { .. } | Op::ProxyFence(_) | Op::EditMap { .. } => true,
         _ => false,
     }
 }

@@ -1,6 +1,7 @@
 //! One GPU: which blocks are resident, and whose turn it is.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
@@ -9,8 +10,8 @@ use super::block::{Block, Turn};
 use super::execute::Environment;
 use super::grid::{Grid, coordinates};
 use crate::arch::{MULTIPROCESSORS, Resources};
-use crate::memory::{AddressSpace, GpuScope, Stores, now};
-use crate::{Arch, Error};
+use crate::memory::{AddressSpace, GpuScope, Owner, Pages, Stores, now};
+use crate::{Arch, Error, Kernel};
 
 /// The end of a kernel releases its stores, which would hide a missing release before its last signal. So a kernel that
 /// has signalled early lingers after its last block ends. The rounds let other kernels of this process act on the
@@ -26,10 +27,13 @@ pub struct Gpu {
     /// The free resources of each multiprocessor, for each [`Grid::context`].
     free: HashMap<usize, Vec<Resources>>,
     running: Vec<RunningGrid>,
+    /// The variables of each module that has any and has run here, by [`Kernel::variable_bytes`].
+    modules: Vec<(Arc<usize>, Arc<Pages>)>,
 }
 
 struct RunningGrid {
     grid: Grid,
+    variables: Option<Arc<Pages>>,
     launched: u64,
     /// The blocks that have not started.
     waiting: ShuffledRange,
@@ -67,20 +71,34 @@ impl Gpu {
             random: Rng::with_seed(seed ^ (number as u64) << 56),
             free: HashMap::new(),
             running: Vec::new(),
+            modules: Vec::new(),
         }
     }
 
     /// The kernel sees every store that has been released to the system by now. Its blocks start as room is found.
     pub fn start(&mut self, grid: Grid) {
         let waiting = ShuffledRange::new(grid.blocks(), &mut self.random);
+        let variables = (*grid.kernel.variable_bytes > 0).then(|| self.variables(&grid.kernel));
         self.running.push(RunningGrid {
             grid,
+            variables,
             launched: now(),
             waiting,
             resident: Vec::new(),
             unreleased: Vec::new(),
             linger: None,
         });
+    }
+
+    /// The variables of a kernel's module. They start as zeros, and keep their values from one launch to the next.
+    fn variables(&mut self, kernel: &Kernel) -> Arc<Pages> {
+        let module = &kernel.variable_bytes;
+        if let Some((_, pages)) = self.modules.iter().find(|(known, _)| Arc::ptr_eq(known, module)) {
+            return pages.clone();
+        }
+        let pages = Pages::zeroed(**module, Owner::Gpu(self.number)).expect("the host has the memory");
+        self.modules.push((module.clone(), pages.clone()));
+        pages
     }
 
     pub fn is_busy(&self) -> bool {
@@ -100,7 +118,7 @@ impl Gpu {
         self.random.shuffle(&mut self.running);
         (0..self.running.len()).for_each(|index| self.dispatch(index));
         let mut is_idle = true;
-        for RunningGrid { grid, resident, unreleased, linger, .. } in &mut self.running {
+        for RunningGrid { grid, variables, resident, unreleased, linger, .. } in &mut self.running {
             self.random.shuffle(resident);
             for index in (0..resident.len()).rev() {
                 let (gpu, context, random) = (self.number, &mut self.context, &mut self.random);
@@ -110,6 +128,7 @@ impl Gpu {
                     parameters,
                     counts,
                     memory,
+                    variables: variables.as_ref(),
                     gpu,
                     context,
                     random,

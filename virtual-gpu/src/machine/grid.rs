@@ -54,12 +54,8 @@ impl Grid {
         let Launch { grid, block, shared_bytes, ref arguments } = launch;
         let refuse = |problem: String| Err(Error::Launch(format!("kernel `{}`: {problem}", kernel.name)));
         let threads = block.into_iter().fold(1, u32::saturating_mul);
-        if kernel.target > arch.capability() {
-            return refuse(format!(
-                "it is for sm_{}, and the GPU is sm_{}",
-                kernel.target,
-                arch.capability()
-            ));
+        if !kernel.target.runs_on(arch.capability()) {
+            return refuse(format!("it is for {}, and the GPU is sm_{}", kernel.target, arch.capability()));
         }
         if !grid.iter().zip(MAX_GRID).all(|(size, max)| (1..=max).contains(size)) {
             return refuse(format!("no grid has the size {grid:?}"));

@@ -1,4 +1,6 @@
-//! Executes `mbarrier`: a barrier that is a word of shared memory, with phases.
+//! Executes `mbarrier`: a barrier in shared memory whose phases wait for arrivals, and for the bytes of bulk copies.
+
+use std::collections::BTreeMap;
 
 use super::access::first;
 use super::block::POISON;
@@ -9,22 +11,32 @@ use crate::ptx::{Address, Instruction, Mbarrier};
 
 const BYTES: usize = 8;
 
-/// The most arrivals that a phase can expect.
+/// The most arrivals, or bytes, that a phase can expect.
 const MAX_COUNT: u64 = (1 << 20) - 1;
 
-/// The top bits of an initialised barrier. The ISA leaves the word's layout open.
-const VALID: u64 = 0xba << 56;
+/// What shared memory holds in place of an initialised barrier. Overwriting it destroys the barrier.
+const VALID: [u8; BYTES] = *b"mbarrier";
 
-/// Phases are numbered modulo this, which fits the word.
-const PHASES: u64 = 1 << 15;
+/// A block is stuck if its warps fail this many tests in a row, and do nothing else that could end a phase.
+const MAX_FAILED_TESTS: u32 = 10_000;
 
-#[derive(Clone, Copy)]
+/// The `mbarrier`s of a block, by their offsets in shared memory.
+#[derive(Default)]
+pub struct Mbarriers {
+    states: BTreeMap<usize, MbarrierState>,
+    /// How many tests have failed since the block last did anything else.
+    pub failed_tests: u32,
+}
+
+#[derive(Clone, Copy, Default)]
 struct MbarrierState {
     phase: u64,
-    /// Whether a test has found that the previous phase is over. No thread may arrive until one has.
-    is_open: bool,
+    /// Whether no test has yet found that the previous phase is over. No thread may arrive until one has.
+    is_closed: bool,
     expected: u64,
     pending: u64,
+    /// The ISA's tx-count: the bytes that the phase expects, less those that have landed.
+    pending_bytes: i64,
 }
 
 impl Executor<'_, '_> {
@@ -35,14 +47,16 @@ impl Executor<'_, '_> {
         operation: Mbarrier,
         enabled: u32,
     ) -> LaneResult<Flow> {
-        let mut flow = Flow::Next;
+        let mut awaited = None;
         for lane in lanes(enabled, self.env.random.u32(..)) {
             let at = self.shared_offset(lane, self.operand(instruction, 0)[lane], address, BYTES)?;
-            // This is the count, or the phase that a test looks for. Other operations ignore it.
+            // This is a count, or the phase that a test looks for. Other operations ignore it.
             let argument = self.operand(instruction, 1.min(instruction.operands.len() - 1))[lane];
             let count = u64::from(argument as u32);
             let result = match operation {
-                Mbarrier::Init | Mbarrier::Arrive { .. } if !(1..=MAX_COUNT).contains(&count) => {
+                Mbarrier::Init | Mbarrier::Arrive { expects_bytes: false, .. }
+                    if !(1..=MAX_COUNT).contains(&count) =>
+                {
                     return Err((lane, format!("an mbarrier cannot count {count} arrivals")));
                 }
                 Mbarrier::Init if self.state(lane, at).is_ok() => {
@@ -52,106 +66,160 @@ impl Executor<'_, '_> {
                     ));
                 }
                 Mbarrier::Init => {
-                    self.set_state(
-                        at,
-                        MbarrierState { phase: 0, is_open: true, expected: count, pending: count },
-                    );
+                    let state = MbarrierState { expected: count, pending: count, ..MbarrierState::default() };
+                    self.block.mbarriers.states.insert(at, state);
+                    self.block.shared[at..][..BYTES].copy_from_slice(&VALID);
                     continue;
+                }
+                Mbarrier::Invalidate if self.block.bulk.has_loads_for(at) => {
+                    return Err((lane, "a bulk copy that reports to the mbarrier is in flight".into()));
                 }
                 Mbarrier::Invalidate => {
                     self.state(lane, at)?;
                     self.block.shared[at..][..BYTES].fill(POISON);
                     continue;
                 }
+                Mbarrier::ExpectBytes => {
+                    self.add_bytes(lane, at, count as i64)?;
+                    continue;
+                }
+                Mbarrier::CompleteBytes => {
+                    self.add_bytes(lane, at, -(count as i64))?;
+                    continue;
+                }
                 Mbarrier::ArriveAfterCopies { increments } => {
-                    let (state, thread) = (self.state(lane, at)?, self.thread(lane));
-                    self.set_state(
-                        at,
-                        MbarrierState { pending: state.pending + u64::from(increments), ..state },
-                    );
+                    let thread = self.thread(lane);
+                    self.state(lane, at)?.pending += u64::from(increments);
                     let after = self.block.copies.started(thread);
                     self.block.copies.arrivals.push(DeferredArrival { barrier: at, thread, after });
                     continue;
                 }
-                Mbarrier::Arrive { drops, may_complete } => {
-                    let phase = self.arrive_on(lane, at, count, drops)?;
+                Mbarrier::Arrive { drops, may_complete, expects_bytes } => {
+                    if expects_bytes {
+                        self.add_bytes(lane, at, count as i64)?;
+                    }
+                    let phase = self.arrive_on(lane, at, if expects_bytes { 1 } else { count }, drops)?;
                     if !may_complete && self.state(lane, at)?.phase != phase {
                         return Err((lane, "it completes the phase".into()));
                     }
                     phase
                 }
                 Mbarrier::Test { by_parity } => {
+                    // The ISA allows only 0 and 1 as parities, but Triton gives -1 for 1.
+                    let parity = if count == u64::from(u32::MAX) { 1 } else { count };
                     let is_over =
-                        self.test_phase(lane, at, if by_parity { count } else { argument }, by_parity)?;
-                    if !is_over {
-                        self.land_awaited_copies(lane, at)?;
-                        flow = Flow::Stop(Stop::Polled);
-                    }
+                        self.test_phase(lane, at, if by_parity { parity } else { argument }, by_parity)?;
+                    awaited = awaited.or((!is_over).then_some((lane, at)));
                     is_over.into()
                 }
             };
             self.warp.register(instruction.results[0])[lane] = result;
         }
-        Ok(flow)
+        match awaited {
+            Some((lane, at)) => self.await_phase(lane, at).map(Flow::Stop),
+            None => {
+                self.block.mbarriers.failed_tests = 0;
+                Ok(Flow::Next)
+            }
+        }
+    }
+
+    /// The offset in shared memory of the barrier at an address.
+    pub fn initialised_mbarrier(&self, lane: usize, base: u64, address: Address) -> LaneResult<usize> {
+        let at = self.shared_offset(lane, base, address, BYTES)?;
+        self.check_initialised(lane, at).map(|()| at)
     }
 
     /// Whether `phase` is over. It is given by its number or its parity, and must be the current phase or the previous
     /// one.
     fn test_phase(&mut self, lane: usize, at: usize, phase: u64, by_parity: bool) -> LaneResult<bool> {
-        let (state, modulus) = (self.state(lane, at)?, if by_parity { 2 } else { PHASES });
-        let age = state.phase.wrapping_sub(phase) % modulus;
-        if phase >= modulus || age > 1 {
+        let state = self.state(lane, at)?;
+        let age = if by_parity { state.phase & 1 ^ phase } else { state.phase.wrapping_sub(phase) };
+        if age > 1 {
             return Err((lane, "it names neither the mbarrier's current phase nor the one before".into()));
         }
-        self.set_state(at, MbarrierState { is_open: state.is_open || age == 1, ..state });
+        state.is_closed &= age == 0;
         Ok(age == 1)
     }
 
-    /// Lands the copies that the phase waits for, but only once it waits for nothing else.
-    fn land_awaited_copies(&mut self, lane: usize, at: usize) -> LaneResult {
-        let (pending, arrivals) = (self.state(lane, at)?.pending as usize, &mut self.block.copies.arrivals);
-        if arrivals.iter().filter(|arrival| arrival.barrier == at).count() < pending {
-            return Ok(());
+    /// Follows a failed test. The copies that the phase waits for land now, if it waits for nothing else.
+    fn await_phase(&mut self, lane: usize, at: usize) -> LaneResult<Stop> {
+        let MbarrierState { phase, pending, .. } = *self.state(lane, at)?;
+        let arrivals = &mut self.block.copies.arrivals;
+        if arrivals.iter().filter(|arrival| arrival.barrier == at).count() >= pending as usize {
+            let due: Vec<_> = arrivals.extract_if(.., |it| it.barrier == at).take(pending as usize).collect();
+            for DeferredArrival { thread, after, .. } in due {
+                self.land_copies(lane, thread, after)?;
+                self.arrive_on(lane, at, 1, false)?;
+            }
+            while self.state(lane, at)?.phase == phase
+                && let Some(bytes) = self.land_bulk_load(lane, at)?
+            {
+                self.add_bytes(lane, at, -(bytes as i64))?;
+            }
         }
-        let due: Vec<_> = arrivals.extract_if(.., |arrival| arrival.barrier == at).take(pending).collect();
-        due.into_iter().try_for_each(|DeferredArrival { thread, after, .. }| {
-            self.land_copies(lane, thread, after)?;
-            self.arrive_on(lane, at, 1, false).map(drop)
-        })
+
+        let MbarrierState { phase: current, pending, pending_bytes, .. } = *self.state(lane, at)?;
+        if current != phase {
+            return Ok(Stop::Yielded);
+        } else if pending == 0 && pending_bytes < 0 {
+            return Err((lane, format!("the mbarrier got {} more bytes than it expected", -pending_bytes)));
+        }
+        self.block.mbarriers.failed_tests += 1;
+        // A barrier that lacks only bytes is reported first, since it is probably why the others are stuck.
+        if self.block.mbarriers.failed_tests > MAX_FAILED_TESTS + if pending == 0 { 0 } else { 100 } {
+            return Err((
+                lane,
+                format!(
+                    "the mbarrier waits for {pending} arrivals and {pending_bytes} bytes that never come"
+                ),
+            ));
+        }
+        Ok(Stop::FailedTest)
     }
 
     /// Makes `count` arrivals, and returns the phase in which they happened.
     fn arrive_on(&mut self, lane: usize, at: usize, count: u64, drops: bool) -> LaneResult<u64> {
-        let MbarrierState { phase, is_open, expected, pending } = self.state(lane, at)?;
-        if !is_open {
+        let state = self.state(lane, at)?;
+        let MbarrierState { phase, is_closed, pending, .. } = *state;
+        if is_closed {
             return Err((lane, "no thread has waited for the mbarrier's previous phase".into()));
+        } else if count > pending {
+            return Err((lane, format!("{count} arrive on an mbarrier that waits for {pending}")));
         }
-        let expected = expected.saturating_sub(if drops { count } else { 0 });
-        let next = match pending.checked_sub(count) {
-            None => return Err((lane, format!("{count} arrive on an mbarrier that waits for {pending}"))),
-            Some(0) => {
-                MbarrierState { phase: (phase + 1) % PHASES, is_open: false, expected, pending: expected }
-            }
-            Some(pending) => MbarrierState { phase, is_open, expected, pending },
-        };
-        self.set_state(at, next);
-        Ok(phase)
+        state.pending -= count;
+        state.expected = state.expected.saturating_sub(if drops { count } else { 0 });
+        self.end_phase_if_complete(lane, at).map(|()| phase)
     }
 
-    fn state(&self, lane: usize, at: usize) -> LaneResult<MbarrierState> {
-        match u64::from_le_bytes(first(&self.block.shared[at..])) {
-            word if word >> 56 != VALID >> 56 => Err((lane, "the mbarrier is not initialised".into())),
-            word => Ok(MbarrierState {
-                phase: (word >> 41) % PHASES,
-                is_open: word >> 40 & 1 == 1,
-                expected: word >> 20 & MAX_COUNT,
-                pending: word & MAX_COUNT,
-            }),
+    fn add_bytes(&mut self, lane: usize, at: usize, bytes: i64) -> LaneResult {
+        let state = self.state(lane, at)?;
+        state.pending_bytes += bytes;
+        if state.pending_bytes.unsigned_abs() > MAX_COUNT {
+            return Err((lane, format!("an mbarrier cannot count {} bytes", state.pending_bytes)));
+        }
+        self.end_phase_if_complete(lane, at)
+    }
+
+    fn end_phase_if_complete(&mut self, lane: usize, at: usize) -> LaneResult {
+        let state = self.state(lane, at)?;
+        if state.pending == 0 && state.pending_bytes == 0 {
+            *state =
+                MbarrierState { phase: state.phase + 1, is_closed: true, pending: state.expected, ..*state };
+            self.block.has_progressed = true;
+        }
+        Ok(())
+    }
+
+    fn check_initialised(&self, lane: usize, at: usize) -> LaneResult {
+        match first(&self.block.shared[at..]) == VALID && self.block.mbarriers.states.contains_key(&at) {
+            true => Ok(()),
+            false => Err((lane, "the mbarrier is not initialised".into())),
         }
     }
 
-    fn set_state(&mut self, at: usize, MbarrierState { phase, is_open, expected, pending }: MbarrierState) {
-        let word = VALID | phase << 41 | u64::from(is_open) << 40 | expected << 20 | pending;
-        self.block.shared[at..][..BYTES].copy_from_slice(&word.to_le_bytes());
+    fn state(&mut self, lane: usize, at: usize) -> LaneResult<&mut MbarrierState> {
+        self.check_initialised(lane, at)?;
+        Ok(self.block.mbarriers.states.entry(at).or_default())
     }
 }

@@ -4,13 +4,18 @@
 mod access;
 mod barrier;
 mod block;
+mod bulk;
 mod collective;
 mod copies;
 mod execute;
 mod gpu;
 mod grid;
+mod hazards;
 mod mbarrier;
+mod tensor_maps;
 mod warp;
+mod warpgroup;
+mod wgmma;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -4,6 +4,7 @@ use fastrand::Rng;
 
 use super::block::POISON;
 use super::grid::{Grid, coordinates};
+use super::warpgroup::Hold;
 use crate::Kernel;
 use crate::ptx::{Lanes, Slot, Special, WARP_SIZE};
 
@@ -17,6 +18,8 @@ pub struct Warp {
     pub ready: u32,
     /// The threads that wait at a warp-wide instruction, such as a shuffle, for the others to reach it.
     pub converging: u32,
+    /// What the whole warp waits for, whichever threads are `ready`.
+    pub hold: Option<Hold>,
     /// Whether the threads have been put out of step since they last synchronised.
     pub is_split: bool,
     /// Whether its last turn ended with threads that could have gone on.
@@ -62,6 +65,7 @@ impl Warp {
             alive,
             ready: alive,
             converging: 0,
+            hold: None,
             is_split: false,
             was_interrupted: false,
             pcs: [0; WARP_SIZE],
@@ -121,6 +125,11 @@ impl Warp {
         self.ready |= mask;
         self.converging &= !mask;
         self.is_split = false;
+    }
+
+    #[inline]
+    pub fn can_run(&self) -> bool {
+        self.ready != 0 && self.hold.is_none()
     }
 
     /// The lowest program counter among `mask`, or `u32::MAX` if that is empty.

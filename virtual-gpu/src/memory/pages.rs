@@ -38,6 +38,12 @@ pub struct Pages {
 
 impl Pages {
     pub fn create(length: usize, owner: Owner) -> io::Result<Arc<Self>> {
+        let pages = Self::zeroed(length, owner)?;
+        pages.file.write_all_at(&vec![0xa5; length.min(POISONED_BYTES)], 0)?;
+        Ok(pages)
+    }
+
+    pub fn zeroed(length: usize, owner: Owner) -> io::Result<Arc<Self>> {
         let file = File::from(memfd_create(c"virtual-gpu", MemfdFlags::CLOEXEC)?);
         let gpu = match owner {
             Owner::Gpu(gpu) => gpu,
@@ -45,7 +51,6 @@ impl Pages {
         };
         let [_, _, trailer] = layout(length);
         file.write_all_at([length, gpu].map(usize::to_le_bytes).as_flattened(), trailer as u64)?;
-        file.write_all_at(&vec![0xa5; length.min(POISONED_BYTES)], 0)?;
         Self::open(file)
     }
 

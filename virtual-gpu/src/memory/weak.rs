@@ -5,7 +5,10 @@
 //! the store was released before the reader's latest acquire, both at a scope that includes the two blocks. The history
 //! is in the allocation's file and the clock is system-wide, so the rule holds between processes too.
 //!
-//! The model never gives a value that PTX forbids. It misses some values that PTX allows, for two reasons. A line
+//! Bulk copies go through the *async proxy*, which lags behind ordinary accesses. A bulk load sees what its block could
+//! see at the block's latest `fence.proxy.async`, and the block's own bulk stores.
+//!
+//! Ordinary accesses never get a value that PTX forbids. The model misses some values that PTX allows, for two reasons. A line
 //! remembers only one writer. A release or an acquire covers its whole block, and is not paired with one flag.
 
 use std::sync::Arc;
@@ -23,6 +26,9 @@ pub(super) const LINE_BYTES: usize = 32;
 /// The time of a release that has not happened.
 const NEVER: u64 = u64::MAX;
 
+/// The epoch of a bulk store. Its completion is followed by a proxy fence, so it counts as older than any.
+const ALREADY_FENCED: u32 = 0;
+
 /// A killed process may still hold a line's lock, so a waiter takes the lock anyway after this many nanoseconds.
 const LOCK_TIMEOUT_NS: u64 = 5_000_000_000;
 
@@ -39,7 +45,9 @@ pub(super) struct Line {
     old_bytes: [AtomicU64; LINE_BYTES / 8],
     is_locked: AtomicBool,
     context: AtomicU32,
-    block: AtomicU64,
+    block: AtomicU32,
+    /// The writer's [`BlockView::epoch`] when it stored.
+    epoch: AtomicU32,
     released_to_gpu: AtomicU64,
     released_to_system: AtomicU64,
 }
@@ -69,7 +77,7 @@ impl Line {
 #[derive(Clone, Copy)]
 struct Writer {
     context: u32,
-    block: u64,
+    block: u32,
 }
 
 /// The lines that one block has stored to and not yet released.
@@ -100,7 +108,7 @@ impl Stores {
 /// One GPU in one process: the threads that the scope `.gpu` includes.
 pub struct GpuScope {
     id: u32,
-    blocks: u64,
+    blocks: u32,
     /// The time of the latest system-scope acquire that a block has passed on to this GPU by a release.
     acquired: u64,
     /// The stores that have been released to this GPU but not to the system, with the time of each release.
@@ -114,9 +122,18 @@ impl GpuScope {
 
     /// The view of a new block, whose kernel began at `launched`.
     pub fn new_view(&mut self, launched: u64) -> BlockView {
-        self.blocks += 1;
+        self.blocks = self.blocks.wrapping_add(1);
         let stores = Stores { writer: Writer { context: self.id, block: self.blocks }, lines: Vec::new() };
-        BlockView { launched, acquired_from_gpu: launched, acquired_from_system: launched, stores }
+        let (acquired, epoch) = (Acquired { from_gpu: launched, from_system: launched }, ALREADY_FENCED + 1);
+        BlockView {
+            launched,
+            acquired,
+            acquired_by_async: acquired,
+            epoch,
+            async_epoch: epoch,
+            map_epoch: epoch,
+            stores,
+        }
     }
 
     /// Releases a finished kernel's stores to the system, along with all other stores that its blocks may have seen.
@@ -145,11 +162,24 @@ impl GpuScope {
     }
 }
 
+/// The times of a block's latest acquires at each scope.
+#[derive(Clone, Copy)]
+struct Acquired {
+    from_gpu: u64,
+    from_system: u64,
+}
+
 /// What one block sees of memory, and what it has stored.
 pub struct BlockView {
     launched: u64,
-    acquired_from_gpu: u64,
-    acquired_from_system: u64,
+    acquired: Acquired,
+    /// What the block had acquired at its latest `fence.proxy.async`.
+    acquired_by_async: Acquired,
+    /// Counts the block's proxy fences, so that a store can be placed before or after one.
+    epoch: u32,
+    /// The epochs that the latest `fence.proxy.async`, and the latest release of tensor maps, began.
+    async_epoch: u32,
+    map_epoch: u32,
     stores: Stores,
 }
 
@@ -157,10 +187,10 @@ impl BlockView {
     pub fn acquire(&mut self, context: &GpuScope, scope: Scope) {
         match scope {
             Scope::Block => return,
-            Scope::Gpu => self.acquired_from_system = self.acquired_from_system.max(context.acquired),
-            Scope::System => self.acquired_from_system = now(),
+            Scope::Gpu => self.acquired.from_system = self.acquired.from_system.max(context.acquired),
+            Scope::System => self.acquired.from_system = now(),
         }
-        self.acquired_from_gpu = now();
+        self.acquired.from_gpu = now();
     }
 
     pub fn release(&mut self, context: &mut GpuScope, scope: Scope) {
@@ -168,15 +198,33 @@ impl BlockView {
             return;
         }
         let (time, writer) = (now(), self.stores.writer);
-        context.acquired = context.acquired.max(self.acquired_from_system);
+        context.acquired = context.acquired.max(self.acquired.from_system);
         context.release_to_gpu(Stores { writer, lines: std::mem::take(&mut self.stores.lines) }, time);
         if scope == Scope::System {
             // A release also covers the stores of other blocks that this one has acquired.
             let is_covered = |released, stores: &Stores| {
-                released <= self.acquired_from_gpu || stores.writer.block == writer.block
+                released <= self.acquired.from_gpu || stores.writer.block == writer.block
             };
             context.publish(time, is_covered);
         }
+    }
+
+    pub fn fence_async_proxy(&mut self) {
+        self.epoch += 1;
+        (self.async_epoch, self.acquired_by_async) = (self.epoch, self.acquired);
+    }
+
+    pub fn release_maps(&mut self) {
+        self.epoch += 1;
+        self.map_epoch = self.epoch;
+    }
+
+    /// Whether the block has released tensor maps since its latest store to these `bytes`.
+    pub fn has_released_map(&self, at: Location<'_>, bytes: usize) -> bool {
+        let offsets = (at.offset..at.offset + bytes).step_by(LINE_BYTES);
+        let mut lines = offsets.filter_map(|offset| Location { offset, ..at }.history());
+        lines
+            .all(|line| !line.was_written_by(self.stores.writer) || line.epoch.load(Acquire) < self.map_epoch)
     }
 
     /// Ends the block, and returns any stores that it has not released. The end of its kernel releases those.
@@ -196,8 +244,8 @@ impl BlockView {
     fn sees(&self, line: &Line) -> bool {
         match self.distance(line) {
             Scope::Block => true,
-            Scope::Gpu => line.released_to_gpu.load(Acquire) <= self.acquired_from_gpu,
-            Scope::System => line.released_to_system.load(Acquire) <= self.acquired_from_system,
+            Scope::Gpu => line.released_to_gpu.load(Acquire) <= self.acquired.from_gpu,
+            Scope::System => line.released_to_system.load(Acquire) <= self.acquired.from_system,
         }
     }
 
@@ -205,6 +253,29 @@ impl BlockView {
     #[inline]
     pub fn load(&self, at: Location<'_>, bytes: usize, values: &mut [u64]) {
         at.load(at.history().filter(|line| !self.sees(line)), bytes, values);
+    }
+
+    /// A bulk copy's load of part of one line.
+    pub fn load_async(&self, at: Location<'_>, to: &mut [u8]) {
+        let is_hidden = |line: &&Line| match self.distance(line) {
+            Scope::Block => line.epoch.load(Acquire) >= self.async_epoch,
+            Scope::Gpu => line.released_to_gpu.load(Acquire) > self.acquired_by_async.from_gpu,
+            Scope::System => line.released_to_system.load(Acquire) > self.acquired_by_async.from_system,
+        };
+        let (element, mut values) = (widest_element(to.len()), [0; LINE_BYTES]);
+        at.load(at.history().filter(is_hidden), element, &mut values[..to.len() / element]);
+        for (bytes, value) in to.chunks_mut(element).zip(values) {
+            bytes.copy_from_slice(&value.to_le_bytes()[..element]);
+        }
+    }
+
+    /// A bulk copy's store to part of one line.
+    pub fn store_async(&mut self, at: Location<'_>, from: &[u8]) {
+        let (element, mut values) = (widest_element(from.len()), [0; LINE_BYTES]);
+        for (bytes, value) in from.chunks(element).zip(&mut values) {
+            *value = bytes.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
+        }
+        self.store_in_epoch(at, element, &values[..from.len() / element], ALREADY_FENCED);
     }
 
     /// A load that sees no store made since its kernel began.
@@ -233,9 +304,14 @@ impl BlockView {
 
     #[inline]
     pub fn store(&mut self, at: Location<'_>, bytes: usize, values: &[u64]) {
+        self.store_in_epoch(at, bytes, values, self.epoch);
+    }
+
+    #[inline]
+    fn store_in_epoch(&mut self, at: Location<'_>, bytes: usize, values: &[u64], epoch: u32) {
         let Some(line) = at.start_history() else { return at.store_in(at.latest(), bytes, values) };
         line.locked(|| {
-            self.become_writer(at, line);
+            self.become_writer(at, line, epoch);
             at.store_in(at.latest(), bytes, values);
         });
     }
@@ -257,18 +333,21 @@ impl BlockView {
         };
         line.locked(|| {
             at.load((self.distance(line) > scope && !self.sees(line)).then_some(line), bytes, &mut old);
-            self.become_writer(at, line);
+            self.become_writer(at, line, self.epoch);
             at.store_in(at.latest(), bytes, &[update(old[0])]);
         });
         old[0]
     }
 
     /// Makes this block the writer of `line`, which must be locked. The previous writer's stores become visible to
-    /// every block.
+    /// every block, and so do this block's stores of another epoch.
     #[inline]
-    fn become_writer(&mut self, at: Location<'_>, line: &Line) {
+    fn become_writer(&mut self, at: Location<'_>, line: &Line, epoch: u32) {
         let writer = self.stores.writer;
-        if line.was_written_by(writer) && line.released_to_gpu.load(Relaxed) == NEVER {
+        if line.was_written_by(writer)
+            && line.released_to_gpu.load(Relaxed) == NEVER
+            && line.epoch.load(Relaxed) == epoch
+        {
             return;
         }
         let (start, mut words) =
@@ -280,8 +359,14 @@ impl BlockView {
         line.released_to_system.store(NEVER, Release);
         line.context.store(writer.context, Release);
         line.block.store(writer.block, Release);
+        line.epoch.store(epoch, Release);
         self.stores.add(at);
     }
+}
+
+/// The size of the elements in which to access this many aligned bytes.
+fn widest_element(bytes: usize) -> usize {
+    if bytes.is_multiple_of(8) { 8 } else { 1 }
 }
 
 /// A byte of an allocation.
@@ -351,7 +436,7 @@ impl<'a> Location<'a> {
         assert!(self.offset & (bytes - 1) == 0 && self.offset % LINE_BYTES + bytes * count <= LINE_BYTES);
     }
 
-    pub(super) fn copy_to(self, to: &mut [u8]) {
+    pub fn copy_to(self, to: &mut [u8]) {
         assert!(self.offset + to.len() <= self.pages.len());
         // SAFETY: the range is mapped. If a kernel stores to it meanwhile, any mix of the bytes will do.
         unsafe { self.latest().copy_to(to.as_mut_ptr(), to.len()) };

@@ -1,11 +1,12 @@
 //! Loads, stores, atomics, fences and asynchronous copies.
 
+use super::bulk;
 use super::decode::{Decoder, unknown};
 use super::float::Mode;
 use super::types::{Kind, Type};
 use super::{Access, AsyncCopy, Extent, Format, Mbarrier, Op, Order, Parsed, Scope, Space, Strength, Update};
 
-const SCOPES: [(&str, Scope); 3] = [("cta", Scope::Block), ("gpu", Scope::Gpu), ("sys", Scope::System)];
+pub const SCOPES: [(&str, Scope); 3] = [("cta", Scope::Block), ("gpu", Scope::Gpu), ("sys", Scope::System)];
 
 /// The orderings: a name, whether it acquires, and whether it releases.
 const RELAXED: (&str, [bool; 2]) = ("relaxed", [false, false]);
@@ -26,10 +27,15 @@ const HINTS: [(&str, ()); 8] = [
 ];
 
 pub fn decode(d: &mut Decoder<'_, '_>) -> Parsed<Op> {
-    if d.flag("proxy") {
-        return unknown();
-    }
-    match d.opcode {
+    let opcode = d.opcode;
+    match opcode {
+        "fence" if d.flag("proxy") => bulk::fence(d).map(Op::ProxyFence),
+        "fence" if d.flag("mbarrier_init") => {
+            // It publishes barriers to the other blocks of a cluster, and there are none.
+            d.require_target(90)?;
+            d.require("release")?;
+            d.require("cluster").map(|()| Op::Nothing)
+        }
         "ld" | "st" => load_or_store(d),
         "atom" | "red" => atomic(d),
         "fence" => {
@@ -141,7 +147,7 @@ fn update(d: &mut Decoder<'_, '_>, ty: Type, space: Space) -> Parsed<Update> {
 fn copy(d: &mut Decoder<'_, '_>) -> Parsed<Op> {
     d.require("async")?;
     if d.flag("bulk") {
-        return unknown();
+        return bulk::copy(d);
     } else if d.flag("commit_group") {
         return Ok(Op::CommitCopies);
     } else if d.flag("wait_group") {

@@ -2,11 +2,13 @@
 //! over is an error, so nothing can be ignored by mistake.
 
 use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 
 use super::symbols::{LabelUse, Symbols};
+use super::target::Reach;
 use super::types::{Kind, Type};
 use super::{Address, Format, Function, Instruction, Op, Parsed, Slot, Space, WARP_SIZE};
-use super::{access, convert, float, integer, synchronize};
+use super::{access, bulk, convert, float, integer, synchronize, warpgroup};
 
 pub struct Statement<'a> {
     pub guard: Option<Operand<'a>>,
@@ -26,8 +28,8 @@ pub enum Operand<'a> {
     Vector(Vec<Operand<'a>>),
     /// `[base+offset]`.
     Address(Box<Operand<'a>>, u64),
-    /// `[map, {x, y}]`, which no known instruction takes.
-    Tensor,
+    /// `[map+offset, {x, y}]`.
+    Tensor(Box<Operand<'a>>, u64, Box<Operand<'a>>),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -71,7 +73,7 @@ pub fn decode(statement: Statement<'_>, symbols: &mut Symbols) -> Parsed<(Instru
     };
     let guard = statement.guard.map(|guard| d.predicate_slot(guard)).transpose()?;
     let op = d.op().map_err(|problem| format!("`{}`: {problem}", statement.name))?;
-    Ok((Instruction { guard, op, results: d.results, operands: d.operands, line: 0, origin: None }, d.label))
+    Ok((Instruction { guard, ..Instruction::new(op, d.results, d.operands) }, d.label))
 }
 
 /// Applies `function` to each lane's operands. Operands that the instruction lacks have unspecified values.
@@ -106,7 +108,9 @@ impl<'a> Decoder<'a, '_> {
             "mov" | "selp" | "cvt" | "cvta" | "isspacep" => convert::decode(self)?,
             "ld" | "st" | "atom" | "red" | "fence" | "membar" | "cp" => access::decode(self)?,
             "bar" | "barrier" | "shfl" | "vote" | "redux" | "activemask" | "nanosleep" | "ldmatrix"
-            | "stmatrix" | "mma" | "mbarrier" => synchronize::decode(self)?,
+            | "stmatrix" | "mma" | "mbarrier" | "elect" => synchronize::decode(self)?,
+            "wgmma" | "setmaxnreg" => warpgroup::decode(self)?,
+            "tensormap" | "prefetch" => bulk::tensor_map(self)?,
             _ if is_float => float::decode(self)?,
             _ => integer::decode(self)?,
         };
@@ -139,10 +143,18 @@ impl<'a> Decoder<'a, '_> {
     /// Fails if the module's target is older than the compute capability that this form needs.
     pub fn require_target(&self, capability: u32) -> Parsed {
         match self.symbols.kernel.target {
-            target if target < capability => {
-                Err(format!("it needs sm_{capability}, and the target is sm_{target}"))
+            target if target.capability < capability => {
+                Err(format!("it needs sm_{capability}, and the target is {target}"))
             }
             _ => Ok(()),
+        }
+    }
+
+    /// Fails unless the module's target has one of these capabilities and a suffix, as `sm_90a` does.
+    pub fn require_specific_target(&self, capabilities: RangeInclusive<u32>) -> Parsed {
+        match self.symbols.kernel.target {
+            target if target.reach != Reach::All && capabilities.contains(&target.capability) => Ok(()),
+            target => Err(format!("it needs sm_{}a, and the target is {target}", capabilities.start())),
         }
     }
 
@@ -171,7 +183,8 @@ impl<'a> Decoder<'a, '_> {
         Ok(ty)
     }
 
-    fn take<T>(&mut self, read: impl Fn(&str) -> Option<T>) -> Option<T> {
+    /// Takes the first modifier that `read` accepts.
+    pub fn take<T>(&mut self, read: impl Fn(&str) -> Option<T>) -> Option<T> {
         let (index, value) =
             self.modifiers.iter().enumerate().find_map(|(index, name)| Some((index, read(name)?)))?;
         self.modifiers.remove(index);
@@ -192,6 +205,17 @@ impl<'a> Decoder<'a, '_> {
 
     pub fn operand(&mut self) -> Parsed<Operand<'a>> {
         self.rest.pop_front().ok_or_else(|| "it has too few operands".into())
+    }
+
+    /// Makes `operand` the next to be taken.
+    pub fn put_back(&mut self, operand: Operand<'a>) {
+        self.rest.push_front(operand);
+    }
+
+    pub fn swap_next_operands(&mut self) {
+        if self.rest.len() >= 2 {
+            self.rest.swap(0, 1);
+        }
     }
 
     /// The elements of a vector, or the one operand that is not a vector.
@@ -260,6 +284,11 @@ impl<'a> Decoder<'a, '_> {
             found if found == count => Ok(()),
             found => Err(format!("expected {count} registers, found {found}")),
         }
+    }
+
+    /// Adds the results as operands, for an instruction that updates them in place.
+    pub fn read_results(&mut self) {
+        self.operands.extend(&self.results);
     }
 
     /// Adds an operand that the text leaves out.

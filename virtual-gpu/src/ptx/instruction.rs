@@ -1,6 +1,7 @@
 //! Decoded instructions: all that the machine sees of PTX.
 
 use super::Format;
+use crate::tensor_map::Field;
 
 pub const WARP_SIZE: usize = 32;
 
@@ -19,6 +20,7 @@ pub const SHARED_WINDOW: u64 = 0xe1 << 56;
 pub const LOCAL_WINDOW: u64 = 0xe2 << 56;
 pub const PARAMETER_WINDOW: u64 = 0xe3 << 56;
 pub const TABLE_WINDOW: u64 = 0xe4 << 56;
+pub const VARIABLE_WINDOW: u64 = 0xe5 << 56;
 
 /// Where an operand's value is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,6 +39,14 @@ pub struct Instruction {
     pub line: u32,
     /// The file and line of the latest `.loc`.
     pub origin: Option<(u32, u32)>,
+    /// Whether it is not a `wgmma`, but uses a register that a `wgmma` has as its accumulator or its factor.
+    pub touches_wgmma_registers: bool,
+}
+
+impl Instruction {
+    pub fn new(op: Op, results: Vec<Slot>, operands: Vec<Slot>) -> Self {
+        Self { guard: None, op, results, operands, line: 0, origin: None, touches_wgmma_registers: false }
+    }
 }
 
 /// Operands are in the order of the PTX text. An address is one operand, with its offset in the `Op`.
@@ -45,6 +55,8 @@ pub enum Op {
     Compute(Vec<Function>),
     /// One target, or a table that the operand indexes.
     Branch(Vec<u32>),
+    /// A hint, or a fence that has nothing to order here.
+    Nothing,
     Exit,
     Trap,
     Sleep,
@@ -61,6 +73,21 @@ pub enum Op {
     /// Waits for the thread's groups of copies, except this many of the latest. With `None`, it also waits for
     /// uncommitted copies.
     AwaitCopies(Option<usize>),
+    CopyBulk(BulkCopy),
+    CommitBulkCopies,
+    /// Waits for the thread's groups of bulk copies, except the `latest` ones.
+    AwaitBulkCopies {
+        latest: usize,
+        /// `.read`: it waits only until the copies have read their sources.
+        only_reads: bool,
+    },
+    ProxyFence(ProxyFence),
+    /// `tensormap.replace`. The second operand is the field's value, in the bits of `mask`.
+    EditMap {
+        address: Address,
+        field: Field,
+        mask: u64,
+    },
     /// Its operands are the barrier's number, the count of threads or 0 for all, and a reduction's predicate.
     Barrier(Barrier),
     /// A warp-wide instruction. It runs once all the threads in its mask have reached it.
@@ -123,6 +150,27 @@ pub struct AsyncCopy {
     pub extent: Extent,
 }
 
+/// `cp.async.bulk`. In either direction, its operands are the address in shared memory, the one in global memory, the
+/// size or the coordinates, and any barrier.
+#[derive(Clone, Copy)]
+pub struct BulkCopy {
+    pub shared: Address,
+    /// The data, or the tensor map.
+    pub global: Address,
+    /// The number of coordinates, if the copy has a tensor map.
+    pub rank: Option<usize>,
+    /// The `mbarrier` of a copy into shared memory. A copy out of it has none.
+    pub barrier: Option<Address>,
+}
+
+#[derive(Clone, Copy)]
+pub enum ProxyFence {
+    /// `fence.proxy.async`, for one state space or for all.
+    Async(Option<Space>),
+    ReleaseMaps,
+    AcquireMap(Address),
+}
+
 /// How much of a copy is read from its source. The rest is zeros.
 #[derive(Clone, Copy)]
 pub enum Extent {
@@ -160,6 +208,7 @@ pub enum Collective {
     /// The kind of vote, and whether its predicate is negated.
     Vote(Vote, bool),
     Reduce(Reduction),
+    Elect,
     LoadMatrix {
         address: Address,
         is_transposed: bool,
@@ -173,6 +222,47 @@ pub enum Collective {
         factors: Format,
         depth: usize,
     },
+    /// `tensormap.cp_fenceproxy`.
+    PublishMap {
+        to: Address,
+        from: Address,
+    },
+    Warpgroup(Warpgroup),
+}
+
+/// An instruction that all four warps of a warpgroup must execute.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Warpgroup {
+    Fence,
+    Mma(Wgmma),
+    Commit,
+    /// Waits for the groups of `wgmma`s, except this many of the latest.
+    Wait(usize),
+    /// `setmaxnreg`.
+    SetRegisters {
+        count: u32,
+        increases: bool,
+    },
+}
+
+/// `wgmma.mma_async` of 64 by `columns` by 16, with 16-bit factors and an `f32` accumulator. Its results are the
+/// accumulator. Its operands start with A's four registers or its descriptor, B's descriptor, and `scale-d`.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Wgmma {
+    pub factors: Format,
+    pub columns: usize,
+    pub is_a_in_registers: bool,
+    /// The value of `scale-d` for which the product is added to the accumulator, and does not replace it.
+    pub accumulates_if: bool,
+    pub is_negated: bool,
+    /// Whether A is M-major, and whether B is N-major. Otherwise they are K-major.
+    pub is_transposed: [bool; 2],
+}
+
+impl Wgmma {
+    pub fn factor_registers(self, instruction: &Instruction) -> &[Slot] {
+        &instruction.operands[..if self.is_a_in_registers { 4 } else { 0 }]
+    }
 }
 
 /// What `redux` does with 32-bit integers.
@@ -203,7 +293,11 @@ pub enum Mbarrier {
         drops: bool,
         /// False for `.noComplete`.
         may_complete: bool,
+        /// `.expect_tx`: the count is of bytes to expect, and there is one arrival.
+        expects_bytes: bool,
     },
+    ExpectBytes,
+    CompleteBytes,
     /// Arrives once the thread's earlier `cp.async`s have landed. With `increments`, the phase first expects one more.
     ArriveAfterCopies {
         increments: bool,

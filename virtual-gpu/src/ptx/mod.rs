@@ -5,6 +5,7 @@
 //! also give it an [`Op`] for the machine to execute.
 
 mod access;
+mod bulk;
 mod calls;
 mod convert;
 mod decode;
@@ -17,7 +18,9 @@ mod registers;
 mod rounding;
 mod symbols;
 mod synchronize;
+mod target;
 mod types;
+mod warpgroup;
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -25,13 +28,15 @@ use std::sync::Arc;
 
 pub use instruction::*;
 pub use rounding::Format;
+use target::Target;
 
 use crate::Error;
 
 /// The kernels of one PTX text.
 pub struct Module {
-    /// The compute capability that `.target` names.
-    pub(crate) target: u32,
+    /// The major and minor numbers of `.version`.
+    pub(crate) version: (u32, u32),
+    pub(crate) target: Target,
     kernels: Vec<Arc<Kernel>>,
 }
 
@@ -53,7 +58,7 @@ impl Module {
 #[derive(Default)]
 pub struct Kernel {
     pub(crate) name: String,
-    pub(crate) target: u32,
+    pub(crate) target: Target,
     /// Where each parameter is in the parameter space.
     pub(crate) parameters: Vec<Range<usize>>,
     /// `.reqntid`.
@@ -65,6 +70,10 @@ pub struct Kernel {
     pub(crate) local_bytes: u32,
     /// An estimate of the 32-bit registers that ptxas would give a thread.
     pub(crate) registers: u32,
+    /// Whether it has a `wgmma` or a `setmaxnreg`.
+    pub(crate) uses_warpgroups: bool,
+    /// Whether it has a `wgmma` or a bulk copy.
+    pub(crate) uses_async_proxy: bool,
 
     pub(crate) instructions: Vec<Instruction>,
     /// How many [`Slot::Register`]s a warp needs.
@@ -72,8 +81,10 @@ pub struct Kernel {
     pub(crate) constants: Vec<Lanes>,
     /// The registers that are filled before the first instruction.
     pub(crate) specials: Vec<(Special, Slot)>,
-    /// The module's `.global` and `.const` variables, which kernels may only read.
+    /// The module's `.const` variables, and its `.global` ones that have initial values. Kernels may only read them.
     pub(crate) tables: Vec<u8>,
+    /// The size of the module's other `.global` variables. Its kernels share this `Arc`, which identifies the module.
+    pub(crate) variable_bytes: Arc<usize>,
     pub(crate) source: Arc<Source>,
 }
 

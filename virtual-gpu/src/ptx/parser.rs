@@ -8,7 +8,10 @@ use super::decode::{self, Literal, Operand, Statement};
 use super::lexer::{self, Lexer};
 use super::symbols::{LabelUse, Symbols, Variable};
 use super::types::Type;
-use super::{Instruction, Kernel, Module, Op, Parsed, Source, Space, registers};
+use super::{
+    Collective, Instruction, Kernel, Module, Op, Parsed, Source, Space, Target, VARIABLE_WINDOW, Warpgroup,
+    registers,
+};
 use crate::Error;
 use crate::arch::{MAX_BLOCK_THREADS, MAX_THREAD_REGISTERS, MULTIPROCESSOR_REGISTERS};
 
@@ -18,7 +21,10 @@ const SPARE_REGISTERS: u32 = 8;
 #[derive(Default)]
 struct Parser<'a> {
     lexer: Lexer<'a>,
-    target: u32,
+    version: (u32, u32),
+    target: Target,
+    /// The size of the `.global` variables that start as zeros.
+    variable_bytes: usize,
     variables: Vec<(&'a str, Variable)>,
     functions: HashMap<&'a str, Callee<'a>>,
     kernels: Vec<Kernel>,
@@ -31,21 +37,23 @@ pub fn parse(ptx: &str) -> Result<Module, Error> {
     let source = Source { text: ptx.into(), ..Source::default() };
     let mut parser = Parser { lexer: Lexer::new(ptx), source, ..Parser::default() };
     parser.module().map_err(|problem| Error::Ptx { line: parser.lexer.line, problem })?;
-    let source = Arc::new(parser.source);
-    let kernels =
-        parser.kernels.into_iter().map(|kernel| Arc::new(Kernel { source: source.clone(), ..kernel }));
-    Ok(Module { target: parser.target, kernels: kernels.collect() })
+    let (source, variable_bytes) = (Arc::new(parser.source), Arc::new(parser.variable_bytes));
+    let kernels = parser.kernels.into_iter().map(|kernel| {
+        Arc::new(Kernel { source: source.clone(), variable_bytes: variable_bytes.clone(), ..kernel })
+    });
+    Ok(Module { version: parser.version, target: parser.target, kernels: kernels.collect() })
 }
 
 impl<'a> Parser<'a> {
     fn module(&mut self) -> Parsed {
         self.lexer.expect(".version")?;
-        self.lexer.take();
+        let version = self.lexer.take();
+        let numbers =
+            version.split_once('.').and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok()));
+        self.version = numbers.ok_or_else(|| format!("`{version}` is not a version"))?;
         self.lexer.expect(".target")?;
         let target = self.lexer.take();
-        let capability =
-            target.strip_prefix("sm_").and_then(|rest| rest.trim_end_matches(['a', 'f']).parse().ok());
-        self.target = capability.ok_or_else(|| format!("the target `{target}` is not known"))?;
+        self.target = Target::named(target).ok_or_else(|| format!("the target `{target}` is not known"))?;
         if self.lexer.eat(",") {
             self.lexer.expect("debug")?;
         }
@@ -68,11 +76,7 @@ impl<'a> Parser<'a> {
                     self.source.files.insert(self.lexer.count()?, self.lexer.take().trim_matches('"').into());
                     self.lexer.skip_line();
                 }
-                space @ (".shared" | ".global" | ".const") => {
-                    let space = if space == ".shared" { Space::Shared } else { Space::Global };
-                    self.variables.push(variable(&mut self.lexer, space)?);
-                    self.lexer.expect(";")?;
-                }
+                space @ (".shared" | ".global" | ".const") => self.module_variable(space)?,
                 other => return Err(format!("the directive `{other}` is not known")),
             }
         }
@@ -82,6 +86,18 @@ impl<'a> Parser<'a> {
             self.lexer = entry;
             self.entry().map_err(|problem| format!("{problem} (in kernel `{name}`)"))
         })
+    }
+
+    fn module_variable(&mut self, directive: &str) -> Parsed {
+        let space = if directive == ".shared" { Space::Shared } else { Space::Global };
+        let (name, mut variable) = variable(&mut self.lexer, space)?;
+        if directive == ".global" && variable.initial.is_empty() {
+            let start = self.variable_bytes.next_multiple_of(variable.alignment as usize);
+            self.variable_bytes = start + variable.bytes.unwrap_or(0) as usize;
+            variable.address = Some(VARIABLE_WINDOW + start as u64);
+        }
+        self.variables.push((name, variable));
+        self.lexer.expect(";")
     }
 
     fn entry(&mut self) -> Parsed {
@@ -99,13 +115,18 @@ impl<'a> Parser<'a> {
         for (index, label) in self.branches.drain(..) {
             symbols.kernel.instructions[index].op = Op::Branch(symbols.targets(&label)?);
         }
-        let (results, operands, line) = (vec![], vec![], self.lexer.line);
-        let exit = Instruction { guard: None, op: Op::Exit, results, operands, line, origin: None };
+        let line = self.lexer.line;
+        let exit = Instruction { line, ..Instruction::new(Op::Exit, Vec::new(), Vec::new()) };
         symbols.kernel.instructions.push(exit);
         symbols.place_dynamic_shared();
         let Symbols { mut kernel, registers, .. } = symbols;
         let live = registers::allocate(&mut kernel, &registers);
-        kernel.registers = (live + SPARE_REGISTERS).min(max_registers);
+        let sets_registers = kernel.instructions.iter().any(|instruction| {
+            matches!(instruction.op, Op::Collective(Collective::Warpgroup(Warpgroup::SetRegisters { .. })))
+        });
+        // The warps of such a kernel share out what they start with, so they start with all that the bounds allow.
+        kernel.registers =
+            if sets_registers { max_registers } else { (live + SPARE_REGISTERS).min(max_registers) };
         self.kernels.push(kernel);
         Ok(())
     }
@@ -271,7 +292,7 @@ pub fn variable<'a>(lexer: &mut Lexer<'a>, space: Space) -> Parsed<(&'a str, Var
     if initial.len() > bytes.unwrap_or(0) as usize {
         return Err(format!("`{name}` has too many initial values"));
     }
-    Ok((name, Variable { space, alignment: alignment.max(size as u32), bytes, initial }))
+    Ok((name, Variable { space, alignment: alignment.max(size as u32), bytes, initial, address: None }))
 }
 
 fn operand<'a>(lexer: &mut Lexer<'a>) -> Parsed<Operand<'a>> {
@@ -284,13 +305,11 @@ fn operand<'a>(lexer: &mut Lexer<'a>) -> Parsed<Operand<'a>> {
         "[" => {
             let base = Box::new(operand(lexer)?);
             let offset = if lexer.eat("+") || lexer.peek() == "-" { literal(lexer)?.bits() } else { 0 };
-            // A tensor map's coordinates would follow here.
-            let rest = if lexer.eat(",") {
-                lexer.list("]", operand)?
-            } else {
-                lexer.expect("]").map(|()| vec![])?
+            let address = match lexer.eat(",") {
+                true => Operand::Tensor(base, offset, Box::new(operand(lexer)?)),
+                false => Operand::Address(base, offset),
             };
-            if rest.is_empty() { Operand::Address(base, offset) } else { Operand::Tensor }
+            lexer.expect("]").map(|()| address)?
         }
         name if lexer.eat("|") => Operand::Pair(name, lexer.take()),
         name => Operand::Name(name),

@@ -2,11 +2,11 @@
 //! state small. The peak number of live registers also serves as the estimate of what ptxas would allocate.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BinaryHeap, HashSet};
 use std::ops::Range;
 
 use super::types::Type;
-use super::{Instruction, Kernel, Op, Slot};
+use super::{Collective, Instruction, Kernel, Op, Slot, Warpgroup};
 
 /// Renumbers the kernel's registers, which have these `types`. Gives the most 32-bit words that are live at once.
 pub fn allocate(kernel: &mut Kernel, types: &[Type]) -> u32 {
@@ -54,6 +54,10 @@ pub fn allocate(kernel: &mut Kernel, types: &[Type]) -> u32 {
         }
     }
 
+    // A `wgmma` goes on using its registers after it has started, so no other register may share their slots.
+    for register in mark_wgmma_registers(&mut kernel.instructions) {
+        spans[register] = (0, kernel.instructions.len());
+    }
     let slots = linear_scan(&spans);
     kernel.slots = slots.iter().max().map_or(0, |&last| last as usize + 1);
     let used = kernel.instructions.iter_mut().flat_map(|Instruction { guard, results, operands, .. }| {
@@ -65,6 +69,24 @@ pub fn allocate(kernel: &mut Kernel, types: &[Type]) -> u32 {
         }
     }
     most
+}
+
+/// Finds the registers that `wgmma`s have as accumulators or factors, and marks the other instructions that use them.
+fn mark_wgmma_registers(instructions: &mut [Instruction]) -> HashSet<usize> {
+    let (mut registers, mut others) = (HashSet::new(), Vec::new());
+    for instruction in instructions {
+        if let Op::Collective(Collective::Warpgroup(Warpgroup::Mma(wgmma))) = instruction.op {
+            let slots = instruction.results.iter().chain(wgmma.factor_registers(instruction));
+            registers.extend(slots.filter_map(|&slot| register(slot)));
+        } else {
+            others.push(instruction);
+        }
+    }
+    for Instruction { results, operands, touches_wgmma_registers, .. } in others {
+        let mut used = results.iter().chain(&*operands).filter_map(|&slot| register(slot));
+        *touches_wgmma_registers = used.any(|register| registers.contains(&register));
+    }
+    registers
 }
 
 fn register(slot: Slot) -> Option<usize> {

@@ -18,6 +18,8 @@ pub struct Variable {
     /// None for the `.extern` array that is a block's dynamic shared memory.
     pub bytes: Option<u32>,
     pub initial: Vec<u8>,
+    /// Where it is, if all the module's kernels share it.
+    pub address: Option<u64>,
 }
 
 #[derive(Clone)]
@@ -195,7 +197,10 @@ impl Symbols {
         }
     }
 
-    fn place(&mut self, &Variable { space, alignment, bytes, ref initial }: &Variable) -> Slot {
+    fn place(&mut self, &Variable { space, alignment, bytes, ref initial, address }: &Variable) -> Slot {
+        if let Some(address) = address {
+            return self.constant(address);
+        }
         let Some(bytes) = bytes else {
             let (constant, most) = *self.dynamic_shared.get_or_insert_with(|| {
                 self.kernel.constants.push([0; WARP_SIZE]);

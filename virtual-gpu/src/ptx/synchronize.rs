@@ -15,7 +15,7 @@ pub fn decode(d: &mut Decoder<'_, '_>) -> Parsed<Op> {
         "mbarrier" => mbarrier(d),
         "nanosleep" => d.require("u32").and_then(|()| d.source(Type::U32)).map(|()| Op::Sleep),
         "activemask" => d.require("b32").and_then(|()| d.result()).map(|()| Op::ActiveMask),
-        "shfl" | "vote" | "redux" => {
+        "shfl" | "vote" | "redux" | "elect" => {
             d.require("sync")?;
             let collective = exchange(d)?;
             d.source(Type::U32).map(|()| Op::Collective(collective))
@@ -53,7 +53,7 @@ fn barrier(d: &mut Decoder<'_, '_>) -> Parsed<Barrier> {
     Ok(Barrier { waits, is_aligned, reduction: Some((vote, d.predicate()?)) })
 }
 
-/// `shfl`, `vote` and `redux`, up to their mask.
+/// `shfl`, `vote`, `elect` and `redux`, up to their mask.
 fn exchange(d: &mut Decoder<'_, '_>) -> Parsed<Collective> {
     match d.opcode {
         "shfl" => {
@@ -67,6 +67,10 @@ fn exchange(d: &mut Decoder<'_, '_>) -> Parsed<Collective> {
             d.result_and_predicate()?;
             (0..3).try_for_each(|_| d.source(Type::U32))?;
             d.one_of(&modes).map(Collective::Shuffle)
+        }
+        "elect" => {
+            d.require_target(90)?;
+            if d.result_and_predicate()? { Ok(Collective::Elect) } else { Err("expected `d|p`".into()) }
         }
         "vote" => {
             let votes =
@@ -150,13 +154,23 @@ fn mbarrier(d: &mut Decoder<'_, '_>) -> Parsed<Op> {
         }
         d.result()?;
         let (may_complete, address) = (!d.flag("noComplete"), d.address(space)?);
-        if d.has_operand() || !may_complete {
+        let expects_bytes = may_complete && d.flag("expect_tx");
+        if d.has_operand() || !may_complete || expects_bytes {
             d.require_target(if may_complete { 90 } else { 80 })?;
             d.source(Type::U32)?;
         } else {
             d.implied(1);
         }
-        Ok(Op::Mbarrier(address, Mbarrier::Arrive { drops, may_complete }))
+        Ok(Op::Mbarrier(address, Mbarrier::Arrive { drops, may_complete, expects_bytes }))
+    } else if let Some(operation) =
+        d.choice(&[("expect_tx", Mbarrier::ExpectBytes), ("complete_tx", Mbarrier::CompleteBytes)])
+    {
+        d.require_target(90)?;
+        if d.flag("relaxed") {
+            d.require("cta")?;
+        }
+        let address = d.address(space)?;
+        d.source(Type::U32).map(|()| Op::Mbarrier(address, operation))
     } else if let Some(may_suspend) = d.choice(&[("test_wait", false), ("try_wait", true)]) {
         if d.flag("acquire") {
             d.require("cta")?;

@@ -53,6 +53,11 @@ pub fn values<T: Element>(elements: &[T]) -> Vec<f64> {
     elements.iter().map(|element| element.value()).collect()
 }
 
+/// The transpose of a row-major matrix with this many `columns`.
+pub fn transpose<T: Element>(matrix: &[T], columns: usize) -> Vec<T> {
+    (0..columns).flat_map(|column| matrix[column..].iter().step_by(columns).copied()).collect()
+}
+
 /// Two row-major matrices and their product. They hold small integers, so that `f32` sums them exactly in any order.
 pub struct Product<T> {
     pub a: Vec<T>,

@@ -4,42 +4,45 @@ use fastrand::Rng;
 use half::{bf16, f16};
 use virtual_gpu::Module;
 
-use crate::data::{Element, Product, assert_close, reals, values};
+use crate::data::{Element, Product, assert_close, reals, transpose, values};
 use crate::gpu::{CAPABILITIES, Call, Entry, SEEDS, parse, python};
-
-/// The dynamic shared memory and the PTX of a kernel. `compile_triton.py` explains `parameters`.
-fn compile(name: &str, capability: u32, warps: u32, parameters: &str) -> (u32, String) {
-    let output = python(&format!("compile_triton.py {name} {capability} {warps} {parameters}"));
-    let (shared_bytes, ptx) = output.split_once('\n').unwrap();
-    (shared_bytes.parse().unwrap(), ptx.into())
-}
 
 struct Kernel {
     name: &'static str,
     module: Module,
+    /// What each block needs.
     warps: u32,
     shared_bytes: u32,
+    scratch_bytes: u32,
 }
 
 impl Kernel {
+    /// `compile_triton.py` explains `parameters`.
     #[track_caller]
     fn new(name: &'static str, capability: u32, warps: u32, parameters: &str, instructions: &[&str]) -> Self {
-        let (shared_bytes, ptx) = compile(name, capability, warps, parameters);
-        Self { name, module: parse(&ptx, instructions), warps, shared_bytes }
+        let output = python(&format!("compile_triton.py {name} {capability} {warps} {parameters}"));
+        let (needs, ptx) = output.split_once('\n').unwrap();
+        let needs: Vec<_> = needs.split(' ').map(|number| number.parse().unwrap()).collect();
+        let [warps, shared_bytes, scratch_bytes] = needs.try_into().unwrap();
+        Self { name, module: parse(ptx, instructions), warps, shared_bytes, scratch_bytes }
     }
 
     #[track_caller]
     fn run<T: Element>(&self, call: Call, blocks: [usize; 2]) -> Vec<T> {
-        let Self { name, ref module, warps, shared_bytes } = *self;
-        // Triton appends two pointers to scratch memory, which these kernels do not use.
-        call.scalars(&[0, 0]).run(&Entry { module, name, threads: 32 * warps, shared_bytes }, blocks)
+        let Self { name, ref module, warps, shared_bytes, scratch_bytes } = *self;
+        // Triton appends two pointers to scratch memory. The first is for tensor maps, and the second for a profiler.
+        let scratch = vec![-1; 1 + blocks[0] * blocks[1] * scratch_bytes as usize / 4];
+        let entry = Entry { module, name, threads: 32 * warps, shared_bytes };
+        call.input(&scratch).scalars(&[0]).run(&entry, blocks)
     }
 }
 
-/// On sm_90, Triton uses `wgmma` for a tile of 64 rows or more, and `mma.sync` for a smaller one.
-fn tile_rows(capability: u32) -> usize {
-    if capability == 80 { 64 } else { 32 }
-}
+/// A compute capability, and the rows of a tile. On sm_90, Triton uses `wgmma` for 64 rows or more.
+type Tiling = (u32, usize);
+
+const MMA_ON_SM_80: Tiling = (80, 64);
+const MMA_ON_SM_90: Tiling = (90, 32);
+const WGMMA: Tiling = (90, 64);
 
 fn softmax_of(row: &[f64]) -> Vec<f64> {
     let total: f64 = row.iter().map(|x| x.exp()).sum();
@@ -104,16 +107,17 @@ fn layer_norm_is_right() {
     }
 }
 
-fn matmul_parameters([factor, result]: [&str; 2], rows: usize) -> String {
-    format!("*{factor}:16 *{factor}:16 *{result}:16 i32 i32:16 i32:16 {rows}")
-}
-
 /// `types` are Triton's names for the factors' type `T` and the result's type `R`.
-fn check_matmul<T: Element, R: Element>(capability: u32, types: [&str; 2], instructions: &[&str]) {
-    let rows = tile_rows(capability);
-    let pipeline = ["cp.async.cg", "cp.async.wait_group", "m8n8.x4.shared", "m8n8.x4.trans.shared"];
-    let instructions = [instructions, &pipeline].concat();
-    let kernel = Kernel::new("matmul", capability, 4, &matmul_parameters(types, rows), &instructions);
+fn check_matmul<T: Element, R: Element>(tiling: Tiling, [factor, result]: [&str; 2], instructions: &[&str]) {
+    let (capability, rows) = tiling;
+    let reads = if tiling == WGMMA {
+        ["fence.proxy.async", "wgmma.wait_group"]
+    } else {
+        ["m8n8.x4.shared", "m8n8.x4.trans.shared"]
+    };
+    let instructions = [instructions, &["cp.async.cg", "cp.async.wait_group"], &reads].concat();
+    let parameters = format!("*{factor}:16 *{factor}:16 *{result}:16 i32 i32:16 i32:16 {rows}");
+    let kernel = Kernel::new("matmul", capability, 4, &parameters, &instructions);
     // The pipeline holds three steps of 32. Some depths do not fill it, and some go round it.
     let shapes = [[1, 16, 16], [67, 80, 48], [33, 144, 112], [70, 64, 240]];
     for (seed, [m, n, k]) in SEEDS.into_iter().zip(shapes) {
@@ -128,8 +132,8 @@ fn check_matmul<T: Element, R: Element>(capability: u32, types: [&str; 2], instr
 #[test]
 #[ignore = "needs Triton"]
 fn matmul_of_f16_is_exact() {
-    for capability in CAPABILITIES {
-        check_matmul::<f16, f32>(capability, ["fp16", "fp32"], &["m16n8k16.row.col.f32.f16.f16.f32"]);
+    for tiling in [MMA_ON_SM_80, MMA_ON_SM_90] {
+        check_matmul::<f16, f32>(tiling, ["fp16", "fp32"], &["m16n8k16.row.col.f32.f16.f16.f32"]);
     }
 }
 
@@ -137,30 +141,62 @@ fn matmul_of_f16_is_exact() {
 #[ignore = "needs Triton"]
 fn matmul_of_bf16_is_correctly_rounded() {
     let mma = "m16n8k16.row.col.f32.bf16.bf16.f32";
-    check_matmul::<bf16, bf16>(80, ["bf16"; 2], &[mma]);
-    check_matmul::<bf16, bf16>(90, ["bf16"; 2], &[mma, "stmatrix"]);
+    check_matmul::<bf16, bf16>(MMA_ON_SM_80, ["bf16"; 2], &[mma]);
+    check_matmul::<bf16, bf16>(MMA_ON_SM_90, ["bf16"; 2], &[mma, "stmatrix"]);
 }
 
 #[test]
 #[ignore = "needs Triton"]
-fn matmul_with_wgmma_is_refused_by_name() {
-    let (_, ptx) = compile("matmul", 90, 4, &matmul_parameters(["fp16", "fp32"], 64));
-    // Parsing stops at the first unknown instruction, and the fence comes before `wgmma`.
-    let unfenced = ptx.replace("fence.proxy.async", "// fence.proxy.async");
-    for (ptx, name) in [(ptx, "`fence.proxy.async"), (unfenced, "`wgmma.")] {
-        let error = Module::parse(&ptx).err().expect("the kernel was accepted").to_string();
-        assert!(error.contains(name) && error.contains("does not know this instruction"), "{error}");
+fn matmul_with_wgmma_is_exact() {
+    check_matmul::<f16, f32>(WGMMA, ["fp16", "fp32"], &["m64n64k16.f32.f16.f16"]);
+}
+
+/// Checks a matmul that makes its own tensor maps. The inner side of each factor's tile decides its swizzle.
+fn check_matmul_by_descriptors(warps: u32, tile: [usize; 3], is_transposed: bool, is_specialized: bool) {
+    let ([rows, columns, depth], flags) = (tile, [is_transposed, is_specialized].map(u8::from));
+    let parameters =
+        format!("*bf16:16 *bf16:16 *bf16:16 i32 i32 i32 {rows} {columns} {depth} {} {}", flags[0], flags[1]);
+    let mut instructions = vec![
+        "tensormap.replace",
+        "tensormap.cp_fenceproxy",
+        "bulk.tensor.2d.shared",
+        "bulk.tensor.2d.global",
+        "wgmma",
+    ];
+    instructions.extend(is_specialized.then_some("setmaxnreg"));
+    let kernel = Kernel::new("matmul_by_descriptors", 90, warps, &parameters, &instructions);
+    for (seed, [m, n, k]) in SEEDS.into_iter().zip([[8, 8, 8], [72, 88, 40], [40, 136, 104], [136, 64, 328]])
+    {
+        let Product { a, b, expected } = Product::<bf16>::random(seed, [m, n, k]);
+        let [a, b] = if is_transposed { [transpose(&a, k), transpose(&b, n)] } else { [a, b] };
+        let rounded: Vec<_> = expected.into_iter().map(|exact| bf16::from_value(exact).value()).collect();
+        let call = Call::new(90, seed).input(&a).input(&b).output::<bf16>(m * n).scalars(&[m, n, k]);
+        let found = kernel.run::<bf16>(call, [m.div_ceil(rows), n.div_ceil(columns)]);
+        assert_close(&found, &rounded, 0.0, &format!("{m}x{n}x{k} in tiles of {tile:?}"));
     }
+}
+
+#[test]
+#[ignore = "needs Triton"]
+fn matmul_by_descriptors_is_correctly_rounded() {
+    check_matmul_by_descriptors(8, [128, 128, 64], false, false);
+    check_matmul_by_descriptors(4, [64, 16, 16], false, false);
+}
+
+#[test]
+#[ignore = "needs Triton"]
+fn warp_specialized_matmul_of_transposes_is_correctly_rounded() {
+    check_matmul_by_descriptors(4, [128, 64, 32], true, true);
 }
 
 #[test]
 #[ignore = "needs Triton"]
 fn attention_is_right() {
     const FEATURES: usize = 32;
-    for capability in CAPABILITIES {
-        let rows = tile_rows(capability);
+    for tiling @ (capability, rows) in [MMA_ON_SM_80, MMA_ON_SM_90, WGMMA] {
         let parameters = format!("*fp16:16 *fp16:16 *fp16:16 *fp16:16 i32 {rows}");
-        let instructions = ["mma.sync", "ldmatrix", "cp.async", "shfl.sync"];
+        let instructions =
+            [if tiling == WGMMA { "wgmma" } else { "mma.sync" }, "ldmatrix", "cp.async", "shfl.sync"];
         let kernel = Kernel::new("attention", capability, rows as u32 / 16, &parameters, &instructions);
         for (seed, length) in SEEDS.into_iter().zip([1, 31, 65, 139]) {
             let rng = &mut Rng::with_seed(seed);

@@ -55,13 +55,13 @@ fn an_indexed_branch_sends_each_thread_its_own_way() {
 #[test]
 fn what_is_not_known_is_refused_by_name() {
     for (instruction, problem) in [
-        ("wgmma.fence.sync.aligned;", "`wgmma.fence.sync.aligned`"),
-        ("fence.proxy.async;", "`fence.proxy.async`"),
+        ("tcgen05.fence::before_thread_sync;", "`tcgen05.fence::before_thread_sync`"),
+        ("fence.proxy.alias;", "`fence.proxy.alias`"),
         ("fence.acq_rel.cluster;", "`fence.acq_rel.cluster`"),
         ("barrier.cluster.arrive;", "`barrier.cluster.arrive`"),
-        ("cp.async.bulk.commit_group;", "`cp.async.bulk.commit_group`"),
-        ("mbarrier.expect_tx.shared.b64 [tile], 16;", "`mbarrier.expect_tx.shared.b64`"),
-        ("mbarrier.arrive.expect_tx.shared.b64 _, [tile], 16;", "`.expect_tx`"),
+        ("cp.async.bulk.prefetch.L2.global [%global], 16;", "`cp.async.bulk.prefetch.L2.global`"),
+        ("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.u32 [%global], [tile], 16;", "`.reduce`"),
+        ("mbarrier.pending_count.b64 %d, %x0;", "`mbarrier.pending_count.b64`"),
         ("mbarrier.arrive.relaxed.cta.shared.b64 _, [tile];", "`.relaxed`"),
         ("ld.shared::cluster.u32 %d, [%x0];", "`.shared::cluster`"),
         ("ld.mmio.relaxed.sys.u32 %d, [%global];", "`.mmio`"),

@@ -1,6 +1,7 @@
 """Compiles one kernel of triton_kernels.py, with no GPU and no torch.
 
-Prints the bytes of dynamic shared memory that a block needs on the first line, and then the PTX.
+The first line that it prints has what a block needs: its warps, and its bytes of dynamic shared memory and of scratch
+memory. The PTX follows.
 """
 
 import argparse
@@ -45,7 +46,9 @@ def main() -> None:
             GPUTarget("cuda", options.capability, 32),
             {"num_warps": options.warps, "num_stages": 3},
         )
-        print(compiled.metadata.shared, compiled.asm["ptx"], sep="\n")
+        needs = compiled.metadata
+        print(needs.num_warps, needs.shared, needs.global_scratch_size)
+        print(compiled.asm["ptx"])
 
 
 if __name__ == "__main__":

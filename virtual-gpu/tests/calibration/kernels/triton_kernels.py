@@ -70,3 +70,40 @@ def attention(q: tl.tensor, k: tl.tensor, v: tl.tensor, out: tl.tensor, length: 
         accumulator = tl.dot(weights.to(tl.float16), tl.load(v + at, live, 0.0), accumulator * decay[:, None])
         largest = new_largest
     tl.store(out + rows[:, None] * 32 + features, accumulator / total[:, None], rows[:, None] < length)
+
+
+@triton.jit
+def matmul_by_descriptors(
+    a: tl.tensor,
+    b: tl.tensor,
+    out: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    SPECIALIZED: tl.constexpr,
+) -> None:
+    """Computes ROWS x COLUMNS elements of the product in each program, through tensor maps that it makes itself.
+
+    With TRANSPOSED, `a` and `b` hold the factors' transposes. With SPECIALIZED, other warps do the loads.
+    """
+    if TRANSPOSED:
+        tiles_a = tl.make_tensor_descriptor(a, [k, m], [m, 1], [DEPTH, ROWS])
+        tiles_b = tl.make_tensor_descriptor(b, [n, k], [k, 1], [COLUMNS, DEPTH])
+    else:
+        tiles_a = tl.make_tensor_descriptor(a, [m, k], [k, 1], [ROWS, DEPTH])
+        tiles_b = tl.make_tensor_descriptor(b, [k, n], [n, 1], [DEPTH, COLUMNS])
+    tiles_out = tl.make_tensor_descriptor(out, [m, n], [n, 1], [ROWS, COLUMNS])
+    top, left = tl.program_id(0) * ROWS, tl.program_id(1) * COLUMNS
+    accumulator = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for step in tl.range(tl.cdiv(k, DEPTH), warp_specialize=SPECIALIZED):
+        start = step * DEPTH
+        if TRANSPOSED:
+            from_a, from_b = tiles_a.load([start, top]).T, tiles_b.load([left, start]).T
+        else:
+            from_a, from_b = tiles_a.load([top, start]), tiles_b.load([start, left])
+        accumulator = tl.dot(from_a, from_b, accumulator)
+    tiles_out.store([top, left], accumulator.to(out.dtype.element_ty))

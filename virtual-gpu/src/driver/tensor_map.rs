@@ -1,0 +1,35 @@
+//! The driver's call that makes a tensor map.
+
+use super::current_gpu;
+use crate::tensor_map::MAX_RANK;
+use crate::{Dimension, Swizzle, TensorMap};
+
+/// The size of each `CUtensorMapDataType` up to `BFLOAT16`. Later types convert or pack their elements.
+const ELEMENT_BYTES: [u64; 10] = [1, 2, 4, 4, 8, 8, 2, 4, 8, 2];
+
+export! {
+    cuTensorMapEncodeTiled(
+        map: *mut [u8; TensorMap::BYTES], element_type: u32, rank: u32, address: u64, sizes: *const u64,
+        strides: *const u64, box_sizes: *const u32, steps: *const u32, interleave: u32, swizzle: u32,
+        l2_promotion: u32, fill: u32
+    ) {
+        current_gpu();
+        require!(map.addr().is_multiple_of(TensorMap::ALIGNMENT), "the map's address is not a multiple of 64");
+        require!(rank as usize <= MAX_RANK, "no map has the rank {rank}");
+        require!(l2_promotion < 4, "there is no L2 promotion {l2_promotion}");
+        let (Some(&element_bytes), Some(&swizzle), 0, 0) =
+            (ELEMENT_BYTES.get(element_type as usize), Swizzle::ALL.get(swizzle as usize), interleave, fill)
+        else {
+            super::refuse(format_args!("the element type, swizzle, interleave or fill is not known"))
+        };
+        let dimension = |index: usize| Dimension {
+            size: *sizes.add(index),
+            stride: index.checked_sub(1).map_or(element_bytes, |before| *strides.add(before)),
+            box_size: (*box_sizes.add(index)).into(),
+            step: (*steps.add(index)).into(),
+        };
+        let dimensions = (0..rank as usize).map(dimension).collect();
+        let encoded = TensorMap { address, element_bytes, dimensions, swizzle }.encode();
+        *map = encoded.unwrap_or_else(|error| super::refuse(format_args!("{error}")));
+    }
+}
