@@ -7,11 +7,12 @@ use inkwell::targets::FileType;
 use serde::{Deserialize, Serialize};
 
 use crate::cache::{self, CacheEntry};
+use crate::features::Features;
 use crate::ir::Kernel;
 use crate::llvm::{self, Backend, LibraryFile, Linker, LlvmVersion};
-use crate::lower::{Lowered, lower};
-use crate::passes::{self, Optimize};
-use crate::{Compiled, Error, Result, Target};
+use crate::lower::{Lowered, lower, schedule};
+use crate::passes::{self, Model, Optimize, Pass};
+use crate::{Compiled, Result, Target};
 
 /// Compiles kernels. It holds only settings, and any number of threads can use it at once.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -45,24 +46,17 @@ impl Compiler {
 
     /// Compiles `kernel`, unless the cache has it. Only a miss opens LLVM.
     pub fn compile(&self, kernel: &Kernel, target: Target) -> Result<Compiled> {
-        let Some(folder) = &self.cache_dir else { return self.build(kernel, target, target.stands_for()) };
+        let Some(folder) = &self.cache_dir else { return self.build(kernel, target) };
         let library = LibraryFile::find(self.llvm.as_deref())?;
         let inputs = (kernel, self.optimize, library.path.file_name(), library.stamp);
         let entry = CacheEntry::new(folder, target, inputs)?;
         if let Some(compiled) = entry.load() {
             return Ok(compiled);
         }
-        let compiled = self.build(kernel, target, target.stands_for())?;
+        let compiled = self.build(kernel, target)?;
         // Failing to store, on a full disk or in a read-only folder, only means compiling again next time.
         let _ = entry.store(&compiled, self.cache_size as u64);
         Ok(compiled)
-    }
-
-    /// Compiles `kernel` for simt, with the matrix instructions and the limits of `gpu`. It does not use the cache.
-    #[doc(hidden)]
-    pub fn compile_for_simt(&self, kernel: &Kernel, gpu: Target) -> Result<Compiled> {
-        let warp = gpu.warp().ok_or_else(|| Error::Internal(format!("simt cannot stand for {gpu}")))?;
-        self.build(kernel, Target::Simt(warp), gpu.stands_for())
     }
 
     /// Opens LLVM now, and returns its path and version.
@@ -82,11 +76,11 @@ impl Compiler {
         self.cache_dir.as_deref().map_or(Ok(()), cache::check_private)
     }
 
-    fn build(&self, kernel: &Kernel, target: Target, stands_for: Target) -> Result<Compiled> {
-        let fused = passes::run(kernel, target.model(), self.optimize, &mut |_, _| {})?;
+    fn build(&self, kernel: &Kernel, target: Target) -> Result<Compiled> {
+        let fused = self.run_passes(kernel, target, &mut |_, _| {})?;
         let is_ptx = matches!(target, Target::Nvidia(_));
         let format = if is_ptx { FileType::Assembly } else { FileType::Object };
-        let mut compiled = self.with_module(kernel, fused, target, stands_for, move |backend, lowered| {
+        let mut compiled = self.with_module(kernel, fused, target, move |backend, lowered| {
             Ok(Compiled { code: backend.emit(lowered.module, format)?, ..lowered.compiled })
         })?;
         if !is_ptx {
@@ -95,20 +89,34 @@ impl Compiler {
         Ok(compiled)
     }
 
+    /// Runs the passes on tile IR, with the pipelines that suit `target`.
+    pub(crate) fn run_passes(
+        &self,
+        kernel: &Kernel,
+        target: Target,
+        observe: &mut dyn FnMut(Pass, &Kernel),
+    ) -> Result<Kernel> {
+        Ok(match Features::of(target) {
+            Some(features) => {
+                passes::run_pipelined(kernel, self.optimize, &|it| schedule(&features, it), observe)
+            }
+            None => passes::run(kernel, Model::Loops, self.optimize, observe),
+        }?)
+    }
+
     /// Lowers and optimises `fused`, which is `kernel` after the passes, and hands the module to `finish`.
     pub(crate) fn with_module<T: Send + 'static>(
         &self,
         kernel: &Kernel,
         fused: Kernel,
         target: Target,
-        stands_for: Target,
         finish: impl FnOnce(&Backend, Lowered<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         self.open_llvm()?;
         let fingerprint = kernel.fingerprint();
         llvm::run_isolated(move |context| {
             let backend = Backend::new(target)?;
-            let lowered = lower(context, &fused, fingerprint, target, stands_for)?;
+            let lowered = lower(context, &fused, fingerprint, target)?;
             backend.optimize(&lowered.module)?;
             finish(&backend, lowered)
         })

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use serde::Serialize;
 
 use crate::ir::Kernel;
-use crate::passes::{self, Pass};
+use crate::passes::Pass;
 use crate::{Compiler, Result, Target, UnknownName};
 
 /// A point in compilation. It parses from, and prints as, the name of its artifact.
@@ -61,11 +61,9 @@ impl Compiler {
         let (stages, fused) = self.tile_stages(kernel, target, |other| other == stage)?;
         match stage {
             Stage::LlvmIr | Stage::Asm => {
-                self.with_module(kernel, fused, target, target.stands_for(), move |backend, lowered| {
-                    match stage {
-                        Stage::Asm => backend.assembly(lowered.module),
-                        _ => Ok(lowered.module.to_string()),
-                    }
+                self.with_module(kernel, fused, target, move |backend, lowered| match stage {
+                    Stage::Asm => backend.assembly(lowered.module),
+                    _ => Ok(lowered.module.to_string()),
                 })
             }
             _ if stages.is_empty() => {
@@ -78,7 +76,7 @@ impl Compiler {
     /// Every stage, from one compilation.
     pub fn artifacts(&self, kernel: &Kernel, target: Target) -> Result<Artifacts> {
         let (mut stages, fused) = self.tile_stages(kernel, target, |_| true)?;
-        self.with_module(kernel, fused, target, target.stands_for(), |backend, lowered| {
+        self.with_module(kernel, fused, target, |backend, lowered| {
             stages.push((Stage::LlvmIr, lowered.module.to_string()));
             let assembly = backend.assembly(lowered.module)?;
             let note = |key| amd_note(&assembly, key);
@@ -106,7 +104,7 @@ impl Compiler {
         let print = |stage, title: &str, kernel: &Kernel| {
             wanted(stage).then(|| (stage, format!("{title}\n{kernel}")))
         };
-        let fused = passes::run(kernel, target.model(), self.optimize, &mut |pass, kernel| {
+        let fused = self.run_passes(kernel, target, &mut |pass, kernel| {
             stages.extend(print(Stage::After(pass), &format!("AFTER PASS {pass}"), kernel));
         })?;
         // The input is printed last, because only the passes verify that it is well formed enough to print.

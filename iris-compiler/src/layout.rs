@@ -130,11 +130,6 @@ impl Layout {
         Self { registers: registers.into_iter().collect(), threads: threads.into_iter().collect() }
     }
 
-    /// The position of the lane that a register of a thread holds.
-    pub fn position(&self, register: u32, thread: u32) -> u32 {
-        self.registers.apply(register) ^ self.threads.apply(thread)
-    }
-
     /// Every bit that one of its positions can have.
     pub fn span(&self) -> u32 {
         self.registers.span() | self.threads.span()
@@ -167,7 +162,8 @@ mod tests {
 
     #[test]
     fn a_register_holds_the_xor_of_its_bits_positions() {
-        assert_eq!(split(accumulator().position(3, 5)), [9, 3]);
+        let Layout { registers, threads } = accumulator();
+        assert_eq!(split(registers.apply(3) ^ threads.apply(5)), [9, 3]);
         assert_eq!(accumulator().span(), extent(Shape { rows: 16, cols: 8 }));
     }
 

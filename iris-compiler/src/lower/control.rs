@@ -20,6 +20,10 @@ pub trait Backend<'c> {
     /// Whether the rank has recorded a fault, counting those of every lane so far. All lanes get the same answer.
     fn has_faulted(&self) -> Val<'c>;
 
+    /// Ends the `Pipeline` that [`Backend::instruction`] was given before its body. `is_reached` is false if no path
+    /// leads here.
+    fn leave_pipeline(&mut self, _is_reached: bool) {}
+
     /// Before a jump, assigns all the `(tile, source)` pairs in parallel. A source is a tile or a scalar. The registers
     /// that it returns reach [`Backend::receive`] through phis.
     fn send(&mut self, moves: &[(Value, Value)]) -> Vec<Val<'c>>;
@@ -68,6 +72,10 @@ impl<'a, 'c> Walker<'a, 'c> {
             }
             match &inst.op {
                 Op::Scope { body, .. } => self.block(body),
+                Op::Pipeline { body, .. } => {
+                    self.backend.instruction(inst);
+                    self.block(body);
+                }
                 Op::If { condition, then, otherwise, .. } => {
                     let arms = [(e.block("if"), then), (e.block("else"), otherwise)];
                     e.branch(cx.scalar(*condition), arms[0].0, arms[1].0);
@@ -89,7 +97,11 @@ impl<'a, 'c> Walker<'a, 'c> {
             }
             if let Some(label) = inst.op.label() {
                 cx.locate(inst.location);
-                if !self.land(label, Edge::Break) {
+                let is_reached = self.land(label, Edge::Break);
+                if let Op::Pipeline { .. } = inst.op {
+                    self.backend.leave_pipeline(is_reached);
+                }
+                if !is_reached {
                     return;
                 }
             }

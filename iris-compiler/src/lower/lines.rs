@@ -150,7 +150,7 @@ mod tests {
         let kernel = passes::run(&kernel(), target.model(), Optimize::On, &mut |_, _| {}).unwrap();
         let assembly = run_isolated(move |context| {
             let (backend, module) =
-                (Backend::new(target)?, crate::lower::lower(context, &kernel, 0, target, target)?.module);
+                (Backend::new(target)?, crate::lower::lower(context, &kernel, 0, target)?.module);
             assert!(keep_lines || module.strip_debug_info());
             backend.optimize(&module)?;
             backend.emit(module, FileType::Assembly)

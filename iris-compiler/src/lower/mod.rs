@@ -28,6 +28,7 @@ use crate::ir::Kernel;
 use crate::passes::Model;
 use crate::{Compiled, Provenance, Result, Target};
 use emit::{Emitter, Ty, Val, ok, reject};
+pub use gpu::schedule;
 use program::Program;
 
 /// A kernel as an LLVM module.
@@ -38,14 +39,11 @@ pub struct Lowered<'c> {
 }
 
 /// Lowers a kernel that has been through the passes. Its faults will carry `fingerprint`.
-///
-/// `stands_for` differs from `target` only for simt, where it is the GPU whose instructions and limits apply.
 pub fn lower<'c>(
     context: &'c Context,
     kernel: &Kernel,
     fingerprint: u64,
     target: Target,
-    stands_for: Target,
 ) -> Result<Lowered<'c>> {
     let e = Emitter::new(context, target)?;
     // The prefix avoids the symbols of libraries, and every assembler accepts these letters.
@@ -61,7 +59,7 @@ pub fn lower<'c>(
         provenance: Provenance::Compiler,
     };
     match target.model() {
-        Model::Threads => gpu::lower(&e, kernel, stands_for, &mut compiled)?,
+        Model::Threads => gpu::lower(&e, kernel, &mut compiled)?,
         Model::Loops => cpu::lower(&e, kernel, &mut compiled),
     }
     Ok(Lowered { module: e.module, compiled })

@@ -11,7 +11,7 @@ use super::lines::DebugLines;
 use super::{Emitter, Val, reject};
 use crate::abi::{Environment, MAX_WORLD_SIZE, Peer, Status, WIDE_ACCESS_BYTES};
 use crate::ir::{Access, Addressing, FaultId, Inst, Kernel, LocationId, Op, Ordering, Query, Region};
-use crate::ir::{Permutation, Scalar, Shape, Value, instructions};
+use crate::ir::{Permutation, Scalar, Shape, UnaryOp, Value, instructions};
 use crate::passes::Multiples;
 
 /// The context of all lowering, usually named `cx`: the kernel, and the register of each scalar that is lowered so far.
@@ -124,6 +124,8 @@ impl<'a, 'c> Program<'a, 'c> {
     pub fn pure(&self, inst: &Inst, mut operand: impl FnMut(Value) -> Val<'c>) -> Option<Val<'c>> {
         let (e, to) = (self.e, self.element_of(*inst.results.first()?));
         Some(match inst.op {
+            // Only GPUs still have it, and each has an instruction of its own.
+            Op::Unary(UnaryOp::ApproxExp2, _) => return None,
             Op::Unary(op, x) => e.unary(op, to, operand(x)),
             Op::Binary(op, x, y) => e.binary(op, to, operand(x), operand(y)),
             Op::Compare(test, x, y) => e.compare(test, self.element_of(x), operand(x), operand(y)),

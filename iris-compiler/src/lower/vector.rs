@@ -71,6 +71,17 @@ impl<'c> Emitter<'c> {
         self.extract(vector, self.u32(lane))
     }
 
+    /// All the lanes of `vector`.
+    pub fn lanes(&self, vector: Val<'c>) -> Vec<Val<'c>> {
+        (0..width_of(vector)).map(|lane| self.lane(vector, lane)).collect()
+    }
+
+    /// The vector of these scalars.
+    pub fn gather(&self, lanes: &[Val<'c>]) -> Val<'c> {
+        let unset = self.poison(self.vector(lanes[0].get_type(), lanes.len() as u32));
+        lanes.iter().zip(0..).fold(unset, |vector, (&lane, place)| self.insert(vector, place, lane))
+    }
+
     /// Like [`lane`](Self::lane), for an index that is only known at run time.
     pub fn extract(&self, vector: Val<'c>, lane: Val<'c>) -> Val<'c> {
         let Val::VectorValue(lanes) = vector else { return vector };

@@ -36,8 +36,7 @@ pub use memory::{Access, Addressing, AtomicOp, Lanes, Live, Ordering, Scope};
 pub use op::{Axis, BinaryOp, Comparison, Fault, Op, Permutation, Query, Reduction, SpinStep, UnaryOp};
 pub use pipeline::{Matrix, Slot, WHOLE_FETCH_ALIGNMENT, WHOLE_FETCH_SPAN};
 pub use text::ParseError;
-pub(crate) use traverse::reachable;
-pub use traverse::{contains, copies, instructions, walk};
+pub use traverse::{contains, copies, instructions, reachable, walk};
 pub use types::{Constant, Scalar, Shape, Type};
 pub use verify::{VerifyError, verify, verify_lowerable};
 

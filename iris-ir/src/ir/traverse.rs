@@ -74,7 +74,7 @@ impl Kernel {
 }
 
 /// The values that are among `roots`, or to which a path of `(from, to)` edges leads from one of them.
-pub(crate) fn reachable(mut roots: Vec<Value>, edges: Vec<(Value, Value)>) -> HashSet<Value> {
+pub fn reachable(mut roots: Vec<Value>, edges: Vec<(Value, Value)>) -> HashSet<Value> {
     let (mut next, mut reached) = (edges.into_iter().into_group_map(), HashSet::new());
     while let Some(value) = roots.pop() {
         reached.insert(value);

@@ -75,6 +75,19 @@ pub(super) fn exp<F: Float>(x: F) -> F {
     polynomial(exp_tail, r).fma(r, one).fma(r, one).scale(n)
 }
 
+/// `2^x = 2^n e^r`, where `n` is the whole number nearest to `x`.
+pub(super) fn exp2<F: Float>(x: F) -> F {
+    let Format { exp_range, exp_tail, fraction_bits, .. } = *x.format();
+    let [low, high] = exp_range.map(|limit| x.constant(limit * LOG2_E));
+    let x = F::select((low, Gt, x), low, x);
+    let x = F::select((high, Lt, x), high, x);
+    // A float as large as `rounder` has no fraction.
+    let [rounder, one] = [(3_u64 << (fraction_bits - 1)) as f64, 1.0].map(|value| x.constant(value));
+    let n = x + rounder - rounder;
+    let r = (x - n) * x.constant(LN_2);
+    polynomial(exp_tail, r).fma(r, one).fma(r, one).scale(n)
+}
+
 /// `log(2^k (1 + f)) = k ln 2 + 2 atanh(s)`, where `s = f / (2 + f)` and `1 + f` is within `sqrt(2)` of one.
 pub(super) fn log<F: Float>(x: F) -> F {
     let Format { fraction_bits, bias, sqrt_half, ln_2, log_tail, .. } = *x.format();

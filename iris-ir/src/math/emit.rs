@@ -15,6 +15,7 @@ pub(crate) fn emit(builder: &mut Builder, function: UnaryOp, x: Value) -> Option
     let builder = &RefCell::new(builder);
     let algorithm = match function {
         UnaryOp::Exp => algorithms::exp,
+        UnaryOp::ApproxExp2 => algorithms::exp2,
         UnaryOp::Log => algorithms::log,
         UnaryOp::Tanh => algorithms::tanh,
         _ => return None,

@@ -35,6 +35,11 @@ pub fn exp_f64(x: f64) -> f64 {
     algorithms::exp(x)
 }
 
+/// Two to the power `x`, as the CPU computes [`ApproxExp2`](crate::ir::UnaryOp::ApproxExp2).
+pub fn exp2_f32(x: f32) -> f32 {
+    algorithms::exp2(x)
+}
+
 /// The natural logarithm.
 pub fn log_f32(x: f32) -> f32 {
     algorithms::log(x)

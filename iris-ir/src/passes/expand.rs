@@ -1,23 +1,30 @@
-//! Rewrites the operations that no lowering implements: `exp`, `log`, `tanh` and reductions along an axis.
+//! Rewrites the operations that a lowering does not implement, such as `exp`, and on the CPU reductions along an axis.
 
+use super::Model;
 use crate::ir::{Axis, BinaryOp, Block, Builder, Inst, Kernel, Live, Op, Permutation, Reduction};
-use crate::ir::{Scalar, Shape, Type, Value};
+use crate::ir::{Scalar, Shape, Type, UnaryOp, Value};
 use crate::math;
 
-pub(super) fn run(kernel: Kernel) -> Kernel {
+pub(super) fn run(kernel: Kernel, model: Model) -> Kernel {
     let (mut builder, body) = Builder::reopen(kernel);
-    expand_block(&mut builder, body);
+    expand_block(&mut builder, body, model);
     builder.finish()
 }
 
-fn expand_block(builder: &mut Builder, block: Block) {
+fn expand_block(builder: &mut Builder, block: Block, model: Model) {
     for mut inst in block {
-        inst.op.map_blocks(|inner| builder.block(|builder| expand_block(builder, inner)));
+        inst.op.map_blocks(|inner| builder.block(|builder| expand_block(builder, inner, model)));
         builder.location = inst.location;
         let expansion = match inst.op {
+            Op::Unary(UnaryOp::ApproxExp2, _) if model == Model::Threads => None,
             Op::Unary(function, x) => math::emit(builder, function, x),
-            Op::Reduce { reduction, along: Some(axis), tile, shape, live } => {
+            Op::Reduce { reduction, along: Some(axis), tile, shape, live } if model == Model::Loops => {
                 Some(reduce_along(builder, reduction, axis, tile, shape, live))
+            }
+            Op::Reduce { reduction: Reduction::Sum, along: None, tile, shape, live }
+                if model == Model::Threads =>
+            {
+                sum_as_one_row(builder, tile, shape, live)
             }
             _ => None,
         };
@@ -35,6 +42,29 @@ fn define_as(builder: &mut Builder, original: Inst, value: Value) {
         Some(last) if is_same_type && last.results == [value] => last.results = original.results,
         _ => builder.push(Op::Cast(value), original.results),
     }
+}
+
+/// A sum of floats pairs lanes by their numbers, and threads pair them by their rows and columns. The two agree only if
+/// the tile is one row or its width is a power of two, so any other tile first becomes one row.
+fn sum_as_one_row(builder: &mut Builder, tile: Value, from: Shape, live: Live) -> Option<Value> {
+    let (scalar, reduction, shape) = (builder.scalar_of(tile), Reduction::Sum, Shape::line(from.lanes()));
+    if !scalar.is_float() || from.rows == 1 || from.cols.is_power_of_two() {
+        return None;
+    }
+    let tile = fill_dead(builder, reduction, tile, from, live);
+    let by = Permutation { offset: 0, row_step: 0, col_step: 1 };
+    let tile = builder.value(Op::Permute { tile, from, by }, Type { scalar, shape: Some(shape) });
+    let [rows, cols] = [shape.rows, shape.cols].map(|count| builder.constant(u64::from(count)));
+    let live = Live { rows, cols, mask: builder.constant(true) };
+    Some(builder.value(Op::Reduce { reduction, along: None, tile, shape, live }, scalar))
+}
+
+/// `tile`, with the reduction's identity in its dead lanes.
+fn fill_dead(builder: &mut Builder, reduction: Reduction, tile: Value, shape: Shape, live: Live) -> Value {
+    let identity = builder.constant(reduction.identity(builder.scalar_of(tile)));
+    let inside = within(builder, shape, live.rows, live.cols);
+    let is_live = builder.binary(BinaryOp::And, inside, live.mask);
+    builder.select(is_live, tile, identity)
 }
 
 /// Halves the tile along `axis` until each row or column is one lane, in the order that [`Reduction::Sum`] specifies.
@@ -58,9 +88,7 @@ fn reduce_along(
         Axis::Rows => Shape { rows: length, cols: kept },
     };
 
-    let inside = within(builder, shape, live.rows, live.cols);
-    let is_live = builder.binary(BinaryOp::And, inside, live.mask);
-    let mut tile = builder.select(is_live, tile, identity);
+    let mut tile = fill_dead(builder, reduction, tile, shape, live);
     loop {
         let (from, half) = (shape_of(length), length.next_power_of_two().div_ceil(2));
         // The last step also lays its results out as one row.

@@ -55,7 +55,7 @@ pub enum Pass {
     Cse,
     /// Duplicates code that handles partial tiles, and simplifies the copy for full tiles.
     Specialize,
-    /// Rewrites `exp`, `log`, `tanh` and reductions along an axis as simpler operations.
+    /// Rewrites `exp`, `log`, `tanh`, and on the CPU reductions along an axis, as simpler operations.
     Expand,
     /// Loop-invariant code motion, of translations, checks and scalar arithmetic.
     #[strum(serialize = "hoist")]
@@ -97,7 +97,7 @@ pub fn run(
     let has_dot = kernel.contains(|op| matches!(op, Op::Dot(_)));
     let passes = before_fusion.iter().copied().filter(|&pass| pass != Feed || has_dot);
     let passes = passes.chain([Fuse]).chain((model == Model::Threads).then_some(Barriers));
-    let kernel = run_passes(kernel, passes, optimize, observe)?;
+    let kernel = run_sequence(kernel, passes, model, optimize, observe)?;
     ir::verify_lowerable(&kernel).map_err(|error| error.after(Fuse))?;
     Ok(kernel)
 }
@@ -120,6 +120,16 @@ pub fn run_passes(
     optimize: Optimize,
     observe: &mut dyn FnMut(Pass, &Kernel),
 ) -> Result<Kernel, VerifyError> {
+    run_sequence(kernel, passes, Model::Loops, optimize, observe)
+}
+
+fn run_sequence(
+    kernel: &Kernel,
+    passes: impl IntoIterator<Item = Pass>,
+    model: Model,
+    optimize: Optimize,
+    observe: &mut dyn FnMut(Pass, &Kernel),
+) -> Result<Kernel, VerifyError> {
     ir::verify(kernel)?;
     if kernel.contains(|op| op.effects().is_post_fusion) {
         return Err(VerifyError::new(kernel, "it has been through the passes already".into()));
@@ -132,7 +142,7 @@ pub fn run_passes(
             Pass::Cse => fold::cse(&kernel),
             Pass::Specialize if let Some(specialized) = specialize::run(&kernel) => specialized,
             Pass::Specialize => continue,
-            Pass::Expand => expand::run(kernel),
+            Pass::Expand => expand::run(kernel, model),
             Pass::Licm => licm::run(kernel),
             Pass::Feed => feed::run(kernel),
             Pass::Fuse => fuse::run(kernel, optimize),

@@ -1,4 +1,4 @@
-//! Functions of a scalar, or of each lane of a tile. They give the same bits on every device.
+//! Functions of a scalar, or of each lane of a tile. All but [`approx_exp2`] give the same bits on every device.
 
 use iris_ir::ir::{BinaryOp, Op, Scalar, UnaryOp};
 use iris_ir::math;
@@ -38,6 +38,15 @@ float_functions! {
     tanh: Tanh, math::tanh_f32, math::tanh_f64;
     /// The square root, correctly rounded.
     sqrt: Sqrt, f32::sqrt, f64::sqrt;
+}
+
+/// Two to the power of `x`, in one instruction on a GPU, where [`exp`] takes about twenty.
+///
+/// It is within 2 units in the last place, and a result too small for a normal `f32` may be zero. Its bits differ
+/// between devices.
+#[primitive]
+pub fn approx_exp2<X: Operand<Element = f32>>(x: X) -> X {
+    output!(unary(&x, UnaryOp::ApproxExp2, &unary_fn(math::exp2_f32)))
 }
 
 /// `1 / sqrt(x)`, rounded after each of the two steps: within 1.5 units in the last place.

@@ -33,7 +33,7 @@ pub use barrier::Barrier;
 pub use check::fault_if;
 pub use choice::select;
 pub use iris_ir::ir::{Comparison, Description, LoadCache, Reduction, Scope, StoreCache};
-pub use math::{abs, exp, fma, ln, max, maximum, min, minimum, rsqrt, sqrt, tanh};
+pub use math::{abs, approx_exp2, exp, fma, ln, max, maximum, min, minimum, rsqrt, sqrt, tanh};
 pub use matrix::{Matrix, SymmetricMatrix};
 pub use operand::{Broadcast, Operand};
 pub use place::Place;

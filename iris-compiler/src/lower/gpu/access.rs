@@ -3,9 +3,9 @@
 //! A chunk moves in *pieces* of up to 16 bytes. A piece that is aligned and wholly live takes one access. Any other
 //! takes a loop over its live lanes.
 
-use super::layout::{Layout, WIDE_BYTES};
+use super::plan::WIDE_BYTES;
 use super::primitives::{Primitives, word};
-use super::tiles::{Round, Tiles};
+use super::tiles::{Distribution, Round, Tiles};
 use crate::ir::{Access, Addressing, Lanes, LoadCache, Scalar, StoreCache, Value};
 use crate::lower::vector::width_of;
 use crate::lower::{Emitter, Program, Val};
@@ -26,9 +26,9 @@ impl TileAccess {
         Some(Self { element, base, lanes: lanes? })
     }
 
-    fn piece_lanes(self, layout: Layout) -> u32 {
+    fn piece_lanes(self, width: u32) -> u32 {
         match self.lanes.addressing {
-            Addressing::Rows { .. } => layout.width.min(WIDE_BYTES / self.element.bytes()),
+            Addressing::Rows { .. } => width.min(WIDE_BYTES / self.element.bytes()),
             Addressing::Indexed { .. } => 1,
         }
     }
@@ -42,7 +42,7 @@ impl TileAccess {
         read: Read<'_, 'c>,
     ) -> Vec<Val<'c>> {
         let (e, base, element) = (cx.e, cx.scalar(self.base), self.element);
-        let lanes = (0..round.layout.width).step_by(step as usize);
+        let lanes = (0..round.width).step_by(step as usize);
         match self.lanes.addressing {
             Addressing::Rows { stride } => {
                 let row = e.offset(base, element, e.mul(e.resize(round.row, 64), cx.scalar(stride)));
@@ -58,7 +58,7 @@ impl TileAccess {
 
     /// The chunk's live lanes, as the bits of an `i32`.
     fn live_bits<'c>(self, cx: &Program<'_, 'c>, round: Round<'c>, read: Read<'_, 'c>) -> Val<'c> {
-        let (e, live, width) = (cx.e, self.lanes.live, round.layout.width);
+        let (e, live, width) = (cx.e, self.lanes.live, round.width);
         let [rows, cols] = [live.rows, live.cols].map(|count| e.resize(cx.scalar(count), 32));
         let count = e.umin(e.saturating_sub(cols, round.col), width);
         let bits = e.select(e.ult(round.row, rows), e.not(e.shl(e.u32(u32::MAX), count)), 0);
@@ -72,8 +72,8 @@ impl TileAccess {
 }
 
 /// Whether all the lanes of these unmasked accesses are live, and all their pieces are aligned.
-pub fn all_whole<'c>(cx: &Program<'_, 'c>, layout: Layout, accesses: &[TileAccess]) -> Val<'c> {
-    let (e, shape) = (cx.e, layout.shape);
+pub fn all_whole<'c>(cx: &Program<'_, 'c>, distribution: &Distribution, accesses: &[TileAccess]) -> Val<'c> {
+    let (e, shape) = (cx.e, distribution.shape);
     let (mut full, mut misalignment) = (e.bool(true), e.u32(0));
     for &access @ TileAccess { element, base, lanes: Lanes { live, addressing, .. } } in accesses {
         full = e.and(full, e.eq(cx.scalar(live.rows), shape.rows));
@@ -82,7 +82,7 @@ pub fn all_whole<'c>(cx: &Program<'_, 'c>, layout: Layout, accesses: &[TileAcces
         if let (Addressing::Rows { stride }, 2..) = (addressing, shape.rows) {
             starts = e.or(starts, e.mul(e.resize(cx.scalar(stride), 32), element.bytes()));
         }
-        if let lanes @ 2.. = access.piece_lanes(layout) {
+        if let lanes @ 2.. = access.piece_lanes(distribution.width) {
             misalignment = e.or(misalignment, e.and(starts, lanes * element.bytes() - 1));
         }
     }
@@ -117,7 +117,7 @@ impl<'a, 'c> Pieces<'a, 'c> {
         is_whole: bool,
         read: Read<'_, 'c>,
     ) -> Self {
-        let (e, lanes) = (tiles.e, access.piece_lanes(round.layout));
+        let (e, lanes) = (tiles.e, access.piece_lanes(round.width));
         let live = (!is_whole).then(|| access.live_bits(tiles.cx, round, read));
         let coverage =
             |piece: u32| match live.map(|live| e.and(e.lshr(live, piece * lanes), (1 << lanes) - 1)) {

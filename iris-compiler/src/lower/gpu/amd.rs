@@ -12,7 +12,7 @@ use std::mem::offset_of;
 use inkwell::module::FlagBehavior;
 use inkwell::values::{InstructionOpcode, InstructionValue};
 
-use super::layout::KernelPlan;
+use super::plan::KernelPlan;
 use super::primitives::{MAX_LOAD_OFFSET, Primitives, SharedMemory, axis_name, word};
 use crate::Gfx;
 use crate::abi::Environment;

@@ -70,10 +70,10 @@ impl<'c> Order<'_, 'c> {
         if self.ordering.releases() {
             Self { ordering: Ordering::Release, ..self }.fence();
         }
-        tiles.for_rounds(tiles.layout(lanes.shape), |round| {
+        tiles.for_rounds(&tiles.blocked(lanes.shape), |round| {
             let read = |value| tiles.read(value, round);
             let live = round.live(cx, lanes.live, read(lanes.live.mask));
-            let mut olds = e.vector(e.ty(element), round.layout.width).const_zero();
+            let mut olds = e.vector(e.ty(element), round.width).const_zero();
             for (address, lane) in access.addresses(cx, round, 1, &read).into_iter().zip(0..) {
                 let action = self.action(op, element, |operand| e.lane(read(operand), lane));
                 let atomic = Atomic { address, element, action, ordering, scope, wants_result };

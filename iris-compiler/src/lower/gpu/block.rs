@@ -1,41 +1,43 @@
-//! How the threads of a block cooperate: barriers, broadcasts and shared memory.
-//!
-//! Shared memory starts with a *mailbox*, through which one thread passes a scalar to all. After it comes a *window*,
-//! through which tiles pass.
+//! How the threads of a block cooperate: barriers, broadcasts and shuffles.
 
 use std::cell::Cell;
+use std::rc::Rc;
 
-use super::layout::{KernelPlan, WIDE_BYTES};
+use super::plan::{KernelPlan, WIDE_BYTES};
 use super::primitives::Primitives;
+use super::shared_memory::SharedAllocator;
 use crate::ir::Scalar;
 use crate::lower::emit::instruction;
-use crate::lower::memory::Variable;
+use crate::lower::vector::width_of;
 use crate::lower::{Emitter, Val, ok};
 
-/// The mailbox has two slots, which alternate. A thread reads one slot before it reaches the barrier that follows a
-/// write to the other, so one barrier for each message is enough.
-const MAILBOX_BYTES: u32 = 2 * WIDE_BYTES;
-
+#[derive(Clone)]
 pub struct ThreadBlock<'a, 'c> {
     pub e: &'a Emitter<'c>,
     pub primitives: &'a dyn Primitives<'c>,
     pub plan: &'a KernelPlan,
     /// This thread's number, as an `i32`.
     pub thread: Val<'c>,
-    /// The private memory of each thread, and the shared memory, that the code so far needs.
-    pub private_bytes: Cell<usize>,
-    pub shared_bytes: Cell<u32>,
-    /// The offset of the mailbox's next slot.
-    next_slot: Variable<'c>,
+    pub shared: Rc<SharedAllocator<'c>>,
+    /// The private memory of each thread that the code so far needs.
+    pub private_bytes: Rc<Cell<usize>>,
 }
 
 impl<'a, 'c> ThreadBlock<'a, 'c> {
     pub fn new(e: &'a Emitter<'c>, primitives: &'a dyn Primitives<'c>, plan: &'a KernelPlan) -> Self {
-        let next_slot = Variable::new(e, e.u32(0));
         // The mask changes nothing, but it tells LLVM the range.
         let thread = e.and(primitives.thread(), plan.threads - 1);
-        let (private_bytes, shared_bytes) = Default::default();
-        Self { e, primitives, plan, thread, private_bytes, shared_bytes, next_slot }
+        let shared = Rc::new(SharedAllocator::new(e, primitives.shared(), plan.features.shared_bytes));
+        Self { e, primitives, plan, thread, shared, private_bytes: Rc::default() }
+    }
+
+    /// The same block, for code whose addresses must not be hoisted. LLVM would move them out of the enclosing loops,
+    /// into registers that an accumulator needs.
+    pub fn unhoisted(&self) -> Self {
+        Self {
+            thread: self.e.and(self.primitives.opaque(self.thread), self.plan.threads - 1),
+            ..self.clone()
+        }
     }
 
     pub fn barrier(&self) {
@@ -54,7 +56,10 @@ impl<'a, 'c> ThreadBlock<'a, 'c> {
         if self.plan.threads == 1 {
             return compute();
         }
-        self.through_mailbox(element, |send| self.once(|| send(compute())))
+        let (e, slot) = (self.e, self.shared.mailbox(self.e, element.bytes()));
+        self.once(|| _ = e.store(slot, e.stored(element, compute()), element.bytes()));
+        self.barrier();
+        e.load_scalar(element, slot)
     }
 
     /// Gives every thread the same answer to a `condition` that may change while they test it.
@@ -63,32 +68,14 @@ impl<'a, 'c> ThreadBlock<'a, 'c> {
         vote.unwrap_or_else(|| self.broadcast(Scalar::Bool, condition))
     }
 
-    /// Runs `body`, in which one thread must call the function that it is handed. After a barrier, every thread gets
-    /// the value of that call.
-    pub fn through_mailbox(&self, element: Scalar, body: impl FnOnce(&dyn Fn(Val<'c>))) -> Val<'c> {
-        let (e, offset) = (self.e, self.next_slot.get(self.e));
-        self.next_slot.set(e, e.xor(offset, WIDE_BYTES));
-        let slot = e.offset(self.shared_memory(0, MAILBOX_BYTES), Scalar::U8, offset);
-        body(&|value| _ = e.store(slot, e.stored(element, value), element.bytes()));
-        self.barrier();
-        e.load_scalar(element, slot)
-    }
-
-    /// The address of the window. All its users start at the same address, so each must end with a barrier.
-    pub fn window(&self, bytes: u32) -> Val<'c> {
-        self.shared_memory(MAILBOX_BYTES, bytes)
-    }
-
-    /// Like [`window`](Self::window), but it covers the mailbox too. A few more bytes could lower a product's
-    /// occupancy.
-    pub fn take_shared_memory(&self, bytes: u32) -> Val<'c> {
-        self.barrier();
-        self.shared_memory(0, bytes)
-    }
-
-    fn shared_memory(&self, offset: u32, bytes: u32) -> Val<'c> {
-        self.shared_bytes.update(|most| most.max(offset + bytes));
-        self.e.field(self.primitives.shared(), offset as usize)
+    /// Passes a scalar or a short vector through `shuffle`, one `i32` at a time.
+    pub fn by_words(&self, element: Scalar, value: Val<'c>, shuffle: impl Fn(Val<'c>) -> Val<'c>) -> Val<'c> {
+        let (e, value) = (self.e, self.e.stored(element, value));
+        let bits = 8 * element.bytes() * width_of(value);
+        let whole = e.resize(e.bitcast(value, e.int(bits)), bits.max(32));
+        let words = e.bitcast(whole, e.vector(e.int(32), bits.div_ceil(32)));
+        let shuffled = e.bitcast(e.each_lane([words], |[word]| shuffle(word)), whole.get_type());
+        e.loaded(element, e.bitcast(e.resize(shuffled, bits), value.get_type()))
     }
 
     /// The address of a new array in the thread's private memory, aligned for a wide access.

@@ -7,9 +7,8 @@
 use std::collections::{HashMap, HashSet};
 
 use super::access::{Pieces, Read, TileAccess, all_whole};
-use super::layout::Layout;
-use super::tiles::{Batch, Round, Tiles};
-use crate::ir::{Axis, Fault, Inst, Op, Shape, Value};
+use super::tiles::{Batch, Distribution, Round, Tiles};
+use crate::ir::{Axis, Fault, Inst, Op, Shape, UnaryOp, Value};
 use crate::lower::program::access_of;
 use crate::lower::vector::width_of;
 use crate::lower::{Program, Val, reject};
@@ -18,7 +17,7 @@ use crate::lower::{Program, Val, reject};
 #[derive(Clone, Copy)]
 struct Path<'a, 'c> {
     tiles: &'a Tiles<'a, 'c>,
-    layout: Layout,
+    distribution: &'a Distribution,
     /// The accesses that are known to be wholly live and aligned.
     whole: &'a [TileAccess],
     keeps_barriers: bool,
@@ -29,32 +28,41 @@ struct Path<'a, 'c> {
 type Locals<'c> = HashMap<Value, Val<'c>>;
 
 pub fn lower(tiles: &Tiles<'_, '_>, shape: Shape, independent: Value, body: &[Inst], results: &[Value]) {
-    let (&Tiles { e, cx, block, .. }, layout) = (tiles, tiles.layout(shape));
+    let &Tiles { e, cx, block, .. } = tiles;
+    let mut values = body.iter().flat_map(|inst| inst.op.operands().into_iter().chain(inst.results.clone()));
+    let any_tile = values.find(|&value| cx.is_tile(value));
+    let distribution = &any_tile.map_or_else(|| tiles.blocked(shape), |tile| tiles.distribution(tile));
     let unmasked =
         body.iter().filter_map(|inst| access_of(&inst.op)).filter(|&access| cx.is_unmasked(access));
     let whole = &unmasked.filter_map(TileAccess::of).collect::<Vec<_>>();
-    let general =
-        Path { tiles, layout, whole: &[], keeps_barriers: !cx.is_true(independent), batch: Batch::Compact };
+    let general = Path {
+        tiles,
+        distribution,
+        whole: &[],
+        keeps_barriers: !cx.is_true(independent),
+        batch: Batch::Compact,
+    };
     if whole.is_empty() {
         return general.lower(body, results);
     }
     let is_dependent = cx.kernel.constant_of(independent) == Some(false.into());
     let fast = Path { whole, keeps_barriers: is_dependent, batch: Batch::Several, ..general };
-    let applies = |layout| {
-        let is_whole = all_whole(cx, layout, whole);
+    let applies = |distribution| {
+        let is_whole = all_whole(cx, distribution, whole);
         if is_dependent { is_whole } else { e.and(is_whole, cx.scalar(independent)) }
     };
-    let registers = e.choose(e.likely(applies(layout)), |is_fast| {
+    let by_lanes = &Distribution::lane_by_lane(block.plan, shape);
+    let registers = e.choose(e.likely(applies(distribution)), |is_fast| {
         if is_fast {
             fast.lower(body, results);
-        } else if layout.width > 1 && !is_dependent && results.is_empty() && !takes_tiles(cx, body) {
+        } else if distribution.width > 1 && !is_dependent && results.is_empty() && !takes_tiles(cx, body) {
             let narrow = || {
                 // The passes placed their barriers for the usual layout, so this one needs barriers of its own.
                 block.barrier();
-                Path { layout: layout.lane_by_lane(), ..fast }.lower(body, results);
+                Path { distribution: by_lanes, ..fast }.lower(body, results);
                 block.barrier();
             };
-            e.if_else(applies(layout.lane_by_lane()), narrow, || general.lower(body, results));
+            e.if_else(applies(by_lanes), narrow, || general.lower(body, results));
         } else {
             general.lower(body, results);
         }
@@ -72,7 +80,7 @@ impl<'c> Path<'_, 'c> {
             let used_later: HashSet<_> = rest.iter().flat_map(|inst| inst.op.operands()).collect();
             let defined = segment.iter().flat_map(|inst| &inst.results);
             let kept = defined.filter(|value| used_later.contains(value) || results.contains(value));
-            tiles.for_batches(self.layout, self.batch, |rounds| {
+            tiles.for_batches(self.distribution, self.batch, |rounds| {
                 let mut locals = vec![Locals::new(); rounds.len()];
                 // Each operation runs for the whole batch, so that its loads are in flight together.
                 for inst in segment {
@@ -114,6 +122,9 @@ impl<'c> Path<'_, 'c> {
             Op::Load { access, cache } => pieces(access).map(|pieces| pieces.load(cache)),
             Op::Within { rows, cols } if is_full((rows, cols)) => Some(e.bool(true)),
             Op::Within { rows, cols } => Some(round.within(cx, rows, cols)),
+            Op::Unary(UnaryOp::ApproxExp2, x) => {
+                Some(e.each_lane([read(x)], |[x]| tiles.block.primitives.approx_exp2(x)))
+            }
             Op::Iota(axis) => {
                 let numbers = if axis == Axis::Rows { round.row } else { round.columns(e) };
                 Some(e.resize(numbers, 8 * cx.element_of(inst.results[0]).bytes()))
@@ -121,7 +132,7 @@ impl<'c> Path<'_, 'c> {
             _ => cx.pure(inst, |value| if cx.is_tile(value) { read(value) } else { cx.scalar(value) }),
         };
         let chunk = chunk.unwrap_or_else(|| reject(format!("{:?} in a fused group", inst.op)));
-        Some(e.splat(chunk, round.layout.width))
+        Some(e.splat(chunk, round.width))
     }
 }
 

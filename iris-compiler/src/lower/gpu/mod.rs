@@ -1,24 +1,33 @@
 //! Lowers each program to one block of threads, for NVIDIA, AMD and simt.
 //!
 //! Every thread computes every scalar, so control flow never diverges. A scalar access is made by the first thread,
-//! which broadcasts the result. Tiles are distributed over the threads as [`layout`] says. Only the [`primitives`]
-//! differ between targets, so simt tests all the rest on a machine with no GPU.
+//! which broadcasts the result. Each tile is distributed over the threads in a [layout](crate::layout), which the pass
+//! in [`assign`] chooses and [`convert`] changes. Only the [`primitives`] differ between targets, so simt tests all the
+//! rest on a machine with no GPU.
 //!
 //! The parts build on each other: a [`ThreadBlock`] has barriers and shared memory, [`Tiles`] keeps each thread's share
 //! of the tiles, and each operation is lowered by a module that is handed one of those two.
 
 mod access;
 mod amd;
+mod assign;
 mod atomics;
 mod block;
+mod chunk;
+mod convert;
 mod dot;
 mod entry;
+mod fetch;
 mod fused;
-mod layout;
 mod nvidia;
 mod permute;
+mod pipeline;
+mod plan;
 mod primitives;
 mod reduce;
+mod share;
+mod shared_memory;
+mod shared_tile;
 mod simt;
 mod tiles;
 mod wait;
@@ -27,13 +36,15 @@ use super::control::{Backend, lower_body};
 use super::memory::Variable;
 use super::reducer::Reducer;
 use super::{Emitter, Program, Val, reject};
-use crate::ir::{Inst, Kernel, Op, Scalar, Scope, Value};
+use crate::ir::{Inst, Kernel, Op, Scalar, Scope, UnaryOp, Value};
 use crate::{Compiled, Error, Result, Target};
 use access::TileAccess;
 use atomics::Order;
 use block::ThreadBlock;
-use dot::{DotAnalysis, Products};
-use layout::KernelPlan;
+use dot::Product;
+use pipeline::Stages;
+pub use pipeline::schedule;
+use plan::KernelPlan;
 use primitives::{Primitives, begin_kernel, word};
 use tiles::Tiles;
 use wait::Waits;
@@ -41,30 +52,41 @@ use wait::Waits;
 /// The most private memory that a thread may have. It is a little under what every target allows.
 const MAX_PRIVATE_BYTES: usize = 120 << 10;
 
-/// Builds the entry function for `gpu`, and records in `compiled` what it needs.
-pub fn lower(e: &Emitter<'_>, kernel: &Kernel, gpu: Target, compiled: &mut Compiled) -> Result<()> {
-    let (plan, name) = (KernelPlan::new(kernel, gpu), &compiled.entry);
+/// Builds the entry function, and records in `compiled` what it needs.
+pub fn lower(e: &Emitter<'_>, kernel: &Kernel, compiled: &mut Compiled) -> Result<()> {
+    let (plan, name) = (KernelPlan::new(kernel, e.target.stands_for()), &compiled.entry);
     let unsupported = |cause| Error::Unsupported { kernel: kernel.name.clone(), target: e.target, cause };
-    let analysis = &DotAnalysis::new(kernel, &plan).map_err(unsupported)?;
+    plan.products.dots.iter().try_for_each(|dot| dot::check_size(dot, &plan)).map_err(unsupported)?;
+    let (kernel, layouts) = &assign::run(kernel, &plan);
     let params =
         if e.is_host() { simt::begin_kernel(e, kernel, name) } else { begin_kernel(e, kernel, name) };
     let primitives: &dyn Primitives = match e.target {
         Target::Nvidia(sm) => &nvidia::Nvidia::new(e, kernel, &plan, sm),
         Target::Amd(gfx) => &amd::Amd::new(e, &plan, gfx),
-        Target::Simt(_) | Target::SimtAs(_) | Target::Cpu(_) => &simt::Simt::new(e, gpu),
+        Target::Simt(_) | Target::SimtAs(_) | Target::Cpu(_) => &simt::Simt::new(e, plan.gpu),
     };
     let block = &ThreadBlock::new(e, primitives, &plan);
     let cx = &Program::new(e, kernel, compiled.fingerprint);
     cx.define_params(params);
-    let tiles = &Tiles::new(cx, block);
-    let (waits, products) = (Waits::new(cx, block), Products::new(tiles, analysis));
+    let tiles = &Tiles::new(cx, block, layouts);
+    let waits = Waits::new(cx, block);
 
     entry::exit_after_fault(cx, block, &waits);
-    let mut backend = Gpu { tiles, waits, products, use_counts: kernel.use_counts() };
+    let mut backend = Gpu { tiles, waits, stages: None, use_counts: kernel.use_counts() };
     lower_body(cx, &mut backend, |e| Variable::new(e, e.bool(false)));
+    if kernel.contains(|op| matches!(op, Op::Fetch { .. })) {
+        // A fault can end the program while copies are still on their way into its shared memory.
+        fetch::complete_all(block);
+    }
     e.ret(None);
-    primitives.finish(block.shared_bytes.get());
+    let (shared_bytes, limit) = (block.shared.finish(e), plan.features.shared_bytes);
+    primitives.finish(shared_bytes);
 
+    if shared_bytes > limit {
+        return Err(unsupported(format!(
+            "its tiles need {shared_bytes} bytes of shared memory, and the limit is {limit}. Use smaller tiles"
+        )));
+    }
     let bytes = block.private_bytes.get();
     if bytes > MAX_PRIVATE_BYTES {
         return Err(unsupported(format!(
@@ -72,7 +94,7 @@ pub fn lower(e: &Emitter<'_>, kernel: &Kernel, gpu: Target, compiled: &mut Compi
         )));
     }
     (compiled.threads, compiled.scratch_bytes) = (plan.threads, bytes);
-    compiled.shared_bytes = block.shared_bytes.get() as usize;
+    compiled.shared_bytes = shared_bytes as usize;
     Ok(())
 }
 
@@ -80,8 +102,15 @@ pub fn lower(e: &Emitter<'_>, kernel: &Kernel, gpu: Target, compiled: &mut Compi
 struct Gpu<'a, 'c> {
     tiles: &'a Tiles<'a, 'c>,
     waits: Waits<'a, 'c>,
-    products: Products<'a, 'c>,
+    /// The pipeline around the current instruction.
+    stages: Option<Stages<'a, 'c>>,
     use_counts: Vec<usize>,
+}
+
+impl<'a, 'c> Gpu<'a, 'c> {
+    fn stages(&self) -> &Stages<'a, 'c> {
+        self.stages.as_ref().unwrap_or_else(|| reject("a stage outside any pipeline"))
+    }
 }
 
 impl<'c> Backend<'c> for Gpu<'_, 'c> {
@@ -101,10 +130,24 @@ impl<'c> Backend<'c> for Gpu<'_, 'c> {
                 fused::lower(tiles, shape, independent, body, &inst.results)
             }
             Op::Permute { tile, from, by } => permute::lower(tiles, tile, from, by, result?),
-            Op::Dot(ref dot) => self.products.lower(dot, inst.results[0]),
-            Op::Reduce { reduction, along: None, tile, shape, live } => {
-                return Some(reduce::lower(tiles, Reducer::new(cx, reduction, tile), shape, live));
+            Op::Dot(ref dot) => {
+                Product::new(block, tiles.layouts, dot).lower(tiles, self.stages.as_ref(), inst.results[0])
             }
+            Op::Reduce { reduction, along: None, tile, shape, live } => {
+                return Some(reduce::to_scalar(tiles, Reducer::new(cx, reduction, tile), shape, live));
+            }
+            Op::Reduce { reduction, along: Some(axis), tile, shape, live } => {
+                reduce::along(tiles, Reducer::new(cx, reduction, tile), (shape, live), axis, result?)
+            }
+            Op::Pipeline { lead, ref slots, ref body, .. } => {
+                self.stages = Some(Stages::enter(tiles, lead, slots, body))
+            }
+            Op::Fetch { slot, access, is_whole, .. } => self.stages().fetch(slot, access, is_whole),
+            Op::Commit => self.stages().commit(),
+            Op::Await => self.stages().await_head(),
+            Op::Drain => self.stages().drain(),
+            Op::Take(slot) => self.stages().take(slot, result?),
+            Op::Unary(UnaryOp::ApproxExp2, x) => return Some(block.primitives.approx_exp2(cx.scalar(x))),
             Op::Load { access, cache } if access.lanes.is_none() => {
                 // If each thread loaded for itself, they could see different values and diverge.
                 let (element, ty) = (access.element, e.stored_ty(access.element));
@@ -139,17 +182,16 @@ impl<'c> Backend<'c> for Gpu<'_, 'c> {
         self.tiles.block.broadcast(Scalar::Bool, || self.waits.has_faulted(Scope::Device))
     }
 
+    fn leave_pipeline(&mut self, is_reached: bool) {
+        self.stages.take().into_iter().for_each(|stages| stages.leave(is_reached));
+    }
+
     fn send(&mut self, moves: &[(Value, Value)]) -> Vec<Val<'c>> {
-        let (accumulators, others): (Vec<_>, Vec<_>) =
-            moves.iter().partition(|it| self.products.is_accumulator(it.0));
-        let fragments = self.products.send(&accumulators);
-        self.tiles.assign_in_memory(&others);
-        [fragments, self.tiles.send(&others)].concat()
+        self.tiles.assign_in_memory(moves);
+        self.tiles.send(moves)
     }
 
     fn receive(&mut self, tiles: &[Value], registers: Vec<Val<'c>>) {
-        let (accumulators, others): (Vec<_>, Vec<_>) =
-            tiles.iter().partition(|&&it| self.products.is_accumulator(it));
-        self.tiles.receive(&others, self.products.receive(&accumulators, registers));
+        self.tiles.receive(tiles, registers);
     }
 }

@@ -6,7 +6,7 @@
 use inkwell::AtomicRMWBinOp as Update;
 use itertools::Itertools;
 
-use super::layout::KernelPlan;
+use super::plan::KernelPlan;
 use super::primitives::{Primitives, SharedMemory, axis_name, word};
 use crate::Sm;
 use crate::compiled::MAX_STATIC_SHARED_BYTES;

@@ -1,8 +1,13 @@
-//! Moves lanes between threads, through the window in shared memory.
+//! Lowers broadcasts, transposes and slices, and the changes of layout that the layout pass inserts.
+//!
+//! Most of them move bits of a position, and so are a [`Conversion`]. The rest go lane by lane through shared memory, as
+//! do tiles that are too large for registers.
 
-use super::layout::Layout;
-use super::tiles::{ChunkArray, Round, Tiles, pack};
+use super::chunk::{ChunkArray, pack};
+use super::convert::{ANYWHERE, Conversion};
+use super::tiles::{Distribution, Round, Tiles};
 use crate::ir::{Permutation, Shape, Value};
+use crate::layout::{COLS, Layout, ROWS, extent, transposed};
 use crate::lower::program::last_source_lane;
 use crate::lower::{Emitter, Val};
 
@@ -12,29 +17,100 @@ const WINDOW_BYTES: u32 = 16 << 10;
 /// The swizzle moves chunks only within aligned groups of this many, which span all the banks.
 const SWIZZLED_CHUNKS: u32 = 8;
 
-pub fn lower(tiles: &Tiles<'_, '_>, tile: Value, from: Shape, by: Permutation, result: Value) {
-    let (&Tiles { e, cx, block, .. }, element) = (tiles, tiles.cx.element_of(result));
-    let shape = cx.kernel.type_of(result).shape.unwrap_or(from);
-    let (source, target) = (tiles.layout(from), tiles.layout(shape));
-    if !cx.is_tile(tile) || stays_in_place(source, target, by) {
-        return tiles.for_rounds(target, |round| tiles.write(result, round, tiles.read(tile, round)));
+/// A permutation that keeps, exchanges or drops the axes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AxisMap {
+    /// The bits of a result's position that select a lane. A broadcast ignores the others.
+    kept: u32,
+    is_transposed: bool,
+    /// The result's shape.
+    shape: Shape,
+}
+
+impl AxisMap {
+    pub fn of(from: Shape, by: Permutation, shape: Shape) -> Option<Self> {
+        // Each axis is a number of lanes and the distance between them.
+        let follows = |(count, step): (u32, u32), (size, distance): (u32, u32)| {
+            count == 1 || step == 0 || step == distance && count <= size
+        };
+        let (down, across) = ((from.rows, from.cols), (from.cols, 1));
+        let fits =
+            |rows, cols| follows((shape.rows, by.row_step), rows) && follows((shape.cols, by.col_step), cols);
+        let is_transposed = !fits(down, across);
+        let kept = if by.row_step == 0 { 0 } else { ROWS } | if by.col_step == 0 { 0 } else { COLS };
+        let map = Self { kept: kept & extent(shape), is_transposed, shape };
+        (by.offset == 0 && (!is_transposed || fits(across, down))).then_some(map)
     }
 
+    /// Whether some lanes of the result repeat others.
+    pub fn is_broadcast(self) -> bool {
+        self.kept != extent(self.shape)
+    }
+
+    pub fn is_transposed(self) -> bool {
+        self.is_transposed
+    }
+
+    /// For each register of a result in `layout`, the position of its lane in the source.
+    pub fn sources(self, layout: &Layout) -> Layout {
+        layout.then(|position| match position & self.kept {
+            _ if position & !extent(self.shape) != 0 => ANYWHERE,
+            kept if self.is_transposed => transposed(kept),
+            kept => kept,
+        })
+    }
+}
+
+pub fn lower(tiles: &Tiles<'_, '_>, tile: Value, from: Shape, by: Permutation, result: Value) {
+    let (&Tiles { cx, block, .. }, target) = (tiles, &tiles.distribution(result));
+    if !cx.is_tile(tile) {
+        return tiles.for_rounds(target, |round| tiles.write(result, round, cx.scalar(tile)));
+    }
+    let source = &tiles.distribution(tile);
+    let axes = AxisMap::of(from, by, target.shape).filter(|_| source.in_registers && target.in_registers);
+    let convert = |axes: AxisMap| {
+        Conversion::new(
+            block,
+            cx.element_of(tile),
+            extent(from),
+            &source.layout,
+            &axes.sources(&target.layout),
+        )
+    };
+    match axes.map(convert).filter(|conversion| conversion.fits(block)) {
+        Some(conversion) => {
+            tiles.define(result, &conversion.run(block, &tiles.share(tile, from, Layout::default)))
+        }
+        None => lane_by_lane(tiles, (tile, source), by, (result, target)),
+    }
+}
+
+/// Puts the source in the window in the order of its lanes' numbers, and lets each thread pick what it needs.
+fn lane_by_lane(
+    tiles: &Tiles<'_, '_>,
+    (tile, source): (Value, &Distribution),
+    by: Permutation,
+    (result, target): (Value, &Distribution),
+) {
+    let (&Tiles { e, cx, block, .. }, from) = (tiles, source.shape);
+    let element = cx.element_of(result);
     // Only the source's lanes from `first` to `end` are needed, and the window holds `lanes` of them at a time.
-    let (width, last) = (source.width, last_source_lane(by, shape).min((from.lanes() - 1).into()) as u32);
+    let (width, last) =
+        (source.width, last_source_lane(by, target.shape).min((from.lanes() - 1).into()) as u32);
     let end = (last + 1).next_multiple_of(width);
     let first = by.offset.min(end - 1) / width * width;
-    let lanes = (end - first).next_multiple_of(SWIZZLED_CHUNKS * width).min(WINDOW_BYTES / element.bytes());
-    let window = ChunkArray { start: block.window(lanes * element.bytes()), element, width };
+    let room = WINDOW_BYTES.min(block.shared.window_limit()) / element.bytes();
+    let lanes = (end - first).next_multiple_of(SWIZZLED_CHUNKS * width).min(room);
+    let window = ChunkArray { start: block.shared.window(e, lanes * element.bytes()), element, width };
     let run = run_length(source, target, by);
     let swizzled = |chunk| if by.col_step > 1 { swizzle(e, chunk) } else { chunk };
 
     let is_one_part = lanes >= end - first;
     let part = |start| {
         tiles.for_rounds(source, |round| {
-            let place = e.sub(round.chunk, e.udiv(start, width));
-            let store = || window.set(e, swizzled(place), tiles.read(tile, round));
-            e.if_then(e.ult(place, lanes / width), store);
+            let place = e.udiv(e.sub(e.add(e.mul(round.row, from.cols), round.col), start), width);
+            let is_here = e.and(e.ult(place, lanes / width), round.exists.unwrap_or(e.bool(true)));
+            e.if_then(is_here, || window.set(e, swizzled(place), tiles.read(tile, round)));
         });
         block.barrier();
         tiles.for_rounds(target, |round| {
@@ -79,20 +155,12 @@ fn swizzle<'c>(e: &Emitter<'c>, chunk: Val<'c>) -> Val<'c> {
 fn source_lanes<'c>(e: &Emitter<'c>, round: Round<'c>, by: Permutation, start: Val<'c>) -> Val<'c> {
     // `start` comes first. Otherwise LLVM would hoist every lane's number out of the loop, into a register of its own.
     let row = e.add(e.sub(e.u32(by.offset), start), e.mul(round.row, by.row_step));
-    let steps = (0..round.layout.width).map(|lane| lane.wrapping_mul(by.col_step));
+    let steps = (0..round.width).map(|lane| lane.wrapping_mul(by.col_step));
     e.add(e.add(row, e.mul(round.col, by.col_step)), e.const_vector(32, steps))
 }
 
-/// Whether every thread already holds the lanes that it takes, in the same rounds.
-fn stays_in_place(source: Layout, target: Layout, by: Permutation) -> bool {
-    let keeps_numbers = by.offset == 0
-        && (target.shape.cols == 1 || by.col_step == 1)
-        && (target.shape.rows == 1 || by.row_step == target.shape.cols);
-    keeps_numbers && source.width == target.width && source.chunks() == target.chunks()
-}
-
 /// How many neighbouring lanes of the result always form an aligned run of the source, which one load can read.
-fn run_length(source: Layout, target: Layout, by: Permutation) -> u32 {
+fn run_length(source: &Distribution, target: &Distribution, by: Permutation) -> u32 {
     let row_step = if target.shape.rows == 1 { 0 } else { by.row_step };
     let alignment = 1 << (by.offset | row_step | source.width | target.width).trailing_zeros();
     if by.col_step == 1 { alignment } else { 1 }

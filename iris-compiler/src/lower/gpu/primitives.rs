@@ -3,7 +3,7 @@
 use inkwell::module::Linkage;
 use inkwell::values::PointerValue;
 
-use super::layout::WIDE_BYTES;
+use super::plan::WIDE_BYTES;
 use crate::ir::{Kernel, LoadCache, Ordering, Scalar, Scope, StoreCache};
 use crate::lower::atomic::Atomic;
 use crate::lower::{Emitter, Program, Ty, Val, reject};

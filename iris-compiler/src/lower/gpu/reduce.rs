@@ -1,75 +1,170 @@
-//! Reduces a whole tile to a scalar.
+//! Reduces a tile along an axis, or to a scalar.
 //!
-//! Halving pairs lanes by the highest bit of their numbers first. The highest bits select the round, so each thread
-//! first halves its own chunks. The next bits select the warp, so the first warp then halves what all warps have left
-//! in shared memory. Shuffles do the rest.
+//! A reduction removes the bits of a position one at a time. A bit that selects a register costs only arithmetic, one
+//! that selects a thread of the warp takes shuffles, and those that select the warp go through shared memory together.
+//! A sum of floats must take the highest bit first, so that every target gives the same result. Any other reduction takes
+//! the cheapest bits first.
+
+use itertools::{Itertools, chain};
 
 use super::block::ThreadBlock;
-use super::layout::Layout;
-use super::tiles::{ChunkArray, Chunks, Tiles};
-use crate::ir::{Live, Scalar, Shape};
-use crate::lower::Val;
+use super::plan::WIDE_BYTES;
+use super::share::Share;
+use super::tiles::Tiles;
+use crate::ir::{Axis, Live, Shape, Value};
+use crate::layout::{COLS, Layout, ROWS, bits_for, extent, split, transposed};
 use crate::lower::reducer::Reducer;
+use crate::lower::{Val, reject};
 
-pub fn lower<'c>(tiles: &Tiles<'_, 'c>, reducer: Reducer<'_, 'c>, shape: Shape, live: Live) -> Val<'c> {
-    let (&Tiles { e, cx, block, .. }, layout) = (tiles, tiles.layout(shape));
-    let Reducer { tile, element, .. } = reducer;
+/// The layout in which a reduction along `axis` leaves its result, which is one row.
+pub fn result_layout(source: &Layout, axis: Axis) -> Layout {
+    source
+        .then(|position| if axis == Axis::Cols { transposed(position & ROWS) } else { position & COLS })
+        .without_copies()
+}
 
-    let mut chunks = Chunks::new(block, element, layout);
-    tiles.for_rounds(layout, |round| {
-        let live = round.live(cx, live, tiles.read(live.mask, round));
-        chunks.set(e, round.index, e.select(live, tiles.read(tile, round), reducer.identity()));
-    });
-    let (mut own, mut width) = (halve_rounds(reducer, layout, chunks), layout.width);
-    if !reducer.is_ordered() {
-        (own, width) = (reducer.halve((0..width).map(|lane| e.lane(own, lane))), 1);
+/// Reduces a whole tile.
+pub fn to_scalar<'c>(tiles: &Tiles<'_, 'c>, reducer: Reducer<'_, 'c>, shape: Shape, live: Live) -> Val<'c> {
+    if reducer.is_ordered() && shape.rows > 1 && !shape.cols.is_power_of_two() {
+        reject("a sum whose lanes' numbers do not follow their positions");
     }
-
-    // The threads after the first `threads` hold only padding.
-    let (thread, warp) = (block.thread, block.plan.warp);
-    let threads = layout.chunks().next_power_of_two().clamp(warp, layout.threads);
-    let window = (threads * width > warp).then(|| block.window(threads * width * element.bytes()));
-    if let Some(start) = window {
-        e.if_then(e.ult(thread, threads), || ChunkArray { start, element, width }.set(e, thread, own));
-        block.barrier();
+    let (block, lane) = (tiles.block, reduce(tiles, reducer, shape, live, ROWS | COLS).lanes[0]);
+    if !reducer.element.is_float() {
+        return lane;
     }
-    let column = |start| {
-        let load = |lane| ChunkArray { start, element, width: 1 }.get(e, e.add(thread, lane));
-        reducer.halve((0..threads * width).step_by(warp as usize).map(load))
+    // Threads combine their operands in different orders, which can change the sign of a zero or the payload of a NaN.
+    // A scalar must be the same in all of them.
+    block.by_words(reducer.element, lane, |word| block.primitives.first_lane(word))
+}
+
+pub fn along<'c>(
+    tiles: &Tiles<'_, 'c>,
+    reducer: Reducer<'_, 'c>,
+    (shape, live): (Shape, Live),
+    axis: Axis,
+    result: Value,
+) {
+    let line = match axis {
+        Axis::Cols => reduce(tiles, reducer, shape, live, COLS).transposed(),
+        Axis::Rows => reduce(tiles, reducer, shape, live, ROWS),
     };
-    block.through_mailbox(element, |send| {
-        e.if_then(e.ult(thread, warp), || {
-            let mut value = e.lane(window.map_or(own, column), 0);
-            for mask in (0..warp.ilog2()).rev().map(|bit| 1 << bit) {
-                value = reducer.pair(value, shuffle(block, element, value, mask));
+    let line = Share { shape: tiles.cx.shape_of(result), ..line };
+    tiles.define(result, &line.convert(tiles.block, tiles.layouts[&result].clone()).lanes);
+}
+
+/// Removes the bits of `axes` from the positions.
+fn reduce<'c>(
+    tiles: &Tiles<'_, 'c>,
+    reducer: Reducer<'_, 'c>,
+    shape: Shape,
+    live: Live,
+    axes: u32,
+) -> Share<'c> {
+    let &Tiles { e, cx, block, .. } = tiles;
+    let usual = || tiles.layouts.get(&live.mask).cloned().unwrap_or_else(|| block.plan.blocked(shape));
+    let mut share = tiles.share(reducer.tile, shape, usual);
+    if !cx.is_true(live.mask) {
+        let mask = tiles.share(live.mask, shape, || share.layout.clone());
+        let keep = |(&lane, is_live)| e.select(is_live, lane, reducer.identity());
+        share.lanes = share.lanes.iter().zip(mask.lanes).map(keep).collect();
+    }
+    share.fill_dead(block, [live.rows, live.cols].map(|count| cx.scalar(count)), reducer.identity());
+
+    // Padding now holds the identity, and counts as part of the tile. So the threads that hold it get the result too.
+    let [rows, cols] = split(share.layout.span() | extent(shape)).map(|last| last + 1);
+    let mut partial = Partial { block, reducer, share: Share { shape: Shape { rows, cols }, ..share } };
+    let mut bits = chain(partial.share.layout.registers.iter(), partial.share.layout.threads.iter())
+        .filter(|bit| bit & axes != 0)
+        .collect_vec();
+    if reducer.is_ordered() {
+        // Adding the identity is exact, so the bits of padding can come last.
+        bits.sort_by_key(|&bit| (bit & extent(shape) == 0, std::cmp::Reverse(bit)));
+    }
+    for done in 0..bits.len() {
+        partial.remove(&bits[done..]);
+    }
+    partial.share
+}
+
+/// A reduction in progress.
+struct Partial<'a, 'c> {
+    block: &'a ThreadBlock<'a, 'c>,
+    reducer: Reducer<'a, 'c>,
+    share: Share<'c>,
+}
+
+impl<'c> Partial<'_, 'c> {
+    /// Removes the first of the bits that are `left`.
+    fn remove(&mut self, left: &[u32]) {
+        let (layout, bit) = (&self.share.layout, left[0]);
+        let in_registers = layout.registers.span();
+        match layout.threads.bases.iter().position(|&it| it == bit) {
+            None => {
+                let [low, high] = self.split(bit);
+                self.share.lanes = low.into_iter().zip(high).map(|(a, b)| self.reducer.pair(a, b)).collect();
             }
-            block.once(|| send(value));
-        });
-    })
-}
-
-/// Reduces a thread's chunks to one.
-fn halve_rounds<'c>(reducer: Reducer<'_, 'c>, layout: Layout, mut chunks: Chunks<'c>) -> Val<'c> {
-    if let Chunks::Registers(registers) = chunks {
-        return reducer.halve(registers);
+            Some(place) if 1 << place < self.block.plan.warp => {
+                self.remove_in_warp(place, left.iter().copied().find(|bit| bit & in_registers != 0))
+            }
+            Some(_) => {
+                self.gather_warps(left);
+                self.remove(left);
+            }
+        }
     }
-    let (e, mut count) = (reducer.e, layout.rounds());
-    while count > 1 {
-        let half = count.next_power_of_two() / 2;
-        e.for_range(e.u32(0), count - half, 1, |index| {
-            let [low, high] = [index, e.add(index, half)].map(|index| chunks.get(e, index));
-            chunks.set(e, index, reducer.pair(low, high));
-        });
-        count = half;
-    }
-    chunks.get(e, e.u32(0))
-}
 
-/// Shuffles a scalar of any size, one word at a time.
-fn shuffle<'c>(block: &ThreadBlock<'_, 'c>, element: Scalar, value: Val<'c>, mask: u32) -> Val<'c> {
-    let (e, bits, words) = (block.e, 8 * element.bytes(), element.bytes().div_ceil(4));
-    let whole = e.resize(e.bitcast(value, e.int(bits)), 32 * words);
-    let parts = e.bitcast(whole, e.vector(e.int(32), words));
-    let shuffled = e.each_lane([parts], |[word]| block.primitives.shuffle(word, mask));
-    e.bitcast(e.resize(e.bitcast(shuffled, whole.get_type()), bits), value.get_type())
+    /// Takes `bit` out of the registers. Returns the lanes in which it was clear, and those in which it was set.
+    fn split(&mut self, bit: u32) -> [Vec<Val<'c>>; 2] {
+        let Share { layout, lanes, .. } = &mut self.share;
+        let number = layout.registers.invert(bit);
+        layout.registers.bases.retain(|&basis| basis != bit);
+        [0, number].map(|half| {
+            lanes
+                .iter()
+                .zip(0..)
+                .filter(|(_, register)| register & number == half)
+                .map(|(&lane, _)| lane)
+                .collect()
+        })
+    }
+
+    /// Combines the threads that differ in bit `place` of their numbers. If a bit of the registers is still to be
+    /// removed, the two threads `divide` the work by it, which halves the shuffles.
+    fn remove_in_warp(&mut self, place: usize, divide: Option<u32>) {
+        let (block @ &ThreadBlock { e, .. }, reducer) = (self.block, self.reducer);
+        let combine = |kept, sent| {
+            reducer.pair(
+                kept,
+                block.by_words(reducer.element, sent, |word| block.primitives.shuffle(word, 1 << place)),
+            )
+        };
+        self.share.lanes = match divide {
+            None => self.share.lanes.iter().map(|&lane| combine(lane, lane)).collect(),
+            Some(bit) => {
+                let ([low, high], is_upper) = (self.split(bit), e.ne(e.and(block.thread, 1 << place), 0));
+                let exchange =
+                    |(low, high)| combine(e.select(is_upper, high, low), e.select(is_upper, low, high));
+                low.into_iter().zip(high).map(exchange).collect()
+            }
+        };
+        self.share.layout.threads.bases[place] = divide.unwrap_or(0);
+    }
+
+    /// Gives every warp all the lanes that differ in the bits that are `left`. Those that do not fit one wide load go to
+    /// threads that would only hold copies.
+    fn gather_warps(&mut self, left: &[u32]) {
+        let (Layout { registers, mut threads }, warp) = (self.share.layout.clone(), self.block.plan.warp);
+        let (in_warp, warps) = threads.bases.split_at_mut(warp.ilog2() as usize);
+        warps.iter_mut().filter(|bit| left.contains(bit)).for_each(|bit| *bit = 0);
+        let mut moved = left.iter().copied().filter(|bit| !in_warp.contains(bit)).collect_vec();
+        let wide = bits_for(WIDE_BYTES / self.reducer.element.bytes()) as usize;
+        for copy in in_warp.iter_mut().filter(|bit| **bit == 0) {
+            if moved.len() > wide {
+                *copy = moved.pop().unwrap_or(0);
+            }
+        }
+        let layout =
+            Layout::new(chain(moved, registers.iter().filter(|bit| !left.contains(bit))), threads.bases);
+        self.share = self.share.clone().convert(self.block, layout);
+    }
 }

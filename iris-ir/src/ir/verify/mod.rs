@@ -15,7 +15,7 @@
 //! [`verify_lowerable`] adds what the lowerings rely on:
 //!
 //! * Every lane-wise operation on tiles is in a fused group.
-//! * No `Exp`, `Log`, `Tanh` or reduction along an axis is left.
+//! * No `Exp`, `Log` or `Tanh` is left.
 
 mod pipeline;
 mod types;
@@ -173,10 +173,7 @@ impl<'a> Verifier<'a> {
         inst.results.iter().chain(params).try_for_each(|value| self.definable(*value))?;
         self.check_types(inst)?;
         self.check_part(inst)?;
-        let is_expandable = matches!(
-            inst.op,
-            Op::Unary(UnaryOp::Exp | UnaryOp::Log | UnaryOp::Tanh, _) | Op::Reduce { along: Some(_), .. }
-        );
+        let is_expandable = matches!(inst.op, Op::Unary(UnaryOp::Exp | UnaryOp::Log | UnaryOp::Tanh, _));
         ensure!(!(self.lowerable && is_expandable), "it must be expanded before it is lowered");
 
         if let Op::Fused { shape, body, .. } = &inst.op {

@@ -1,127 +1,194 @@
-//! Which lanes of a product's accumulator each thread holds.
+//! How a product is cut into matrix instructions, and so which layouts its operands have.
 
-use crate::ir::Shape;
-use crate::lower::Val;
-use crate::lower::gpu::block::ThreadBlock;
-use crate::lower::gpu::layout::KernelPlan;
+use itertools::{Itertools, chain, iproduct};
 
-/// The side of a block: the square of the accumulator that one warp's instructions work on.
-pub const BLOCK: u32 = 16;
+use crate::ir::{Dot, Factor, Scalar, Shape};
+use crate::layout::{
+    COLS, Layout, LinearMap, ROWS, bits_for, col_bits, is_inside, row_bits, split, transposed,
+};
+use crate::lower::gpu::plan::{KernelPlan, MAX_UNROLLED_LANES, WIDE_BYTES};
+use crate::matrix::{Fragments, MatrixInstruction};
 
-/// The lanes in a fragment, which is one thread's part of the result of one instruction.
-pub const FRAGMENT_LANES: u32 = 4;
+/// With a K below this, an instruction for 16-bit floats would mostly multiply padding.
+const MIN_DEPTH: u32 = 8;
 
-/// An accumulator cut into blocks, padded so that every warp has equally many. A warp's blocks are neighbours along
-/// a row, and alternate with the other warps' down a column. Spare warps repeat the work of others.
-///
-/// In a warp of 32, a thread holds two fragments of each block, side by side in the layout of `mma`. In a warp of 64 it
-/// holds one, in the layout of MFMA. There the columns of a [`Tiling::group`] of blocks are interleaved, so that each
-/// thread's columns are adjacent.
+/// Which factor of a product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Tiling {
-    pub shape: Shape,
-    pub warp: u32,
-    /// How the warps are arranged.
-    pub warps: Shape,
-    /// How each warp's blocks are arranged.
-    pub blocks: Shape,
+pub enum Side {
+    A,
+    B,
 }
 
-/// Lanes of the accumulator that one thread holds and that are adjacent in a row.
-pub struct Run {
-    /// The position of the first, relative to [`Tiling::first_lane`].
-    pub row: u32,
-    pub col: u32,
-    /// For each lane, its fragment and its place in that fragment.
-    pub lanes: Vec<(usize, u32)>,
+impl Side {
+    /// The bits of the factor's positions that run along K.
+    pub fn depth_mask(self) -> u32 {
+        if self == Self::A { COLS } else { ROWS }
+    }
+
+    /// The position of lane `k` along K.
+    pub fn at_depth(self, k: u32) -> u32 {
+        if self == Self::A { k } else { transposed(k) }
+    }
+}
+
+/// The instructions' tiles repeat over the warps first, and then over each warp's registers. So a size that is no
+/// power of two leaves whole registers unused, and those cost nothing.
+///
+/// K is taken in *steps*. A step has as many instructions as it takes to make a thread's loads 16 bytes wide.
+#[derive(Clone, Debug)]
+pub struct Tiling {
+    /// `None` for scalar FMAs.
+    pub instruction: Option<MatrixInstruction>,
+    pub fragments: Fragments,
+    /// The result's size as a matrix.
+    pub shape: Shape,
+    /// The position in the result of each bit of a warp's number. Spare warps repeat the work of others.
+    pub warps: LinearMap,
+    /// The positions of a warp's instructions down the result, and across it.
+    pub repeats: [LinearMap; 2],
+    /// The bits of K in one instruction, and in one step.
+    instruction_bits: u32,
+    step_bits: u32,
+    /// Whether the lanes of K may change places. `ldmatrix` fixes them.
+    reorders: bool,
 }
 
 impl Tiling {
-    pub fn new(shape: Shape, plan: &KernelPlan) -> Self {
-        let levels = (plan.threads / plan.warp).max(1).ilog2();
-        let arrange = |down: u32, across: u32| {
-            let warps = Shape { rows: 1 << down, cols: 1 << across };
-            let blocks = Shape {
-                rows: shape.rows.div_ceil(BLOCK * warps.rows),
-                cols: shape.cols.div_ceil(BLOCK * warps.cols),
-            };
-            Self { shape, warp: plan.warp, warps, blocks }
+    pub fn new(dot: &Dot, plan: &KernelPlan) -> Self {
+        let (shape, depth) = (dot.shape(), dot.a.shape.cols);
+        let suits = |it: &MatrixInstruction| depth >= MIN_DEPTH || it.factor_type() == Scalar::F32;
+        let instruction = plan.features.matrix_instruction(dot.element).filter(suits);
+        let fragments = instruction.map_or_else(|| fma_fragments(plan.warp), MatrixInstruction::fragments);
+        let [row, col] = split(fragments.c.span()).map(u32::count_ones);
+        let (rows, cols) = (bits_for(shape.rows).max(row), bits_for(shape.cols).max(col));
+
+        let levels = (plan.threads / plan.warp).ilog2();
+        let cost = |&(down, across): &(u32, u32)| {
+            let [tall, wide] = [(shape.rows, row, down), (shape.cols, col, across)]
+                .map(|(size, bits, warps)| size.div_ceil(1 << (bits + warps)) << bits);
+            // The least work comes first, then whole rows if they are wanted, then the least reading of shared memory.
+            (
+                tall * wide,
+                if plan.products.keeps_rows_together { across } else { 0 },
+                tall + wide,
+                down + across,
+            )
         };
-        let all = (0..=levels).flat_map(|down| (0..=levels - down).map(move |across| arrange(down, across)));
-        // Prefers the least work, then the least traffic from shared memory, then the least padding.
-        let cost = |it: &Self| (it.blocks.lanes(), it.blocks.rows + it.blocks.cols, it.warps.lanes());
-        all.min_by_key(cost).unwrap_or(arrange(0, 0))
-    }
+        let choices =
+            iproduct!(0..=rows - row, 0..=cols - col).filter(|(down, across)| down + across <= levels);
+        let (down, across) = choices.min_by_key(cost).unwrap_or_default();
+        let warps = chain!(row_bits(row..row + down), col_bits(col..col + across), std::iter::repeat(0));
 
-    pub fn padded(self) -> Shape {
-        Shape { rows: self.blocks.rows * self.row_step(), cols: BLOCK * self.blocks.cols * self.warps.cols }
-    }
-
-    /// The rows from one of a warp's blocks to the next.
-    pub fn row_step(self) -> u32 {
-        BLOCK * self.warps.rows
-    }
-
-    /// The rows from a warp's first block to each of its blocks in one column.
-    pub fn block_tops(self) -> impl Iterator<Item = u32> {
-        (0..self.blocks.rows).map(move |block| block * self.row_step())
-    }
-
-    /// How many blocks have their columns interleaved, in a warp of 64.
-    pub fn group(self) -> u32 {
-        1 << self.blocks.cols.trailing_zeros().min(2)
-    }
-
-    /// A thread's fragments in one row of blocks.
-    pub fn fragments_across(self) -> u32 {
-        self.blocks.cols * BLOCK * BLOCK / (self.warp * FRAGMENT_LANES)
-    }
-
-    pub fn fragments(self) -> u32 {
-        self.blocks.rows * self.fragments_across()
-    }
-
-    /// A thread's runs in one row of blocks.
-    pub fn runs(self, block_row: u32) -> Vec<Run> {
-        let (top, across) = (block_row * self.row_step(), self.fragments_across());
-        let fragment = |index: u32| (block_row * across + index) as usize;
-        let mut runs = Vec::new();
-        if self.warp == 32 {
-            for (index, half) in (0..across).flat_map(|index| [(index, 0), (index, 1)]) {
-                let lanes = vec![(fragment(index), 2 * half), (fragment(index), 2 * half + 1)];
-                runs.push(Run { row: top + 8 * half, col: 8 * index, lanes });
-            }
-        } else {
-            for first in (0..across).step_by(self.group() as usize) {
-                for lane in 0..FRAGMENT_LANES {
-                    let lanes = (first..first + self.group()).map(|index| (fragment(index), lane)).collect();
-                    runs.push(Run { row: top + lane, col: BLOCK * first, lanes });
-                }
-            }
+        let reorders = instruction.is_none() || !plan.features.has_ldmatrix;
+        let instruction_bits = (fragments.a.span() & COLS).count_ones();
+        let loaded = fragments.a.registers.size() * dot.element.bytes();
+        let wider = if reorders { bits_for(WIDE_BYTES.div_ceil(loaded)) } else { 0 };
+        Self {
+            instruction,
+            fragments,
+            shape,
+            warps: warps.take(levels as usize).collect(),
+            repeats: [row_bits(row + down..rows).collect(), col_bits(col + across..cols).collect()],
+            instruction_bits,
+            step_bits: (instruction_bits + wider).min(bits_for(depth).max(instruction_bits)),
+            reorders,
         }
-        runs
     }
 
-    /// The row and the column at which this warp's first block starts.
-    pub fn first_block<'c>(self, block: &ThreadBlock<'_, 'c>) -> [Val<'c>; 2] {
-        let (e, Self { warps, blocks, .. }) = (block.e, self);
-        let warp = e.udiv(block.thread, self.warp);
-        let row = e.urem(e.udiv(warp, warps.cols), warps.rows);
-        [e.mul(row, BLOCK), e.mul(e.urem(warp, warps.cols), BLOCK * blocks.cols)]
+    /// The layout of the accumulator as a matrix. Its registers run through a fragment, then across, then down.
+    pub fn accumulator(&self) -> Layout {
+        let (Layout { registers, threads }, [down, across]) = (&self.fragments.c, &self.repeats);
+        Layout::new(
+            chain!(registers.iter(), across.iter(), down.iter()),
+            chain(threads.iter(), self.warps.iter()),
+        )
     }
 
-    /// The quotient and the remainder of this thread's number in its warp, divided by `divisor`.
-    pub fn split_lane<'c>(self, block: &ThreadBlock<'_, 'c>, divisor: u32) -> [Val<'c>; 2] {
-        let (e, lane) = (block.e, block.e.urem(block.thread, self.warp));
-        [e.udiv(lane, divisor), e.urem(lane, divisor)]
+    /// The layout of the result as a tile, in which a single column is a row.
+    pub fn result_layout(&self) -> Layout {
+        if self.shape.cols == 1 { self.accumulator().then(transposed) } else { self.accumulator() }
     }
 
-    /// The row and the column of this thread's first lane of the accumulator.
-    pub fn first_lane<'c>(self, block: &ThreadBlock<'_, 'c>) -> [Val<'c>; 2] {
-        let (e, [top, left]) = (block.e, self.first_block(block));
-        let (threads_across, rows, cols) =
-            if self.warp == 32 { (4, 1, 2) } else { (BLOCK, FRAGMENT_LANES, self.group()) };
-        let [down, across] = self.split_lane(block, threads_across);
-        [e.add(top, e.mul(down, rows)), e.add(left, e.mul(across, cols))]
+    /// The numbers of a warp's instructions down the result or across it, less those that would only multiply padding.
+    pub fn live_repeats(&self, side: Side) -> impl Iterator<Item = u32> + Clone {
+        let repeats = &self.repeats[side as usize];
+        (0..repeats.size()).filter(|&number| is_inside(repeats.apply(number), self.shape))
     }
+
+    /// The lanes of the accumulator that a thread really holds.
+    pub fn accumulator_lanes(&self) -> u32 {
+        let instructions = self.live_repeats(Side::A).count() * self.live_repeats(Side::B).count();
+        instructions as u32 * self.fragments.c.registers.size()
+    }
+
+    /// How much of K one step takes, and how many instructions deep it is.
+    pub fn step(&self) -> [u32; 2] {
+        [1 << self.step_bits, 1 << (self.step_bits - self.instruction_bits)]
+    }
+
+    /// The order in which to take `depth` lanes of K: a map from the lane as the instructions number it to the real one.
+    ///
+    /// Any order gives a product, as long as both factors use it. So where it is free, it follows the threads of the
+    /// first factor if that is `held` in registers, and otherwise gives each thread adjacent lanes.
+    pub fn depth_order(&self, depth: u32, held: Option<&Layout>) -> LinearMap {
+        let (a, bits) = (&self.fragments.a, bits_for(depth).max(self.step_bits));
+        let mut order = col_bits(0..bits).collect_vec();
+        if !self.reorders {
+            return order.into_iter().collect();
+        }
+        let by_threads = a.threads.iter().enumerate().filter(|(_, bit)| bit & COLS != 0).collect_vec();
+        let first = self.step_bits - by_threads.len() as u32;
+        let followed =
+            held.map(|held| by_threads.iter().map(|&(place, _)| held.threads.bases[place]).collect_vec());
+        let taken = followed.filter(|taken| taken.iter().all(|bit| order.contains(bit)));
+        let taken = taken.unwrap_or_else(|| col_bits(first..self.step_bits).collect());
+        let mut free = col_bits(0..bits).filter(|bit| !taken.contains(bit));
+        for bit in &mut order {
+            let place = by_threads.iter().position(|(_, it)| it == bit);
+            *bit = place.map_or_else(|| free.next().unwrap_or(0), |place| taken[place]);
+        }
+        order.into_iter().collect()
+    }
+
+    /// The layout of one step of a factor, and the position of each step. A step's registers run through a fragment,
+    /// then along K, then through the repeats.
+    pub fn operand(&self, side: Side, order: &LinearMap) -> (Layout, LinearMap) {
+        let (fragment, depth) =
+            (if side == Side::A { &self.fragments.a } else { &self.fragments.b }, side.depth_mask());
+        let reordered =
+            |position: u32| position & !depth | side.at_depth(order.apply(side.at_depth(position & depth)));
+        let along = |bits| col_bits(bits).map(move |k| side.at_depth(k));
+        let repeats = self.repeats[side as usize].iter();
+        let step = Layout::new(
+            chain!(fragment.registers.iter(), along(self.instruction_bits..self.step_bits), repeats),
+            chain(fragment.threads.iter(), self.warps.iter().map(|position| position & !depth)),
+        );
+        (step.then(reordered), along(self.step_bits..order.bases.len() as u32).map(reordered).collect())
+    }
+
+    /// The layout of a whole factor: its steps, one after the other.
+    pub fn whole_operand(&self, side: Side, order: &LinearMap) -> Layout {
+        let (step, steps) = self.operand(side, order);
+        Layout::new(chain(step.registers.iter(), steps.iter()), step.threads.iter())
+    }
+
+    /// The layout in which the product can take a factor's tile straight from registers, if that fits in them.
+    pub fn preferred_layout(&self, factor: Factor, side: Side) -> Option<Layout> {
+        let depth = if side == Side::A { factor.shape.cols } else { factor.shape.rows };
+        let layout = self.whole_operand(side, &self.depth_order(depth, None));
+        let fits = self.instruction.is_some() && layout.registers.size() <= MAX_UNROLLED_LANES;
+        fits.then(|| if holds_transpose(factor) { layout.then(transposed) } else { layout })
+    }
+}
+
+/// Whether the factor's source holds its transpose, as that of a single column does.
+pub fn holds_transpose(factor: Factor) -> bool {
+    factor.is_transposed || factor.shape.cols == 1
+}
+
+/// Scalar FMAs as an instruction with a K of one, in which a thread has four adjacent lanes of one row.
+fn fma_fragments(warp: u32) -> Fragments {
+    let c = Layout::new(col_bits(0..2), chain(col_bits(2..4), row_bits(0..warp.ilog2() - 2)));
+    let [a, b] = [ROWS, COLS].map(|axis| c.then(|position| position & axis).without_copies());
+    Fragments { a, b, c }
 }

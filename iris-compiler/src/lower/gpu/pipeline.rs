@@ -1,0 +1,195 @@
+//! The stages of a software pipeline, and how deep a target's pipelines are.
+//!
+//! With asynchronous copies, `lead + 1` stages take turns in shared memory. Without them the lead is one: the next stage
+//! waits in registers, and an `Await` stores it over the current one.
+
+use itertools::Itertools;
+
+use super::dot::{self, MAX_DEPTH, Product, Side};
+use super::fetch::{self, Fetch};
+use super::plan::{MAX_THREADS, WIDE_BYTES};
+use super::primitives::word;
+use super::shared_memory::SPARE_BYTES;
+use super::shared_tile::{BANKS_BYTES, SharedTile};
+use super::tiles::Tiles;
+use crate::features::Features;
+use crate::ir::{Access, Addressing, Inst, Op, Scalar, Slot, Source, Value, instructions};
+use crate::layout::Layout;
+use crate::lower::memory::Variable;
+use crate::lower::{Val, reject};
+use crate::passes::{Candidate, Schedule};
+
+/// The most bytes of a stage that one thread holds in registers.
+const MAX_HELD_BYTES: u32 = 256;
+
+/// How to pipeline a loop on a GPU with these features. It takes a fourth stage if two programs then still fit.
+pub fn schedule(features: &Features, Candidate { slots, dots, .. }: &Candidate) -> Option<Schedule> {
+    let bytes = slots.iter().map(|&slot| slot_bytes(slot)).sum::<u32>().max(1);
+    let window = dots.iter().map(|dot| dot::window_bytes(dot, dot.a.shape.cols)).max().unwrap_or(0);
+    let fitting = features.shared_bytes.saturating_sub(window + SPARE_BYTES) / bytes;
+    let lead = match fetch::is_asynchronous(features) {
+        true => (fitting / 2).clamp(3, 4).min(fitting).saturating_sub(1),
+        false => fitting.min(MAX_HELD_BYTES * MAX_THREADS / bytes).min(1),
+    };
+    let is_shallow = dots.iter().all(|dot| dot.a.shape.cols <= 2 * MAX_DEPTH);
+    (lead > 0 && is_shallow).then_some(Schedule { lead, has_producer: false })
+}
+
+fn slot_bytes(slot: Slot) -> u32 {
+    (fetch::shared_shape(slot.element, slot.shape).lanes() * slot.element.bytes())
+        .next_multiple_of(BANKS_BYTES)
+}
+
+/// The pipeline that is being lowered.
+pub struct Stages<'a, 'c> {
+    tiles: &'a Tiles<'a, 'c>,
+    lead: u32,
+    slots: Vec<StagedTile<'c>>,
+    /// The address of the first stage, the size of each, and how many there are.
+    start: Val<'c>,
+    bytes: u32,
+    count: u32,
+    /// The offsets of the current stage and of the tail stage.
+    current: Variable<'c>,
+    tail: Variable<'c>,
+}
+
+struct StagedTile<'c> {
+    slot: Slot,
+    tile: SharedTile,
+    /// Its offset in a stage.
+    offset: u32,
+    /// Where copies are not asynchronous, the words of the tail stage.
+    held: Vec<Variable<'c>>,
+}
+
+impl<'a, 'c> Stages<'a, 'c> {
+    pub fn enter(tiles: &'a Tiles<'a, 'c>, lead: u32, slots: &[Slot], body: &[Inst]) -> Self {
+        let (&Tiles { e, block, .. }, mut bytes) = (tiles, 0);
+        let is_asynchronous = fetch::is_asynchronous(&block.plan.features);
+        let stage = |&slot: &Slot| {
+            let (shape, writer) =
+                (fetch::shared_shape(slot.element, slot.shape), fetch::slot_layout(block.plan, slot));
+            let reader =
+                instructions(body).find_map(|inst| reader(tiles, inst, slot)).unwrap_or(writer.clone());
+            let words =
+                if is_asynchronous { 0 } else { writer.registers.size() * slot.element.bytes() / WIDE_BYTES };
+            let held = (0..words).map(|_| Variable::new(e, word(e, WIDE_BYTES).const_zero())).collect();
+            let tile = dot::shared_tile(block.plan, slot.element, shape, &writer, &reader);
+            bytes += slot_bytes(slot);
+            StagedTile { slot, tile, offset: bytes - slot_bytes(slot), held }
+        };
+        let (slots, count) =
+            (slots.iter().map(stage).collect_vec(), if is_asynchronous { lead + 1 } else { 1 });
+        let [current, tail] = [(count - 1) * bytes, 0].map(|offset| Variable::new(e, e.u32(offset)));
+        Self {
+            tiles,
+            lead,
+            slots,
+            start: block.shared.reserve(e, count * bytes),
+            bytes,
+            count,
+            current,
+            tail,
+        }
+    }
+
+    /// Gives the shared memory back. `is_reached` is false if the pipeline only ends with the program.
+    pub fn leave(self, is_reached: bool) {
+        if is_reached {
+            self.tiles.block.barrier();
+        }
+        self.tiles.block.shared.release(self.count * self.bytes);
+    }
+
+    /// A tile of the current stage, and its address.
+    pub fn current(&self, slot: Slot) -> (SharedTile, Val<'c>) {
+        let staged = &self.slots[slot.index as usize];
+        (staged.tile.clone(), self.address(self.current, staged))
+    }
+
+    fn address(&self, stage: Variable<'c>, staged: &StagedTile<'c>) -> Val<'c> {
+        let e = self.tiles.e;
+        let stage = if self.count == 1 { e.u32(0) } else { stage.get(e) };
+        e.field(e.offset(self.start, Scalar::U8, stage), staged.offset as usize)
+    }
+
+    fn advance(&self, stage: Variable<'c>) {
+        let (e, end) = (self.tiles.e, self.count * self.bytes);
+        let next = e.add(stage.get(e), self.bytes);
+        stage.set(
+            e,
+            if end.is_power_of_two() { e.and(next, end - 1) } else { e.select(e.ne(next, end), next, 0) },
+        );
+    }
+
+    pub fn fetch(&self, slot: Slot, access: Access, is_whole: bool) {
+        let (&Tiles { e, cx, block, .. }, staged) = (self.tiles, &self.slots[slot.index as usize]);
+        let Some(lanes @ crate::ir::Lanes { addressing: Addressing::Rows { stride }, live, .. }) =
+            access.lanes
+        else {
+            reject("a fetch that is not by rows")
+        };
+        let (shape, layout) =
+            (fetch::shared_shape(slot.element, slot.shape), fetch::slot_layout(block.plan, slot));
+        let mask = (!cx.is_true(live.mask))
+            .then(|| self.tiles.share(live.mask, lanes.shape, || layout.clone()).lanes);
+        let stride = if lanes.shape.rows > 1 { cx.scalar(stride) } else { e.u64(0) };
+        let live = [live.rows, live.cols].map(|count| cx.scalar(count));
+        let mut fetch =
+            Fetch::new(block, slot.element, shape, layout, [cx.scalar(access.base), stride], live);
+        (fetch.mask, fetch.is_whole) = (mask, is_whole);
+        if staged.held.is_empty() {
+            return fetch.fill(&staged.tile, self.address(self.tail, staged));
+        }
+        staged.held.iter().zip(fetch.load()).for_each(|(held, word)| held.set(e, word));
+    }
+
+    pub fn commit(&self) {
+        self.tiles.block.primitives.commit_copies();
+        self.tiles.block.primitives.keep_loads_ahead();
+        self.advance(self.tail);
+    }
+
+    pub fn await_head(&self) {
+        let &Tiles { e, block, .. } = self.tiles;
+        block.primitives.await_copies(self.lead - 1);
+        // After this barrier, no thread still reads the current stage.
+        block.barrier();
+        self.tail.set(e, self.current.get(e));
+        self.advance(self.current);
+        if self.count == 1 {
+            for StagedTile { slot, tile, held, .. } in &self.slots {
+                let (shape, layout) =
+                    (fetch::shared_shape(slot.element, slot.shape), fetch::slot_layout(block.plan, *slot));
+                let words = held.iter().map(|word| word.get(e)).collect_vec();
+                fetch::store(block, tile, self.current(*slot).1, (shape, &layout), &words);
+            }
+            block.barrier();
+        }
+    }
+
+    pub fn drain(&self) {
+        fetch::complete_all(self.tiles.block);
+        self.tiles.block.barrier();
+    }
+
+    pub fn take(&self, slot: Slot, result: Value) {
+        let (tiles, (tile, start)) = (self.tiles, self.current(slot));
+        tiles.define(result, &tile.load(tiles.block, start, &tiles.layouts[&result], (0, None)));
+    }
+}
+
+/// The layout in which `inst` reads `slot`, if it does.
+fn reader(tiles: &Tiles<'_, '_>, inst: &Inst, slot: Slot) -> Option<Layout> {
+    match &inst.op {
+        Op::Take(taken) if *taken == slot => Some(tiles.layouts[&inst.results[0]].clone()),
+        Op::Dot(dot) => {
+            let (_, side) = [(dot.a, Side::A), (dot.b, Side::B)]
+                .into_iter()
+                .find(|it| it.0.source == Source::Shared(slot))?;
+            Some(Product::new(tiles.block, tiles.layouts, dot).reader(side))
+        }
+        _ => None,
+    }
+}
