@@ -124,3 +124,6 @@ impl Fragments {
 fn runs(run: u32, cols: u32) -> Layout {
     Layout::new(col_bits(0..bits_for(run)), chain(row_bits(0..4), col_bits(bits_for(run)..bits_for(cols))))
 }
+
+#[cfg(test)]
+mod tests;
