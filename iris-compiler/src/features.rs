@@ -39,8 +39,8 @@ pub enum SharedFill {
     ThroughRegisters,
     /// NVIDIA's `cp.async`: each thread copies 16 bytes to any aligned address.
     AsyncCopy,
-    /// CDNA's direct load to LDS: each thread copies `bytes`, and a warp's copies land side by side.
-    DirectLoad { bytes: u32 },
+    /// CDNA's direct load to LDS: each thread copies 16 bytes, and a warp's copies land side by side.
+    DirectLoad,
 }
 
 impl Features {
@@ -113,7 +113,7 @@ fn amd(gfx: Gfx) -> Features {
         Gfx::Gfx950 => Features {
             shared_bytes: 160 * KIB,
             products: [Mfma16x16x32F16, Mfma16x16x32Bf16, Mfma16x16x4F32].map(Some),
-            shared_fill: SharedFill::DirectLoad { bytes: 16 },
+            shared_fill: SharedFill::DirectLoad,
             has_transposing_read: true,
             ..cdna
         },

@@ -32,7 +32,9 @@ fn amds_fragments_are_tritons_with_the_columns_renumbered() {
             // Our number for a column is that of the column which the same register of the same thread holds in C.
             let renumber = |position: u32| {
                 let col = position & COLS;
-                position & ROWS | ours.c.position(c.registers.invert(col), c.threads.invert(col)) & COLS
+                let held = ours.c.registers.apply(c.registers.invert(col))
+                    ^ ours.c.threads.apply(c.threads.invert(col));
+                position & ROWS | held & COLS
             };
             let theirs = Fragments { a: a.clone(), b: b.then(renumber), c: c.then(renumber) };
             assert_eq!(ours, theirs, "{instruction:?}");

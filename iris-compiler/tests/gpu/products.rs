@@ -328,6 +328,6 @@ fn a_product_past_the_limits_is_refused() {
             crate::common::compiler().compile(&product(F32, sizes, Feed::Computed), Target::Simt(Warp::W64));
         compiled.unwrap_err().to_string()
     };
-    assert!(refusal([2, 4096, 2]).contains("bytes of shared memory, and the limit is 65536"));
+    assert!(refusal([2, 8192, 2]).contains("bytes of shared memory, and the limit is 57344"));
     assert!(refusal([257, 255, 2]).contains("sums in each thread, and the limit is 256"));
 }

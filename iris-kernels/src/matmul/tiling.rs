@@ -1,7 +1,7 @@
 //! Chooses a product's tile size and the rest of its style from the device and the shape.
 
 use iris::DeviceKind;
-use iris::compiler::{Gfx, Gpu, Sm};
+use iris::compiler::{Gpu, Sm};
 use iris::kernel::Queue;
 use iris::prelude::*;
 
@@ -120,7 +120,7 @@ fn busy_grid(device: DeviceKind) -> Option<usize> {
 /// Whether shared memory holds three stages of [`Tiling::WideGpu`]'s factors, at 48 KiB each.
 fn has_room_for_wide_tiles(gpu: Gpu) -> bool {
     use Sm::*;
-    matches!(gpu, Gpu::Nvidia(Sm80 | Sm87 | Sm90 | Sm100 | Sm103 | Sm110) | Gpu::Amd(Gfx::Gfx950))
+    matches!(gpu, Gpu::Nvidia(Sm80 | Sm87 | Sm90 | Sm100 | Sm103 | Sm110))
 }
 
 /// Calls a kernel's `launch` or `kernel` with the generic arguments `<T, U, M, N, K>`, where `T` and `U` are in scope and

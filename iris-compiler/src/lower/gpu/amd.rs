@@ -3,6 +3,7 @@
 //! Atomics carry no `amdgpu.no.*.memory` metadata: the heap is fine-grained and may be a peer's, and with that
 //! metadata LLVM would pick instructions that do nothing on such memory.
 
+mod buffer;
 mod matrix;
 mod shuffle;
 
@@ -13,14 +14,16 @@ use inkwell::module::FlagBehavior;
 use inkwell::values::{InstructionOpcode, InstructionValue};
 
 use super::plan::KernelPlan;
-use super::primitives::{MAX_LOAD_OFFSET, Primitives, SharedMemory, axis_name, word};
+use super::primitives::{Primitives, SharedMemory, axis_name, word};
 use crate::Gfx;
 use crate::abi::Environment;
+use crate::features::SharedFill;
 use crate::ir::{LoadCache, Ordering, Scalar, Scope, StoreCache};
 use crate::lower::atomic::{self, Atomic, SYSTEM_SCOPE};
 use crate::lower::emit::instruction;
 use crate::lower::{Emitter, Program, Val, ok};
 use crate::matrix::{MatrixInstruction, MatrixLoad};
+use buffer::Buffer;
 
 /// LLVM's `amdgpu_kernel`.
 const CALLING_CONVENTION: u32 = 91;
@@ -53,7 +56,7 @@ const UNUSED_INPUTS: &[&str] = &[
 pub struct Amd<'a, 'c> {
     e: &'a Emitter<'c>,
     gfx: Gfx,
-
+    has_direct_loads: bool,
     shared: SharedMemory<'c>,
     /// Whether the kernel reads each block id, and any block count.
     reads_id: [Cell<bool>; 3],
@@ -67,9 +70,10 @@ impl<'a, 'c> Amd<'a, 'c> {
         let version = e.u32(CODE_OBJECT_VERSION);
         e.module.add_basic_value_flag("amdhsa_code_object_version", FlagBehavior::Error, version);
         let (reads_id, reads_count) = Default::default();
-        let amd = Self { e, gfx, shared: SharedMemory::new(e), reads_id, reads_count };
+        let has_direct_loads = plan.features.shared_fill == SharedFill::DirectLoad;
+        let amd = Self { e, gfx, has_direct_loads, shared: SharedMemory::new(e), reads_id, reads_count };
         e.set_attribute("amdgpu-flat-work-group-size", &format!("{0},{0}", plan.threads));
-        if amd.is_cdna() && (1..=MAX_ACCUMULATOR_VGPRS).contains(&plan.accumulator_lanes()) {
+        if plan.features.has_agprs && (1..=MAX_ACCUMULATOR_VGPRS).contains(&plan.accumulator_lanes()) {
             // Without this, LLVM would copy the accumulator into and out of AGPRs in every iteration.
             e.set_attribute("amdgpu-agpr-alloc", "0");
         }
@@ -86,6 +90,13 @@ impl<'a, 'c> Amd<'a, 'c> {
     /// flight, which lets the signal overtake the data. LLVM does keep an explicit wait.
     fn must_await_write_back(&self, ordering: Ordering, scope: Scope) -> bool {
         self.is_cdna() && scope != Scope::Program && ordering.releases()
+    }
+
+    /// On CDNA, waits for this warp's loads and stores of device memory.
+    fn await_accesses(&self) {
+        /// `vmcnt(0)`, with the other counters at their greatest.
+        const NO_VECTOR_ACCESSES: u32 = 0x0f70;
+        self.e.intrinsic("llvm.amdgcn.s.waitcnt", &[self.e.u32(NO_VECTOR_ACCESSES)]);
     }
 
     fn mark_unused(&self, input: &str) {
@@ -130,10 +141,8 @@ impl<'c> Primitives<'c> for Amd<'_, 'c> {
 
     /// On CDNA a barrier leaves stores in flight, and the releasing wave can wait only for its own.
     fn drain_stores(&self) {
-        /// `vmcnt(0)`, with the other counters at their greatest.
-        const NO_VECTOR_ACCESSES: u32 = 0x0f70;
         if self.is_cdna() {
-            self.e.intrinsic("llvm.amdgcn.s.waitcnt", &[self.e.u32(NO_VECTOR_ACCESSES)]);
+            self.await_accesses();
         }
     }
 
@@ -210,19 +219,19 @@ impl<'c> Primitives<'c> for Amd<'_, 'c> {
         matrix::load(self.e, instruction, address)
     }
 
-    /// A buffer load, which returns zeros for an offset past the size in its descriptor.
     fn load_or_zero(&self, e: &Emitter<'c>, base: Val<'c>, offset: Val<'c>, live: Val<'c>) -> Val<'c> {
-        /// A data format, which raw loads ignore, but which must not be zero.
-        const FORMAT: u32 = 7 << 12 | 4 << 15;
-        /// A bit that RDNA requires, and the mode in which it checks offsets as CDNA does.
-        const RDNA: u32 = 1 << 24 | 3 << 28;
-        /// The bits above these are the stride of a structured buffer.
-        const ADDRESS_BITS: u32 = 48;
-        let flags = if self.is_cdna() { FORMAT } else { FORMAT | RDNA };
-        let address = e.bitcast(e.and(e.address(base), (1_u64 << ADDRESS_BITS) - 1), word(e, 8));
-        let descriptor = e.shuffle(address, e.const_vector(32, [MAX_LOAD_OFFSET, flags]), 0..4);
-        let offset = e.select(live, offset, MAX_LOAD_OFFSET.next_power_of_two());
-        e.overloaded("llvm.amdgcn.raw.buffer.load", &[word(e, 16)], &[descriptor, offset, e.u32(0), e.u32(0)])
+        Buffer::new(e, base, self.is_cdna()).load(offset, live)
+    }
+
+    fn load_direct(&self, e: &Emitter<'c>, to: Val<'c>, base: Val<'c>, offset: Val<'c>, live: Val<'c>) {
+        Buffer::new(e, base, self.is_cdna()).load_direct(to, offset, live);
+    }
+
+    /// The hardware counts loads, not groups of them, so this waits for all.
+    fn await_copies(&self, _: u32) {
+        if self.has_direct_loads {
+            self.await_accesses();
+        }
     }
 
     fn keep_loads_ahead(&self) {
@@ -236,6 +245,9 @@ impl<'c> Primitives<'c> for Amd<'_, 'c> {
     }
 
     fn finish(&self, shared_bytes: u32) {
+        if self.has_direct_loads {
+            buffer::separate_direct_loads(self.e);
+        }
         self.shared.finish(self.e, Some(shared_bytes));
         for (reads, input) in self.reads_id[1..].iter().zip(["workgroup-id-y", "workgroup-id-z"]) {
             if !reads.get() {

@@ -1,7 +1,7 @@
 //! Copies a tile from device memory into shared memory, with zeros for its dead lanes.
 //!
-//! Rows that start and end aligned move in chunks of 16 bytes, with no branch. With `cp.async` they go straight into
-//! shared memory, and on other targets through registers. Any other rows move lane by lane.
+//! Rows that start and end aligned move in chunks of 16 bytes, with no branch. With `cp.async` or a direct load they go
+//! straight into shared memory, and on other targets through registers. Any other rows move lane by lane.
 
 use itertools::{Itertools, chain};
 
@@ -11,12 +11,12 @@ use super::share::{Share, apply, row_and_col};
 use super::shared_tile::SharedTile;
 use crate::features::{Features, SharedFill};
 use crate::ir::{LoadCache, Scalar, Shape, Slot, WHOLE_FETCH_SPAN};
-use crate::layout::{Layout, bits_for, col_bits, is_inside, row_bits, split};
+use crate::layout::{Layout, LinearMap, ROW_SHIFT, bits_for, col_bits, is_inside, row_bits, split};
 use crate::lower::{Emitter, Val};
 
 /// Whether a thread can start a copy into shared memory and carry on while it runs.
 pub fn is_asynchronous(features: &Features) -> bool {
-    features.shared_fill == SharedFill::AsyncCopy
+    features.shared_fill != SharedFill::ThroughRegisters
 }
 
 /// Waits for all the copies that this thread has started.
@@ -32,14 +32,26 @@ pub fn shared_shape(element: Scalar, shape: Shape) -> Shape {
 
 /// The layout in which threads load a tile of a [`shared_shape`].
 ///
-/// Without `ldmatrix`, a factor of 16-bit floats must lie along K in shared memory. If its K `runs_down` the rows, each
-/// thread loads the same chunk of adjacent rows, and so transposes them as it stores them.
+/// With direct loads, the threads follow the order of a [swizzled](SharedTile::swizzled) tile.
+///
+/// Through registers, a factor of 16-bit floats must come to lie along K in shared memory. If its K `runs_down` the
+/// rows, each thread loads the same chunk of adjacent rows, and so transposes them as it stores them.
 pub fn layout(plan: &KernelPlan, element: Scalar, shape: Shape, runs_down: bool) -> Layout {
     let width = WIDE_BYTES / element.bytes();
-    let rounds = (shape.lanes() / width).div_ceil(plan.threads).min(shape.rows);
-    let transposes = runs_down && element.is_half() && !plan.features.has_ldmatrix;
-    let rows = if transposes { rounds.min(width) } else { 1 };
-    plan.blocked_by(shape, chain(col_bits(0..bits_for(width)), row_bits(0..bits_for(rows))))
+    let chunk = col_bits(0..bits_for(width));
+    match plan.features.shared_fill {
+        SharedFill::DirectLoad => {
+            let mut rest = SharedTile::swizzled_order(element, shape).skip(bits_for(width) as usize);
+            let padding = row_bits(bits_for(shape.rows)..ROW_SHIFT);
+            let threads = chain(rest.by_ref(), padding).take(plan.threads.ilog2() as usize).collect_vec();
+            Layout::new(chain(chunk, rest), threads)
+        }
+        SharedFill::ThroughRegisters if runs_down && element.is_half() => {
+            let rounds = (shape.lanes() / width).div_ceil(plan.threads).min(shape.rows);
+            plan.blocked_by(shape, chain(chunk, row_bits(0..bits_for(rounds.min(width)))))
+        }
+        SharedFill::ThroughRegisters | SharedFill::AsyncCopy => plan.blocked_by(shape, chunk),
+    }
 }
 
 /// The [`layout`] in which threads load a pipeline's slot.
@@ -99,19 +111,52 @@ impl<'a, 'c> Fetch<'a, 'c> {
 
     /// Fills `tile`, which is at `start`. Where copies are asynchronous, the caller must still wait for them.
     pub fn fill(&self, tile: &SharedTile, start: Val<'c>) {
-        let store = |block: &ThreadBlock<'_, 'c>, words: &[Val<'c>]| {
-            store(block, tile, start, (self.shape, &self.layout), words)
-        };
-        if !is_asynchronous(&self.block.plan.features) {
-            return store(self.block, &self.load());
+        match self.block.plan.features.shared_fill {
+            SharedFill::ThroughRegisters => {
+                store(self.block, tile, start, (self.shape, &self.layout), &self.load())
+            }
+            SharedFill::AsyncCopy => self.copy_or_store(tile, start, || self.copy_chunks(tile, start)),
+            SharedFill::DirectLoad => self.fill_directly(tile, start),
         }
+    }
+
+    /// Calls `copy` if the tile moves by chunks, and otherwise fills it lane by lane.
+    fn copy_or_store(&self, tile: &SharedTile, start: Val<'c>, copy: impl Fn()) {
         self.by_chunks_or_lanes(|by_chunks| {
             if by_chunks {
-                self.copy_chunks(tile, start)
+                copy()
             } else {
-                store(&self.block.unhoisted(), &self.load_lanes())
+                store(&self.block.unhoisted(), tile, start, (self.shape, &self.layout), &self.load_lanes())
             }
             Vec::new()
+        });
+    }
+
+    /// A direct load cannot swizzle its destination. So each thread loads the chunk that belongs in its place, which
+    /// the layout gives to a neighbour in its warp.
+    fn fill_directly(&self, tile: &SharedTile, start: Val<'c>) {
+        let block @ &ThreadBlock { e, primitives, plan, thread, .. } = self.block;
+        // The swizzle is its own inverse, and it leaves spare threads alone.
+        let places = self
+            .layout
+            .threads
+            .iter()
+            .zip(0..)
+            .map(|(bit, index)| tile.offset(bit) / WIDE_BYTES | 1 << index);
+        let neighbour = apply(e, &places.collect::<LinearMap>(), thread);
+        let mask = self.mask.as_ref().map(|mask| mask_of_thread(block, mask, neighbour));
+        let fetch =
+            Fetch { block: &ThreadBlock { thread: neighbour, ..block.clone() }, mask, ..self.clone() };
+        let first_thread = primitives.first_lane(e.round_down(thread, plan.warp));
+        let of_warp = e.offset(start, Scalar::U8, e.mul(first_thread, WIDE_BYTES));
+        fetch.copy_or_store(tile, start, || {
+            for chunk in fetch.chunks(fetch.block) {
+                let (to, offset) =
+                    (e.field(of_warp, tile.offset(chunk.position) as usize), fetch.offset(chunk));
+                e.if_then(fetch.exists(chunk), || {
+                    primitives.load_direct(e, to, self.base, offset, fetch.is_live(chunk))
+                });
+            }
         });
     }
 
@@ -144,16 +189,14 @@ impl<'a, 'c> Fetch<'a, 'c> {
 
     fn copy_chunks(&self, tile: &SharedTile, start: Val<'c>) {
         let (e, to) = (self.e, tile.addresses(self.block, start, &self.layout.threads, None));
-        let has_spare_threads = !is_inside(self.layout.threads.span(), self.shape);
         for chunk in self.chunks(self.block) {
-            let exists = if has_spare_threads { e.ult(chunk.row, self.shape.rows) } else { e.bool(true) };
             let from = e.offset(self.base, Scalar::U8, e.resize(self.offset(chunk), 64));
             self.block.primitives.copy_async(
                 to(chunk.position),
                 from,
                 WIDE_BYTES,
                 self.is_live(chunk),
-                exists,
+                self.exists(chunk),
             );
         }
     }
@@ -164,9 +207,7 @@ impl<'a, 'c> Fetch<'a, 'c> {
         let (chunks, lane_ty) = (self.chunks(block), e.int(8 * bytes));
         let (ty, words) = (e.vector(lane_ty, width), e.vector(e.int(32), WIDE_BYTES / 4));
         let wanted = |chunk: &Chunk<'c>| match &self.mask {
-            Some(mask) => (0..width).fold(e.u32(0), |bits, lane| {
-                e.or(bits, e.shl(e.resize(mask[chunk.register + lane as usize], 32), lane))
-            }),
+            Some(mask) => pack_bits(e, &mask[chunk.register..][..width as usize]),
             None => e.u32(u32::MAX),
         };
         let wanted = chunks.iter().map(wanted).collect_vec();
@@ -219,11 +260,32 @@ impl<'a, 'c> Fetch<'a, 'c> {
         self.e.and(self.e.ult(row, self.live[0]), self.e.ult(col, self.live[1]))
     }
 
+    /// Whether a chunk is part of the tile. A small tile leaves some threads without one.
+    fn exists(&self, chunk: Chunk<'c>) -> Val<'c> {
+        let has_spare_threads = !is_inside(self.layout.threads.span(), self.shape);
+        if has_spare_threads { self.e.ult(chunk.row, self.shape.rows) } else { self.e.bool(true) }
+    }
+
     /// Whether a chunk is live, in a copy that moves by chunks.
     fn is_live(&self, Chunk { register, row, col, .. }: Chunk<'c>) -> Val<'c> {
         let inside = self.is_inside(row, col);
         self.mask.as_ref().map_or(inside, |mask| self.e.and(inside, mask[register]))
     }
+}
+
+/// The `mask` of another `thread` of this warp.
+fn mask_of_thread<'c>(block: &ThreadBlock<'_, 'c>, mask: &[Val<'c>], thread: Val<'c>) -> Vec<Val<'c>> {
+    let (e, lane) = (block.e, block.e.and(thread, block.plan.warp - 1));
+    let shuffle = |lanes: &[Val<'c>]| {
+        let word = block.primitives.shuffle_from(pack_bits(e, lanes), lane);
+        (0..lanes.len()).map(move |bit| e.ne(e.and(word, 1_u32 << bit), 0))
+    };
+    mask.chunks(u32::BITS as usize).flat_map(shuffle).collect()
+}
+
+/// The `i32` whose low bits are these booleans.
+fn pack_bits<'c>(e: &Emitter<'c>, bits: &[Val<'c>]) -> Val<'c> {
+    bits.iter().zip(0_u32..).fold(e.u32(0), |word, (&bit, place)| e.or(word, e.shl(e.resize(bit, 32), place)))
 }
 
 /// Stores the `words` that [`Fetch::load`] returned.

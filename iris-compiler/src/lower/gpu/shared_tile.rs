@@ -6,6 +6,7 @@ use super::block::ThreadBlock;
 use super::chunk::{load_chunk, store_chunk};
 use super::plan::WIDE_BYTES;
 use super::share::{Share, apply};
+use crate::features::Features;
 use crate::ir::{Scalar, Shape};
 use crate::layout::{Layout, LinearMap, bits_for, col_bits, row_bits};
 use crate::lower::Val;
@@ -47,11 +48,16 @@ impl SharedTile {
     /// Rows of over 128 bytes are cut into panels of that width, which lie one after the other. The chunks of a row
     /// change places, so that the same chunk of eight rows lies in different banks.
     pub fn swizzled(element: Scalar, shape: Shape) -> Self {
-        let (cols, panel) = (bits_for(shape.cols), bits_for(shape.cols.min(BANKS_BYTES / element.bytes())));
-        let order = chain!(col_bits(0..panel), row_bits(0..bits_for(shape.rows)), col_bits(panel..cols));
-        let (tile, chunks) = (Self::ordered(element, order), (element.bytes() << panel) / WIDE_BYTES);
+        let tile = Self::ordered(element, Self::swizzled_order(element, shape));
+        let chunks = (shape.cols * element.bytes()).min(BANKS_BYTES) / WIDE_BYTES;
         let offsets = tile.offsets.then(|offset| offset ^ (offset / BANKS_BYTES % chunks * WIDE_BYTES));
         Self { offsets, ..tile }
+    }
+
+    /// The bits of a position in the order of a [`swizzled`](Self::swizzled) tile, before its chunks change places.
+    pub fn swizzled_order(element: Scalar, shape: Shape) -> impl Iterator<Item = u32> {
+        let (cols, panel) = (bits_for(shape.cols), bits_for(shape.cols.min(BANKS_BYTES / element.bytes())));
+        chain!(col_bits(0..panel), row_bits(0..bits_for(shape.rows)), col_bits(panel..cols))
     }
 
     /// A tile of the positions in `extent`, through which `writer` passes lanes to `reader` with wide accesses and few
@@ -163,10 +169,11 @@ impl SharedTile {
         let mut lanes = vec![e.ty(self.element).const_zero(); layout.registers.size() as usize];
         let position = |register| origin ^ layout.registers.apply(register);
         if let Some((instruction, rows)) = self.matrix_load(block, layout) {
-            let (address, count) = (self.addresses(block, start, &rows, window), lanes.len().min(8));
+            let (address, width) = (self.addresses(block, start, &rows, window), instruction.bytes() / 2);
+            let count = lanes.len().min(width as usize);
             for (lanes, first) in lanes.chunks_mut(count).zip((0..).step_by(count)) {
                 let loaded = block.primitives.load_matrix(instruction, address(position(first)));
-                lanes.copy_from_slice(&e.lanes(e.bitcast(loaded, e.vector(e.int(16), 8)))[..count]);
+                lanes.copy_from_slice(&e.lanes(e.bitcast(loaded, e.vector(e.int(16), width)))[..count]);
             }
             return lanes;
         }
@@ -181,12 +188,34 @@ impl SharedTile {
         lanes
     }
 
-    /// The `ldmatrix` that loads eight registers of `layout` at a time, if there is one. It comes with the position of
-    /// the row of 16 bytes whose address each thread must supply.
+    /// The instruction with which a warp loads several registers of `layout` at a time, if there is one. It comes with
+    /// the position whose address each thread must supply.
     fn matrix_load(&self, block: &ThreadBlock<'_, '_>, layout: &Layout) -> Option<(MatrixLoad, LinearMap)> {
-        if !block.plan.features.has_ldmatrix || self.element.bytes() != 2 {
-            return None;
+        match block.plan.features {
+            _ if self.element.bytes() != 2 => None,
+            Features { has_ldmatrix: true, .. } => self.ldmatrix(layout),
+            Features { has_transposing_read: true, .. } => self.transposing_read(layout),
+            _ => None,
         }
+    }
+
+    /// It loads four registers, if each four threads hold adjacent lanes of them.
+    fn transposing_read(&self, layout: &Layout) -> Option<(MatrixLoad, LinearMap)> {
+        let (&[r0, r1, ref registers @ ..], &[t0, t1, t2, t3, ref threads @ ..]) =
+            (&layout.registers.bases[..], &layout.threads.bases[..])
+        else {
+            return None;
+        };
+        let (instruction, supplied) =
+            (MatrixLoad::TransposingRead, chain([t2, t3, r0, r1], threads.iter().copied()));
+        let mut others = chain(supplied.clone(), registers.iter().copied());
+        let is_aligned = others.all(|bit| self.offset(bit).is_multiple_of(instruction.bytes()));
+        ([t0, t1].map(|bit| self.offset(bit)) == [2, 4] && is_aligned)
+            .then(|| (instruction, supplied.collect()))
+    }
+
+    /// It loads eight registers, if their lanes make up rows or columns of 16 bytes.
+    fn ldmatrix(&self, layout: &Layout) -> Option<(MatrixLoad, LinearMap)> {
         let (&[pair, ref matrices @ ..], &[t0, t1, t2, t3, t4, ref warps @ ..]) =
             (&layout.registers.bases[..], &layout.threads.bases[..])
         else {

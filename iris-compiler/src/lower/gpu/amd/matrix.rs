@@ -8,6 +8,8 @@ use crate::lower::{Emitter, Val, reject};
 use crate::matrix::MatrixInstruction::{self, *};
 use crate::matrix::MatrixLoad;
 
+pub const TRANSPOSING_READ: &str = "llvm.amdgcn.ds.read.tr16.b64";
+
 /// Adds `a × b` to `c`. The instruction takes `b` first, for the reason that [`crate::matrix`] gives.
 pub fn multiply<'c>(e: &Emitter<'c>, instruction: MatrixInstruction, [a, b, c]: [Val<'c>; 3]) -> Val<'c> {
     let ([f16, bf16], bits) = ([Scalar::F16, Scalar::BF16].map(|half| e.half_ty(half)), e.int(16));
@@ -40,6 +42,6 @@ pub fn load<'c>(e: &Emitter<'c>, instruction: MatrixLoad, address: Val<'c>) -> V
     if instruction != MatrixLoad::TransposingRead {
         reject(format!("{instruction:?} for AMD"));
     }
-    let column = e.overloaded("llvm.amdgcn.ds.read.tr16.b64", &[e.vector(e.int(16), 4)], &[address]);
+    let column = e.overloaded(TRANSPOSING_READ, &[e.vector(e.int(16), 4)], &[address]);
     e.bitcast(column, word(e, instruction.bytes()))
 }
