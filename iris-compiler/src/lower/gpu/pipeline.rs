@@ -12,7 +12,7 @@ use super::primitives::word;
 use super::shared_memory::SPARE_BYTES;
 use super::shared_tile::{BANKS_BYTES, SharedTile};
 use super::tiles::Tiles;
-use crate::features::Features;
+use crate::features::{Features, SharedFill};
 use crate::ir::{Access, Addressing, Inst, Op, Scalar, Slot, Source, Value, instructions};
 use crate::layout::Layout;
 use crate::lower::memory::Variable;
@@ -27,9 +27,11 @@ pub fn schedule(features: &Features, Candidate { slots, dots, .. }: &Candidate) 
     let bytes = slots.iter().map(|&slot| slot_bytes(slot)).sum::<u32>().max(1);
     let window = dots.iter().map(|dot| dot::window_bytes(dot, dot.a.shape.cols)).max().unwrap_or(0);
     let fitting = features.shared_bytes.saturating_sub(window + SPARE_BYTES) / bytes;
-    let lead = match fetch::is_asynchronous(features) {
-        true => (fitting / 2).clamp(3, 4).min(fitting).saturating_sub(1),
-        false => fitting.min(MAX_HELD_BYTES * MAX_THREADS / bytes).min(1),
+    let lead = match features.shared_fill {
+        SharedFill::AsyncCopy => (fitting / 2).clamp(3, 4).min(fitting).saturating_sub(1),
+        // A barrier waits for every direct load, so a longer lead would gain nothing.
+        SharedFill::DirectLoad => fitting.min(2).saturating_sub(1),
+        SharedFill::ThroughRegisters => fitting.min(MAX_HELD_BYTES * MAX_THREADS / bytes).min(1),
     };
     let is_shallow = dots.iter().all(|dot| dot.a.shape.cols <= 2 * MAX_DEPTH);
     (lead > 0 && is_shallow).then_some(Schedule { lead, has_producer: false })

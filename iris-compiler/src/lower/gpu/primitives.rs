@@ -4,13 +4,14 @@ use inkwell::module::Linkage;
 use inkwell::values::PointerValue;
 
 use super::plan::WIDE_BYTES;
+use crate::Warp;
 use crate::ir::{Kernel, LoadCache, Ordering, Scalar, Scope, StoreCache};
 use crate::lower::atomic::Atomic;
 use crate::lower::{Emitter, Program, Ty, Val, reject};
 use crate::matrix::{MatrixInstruction, MatrixLoad};
 
 /// The address space of shared memory, in NVPTX and in AMDGPU.
-const SHARED: u16 = 3;
+pub const SHARED: u16 = 3;
 
 /// The bytes that span all the banks once.
 const SHARED_ALIGNMENT: u32 = 128;
@@ -100,8 +101,16 @@ pub trait Primitives<'c> {
     fn load_matrix(&self, instruction: MatrixLoad, address: Val<'c>) -> Val<'c>;
 
     /// If `enabled`, starts to fill 4, 8 or 16 `bytes` of shared memory: from device memory if `live`, and else with zeros.
-    /// Both addresses are aligned. Only NVIDIA has this method and the next two.
+    /// Both addresses are aligned. Only NVIDIA has it.
     fn copy_async(&self, _to: Val<'c>, _from: Val<'c>, _bytes: u32, _live: Val<'c>, _enabled: Val<'c>) {}
+
+    /// Like [`copy_async`](Self::copy_async), for the 16 bytes at `offset` past `base`. Only gfx950 has it. `to` and `base`
+    /// are the same in a whole warp, whose threads' copies land side by side from `to` on.
+    fn load_direct(&self, e: &Emitter<'c>, to: Val<'c>, base: Val<'c>, offset: Val<'c>, live: Val<'c>) {
+        let place = e.mul(e.and(self.thread(), Warp::W64.width() - 1), WIDE_BYTES);
+        let (to, from) = (e.offset(to, Scalar::U8, place), e.offset(base, Scalar::U8, e.resize(offset, 64)));
+        self.copy_async(to, from, WIDE_BYTES, live, e.bool(true));
+    }
 
     /// Makes a group of the copies that this thread has started since the last.
     fn commit_copies(&self) {}
