@@ -282,6 +282,14 @@ pub struct Permutation {
     pub col_step: u32,
 }
 
+impl Permutation {
+    /// Whether it transposes a `from`-shaped tile into one shaped `to`, and both have several rows and columns.
+    pub(crate) fn transposes(self, from: Shape, to: Shape) -> bool {
+        let transposing = Self { offset: 0, row_step: 1, col_step: from.cols };
+        self == transposing && to == from.transposed() && from.rows.min(from.cols) > 1
+    }
+}
+
 /// An operation on one operand, whose type the result has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumString)]
 #[strum(serialize_all = "snake_case")]

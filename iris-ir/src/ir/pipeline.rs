@@ -28,7 +28,8 @@ pub const WHOLE_FETCH_SPAN: u64 = 1 << 31;
 /// ```
 ///
 /// In the **producer form**, other threads run the producer beside the body. It holds scalar arithmetic, control
-/// flow, `Describe`, and `Reserve`, fetches and `Commit` for each stage. The body awaits every stage that the producer
+/// flow, `Describe`, and `Reserve`, fetches and `Commit` for each stage. It never reaches a `Return`.
+/// The body awaits every stage that the producer
 /// commits, and touches no memory but the stages.
 ///
 /// Pipelines do not nest. The body is left only by a `Break` to the pipeline's own label, when every fetch has been

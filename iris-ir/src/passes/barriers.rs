@@ -134,8 +134,10 @@ impl Placer {
                     self.order_rounds(*label, body);
                     Accesses::at_start_of(body, &self.origins)
                 }
-                // Other threads run the producer, so the barrier that it needs must come before the pipeline.
-                Op::Pipeline { producer, .. } => Accesses::at_start_of(producer, &self.origins),
+                // A pipeline with a producer can hold no barrier, so nothing may be pending when it starts.
+                Op::Pipeline { producer, .. } if !producer.is_empty() => {
+                    Accesses { reads: Owners::Anybody, writes: Owners::Anybody }
+                }
                 op => Accesses::of(op, &self.origins),
             };
             if begins_with_barrier(&inst.op) {

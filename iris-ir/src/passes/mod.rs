@@ -4,6 +4,7 @@
 
 mod assume;
 mod barriers;
+mod copy;
 mod dce;
 mod expand;
 mod feed;
@@ -53,6 +54,8 @@ pub enum Pass {
     /// Common subexpression elimination, together with folding. It also drops repeated checks and reports.
     #[strum(serialize = "share")]
     Cse,
+    /// Makes loops that multiply tiles load them some rounds ahead. It needs a [`Policy`].
+    Pipeline,
     /// Duplicates code that handles partial tiles, and simplifies the copy for full tiles.
     Specialize,
     /// Rewrites `exp`, `log`, `tanh`, and on the CPU reductions along an axis, as simpler operations.
@@ -87,19 +90,7 @@ pub fn run(
     optimize: Optimize,
     observe: &mut dyn FnMut(Pass, &Kernel),
 ) -> Result<Kernel, VerifyError> {
-    use Pass::*;
-    let before_fusion: &[Pass] = match optimize {
-        // The early DCE removes most of the front end's unused values, so later passes have less to do. CSE exposes
-        // checks that LICM can move, and LICM brings repeated work into one block for the second CSE.
-        Optimize::On => &[Fold, Dce, Cse, Specialize, Expand, Licm, Cse, Dce, Feed],
-        Optimize::Off => &[Expand],
-    };
-    let has_dot = kernel.contains(|op| matches!(op, Op::Dot(_)));
-    let passes = before_fusion.iter().copied().filter(|&pass| pass != Feed || has_dot);
-    let passes = passes.chain([Fuse]).chain((model == Model::Threads).then_some(Barriers));
-    let kernel = run_sequence(kernel, passes, model, optimize, observe)?;
-    ir::verify_lowerable(&kernel).map_err(|error| error.after(Fuse))?;
-    Ok(kernel)
+    run_all(kernel, model, optimize, None, observe)
 }
 
 /// Like [`run`] for [`Model::Threads`], and also pipelines loops as `policy` decides. Only this function's results
@@ -107,10 +98,32 @@ pub fn run(
 pub fn run_pipelined(
     kernel: &Kernel,
     optimize: Optimize,
-    _policy: Policy,
+    policy: Policy,
     observe: &mut dyn FnMut(Pass, &Kernel),
 ) -> Result<Kernel, VerifyError> {
-    run(kernel, Model::Threads, optimize, observe)
+    run_all(kernel, Model::Threads, optimize, Some(policy), observe)
+}
+
+fn run_all(
+    kernel: &Kernel,
+    model: Model,
+    optimize: Optimize,
+    policy: Option<Policy>,
+    observe: &mut dyn FnMut(Pass, &Kernel),
+) -> Result<Kernel, VerifyError> {
+    use Pass::*;
+    let before_fusion: &[Pass] = match optimize {
+        // The early DCE removes most of the front end's unused values, so later passes have less to do. CSE exposes
+        // checks that LICM can move, and LICM brings repeated work into one block for the second CSE.
+        Optimize::On => &[Fold, Dce, Cse, Pipeline, Specialize, Expand, Licm, Cse, Dce, Feed],
+        Optimize::Off => &[Expand],
+    };
+    let has_dot = kernel.contains(|op| matches!(op, Op::Dot(_)));
+    let passes = before_fusion.iter().copied().filter(|&pass| pass != Feed || has_dot);
+    let passes = passes.chain([Fuse]).chain((model == Model::Threads).then_some(Barriers));
+    let kernel = run_sequence(kernel, passes, model, optimize, policy, observe)?;
+    ir::verify_lowerable(&kernel).map_err(|error| error.after(Fuse))?;
+    Ok(kernel)
 }
 
 /// Like [`run`], for a chosen sequence of passes. A debug build verifies the result of each.
@@ -120,7 +133,7 @@ pub fn run_passes(
     optimize: Optimize,
     observe: &mut dyn FnMut(Pass, &Kernel),
 ) -> Result<Kernel, VerifyError> {
-    run_sequence(kernel, passes, Model::Loops, optimize, observe)
+    run_sequence(kernel, passes, Model::Loops, optimize, None, observe)
 }
 
 fn run_sequence(
@@ -128,6 +141,7 @@ fn run_sequence(
     passes: impl IntoIterator<Item = Pass>,
     model: Model,
     optimize: Optimize,
+    policy: Option<Policy>,
     observe: &mut dyn FnMut(Pass, &Kernel),
 ) -> Result<Kernel, VerifyError> {
     ir::verify(kernel)?;
@@ -140,10 +154,14 @@ fn run_sequence(
             Pass::Fold => fold::fold(&kernel),
             Pass::Dce => dce::run(kernel),
             Pass::Cse => fold::cse(&kernel),
+            Pass::Pipeline if let Some(pipelined) = policy.and_then(|it| pipeline::run(&kernel, it)) => {
+                pipelined
+            }
             Pass::Specialize if let Some(specialized) = specialize::run(&kernel) => specialized,
-            Pass::Specialize => continue,
+            Pass::Pipeline | Pass::Specialize => continue,
             Pass::Expand => expand::run(kernel, model),
             Pass::Licm => licm::run(kernel),
+            Pass::Feed if policy.is_some() => feed::run(feed::fold_transposes(kernel)),
             Pass::Feed => feed::run(kernel),
             Pass::Fuse => fuse::run(kernel, optimize),
             Pass::Barriers => barriers::run(kernel),

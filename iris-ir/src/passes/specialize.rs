@@ -3,14 +3,15 @@
 //! The lowerings already make a partial load, store or fill cost nothing on a full tile. Other uses of `Within` do
 //! cost, such as those that keep a variable's old lanes or track the live lanes through a `select`. A run of
 //! instructions with such a use becomes `if every tile is full { a copy with constant counts } else { the run }`.
-//! Loops are never duplicated.
+//! Loops are never duplicated. Pipelines are left alone, because their steady state is their copy for full tiles.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use itertools::Itertools;
 
+use super::copy::Copier;
 use super::{dce, fold};
-use crate::ir::{self, BinaryOp, Block, Builder, Class, Comparison, Inst, Kernel, Label, Op, Value};
+use crate::ir::{self, BinaryOp, Block, Builder, Class, Comparison, Inst, Kernel, Op, Value};
 
 /// Returns `None` if there is nothing worth duplicating.
 pub(super) fn run(kernel: &Kernel) -> Option<Kernel> {
@@ -51,6 +52,10 @@ impl Specializer {
                 continue;
             }
             self.specialize(std::mem::take(&mut run));
+            if let Op::Pipeline { .. } = inst.op {
+                self.append(vec![inst]);
+                continue;
+            }
             inst.op.replace_operands(&self.renamed);
             inst.op.map_blocks(|inner| self.block(inner));
             self.builder.kernel.body.push(inst);
@@ -98,7 +103,8 @@ impl Specializer {
         }
         // The copy computes the early scalars again, from the constant counts.
         let recomputed = early.into_iter().filter(|inst| !full.contains_key(&inst.results[0]));
-        let then = self.copy(recomputed.chain(run.clone()).collect(), &mut full, &mut HashMap::new());
+        let copied = recomputed.chain(run.clone()).collect();
+        let then = Copier::new(full).block(&mut self.builder.kernel, copied);
         let otherwise = rename(run, &self.renamed);
         let results = outputs.iter().map(|&output| self.builder.kernel.new_value_like(output)).collect_vec();
         self.renamed.extend(outputs.into_iter().zip(results.iter().copied()));
@@ -168,30 +174,6 @@ impl Specializer {
     /// Appends instructions of the original kernel without specializing them.
     fn append(&mut self, block: Block) {
         self.builder.kernel.body.extend(rename(block, &self.renamed));
-    }
-
-    /// Gives `block` new results and labels. `values` and `labels` map the old ones to the new.
-    fn copy(
-        &mut self,
-        mut block: Block,
-        values: &mut HashMap<Value, Value>,
-        labels: &mut HashMap<Label, Label>,
-    ) -> Block {
-        for Inst { op, results, .. } in &mut block {
-            op.replace_operands(values);
-            match op {
-                Op::Scope { label, .. } | Op::If { label, .. } => {
-                    *label = *labels.entry(*label).or_insert(self.builder.kernel.new_label());
-                }
-                Op::Break { label, .. } => *label = *labels.get(label).unwrap_or(label),
-                _ => {}
-            }
-            op.map_blocks(|inner| self.copy(inner, values, labels));
-            for result in results {
-                *result = *values.entry(*result).or_insert(self.builder.kernel.new_value_like(*result));
-            }
-        }
-        block
     }
 }
 

@@ -49,7 +49,7 @@ impl<'a> Verifier<'a> {
                 None | Some(Part::Interleaved) => true,
                 Some(Part::Consumer) => (effects.reads.is_none() || reads_stage) && effects.writes.is_none(),
                 Some(Part::Producer) => {
-                    let is_control = inst.op.label().is_some() || inst.op.is_terminator() && !effects.exits;
+                    let is_control = inst.op.label().is_some() || inst.op.is_terminator();
                     (inst.op.is_pure() || is_control)
                         && !inst.results.iter().any(|it| self.kernel.is_tile(*it))
                 }
