@@ -6,6 +6,7 @@ use std::str::FromStr;
 use iris_compiler::ir::{Kernel, Scalar};
 use itertools::Itertools;
 
+use crate::interpret::from_f64;
 use crate::random::Random;
 
 pub const WORLD_SIZE: u64 = 3;
@@ -16,6 +17,8 @@ pub const RESULTS_AT: u64 = WORLD_SIZE * HEAP_BYTES;
 
 /// The line between a file's header and its kernel.
 const INPUT: &str = "--- input\n";
+/// The line of a header that says that the memory [is small numbers](Pattern::is_small).
+const SMALL: &str = "memory values: small";
 
 #[derive(Clone)]
 pub struct Case {
@@ -54,10 +57,35 @@ pub fn heap_offset(rank: u64) -> u64 {
 pub struct Pattern {
     pub seed: u64,
     pub scalars: Vec<Scalar>,
+    /// Whether the values are small whole numbers, whose products add up exactly. Each heap is then cut into one equal
+    /// stretch for each of `scalars`.
+    pub is_small: bool,
 }
 
 impl Pattern {
     pub fn fill(&self, length: usize) -> Vec<u8> {
+        let pattern = if self.is_small { self.small_numbers() } else { self.any_numbers() };
+        let mut memory = pattern.repeat(length.div_ceil(pattern.len()));
+        memory.truncate(length);
+        memory
+    }
+
+    fn small_numbers(&self) -> Vec<u8> {
+        let (mut random, mut pattern) = (Random(self.seed), Vec::new());
+        for &scalar in self.scalars.iter().cycle().take(WORLD_SIZE as usize * self.scalars.len()) {
+            let least = if scalar.is_float() || scalar.is_signed() { -3 } else { 0 };
+            let bits = |number: i128| {
+                if scalar.is_float() { from_f64(scalar, number as f64) } else { number as u128 }
+            };
+            let choices: Vec<_> = (least..4).map(|number| bits(number).to_le_bytes()).collect();
+            for _ in 0..HEAP_BYTES / self.scalars.len() as u64 / u64::from(scalar.bytes()) {
+                pattern.extend(&random.pick(&choices)[..scalar.bytes() as usize]);
+            }
+        }
+        pattern
+    }
+
+    fn any_numbers(&self) -> Vec<u8> {
         // The pattern's length shares no factor with a heap's.
         let (mut random, mut pattern) = (Random(self.seed), Vec::new());
         for _ in 0..31 {
@@ -66,9 +94,7 @@ impl Pattern {
                 pattern.extend(&random.constant(scalar).bits.to_le_bytes()[..scalar.bytes() as usize]);
             }
         }
-        let mut memory = pattern.repeat(length.div_ceil(pattern.len()));
-        memory.truncate(length);
-        memory
+        pattern
     }
 }
 
@@ -80,6 +106,9 @@ impl fmt::Display for Case {
         writeln!(f, "memory bytes: {}", self.memory.len())?;
         writeln!(f, "memory types: {}", self.pattern.scalars.iter().join(" "))?;
         writeln!(f, "memory seed: {}", self.pattern.seed)?;
+        if self.pattern.is_small {
+            writeln!(f, "{SMALL}")?;
+        }
         write!(f, "{INPUT}{:#}", self.kernel)
     }
 }
@@ -92,7 +121,8 @@ impl FromStr for Case {
         // Blank lines stand in for the header, so that an error has the file's line number.
         let kernel = "\n".repeat(header.lines().count() + 1) + kernel;
         let ([seed], [length]) = (array(header, "memory seed")?, array(header, "memory bytes")?);
-        let pattern = Pattern { seed, scalars: field(header, "memory types")? };
+        let pattern =
+            Pattern { seed, scalars: field(header, "memory types")?, is_small: header.contains(SMALL) };
         Ok(Self {
             kernel: kernel.parse().map_err(|error| format!("{error}"))?,
             args: field(header, "args")?,

@@ -27,14 +27,16 @@ mod regressions;
 mod shrink;
 mod watchdog;
 
+use std::cell::Cell;
 use std::process::Command;
 
 // So that `common` also compiles in the root package's tests.
 use ::iris_compiler;
 use case::Case;
+use generate::{generate, generate_products};
 use interpret::{Expected, Quirks};
-use iris_compiler::ir::Kernel;
-use iris_compiler::passes::{self, Model, Optimize};
+use iris_compiler::ir::{Kernel, Op};
+use iris_compiler::passes::{self, Model, Optimize, Schedule};
 use iris_compiler::{Compiler, Sm, Target};
 
 #[test]
@@ -107,10 +109,61 @@ fn gfx1201_compiles() {
     check_target("gfx1201", 9_000_000, 4);
 }
 
+/// Each lead and each form gets a share of the kernels. The text must hold all of a pipeline too.
+#[test]
+fn pipelined_products() {
+    let counts = [(); 3].map(|()| Cell::new(0));
+    check("pipelines", generate_products, 12_000_000, 50, Target::HOST, |case, expected, optimize| {
+        if optimize == Optimize::Off {
+            return Ok(());
+        }
+        let choice = case.pattern.seed;
+        let schedule = Schedule { lead: 1 + (choice % 3) as u32, has_producer: choice % 2 == 0 };
+        let kernel = passes::run_pipelined(&case.kernel, optimize, &|_| Some(schedule), &mut |_, _| {})
+            .map_err(|error| error.to_string())?;
+        let kinds: [fn(&Op) -> bool; 3] = [
+            |op| matches!(op, Op::Fetch { is_whole: true, .. }),
+            |op| matches!(op, Op::FetchBox { .. }),
+            |op| matches!(op, Op::Drain),
+        ];
+        counts
+            .iter()
+            .zip(kinds)
+            .for_each(|(count, kind)| count.update(|it| it + u32::from(kernel.contains(kind))));
+        round_trip(&kernel).and_then(|_| interpret(Model::Threads, case, &kernel, expected))
+    });
+    let is_default = std::env::var_os("PROPERTY_CASES").is_none();
+    assert!(
+        !is_default || counts.iter().all(|count| count.get() >= 3),
+        "too few pipelines of some kind: {counts:?}"
+    );
+}
+
+#[test]
+fn products_on_cpu() {
+    check_products("host", 13_000_000, 3);
+}
+
+#[test]
+fn products_on_simt() {
+    check_products("simt_gfx942", 14_000_000, 2);
+    check_products("simt_gfx1100", 14_500_000, 2);
+}
+
+#[test]
+fn products_on_virtual_sm_80() {
+    check_products("sm_80", 15_000_000, 3);
+}
+
+#[test]
+fn products_on_virtual_sm_90() {
+    check_products("sm_90", 16_000_000, 3);
+}
+
 /// The text must hold all of a kernel: it prints the same after parsing, and runs to the same outcome.
 #[test]
 fn text_round_trips() {
-    check("text", 11_000_000, 60, Target::HOST, |case, expected, optimize| {
+    check("text", generate, 11_000_000, 60, Target::HOST, |case, expected, optimize| {
         let mut results = vec![round_trip(&case.kernel)];
         let kernel = passes::run(&results[0].clone()?, Model::Threads, optimize, &mut |pass, kernel| {
             results.push(round_trip(kernel).map_err(|error| format!("after {pass}: {error}")));
@@ -138,7 +191,7 @@ fn text_round_trips() {
 #[test]
 #[ignore = "needs ptxas"]
 fn ptx_assembles() {
-    check("ptxas", 10_000_000, 6, Target::Nvidia(Sm::Sm90), |case, _, optimize| {
+    check("ptxas", generate, 10_000_000, 6, Target::Nvidia(Sm::Sm90), |case, _, optimize| {
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join("random.ptx"), compile(case, Target::Nvidia(Sm::Sm90), optimize)?)
             .unwrap();
@@ -186,7 +239,7 @@ fn round_trip(kernel: &Kernel) -> Result<Kernel, String> {
 }
 
 fn check_passes(model: Model, first_seed: u64) {
-    check(&format!("{model:?}"), first_seed, 150, Target::HOST, |case, expected, optimize| {
+    check(&format!("{model:?}"), generate, first_seed, 150, Target::HOST, |case, expected, optimize| {
         run_passes(model, case, expected, optimize)
     });
 }
@@ -195,7 +248,12 @@ fn check_passes(model: Model, first_seed: u64) {
 fn run_passes(model: Model, case: &Case, expected: &Expected, optimize: Optimize) -> Result<(), String> {
     let kernel =
         passes::run(&case.kernel, model, optimize, &mut |_, _| {}).map_err(|error| error.to_string())?;
-    let outcome = interpret::run_lowerable(case, &kernel, model);
+    interpret(model, case, &kernel, expected)
+}
+
+/// Checks the outcome of `kernel`, which the passes have made of the case.
+fn interpret(model: Model, case: &Case, kernel: &Kernel, expected: &Expected) -> Result<(), String> {
+    let outcome = interpret::run_lowerable(case, kernel, model);
     outcome.and_then(|outcome| expected.check(&outcome, false)).map_err(|error| {
         format!(
             "{error}
@@ -206,7 +264,14 @@ fn run_passes(model: Model, case: &Case, expected: &Expected, optimize: Optimize
 
 fn check_target(name: &str, first_seed: u64, cases: u64) {
     let target = name.parse().unwrap();
-    check(name, first_seed, cases, target, |case, expected, optimize| {
+    check(name, generate, first_seed, cases, target, |case, expected, optimize| {
+        run_on(target, case, expected, optimize)
+    });
+}
+
+fn check_products(name: &str, first_seed: u64, cases: u64) {
+    let target = name.parse().unwrap();
+    check(name, generate_products, first_seed, cases, target, |case, expected, optimize| {
         run_on(target, case, expected, optimize)
     });
 }
@@ -227,6 +292,7 @@ fn run_on(target: Target, case: &Case, expected: &Expected, optimize: Optimize) 
 /// `run` is given each case with the outcome that `target` should have.
 fn check(
     name: &str,
+    generate: fn(u64) -> Case,
     first_seed: u64,
     cases: u64,
     target: Target,
@@ -235,7 +301,7 @@ fn check(
     let (first_seed, cases) = (setting("PROPERTY_SEED", first_seed), setting("PROPERTY_CASES", cases));
     let (quirks, mut compared, mut faulting) = (Quirks::of(target), 0, 0);
     for seed in first_seed..first_seed + cases {
-        let mut case = generate::generate(seed);
+        let mut case = generate(seed);
         if target.cpu_level().is_none() {
             // A case's programs write the same places, and a GPU would run them side by side.
             case.grid = [1; 3];

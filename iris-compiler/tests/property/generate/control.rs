@@ -101,7 +101,7 @@ impl Generator {
         });
     }
 
-    fn branch_if(&mut self, condition: Value, exit: impl FnOnce(&mut Self) -> Op) {
+    pub(super) fn branch_if(&mut self, condition: Value, exit: impl FnOnce(&mut Self) -> Op) {
         let label = self.builder.kernel.new_label();
         self.labelled_branch(label, condition, exit);
     }

@@ -255,7 +255,7 @@ impl Generator {
         Lanes { shape, addressing: Addressing::Indexed { indices }, live }
     }
 
-    fn translate(&mut self, address: Value) -> Value {
+    pub(super) fn translate(&mut self, address: Value) -> Value {
         let world = self.builder.value(Op::Query(Query::WorldSize), U64);
         let rank = match self.random.below(20) {
             0 => self.index(),

@@ -3,13 +3,16 @@
 
 mod arithmetic;
 mod control;
+mod matrices;
 mod memory;
+mod products;
 
 use iris_compiler::ir::Scalar::*;
 use iris_compiler::ir::{BinaryOp, Builder, Cause, Live, Location, Op, Query, Scalar, Shape, Type, Value};
 
 use crate::case::{Case, HEAP_BYTES, Pattern, RANK, RESULTS_AT};
 use crate::random::Random;
+pub use products::generate_products;
 
 const NUMBERS: [Scalar; 14] = [I8, I16, I32, I64, I128, U8, U16, U32, U64, U128, F16, BF16, F32, F64];
 const WIDTHS: [u32; 20] = [1, 2, 3, 4, 5, 7, 8, 13, 16, 17, 31, 32, 33, 64, 65, 100, 128, 257, 1024, 1500];
@@ -35,11 +38,9 @@ pub fn generate(seed: u64) -> Case {
     let mix = [Mix::Tiles, Mix::TilesAndSwaps, Mix::ScalarsAndSwaps][(seed % 3) as usize];
     let mut generator = Generator::new(seed, mix);
     generator.statements();
-    let Generator { builder, mut random, args, result_bytes, scalars, .. } = generator;
-    let grid = random.pick(&[[1, 1, 1], [1, 1, 1], [1, 1, 1], [3, 1, 1], [1, 2, 1], [2, 1, 2]]);
-    let pattern = Pattern { seed: random.0, scalars };
-    let memory = pattern.fill((RESULTS_AT + result_bytes + 1024) as usize);
-    Case { kernel: builder.finish(), args, grid, memory, pattern }
+    let grid = generator.random.pick(&[[1, 1, 1], [1, 1, 1], [1, 1, 1], [3, 1, 1], [1, 2, 1], [2, 1, 2]]);
+    let pattern = Pattern { seed: generator.random.0, scalars: generator.scalars.clone(), is_small: false };
+    generator.finish(grid, pattern)
 }
 
 /// A value as the user sees it.
@@ -116,6 +117,11 @@ impl Generator {
             enclosing: Vec::new(),
             line: 1,
         }
+    }
+
+    fn finish(self, grid: [u32; 3], pattern: Pattern) -> Case {
+        let memory = pattern.fill((RESULTS_AT + self.result_bytes + 1024) as usize);
+        Case { kernel: self.builder.finish(), args: self.args, grid, memory, pattern }
     }
 
     /// Appends some statements, and stores many of the variables that they define.

@@ -25,7 +25,7 @@ impl Interpreter<'_> {
                 self.ordered(ordering, |this| this.update(access, op))?
             }
             Op::Fence { ordering, .. } => self.ordered(ordering, |_| Ok(Vec::new()))?,
-            Op::Barrier => self.ordered(Ordering::AcqRel, |_| Ok(Vec::new()))?,
+            Op::Barrier => self.ordered(Ordering::Acquire, |_| Ok(Vec::new()))?,
             Op::Wait { address, until, value, timeout, .. } => {
                 let access =
                     Access { element: self.kernel.type_of(value).scalar, base: address, lanes: None };
@@ -40,7 +40,8 @@ impl Interpreter<'_> {
                 }
                 seen
             }
-            _ => return Err("a reading of the clock".into()),
+            Op::Clock => return Err("a reading of the clock".into()),
+            ref op => self.queued(op)?,
         };
         self.assign(&inst.results, vec![result]);
         Ok(Flow::Next)
@@ -53,6 +54,7 @@ impl Interpreter<'_> {
         run: impl FnOnce(&mut Self) -> Interpreted<Vec<Lane>>,
     ) -> Interpreted<Vec<Lane>> {
         if ordering.releases() {
+            self.check_drained()?;
             self.state.memory.barrier();
         }
         let result = run(self);
@@ -67,6 +69,9 @@ impl Interpreter<'_> {
         let element = access.element;
         let places = self.places(access)?;
         let writes = op != AtomicOp::Load;
+        if writes {
+            places.iter().try_for_each(|place| self.check_not_fetching(place.address, element))?;
+        }
         if self.model.is_some() {
             let thread =
                 |index| access.lanes.map_or(Thread::Leader, |lanes| Thread::Lane(lanes.shape, index));
@@ -84,6 +89,20 @@ impl Interpreter<'_> {
             }
         }
         Ok(results)
+    }
+
+    /// Reads a tile with whichever threads the lowering likes. Its dead lanes are zeros. Also gives the addresses.
+    pub(super) fn read_padded(&mut self, access: Access) -> Interpreted<(Vec<Lane>, Vec<u64>)> {
+        let places = self.places(access)?;
+        if self.model.is_some() {
+            let accesses: Vec<_> = places.iter().map(|place| (Thread::Several, place.address)).collect();
+            self.state.memory.touch(&accesses, access.element, false)?;
+        }
+        let mut lanes = vec![Lane::exactly(0_u8); access.shape().map_or(1, |shape| shape.lanes() as usize)];
+        for place in &places {
+            lanes[place.index as usize] = self.state.memory.read(place.address, access.element)?;
+        }
+        Ok((lanes, places.iter().map(|place| place.address).collect()))
     }
 
     /// The new value, and whether the order of such updates makes no difference.

@@ -99,6 +99,11 @@ impl Memory {
         Ok(())
     }
 
+    /// Whether a thread has touched a byte since the last barrier.
+    pub fn is_touched(&self) -> bool {
+        !self.dirty.is_empty()
+    }
+
     pub fn barrier(&mut self) {
         self.dirty.drain(..).for_each(|at| self.touched[at] = [None; 2]);
     }

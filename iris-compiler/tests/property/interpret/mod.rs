@@ -4,6 +4,8 @@ mod access;
 mod lane;
 mod memory;
 mod number;
+mod pipeline;
+mod product;
 mod pure;
 
 use iris_compiler::Target;
@@ -94,6 +96,8 @@ struct Interpreter<'a> {
     /// A scalar, or a scalar that stands for a tile, has one lane.
     values: Vec<Vec<Lane>>,
     state: Expected,
+    /// The stages of the pipeline that is running.
+    queue: Option<pipeline::Queue>,
     fuel: u32,
 }
 
@@ -112,12 +116,14 @@ impl<'a> Interpreter<'a> {
             program: [0; 3],
             values: constants.collect(),
             state,
+            queue: None,
             fuel: FUEL,
         };
         this.assign(&kernel.params, case.args.iter().map(|&arg| vec![Lane::exactly(arg)]).collect());
         for index in 0..grid.iter().product() {
             this.program = [index % grid[0], index / grid[0] % grid[1], index / grid[0] / grid[1]];
             this.state.memory.barrier();
+            this.queue = None;
             this.block(&kernel.body)?;
             if quirks.stops_at_fault && this.state.faults() {
                 break;
@@ -174,6 +180,11 @@ impl<'a> Interpreter<'a> {
                 }
             }
             Op::Report { failed, lanes, fault } => self.report(*failed, *lanes, fault).map(|_| Flow::Next)?,
+            Op::Pipeline { lead, producer, body, .. } => self.pipeline(*lead, producer, body)?,
+            Op::Dot(dot) => {
+                self.values[inst.results[0].index()] = self.dot(dot)?;
+                Flow::Next
+            }
             op if op.is_pure() => {
                 self.values[inst.results[0].index()] = self.pure(op, self.kernel.type_of(inst.results[0]))?;
                 Flow::Next
