@@ -95,7 +95,7 @@ impl Swizzle {
 }
 
 /// One dimension of a tensor, and of the box that a copy moves.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Dimension {
     /// The tensor's elements.
     pub size: u64,
@@ -108,7 +108,7 @@ pub struct Dimension {
 }
 
 /// A tiled tensor map, with no interleaving, that reads zeros outside its tensor.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TensorMap {
     /// The address of the tensor's first element.
     pub address: u64,

@@ -33,3 +33,45 @@ export! {
         *map = encoded.unwrap_or_else(|error| super::refuse(format_args!("{error}")));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::driver::CURRENT_GPU;
+
+    #[test]
+    fn the_arguments_reach_their_fields() {
+        #[repr(align(64))]
+        struct Aligned([u8; TensorMap::BYTES]);
+        const FLOAT64: u32 = 8;
+
+        CURRENT_GPU.set(Some(0));
+        let (mut map, sizes, strides, box_sizes, steps) =
+            (Aligned([0; _]), [100, 50], [1024], [8, 30], [1, 2]);
+        // SAFETY: the arrays have the lengths that a rank of 2 needs.
+        let code = unsafe {
+            let (sizes, strides, box_sizes, steps) =
+                (sizes.as_ptr(), strides.as_ptr(), box_sizes.as_ptr(), steps.as_ptr());
+            cuTensorMapEncodeTiled(
+                &raw mut map.0,
+                FLOAT64,
+                2,
+                4096,
+                sizes,
+                strides,
+                box_sizes,
+                steps,
+                0,
+                2,
+                3,
+                0,
+            )
+        };
+        let dimensions = vec![
+            Dimension { size: 100, stride: 8, box_size: 8, step: 1 },
+            Dimension { size: 50, stride: 1024, box_size: 30, step: 2 },
+        ];
+        let expected = TensorMap { address: 4096, element_bytes: 8, dimensions, swizzle: Swizzle::Bytes64 };
+        assert_eq!((code, TensorMap::decode(&map.0)), (0, Ok(expected)));
+    }
+}

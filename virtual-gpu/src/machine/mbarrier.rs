@@ -7,7 +7,8 @@ use super::block::POISON;
 use super::copies::DeferredArrival;
 use super::execute::{Executor, Flow, LaneResult, Stop};
 use super::warp::lanes;
-use crate::ptx::{Address, Instruction, Mbarrier};
+use crate::arch::MAX_BLOCK_THREADS;
+use crate::ptx::{Address, Instruction, Mbarrier, WARP_SIZE};
 
 const BYTES: usize = 8;
 
@@ -37,6 +38,8 @@ struct MbarrierState {
     pending: u64,
     /// The ISA's tx-count: the bytes that the phase expects, less those that have landed.
     pending_bytes: i64,
+    /// For each warp, the threads that have failed a test of this phase.
+    failed_threads: [u32; MAX_BLOCK_THREADS as usize / WARP_SIZE],
 }
 
 impl Executor<'_, '_> {
@@ -107,8 +110,13 @@ impl Executor<'_, '_> {
                 Mbarrier::Test { by_parity } => {
                     // The ISA allows only 0 and 1 as parities, but Triton gives -1 for 1.
                     let parity = if count == u64::from(u32::MAX) { 1 } else { count };
-                    let is_over =
-                        self.test_phase(lane, at, if by_parity { parity } else { argument }, by_parity)?;
+                    let phase = if by_parity { parity } else { argument };
+                    let mut is_over = self.test_phase(lane, at, phase, by_parity)?;
+                    // A thread's first test never lands copies, so one try is not enough to get their data.
+                    if !is_over && self.note_failure(lane, at)? && awaited.is_none() {
+                        self.land_awaited_copies(lane, at)?;
+                        is_over = self.test_phase(lane, at, phase, by_parity)?;
+                    }
                     awaited = awaited.or((!is_over).then_some((lane, at)));
                     is_over.into()
                 }
@@ -116,7 +124,7 @@ impl Executor<'_, '_> {
             self.warp.register(instruction.results[0])[lane] = result;
         }
         match awaited {
-            Some((lane, at)) => self.await_phase(lane, at).map(Flow::Stop),
+            Some((lane, at)) => self.check_can_end(lane, at).map(|()| Flow::Stop(Stop::FailedTest)),
             None => {
                 self.block.mbarriers.failed_tests = 0;
                 Ok(Flow::Next)
@@ -142,27 +150,37 @@ impl Executor<'_, '_> {
         Ok(age == 1)
     }
 
-    /// Follows a failed test. The copies that the phase waits for land now, if it waits for nothing else.
-    fn await_phase(&mut self, lane: usize, at: usize) -> LaneResult<Stop> {
-        let MbarrierState { phase, pending, .. } = *self.state(lane, at)?;
-        let arrivals = &mut self.block.copies.arrivals;
-        if arrivals.iter().filter(|arrival| arrival.barrier == at).count() >= pending as usize {
-            let due: Vec<_> = arrivals.extract_if(.., |it| it.barrier == at).take(pending as usize).collect();
-            for DeferredArrival { thread, after, .. } in due {
-                self.land_copies(lane, thread, after)?;
-                self.arrive_on(lane, at, 1, false)?;
-            }
-            while self.state(lane, at)?.phase == phase
-                && let Some(bytes) = self.land_bulk_load(lane, at)?
-            {
-                self.add_bytes(lane, at, -(bytes as i64))?;
-            }
-        }
+    /// Records that a thread has failed a test of the current phase, and returns whether it had done so before.
+    fn note_failure(&mut self, lane: usize, at: usize) -> LaneResult<bool> {
+        let warp = self.warp.index;
+        let threads = &mut self.state(lane, at)?.failed_threads[warp];
+        Ok(std::mem::replace(threads, *threads | 1 << lane) >> lane & 1 == 1)
+    }
 
-        let MbarrierState { phase: current, pending, pending_bytes, .. } = *self.state(lane, at)?;
-        if current != phase {
-            return Ok(Stop::Yielded);
-        } else if pending == 0 && pending_bytes < 0 {
+    /// Lands the copies that the phase waits for, but only once it waits for nothing else.
+    fn land_awaited_copies(&mut self, lane: usize, at: usize) -> LaneResult {
+        let MbarrierState { phase, pending, .. } = *self.state(lane, at)?;
+        let (pending, arrivals) = (pending as usize, &mut self.block.copies.arrivals);
+        if arrivals.iter().filter(|arrival| arrival.barrier == at).count() < pending {
+            return Ok(());
+        }
+        let due: Vec<_> = arrivals.extract_if(.., |arrival| arrival.barrier == at).take(pending).collect();
+        for DeferredArrival { thread, after, .. } in due {
+            self.land_copies(lane, thread, after)?;
+            self.arrive_on(lane, at, 1, false)?;
+        }
+        while self.state(lane, at)?.phase == phase
+            && let Some(bytes) = self.land_bulk_load(lane, at)?
+        {
+            self.add_bytes(lane, at, -(bytes as i64))?;
+        }
+        Ok(())
+    }
+
+    /// Follows a failed test, and faults if the phase can never end.
+    fn check_can_end(&mut self, lane: usize, at: usize) -> LaneResult {
+        let MbarrierState { pending, pending_bytes, .. } = *self.state(lane, at)?;
+        if pending == 0 && pending_bytes < 0 {
             return Err((lane, format!("the mbarrier got {} more bytes than it expected", -pending_bytes)));
         }
         self.block.mbarriers.failed_tests += 1;
@@ -175,7 +193,7 @@ impl Executor<'_, '_> {
                 ),
             ));
         }
-        Ok(Stop::FailedTest)
+        Ok(())
     }
 
     /// Makes `count` arrivals, and returns the phase in which they happened.
@@ -204,8 +222,13 @@ impl Executor<'_, '_> {
     fn end_phase_if_complete(&mut self, lane: usize, at: usize) -> LaneResult {
         let state = self.state(lane, at)?;
         if state.pending == 0 && state.pending_bytes == 0 {
-            *state =
-                MbarrierState { phase: state.phase + 1, is_closed: true, pending: state.expected, ..*state };
+            *state = MbarrierState {
+                phase: state.phase + 1,
+                is_closed: true,
+                pending: state.expected,
+                failed_threads: [0; _],
+                ..*state
+            };
             self.block.has_progressed = true;
         }
         Ok(())

@@ -86,3 +86,36 @@ impl Machine {
         Err(outcome)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Module;
+
+    #[test]
+    fn bulk_copies_count_on_the_links() {
+        let module = Module::parse(
+            ".version 8.6 .target sm_90 .address_size 64
+             .entry test(.param .u64 peer) {
+                 .shared .align 16 .b8 tile[64]; .shared .b64 full; .reg .b64 %peer; .reg .pred %p;
+                 ld.param.u64 %peer, [peer];
+                 mbarrier.init.shared.b64 [full], 1;
+                 mbarrier.arrive.expect_tx.shared.b64 _, [full], 64;
+                 cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [tile], [%peer], 64, [full];
+                 wait: mbarrier.try_wait.parity.shared.b64 %p, [full], 0;
+                 @!%p bra wait;
+                 cp.async.bulk.global.shared::cta.bulk_group [%peer+64], [tile], 48;
+                 cp.async.bulk.commit_group;
+                 cp.async.bulk.wait_group.read 0;
+             }",
+        );
+        let kernel = module.unwrap().kernel("test").unwrap().clone();
+        for seed in 0..8 {
+            let (mut machine, pages) =
+                (Machine::new(Arch::SM_90, seed), Pages::create(128, Owner::Gpu(1)).unwrap());
+            machine.memory.mappings.push(Mapping { start: 4096, pages, reachable_from: 1 });
+            let launch = Launch { grid: [1; 3], block: [1; 3], shared_bytes: 0, arguments: vec![4096] };
+            assert_eq!(machine.run(&kernel, launch).unwrap().link_bytes, [((1, 0), 64), ((0, 1), 48)].into());
+        }
+    }
+}

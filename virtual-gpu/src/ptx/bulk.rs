@@ -106,8 +106,8 @@ fn replace(d: &mut Decoder<'_, '_>) -> Parsed<Op> {
     d.require_specific_target(90..=u32::MAX)?;
     let space = d.space();
     let address = d.address(space)?;
-    let per_dimension: [(_, fn(usize) -> Field); 4] = [
-        ("global_dim", Field::Size),
+    let per_dimension = [
+        ("global_dim", Field::Size as fn(usize) -> Field),
         ("global_stride", Field::Stride),
         ("box_dim", Field::BoxSize),
         ("element_stride", Field::Step),

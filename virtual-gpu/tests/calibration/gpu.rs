@@ -4,7 +4,7 @@ use std::env;
 use std::path::Path;
 use std::process::{Command, Output};
 
-use virtual_gpu::{Arch, Launch, Machine, Module};
+use virtual_gpu::{Arch, Dimension, Launch, Machine, Module, Swizzle, TensorMap};
 
 use crate::data::Element;
 
@@ -51,6 +51,26 @@ impl Call {
         let bytes: Vec<u8> = values.iter().flat_map(|value| value.bytes()).collect();
         self.arguments.push(self.machine.upload(&bytes));
         self
+    }
+
+    /// Passes, by value, a tensor map of a row-major matrix. `tile` has the rows and the columns of its box.
+    pub fn mapped_input<T: Element>(
+        self,
+        values: &[T],
+        columns: usize,
+        tile: [u64; 2],
+        swizzle: Swizzle,
+    ) -> Self {
+        let (mut call, element_bytes) = (self.input(values), size_of::<T>() as u64);
+        let (rows, columns) = ((values.len() / columns) as u64, columns as u64);
+        let dimensions = vec![
+            Dimension { size: columns, stride: element_bytes, box_size: tile[1], step: 1 },
+            Dimension { size: rows, stride: columns * element_bytes, box_size: tile[0], step: 1 },
+        ];
+        let map = TensorMap { address: call.arguments.pop().unwrap(), element_bytes, dimensions, swizzle };
+        call.arguments
+            .extend(map.encode().unwrap().as_chunks().0.iter().map(|&word| u64::from_le_bytes(word)));
+        call
     }
 
     /// Passes the buffer for the result. It starts with every bit set, which is NaN in each type of float.

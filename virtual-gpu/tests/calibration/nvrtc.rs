@@ -1,14 +1,16 @@
 //! Kernels in CUDA C++ that use NVIDIA's own libraries, from `kernels/*.cu`.
 
+use std::fmt::Display;
+
 use fastrand::Rng;
 use half::f16;
-use virtual_gpu::Module;
+use virtual_gpu::{Module, Swizzle};
 
 use crate::data::{Product, assert_close, integers};
 use crate::gpu::{CAPABILITIES, Call, Entry, SEEDS, parse, python};
 
 #[track_caller]
-fn compile(file: &str, capability: u32, instructions: &[&str]) -> Module {
+fn compile(file: &str, capability: impl Display, instructions: &[&str]) -> Module {
     parse(&python(&format!("compile_nvrtc.py {file} {capability}")), instructions)
 }
 
@@ -31,6 +33,28 @@ fn cute_matmul_is_exact() {
         let call = Call::new(80, seed).input(&a).input(&b).output::<f32>(m * n).scalars(&[m, n, k]);
         let found = call.run::<f32>(&entry(&module, "cute_matmul", 128), [m.div_ceil(64), n.div_ceil(64)]);
         assert_close(&found, &expected, 0.0, &format!("{m}x{n}x{k}"));
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn cute_matmul_with_wgmma_is_exact_in_each_swizzle() {
+    let instructions = ["wgmma.mma_async", "cp.async.bulk.tensor", "cp.async.bulk.global", "elect.sync"];
+    let module = compile("cute_wgmma.cu", "90a", &instructions);
+    let modes = [
+        ("INTER", Swizzle::None, 8),
+        ("SW32", Swizzle::Bytes32, 16),
+        ("SW64", Swizzle::Bytes64, 32),
+        ("SW128", Swizzle::Bytes128, 64),
+    ];
+    for (seed, [m, n, k]) in SEEDS.into_iter().zip([[1, 8, 8], [67, 72, 136]]) {
+        let Product { a, b, expected } = Product::<f16>::random(seed, [m, n, k]);
+        for (name, swizzle, box_columns) in modes {
+            let call = Call::new(90, seed).mapped_input(&a, k, [8, box_columns], swizzle);
+            let call = call.input(&b).output::<f32>(m * n).scalars(&[m, n, k]);
+            let found = call.run::<f32>(&entry(&module, name, 128), [m.div_ceil(64), n.div_ceil(64)]);
+            assert_close(&found, &expected, 0.0, &format!("{m}x{n}x{k} with {name}"));
+        }
     }
 }
 

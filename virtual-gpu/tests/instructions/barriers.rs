@@ -8,6 +8,13 @@ fn a_barrier_does_not_wait_for_threads_that_have_exited() {
 }
 
 #[test]
+fn a_counted_barrier_opens_if_only_exited_warps_are_missing() {
+    let leave = "setp.ge.u32 %p0, %t, 64; @%p0 exit;";
+    check(96, &format!("{leave} bar.sync 1, 96; mov.u32 %d, 1;"), |t| (t < 64).into());
+    check_fault(96, &format!("{leave} bar.sync 1, 128;"), "never ends");
+}
+
+#[test]
 fn a_warp_counts_as_32_however_many_threads_it_has() {
     check(48, "bar.sync 1, 64; mov.u32 %d, 1;", |_| 1);
     check(64, "setp.ge.u32 %p0, %t, 40; @%p0 exit; barrier.sync 1, 64; mov.u32 %d, 1;", |t| (t < 40).into());

@@ -26,6 +26,16 @@ fn a_short_source_is_padded_with_zeros() {
 }
 
 #[test]
+fn a_small_copy_writes_only_its_own_bytes() {
+    for (bytes, offset, expected) in
+        [(4, 8, global_word(24)), (4, 12, POISON), (8, 12, global_word(28)), (8, 4, POISON)]
+    {
+        let copy = format!("cp.async.ca.shared.global [tile+8], [%global+24], {bytes}; cp.async.wait_all;");
+        check_one(&format!("{copy} ld.shared.u32 %d, [tile+{offset}];"), expected);
+    }
+}
+
+#[test]
 fn a_source_that_is_not_read_need_not_exist() {
     check_one(
         "cp.async.ca.shared.global [tile], [%global+4096], 4, 0; cp.async.wait_all; ld.shared.u32 %d, [tile];",

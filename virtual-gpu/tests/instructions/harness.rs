@@ -7,13 +7,15 @@
 //! - `%global`, the address of 1,024 bytes of global memory, in which byte `i` is `i % 256`;
 //! - `tile`, 1,024 bytes of shared memory, and `%tile`, its address.
 
+use std::fmt::Display;
+
 use virtual_gpu::{Arch, Error, Launch, Machine, Module};
 
 const SEEDS: u64 = 8;
 
-fn module(capability: u32, instructions: &str) -> Result<Module, Error> {
+fn module(capability: impl Display, instructions: &str) -> Result<Module, Error> {
     Module::parse(&format!(
-        ".version 8.0
+        ".version 8.6
          .target sm_{capability}
          .address_size 64
          .entry test(.param .u64 global, .param .u64 results) {{
@@ -21,7 +23,7 @@ fn module(capability: u32, instructions: &str) -> Result<Module, Error> {
              .reg .pred %p<4>;
              .reg .b16 %h<4>;
              .reg .b64 %global, %result, %x<4>;
-             .shared .align 16 .b8 tile[1024];
+             .shared .align 1024 .b8 tile[1024];
              mov.u32 %t, %tid.x;
              mov.u32 %d, 0;
              mov.u32 %tile, tile;
@@ -37,7 +39,7 @@ fn module(capability: u32, instructions: &str) -> Result<Module, Error> {
 
 /// Each thread's `%d` under each seed. A thread that exits early gives 0.
 pub fn outcomes(threads: u32, instructions: &str) -> Vec<Result<Vec<u32>, Error>> {
-    let module = module(90, instructions).unwrap_or_else(|error| panic!("{error}"));
+    let module = module("90a", instructions).unwrap_or_else(|error| panic!("{error}"));
     let run = |seed| {
         let (mut machine, bytes) = (Machine::new(Arch::SM_90, seed), 4 * threads as usize);
         let global = machine.upload(&std::array::from_fn::<_, 1024, _>(|index| index as u8));
@@ -86,7 +88,7 @@ pub fn check_fault(threads: u32, instructions: &str, problem: &str) {
 
 /// The text is refused for this target, with a message that has `problem`.
 #[track_caller]
-pub fn check_refused(capability: u32, instructions: &str, problem: &str) {
+pub fn check_refused(capability: impl Display, instructions: &str, problem: &str) {
     let error = module(capability, instructions).err();
     let is_right = matches!(&error, Some(Error::Ptx { problem: found, .. }) if found.contains(problem));
     assert!(is_right, "{instructions}: {error:?}");

@@ -29,6 +29,21 @@ fn a_phase_is_over_at_its_last_arrival() {
 }
 
 #[test]
+fn a_phase_also_waits_for_its_bytes_in_any_order() {
+    let (expect, complete) =
+        ("mbarrier.expect_tx.shared.b64 [tile], 32;", "mbarrier.complete_tx.shared.b64 [tile], 16;");
+    let both = "mbarrier.arrive.expect_tx.shared.b64 _, [tile], 32;";
+    for (instructions, is_complete) in [
+        (format!("{expect} {ARRIVE} {complete}"), 0),
+        (format!("{expect} {ARRIVE} {complete} {complete}"), 1),
+        (format!("{expect} {complete} {complete}"), 0),
+        (format!("{complete} {both} {complete}"), 1),
+    ] {
+        check_one(&with_barrier(1, &format!("{instructions} {}", is_over(0))), is_complete);
+    }
+}
+
+#[test]
 fn a_time_limit_is_not_taken_for_the_phase() {
     for (parity, limit) in [(0, 1), (1, 1000)] {
         let wait = format!("mbarrier.try_wait.parity.shared.b64 %p1, [tile], {parity}, {limit};");
@@ -88,6 +103,8 @@ fn undefined_uses_are_faults() {
         (&format!("{ARRIVE} {ARRIVE}"), "no thread has waited"),
         (&stale, "neither"),
         ("mov.u32 %r0, 2; mbarrier.test_wait.parity.shared.b64 %p1, [tile], %r0;", "neither"),
+        ("mbarrier.expect_tx.shared.b64 [tile], 0x100000;", "cannot count 1048576 bytes"),
+        (&format!("st.shared.u32 [tile], 0; {ARRIVE}"), "not initialised"),
         ("mbarrier.arrive.b64 %x0, [%global];", "not in shared memory"),
     ] {
         check_fault(1, &with_barrier(1, instructions), problem);

@@ -99,6 +99,9 @@ fn a_form_from_a_later_card_is_refused() {
         ("mbarrier.try_wait.shared.b64 %p0, [tile], %x0;", "needs sm_90"),
         ("mbarrier.arrive.shared.b64 %x0, [tile], 2;", "needs sm_90"),
         ("stmatrix.sync.aligned.m8n8.x1.shared.b16 [tile], {%t};", "needs sm_90"),
+        ("cp.async.bulk.commit_group;", "needs sm_90"),
+        ("fence.proxy.async;", "needs sm_90"),
+        ("elect.sync _|%p0, -1;", "needs sm_90"),
         ("ld.global.v4.u64 {%x0, %x1, %x2, %x3}, [%global];", "needs sm_100"),
     ] {
         check_refused(80, instruction, problem);

@@ -1,4 +1,4 @@
-//! `shfl`, `vote`, `redux` and `bar.warp.sync`.
+//! `shfl`, `vote`, `elect`, `redux` and `bar.warp.sync`.
 
 use crate::harness::{check, check_fault};
 
@@ -53,6 +53,20 @@ fn each_mask_at_one_instruction_is_a_meeting_of_its_own() {
     let halves =
         "setp.lt.u32 %p0, %t, 16; selp.b32 %r0, 0xffff, 0xffff0000, %p0; redux.sync.add.u32 %d, %t, %r0;";
     check(32, halves, |t| if t < 16 { (0..16).sum() } else { (16..32).sum() });
+}
+
+#[test]
+fn an_election_picks_the_same_one_thread_of_its_mask_each_time() {
+    let instructions = "
+        setp.lt.u32 %p0, %t, 8;
+        @%p0 exit;
+        elect.sync %r0|%p0, 0xffffff00;
+        elect.sync _|%p1, 0xffffff00;
+        vote.sync.ballot.b32 %r1, %p1, 0xffffff00;
+        shr.u32 %d, %r1, %r0;
+        xor.pred %p0, %p0, %p1;
+        @%p0 trap;";
+    check(32, instructions, |t| (t >= 8).into());
 }
 
 #[test]

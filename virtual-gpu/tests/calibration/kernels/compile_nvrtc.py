@@ -43,7 +43,7 @@ class Program:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path)
-    parser.add_argument("capability", type=int, help="such as 80 for sm_80")
+    parser.add_argument("capability", help="such as 80 for sm_80, or 90a")
     options = parser.parse_args()
 
     includes = [

@@ -1,4 +1,4 @@
-//! The choices that break a wrong kernel. Each test has a right kernel, and versions of it with one mistake.
+//! Threads, blocks, and the memory model of ordinary accesses.
 
 use std::collections::BTreeSet;
 
