@@ -286,30 +286,33 @@ impl Emitter<'_> {
         (self.repeat(count, state, round), rounds)
     }
 
-    /// Runs `round` as often as the `u32` `count` says.
+    /// Runs `round` as often as the `u32` `count` says. The loop's test is at its end: with one at its start, LLVM
+    /// copies every carried register in each round.
     fn repeat(&mut self, count: Value, state: State, round: impl FnOnce(&mut Self, State) -> State) -> State {
         if self.out.is(count, 1) {
             return round(self, state);
         }
-        let (label, left) =
-            (self.out.builder.kernel.new_label(), self.out.builder.kernel.new_value(Scalar::U32.into()));
+        let [guard, label] = [(); 2].map(|()| self.out.builder.kernel.new_label());
+        let [zero, one] = [0, 1].map(|number| self.small(number));
+        let (params, results, left) = (self.fresh(&state), self.fresh(&state), self.like(&[one])[0]);
         self.out.builder.name(left, "left");
-        let (params, results) = (self.fresh(&state), self.fresh(&state));
+        let leave = |this: &mut Self, state: &State| {
+            this.out.builder.block(|builder| builder.effect(Op::Break { label: guard, values: state.values() }))
+        };
         let body = self.block(|this| {
-            let [zero, one] = [0, 1].map(|number| this.small(number));
-            let is_done = this.out.compare(Comparison::Eq, left, zero);
-            let leave = this
-                .out
-                .builder
-                .block(|builder| builder.effect(Op::Break { label, values: params.values() }));
-            this.branch(is_done, leave);
-            let next = round(this, params.clone());
-            let values = chain!(next.values(), [this.out.binary(Sub, left, one)]).collect();
-            this.out.builder.effect(Op::Continue { label, values });
+            let (next, left) = (round(this, params.clone()), this.out.binary(Sub, left, one));
+            let (is_done, done) = (this.out.compare(Comparison::Eq, left, zero), leave(this, &next));
+            this.branch(is_done, done);
+            this.out.builder.effect(Op::Continue { label, values: chain!(next.values(), [left]).collect() });
         });
-        let [params, inits] =
-            [(params, left), (state, count)].map(|(state, last)| chain!(state.values(), [last]).collect());
-        self.out.builder.push(Op::Loop { label, params, inits, body }, results.values());
+        let then = self.out.builder.block(|builder| {
+            let [params, inits] =
+                [(&params, left), (&state, count)].map(|(state, last)| chain!(state.values(), [last]).collect());
+            builder.effect(Op::Loop { label, params, inits, body });
+            builder.effect(Op::Return);
+        });
+        let (condition, otherwise) = (self.out.compare(Comparison::Ne, count, zero), leave(self, &state));
+        self.out.builder.push(Op::If { label: guard, condition, then, otherwise }, results.values());
         results
     }
 
