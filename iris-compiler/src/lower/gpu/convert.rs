@@ -161,8 +161,10 @@ impl Exchange {
     fn new(block: &ThreadBlock<'_, '_>, element: Scalar, from: &Layout, to: Layout) -> Self {
         let bytes = u64::from(element.bytes()) << to.span().count_ones();
         let excess = bytes.ilog2().saturating_sub(block.shared.window_limit().ilog2());
-        let in_both = to.registers.iter().rev().filter(|bit| bit & from.registers.span() != 0);
-        let passes: LinearMap = in_both.take(excess as usize).collect();
+        // A bit that selects a thread of the source comes last, since those threads then take turns.
+        let bits = to.registers.iter().rev().filter(|&bit| bit != 0);
+        let bits = bits.sorted_by_key(|bit| bit & from.registers.span() == 0);
+        let passes: LinearMap = bits.take(excess as usize).collect();
         Self { tile: SharedTile::between(element, to.span() & !passes.span(), from, &to), to, passes }
     }
 
@@ -180,7 +182,7 @@ impl Exchange {
         for origin in (0..self.passes.size()).map(|pass| self.passes.apply(pass)) {
             let (written, layout) = select_pass(&share.layout, &self.passes, origin);
             let part = written.iter().map(|&register| share.lanes[register]).collect();
-            tile.store(block, start, &Share { layout, lanes: part, ..*share }, e.u32(0));
+            tile.store(block, start, &Share { layout, lanes: part, ..*share }, e.u32(origin & share.layout.threads.span()));
             block.barrier();
             let (read, layout) = select_pass(&self.to, &self.passes, origin);
             izip!(read, tile.load(block, start, &layout, (0, None))).for_each(|(at, lane)| lanes[at] = lane);
@@ -192,7 +194,7 @@ impl Exchange {
 
 /// The registers of `layout` that take part in the pass at `origin`, and their layout.
 fn select_pass(layout: &Layout, passes: &LinearMap, origin: u32) -> (Vec<usize>, Layout) {
-    let takes_part = |&register: &u32| layout.registers.apply(register) & passes.span() == origin;
+    let takes_part = |&register: &u32| layout.registers.apply(register) & passes.span() == origin & layout.registers.span();
     let registers =
         (0..layout.registers.size()).filter(takes_part).map(|register| register as usize).collect();
     (
