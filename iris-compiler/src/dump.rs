@@ -7,6 +7,7 @@ use itertools::Itertools;
 use serde::Serialize;
 
 use crate::ir::Kernel;
+use crate::lower::describe_layouts;
 use crate::passes::Pass;
 use crate::{Compiler, Result, Target, UnknownName};
 
@@ -21,6 +22,8 @@ pub enum Stage {
     After(Pass),
     /// `ir_post_fusion`: the tile IR after all passes.
     IrPostFusion,
+    /// `layouts`: for a GPU, that IR with the layout of each tile, and with the conversions between layouts.
+    Layouts,
     /// `llvm_ir`: optimised LLVM IR.
     LlvmIr,
     /// `asm`: PTX, or AMD or x86 assembly.
@@ -110,6 +113,9 @@ impl Compiler {
         // The input is printed last, because only the passes verify that it is well formed enough to print.
         stages.splice(..0, print(Stage::IrPreFusion, "BEFORE FUSION", kernel));
         stages.extend(print(Stage::IrPostFusion, "AFTER FUSION", &fused));
+        if wanted(Stage::Layouts) && target.gpu().is_some() {
+            stages.push((Stage::Layouts, format!("WITH LAYOUTS\n{}", describe_layouts(&fused, target))));
+        }
         Ok((stages, fused))
     }
 }
@@ -123,7 +129,12 @@ impl Stage {
     /// Every stage, in the order of compilation.
     pub fn all() -> impl Iterator<Item = Self> {
         let passes = Pass::ALL.iter().copied().map(Self::After);
-        [Self::IrPreFusion].into_iter().chain(passes).chain([Self::IrPostFusion, Self::LlvmIr, Self::Asm])
+        [Self::IrPreFusion].into_iter().chain(passes).chain([
+            Self::IrPostFusion,
+            Self::Layouts,
+            Self::LlvmIr,
+            Self::Asm,
+        ])
     }
 
     /// The name that users type.

@@ -24,7 +24,7 @@ pub struct Args {
     /// What to compile for: host, sm_90, gfx942, or another that `iris info` lists
     #[arg(long, default_value = "host", value_hint = ValueHint::Other)]
     target: Target,
-    /// What to print: ir_pre_fusion, the name of a pass, ir_post_fusion, llvm_ir or asm
+    /// What to print: ir_pre_fusion, the name of a pass, ir_post_fusion, layouts, llvm_ir or asm
     #[arg(long, default_value = "asm", value_hint = ValueHint::Other)]
     stage: Stage,
     /// For a transfer, the modifier of its loads: .ca, .cg, .cs or .cv

@@ -28,7 +28,7 @@ use crate::ir::Kernel;
 use crate::passes::Model;
 use crate::{Compiled, Provenance, Result, Target};
 use emit::{Emitter, Ty, Val, ok, reject};
-pub use gpu::schedule;
+pub use gpu::{describe_layouts, schedule};
 use program::Program;
 
 /// A kernel as an LLVM module.

@@ -8,6 +8,7 @@ mod assembly;
 mod faults;
 mod instructions;
 mod kernels;
+mod layouts;
 mod machine;
 mod products;
 mod ring;

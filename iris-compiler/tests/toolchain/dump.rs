@@ -40,8 +40,8 @@ fn artifacts_are_the_dumps_in_order() {
     let stages = Compiler::default().artifacts(&copy(1024), AMD).unwrap().stages;
     assert_eq!(stages[0].0, Stage::IrPreFusion);
     assert!(matches!(stages[1].0, Stage::After(_)));
-    let last: Vec<_> = stages[stages.len() - 3..].iter().map(|(stage, _)| *stage).collect();
-    assert_eq!(last, [Stage::IrPostFusion, Stage::LlvmIr, Stage::Asm]);
+    let last: Vec<_> = stages[stages.len() - 4..].iter().map(|(stage, _)| *stage).collect();
+    assert_eq!(last, [Stage::IrPostFusion, Stage::Layouts, Stage::LlvmIr, Stage::Asm]);
     for (stage, text) in stages {
         assert!(dump(AMD, stage).contains(&text), "{stage}");
     }

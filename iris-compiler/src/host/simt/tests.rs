@@ -12,7 +12,8 @@ use crate::ir::*;
 use crate::matrix::{MatrixInstruction, MatrixLoad};
 use crate::{Compiler, Target, Warp};
 
-const TILE: Shape = Shape::line(1024);
+/// Too large for one warp to reduce.
+const TILE: Shape = Shape::line(4096);
 
 #[repr(C, align(16))]
 struct Memory {

@@ -182,7 +182,12 @@ impl Exchange {
         for origin in (0..self.passes.size()).map(|pass| self.passes.apply(pass)) {
             let (written, layout) = select_pass(&share.layout, &self.passes, origin);
             let part = written.iter().map(|&register| share.lanes[register]).collect();
-            tile.store(block, start, &Share { layout, lanes: part, ..*share }, e.u32(origin & share.layout.threads.span()));
+            tile.store(
+                block,
+                start,
+                &Share { layout, lanes: part, ..*share },
+                e.u32(origin & share.layout.threads.span()),
+            );
             block.barrier();
             let (read, layout) = select_pass(&self.to, &self.passes, origin);
             izip!(read, tile.load(block, start, &layout, (0, None))).for_each(|(at, lane)| lanes[at] = lane);
@@ -194,7 +199,9 @@ impl Exchange {
 
 /// The registers of `layout` that take part in the pass at `origin`, and their layout.
 fn select_pass(layout: &Layout, passes: &LinearMap, origin: u32) -> (Vec<usize>, Layout) {
-    let takes_part = |&register: &u32| layout.registers.apply(register) & passes.span() == origin & layout.registers.span();
+    let takes_part = |&register: &u32| {
+        layout.registers.apply(register) & passes.span() == origin & layout.registers.span()
+    };
     let registers =
         (0..layout.registers.size()).filter(takes_part).map(|register| register as usize).collect();
     (

@@ -39,6 +39,7 @@ use super::{Emitter, Program, Val, reject};
 use crate::ir::{Inst, Kernel, Op, Scalar, Scope, UnaryOp, Value};
 use crate::{Compiled, Error, Result, Target};
 use access::TileAccess;
+pub use assign::describe_layouts;
 use atomics::Order;
 use block::ThreadBlock;
 use dot::Product;

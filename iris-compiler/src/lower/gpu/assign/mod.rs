@@ -3,6 +3,7 @@
 //! After it, all the tiles of a fused group have one layout, and so have both ends of a jump. A conversion is a
 //! `Permute` that leaves every lane at its position.
 
+mod describe;
 mod infer;
 mod rewrite;
 
@@ -15,6 +16,7 @@ use super::permute::AxisMap;
 use super::plan::{KernelPlan, MAX_UNROLLED_LANES};
 use crate::ir::{Class, Inst, Kernel, Label, Op, Shape, Source, Value, instructions};
 use crate::layout::{Layout, extent};
+pub use describe::describe_layouts;
 
 /// The layout of each tile.
 pub type Layouts = HashMap<Value, Layout>;
