@@ -54,7 +54,7 @@ fn only_the_store_of_a_chain_changes_layout() {
 
         // Nothing touches shared memory between the reduction's first maximum and its last.
         let ir = crate::common::compiler().dump(&CHAIN.parse().unwrap(), target, Stage::LlvmIr).unwrap();
-        let between = ir.split("maximum").skip(1).collect::<Vec<_>>();
+        let between = ir.split("\ndeclare").next().unwrap().split("maximum").skip(1).collect::<Vec<_>>();
         assert!(between[..between.len() - 1].iter().all(|code| !code.contains("addrspace(3)")), "{target}");
     }
 }

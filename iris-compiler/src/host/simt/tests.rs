@@ -178,7 +178,9 @@ fn product_is_right(primitives: Primitives, warp: Warp, element: Scalar) -> bool
     });
     let sum =
         |i: u32| (0..SIDE).map(|k| lane(0, i / SIDE * SIDE + k) * lane(77, k * SIDE + i % SIDE)).sum::<f32>();
-    MEMORY.with(|memory| memory.tile.iter().zip(0..).all(|(got, i)| got.load(Relaxed) == sum(i).to_bits()))
+    MEMORY.with(|memory| {
+        memory.tile.iter().zip(0..SIDE * SIDE).all(|(got, i)| got.load(Relaxed) == sum(i).to_bits())
+    })
 }
 
 /// As if the lowering had two registers of one operand the wrong way round: 0 is A, 1 is B, and 2 the result.

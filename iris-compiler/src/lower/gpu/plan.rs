@@ -23,8 +23,8 @@ const USUAL_ROUNDS: u32 = 2;
 /// Past either limit, a thread keeps its share of a tile in memory, and loops over it.
 const MAX_UNROLLED_ROUNDS: u32 = 16;
 pub const MAX_UNROLLED_LANES: u32 = 64;
-/// A kernel that reduces runs as one warp, and so needs no barrier, if each thread then has at most this many lanes.
-const MAX_ONE_WARP_LANES: u32 = 32;
+/// A kernel that reduces runs as one warp, and so needs no barrier, if a tile then takes at most this many registers.
+const MAX_ONE_WARP_REGISTERS: u32 = 32;
 
 pub struct KernelPlan {
     /// The GPU whose instructions and limits apply. For simt, it is the one that simt stands for.
@@ -48,7 +48,9 @@ impl KernelPlan {
         let (mut widths, mut reduced) = (HashMap::new(), HashSet::new());
         for inst in instructions(&kernel.body) {
             choose_widths(kernel, inst, &mut widths);
-            if let Op::Reduce { along: None | Some(Axis::Cols), shape, .. } = inst.op {
+            if let Op::Reduce { along, shape, .. } = inst.op
+                && (along == Some(Axis::Cols) || shape.rows == 1)
+            {
                 reduced.insert(shape);
             }
         }
@@ -69,10 +71,12 @@ impl KernelPlan {
         let is_short = !self.waits && !kernel.contains(|op| matches!(op, Op::Loop { .. }));
         let threads = match self.products.threads(&self.features, self.waits) {
             Some(threads) => threads.max(lanes / MAX_UNROLLED_LANES),
-            None if is_short && !self.reduced.is_empty() => match lanes / MAX_ONE_WARP_LANES {
-                needed if needed <= self.warp => self.warp,
-                needed => needed.max(usual),
-            },
+            None if is_short && kernel.contains(|op| matches!(op, Op::Reduce { .. })) => {
+                match most_registers(kernel) / MAX_ONE_WARP_REGISTERS {
+                    needed if needed <= self.warp => self.warp,
+                    needed => needed.max(usual),
+                }
+            }
             None if chunks > usual * USUAL_ROUNDS => MAX_THREADS,
             None => chunks.min(usual),
         };
@@ -151,6 +155,12 @@ impl KernelPlan {
 /// `shape`, with both sizes rounded up to powers of two.
 pub fn padded(shape: Shape) -> Shape {
     Shape { rows: shape.rows.next_power_of_two(), cols: shape.cols.next_power_of_two() }
+}
+
+/// The most registers that any tile takes, in all threads together.
+fn most_registers(kernel: &Kernel) -> u32 {
+    let types = instructions(&kernel.body).flat_map(|inst| &inst.results).map(|&value| kernel.type_of(value));
+    types.filter_map(|ty| Some(padded(ty.shape?).lanes() * ty.scalar.bytes().div_ceil(4))).max().unwrap_or(0)
 }
 
 /// Widens the chunks of the shapes in `inst`. A chunk should make one wide access of the narrowest element that any

@@ -10,9 +10,9 @@ use itertools::{Itertools, chain};
 use super::block::ThreadBlock;
 use super::plan::WIDE_BYTES;
 use super::share::Share;
-use super::tiles::Tiles;
+use super::tiles::{Distribution, Tiles};
 use crate::ir::{Axis, Live, Shape, Value};
-use crate::layout::{COLS, Layout, ROWS, bits_for, extent, split, transposed};
+use crate::layout::{COLS, Layout, ROWS, bits_for, extent, is_inside, split, transposed};
 use crate::lower::reducer::Reducer;
 use crate::lower::{Val, reject};
 
@@ -60,30 +60,74 @@ fn reduce<'c>(
     live: Live,
     axes: u32,
 ) -> Share<'c> {
-    let &Tiles { e, cx, block, .. } = tiles;
-    let usual = || tiles.layouts.get(&live.mask).cloned().unwrap_or_else(|| block.plan.blocked(shape));
-    let mut share = tiles.share(reducer.tile, shape, usual);
-    if !cx.is_true(live.mask) {
-        let mask = tiles.share(live.mask, shape, || share.layout.clone());
-        let keep = |(&lane, is_live)| e.select(is_live, lane, reducer.identity());
-        share.lanes = share.lanes.iter().zip(mask.lanes).map(keep).collect();
-    }
-    share.fill_dead(block, [live.rows, live.cols].map(|count| cx.scalar(count)), reducer.identity());
-
-    // Padding now holds the identity, and counts as part of the tile. So the threads that hold it get the result too.
-    let [rows, cols] = split(share.layout.span() | extent(shape)).map(|last| last + 1);
-    let mut partial = Partial { block, reducer, share: Share { shape: Shape { rows, cols }, ..share } };
-    let mut bits = chain(partial.share.layout.registers.iter(), partial.share.layout.threads.iter())
-        .filter(|bit| bit & axes != 0)
-        .collect_vec();
+    let block = tiles.block;
+    let any_tile = [reducer.tile, live.mask].into_iter().find(|&value| tiles.cx.is_tile(value));
+    let distribution = &any_tile.map_or_else(|| tiles.blocked(shape), |tile| tiles.distribution(tile));
+    let Layout { registers, threads } = &distribution.layout;
+    let mut bits = chain(registers.iter().rev(), threads.iter()).filter(|bit| bit & axes != 0).collect_vec();
     if reducer.is_ordered() {
         // Adding the identity is exact, so the bits of padding can come last.
         bits.sort_by_key(|&bit| (bit & extent(shape) == 0, std::cmp::Reverse(bit)));
     }
+    let of_rounds = bits.iter().take_while(|&&bit| registers.invert(bit) >= distribution.width).count();
+    let (first, bits) = bits.split_at(of_rounds);
+    let lanes = Rounds { tiles, reducer, distribution, live }.combine(first);
+    let layout = Layout::new(registers.iter().filter(|bit| !first.contains(bit)), threads.iter());
+
+    // Padding now holds the identity, and counts as part of the tile. So the threads that hold it get the result too.
+    let [rows, cols] = split(distribution.layout.span() | extent(shape)).map(|last| last + 1);
+    let share = Share { element: reducer.element, shape: Shape { rows, cols }, layout, lanes };
+    let mut partial = Partial { block, reducer, share };
     for done in 0..bits.len() {
         partial.remove(&bits[done..]);
     }
     partial.share
+}
+
+/// The first part of a reduction, which combines whole chunks. It goes depth first, so that few of them are in registers
+/// at once.
+struct Rounds<'a, 'c> {
+    tiles: &'a Tiles<'a, 'c>,
+    reducer: Reducer<'a, 'c>,
+    distribution: &'a Distribution,
+    live: Live,
+}
+
+impl<'c> Rounds<'_, 'c> {
+    /// Removes `bits`, which select rounds, and returns the remaining lanes. Dead lanes count as the identity.
+    fn combine(&self, bits: &[u32]) -> Vec<Val<'c>> {
+        let (&Tiles { e, cx, .. }, Distribution { shape, layout, width, .. }) =
+            (self.tiles, self.distribution);
+        let steps = bits.iter().map(|&bit| layout.registers.invert(bit) / width).collect_vec();
+        let rounds =
+            (0..self.distribution.rounds()).filter(|round| steps.iter().all(|step| round & step == 0));
+        let chunks = |is_full| rounds.clone().map(|round| self.tree(round, &steps, is_full)).collect_vec();
+        let chunks = if is_inside(layout.span(), *shape) {
+            let is_full = e.and(
+                e.eq(cx.scalar(self.live.rows), shape.rows),
+                e.eq(cx.scalar(self.live.cols), shape.cols),
+            );
+            e.choose(e.likely(is_full), chunks)
+        } else {
+            chunks(false)
+        };
+        chunks.into_iter().flat_map(|chunk| e.lanes(chunk)).collect()
+    }
+
+    /// Combines the rounds that differ from `round` by some of `steps`, the first step first.
+    fn tree(&self, round: u32, steps: &[u32], is_full: bool) -> Val<'c> {
+        let (tiles @ &Tiles { e, cx, .. }, reducer) = (self.tiles, self.reducer);
+        if let [earlier @ .., last] = steps {
+            return reducer
+                .pair(self.tree(round, earlier, is_full), self.tree(round | last, earlier, is_full));
+        }
+        let Some(round) = tiles.unrolled_round(self.distribution, round) else {
+            return e.splat(reducer.identity(), self.distribution.width);
+        };
+        let mask = tiles.read(self.live.mask, round);
+        let is_live = if is_full { mask } else { round.live(cx, self.live, mask) };
+        e.select(is_live, tiles.read(reducer.tile, round), reducer.identity())
+    }
 }
 
 /// A reduction in progress.

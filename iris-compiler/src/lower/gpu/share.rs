@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::block::ThreadBlock;
+use super::plan::MAX_UNROLLED_LANES;
 use crate::ir::{Scalar, Shape};
 use crate::layout::{COLS, Layout, LinearMap, ROW_SHIFT, split, transposed};
 use crate::lower::{Emitter, Val};
@@ -44,7 +45,9 @@ impl<'c> Share<'c> {
     pub fn fill_dead(&mut self, block: &ThreadBlock<'_, 'c>, live: [Val<'c>; 2], filler: Val<'c>) {
         let (e, live) = (block.e, live.map(|count| block.e.resize(count, 32)));
         let [last_row, last_col] = split(self.layout.span());
-        if last_row >= self.shape.rows || last_col >= self.shape.cols {
+        // A branch would keep all of a large share in registers at once.
+        let is_large = self.layout.registers.size() > MAX_UNROLLED_LANES;
+        if is_large || last_row >= self.shape.rows || last_col >= self.shape.cols {
             return self.fill_outside(block, live, filler);
         }
         let is_full = e.and(e.eq(live[0], self.shape.rows), e.eq(live[1], self.shape.cols));

@@ -12,7 +12,7 @@ use super::chunk::{ChunkArray, pack};
 use super::plan::{KernelPlan, WIDE_BYTES};
 use super::share::{Share, apply, row_and_col};
 use crate::ir::{Live, Scalar, Shape, Value};
-use crate::layout::{Layout, is_inside, split};
+use crate::layout::{Layout, is_inside};
 use crate::lower::{Emitter, Program, Val, reject};
 
 /// The most rounds whose loads are in flight together, for a tile in registers and for one in memory.
@@ -79,7 +79,7 @@ impl Distribution {
         Self { shape, layout: plan.blocked_by(shape, std::iter::empty()), width: 1, in_registers: false }
     }
 
-    fn rounds(&self) -> u32 {
+    pub fn rounds(&self) -> u32 {
         self.layout.registers.size() / self.width
     }
 
@@ -91,6 +91,21 @@ impl Distribution {
     /// The rounds in which some thread has more than padding.
     fn live_rounds(&self) -> impl DoubleEndedIterator<Item = u32> {
         (0..self.rounds()).filter(|&round| is_inside(self.position(round), self.shape))
+    }
+
+    /// A round whose chunk is at the sum of two `positions`: the thread's, and one that has only bits of `reach`.
+    fn round<'c>(&self, e: &Emitter<'c>, index: Val<'c>, positions: [Val<'c>; 2], reach: u32) -> Round<'c> {
+        let (&Self { shape, width, .. }, [[row, col], [down, across]]) =
+            (self, positions.map(|it| row_and_col(e, it)));
+        let (row, col) = (e.add(row, down), e.add(col, across));
+        let exists = (!is_inside(reach | self.layout.threads.span(), shape))
+            .then(|| e.and(e.ult(row, shape.rows), e.ult(col, shape.cols)));
+        Round { shape, width, index, row, col, exists }
+    }
+
+    /// Round `index` of the thread whose first lane has the position `first`.
+    fn unrolled_round<'c>(&self, e: &Emitter<'c>, first: Val<'c>, index: u32) -> Round<'c> {
+        self.round(e, e.u32(index), [first, e.u32(self.position(index))], self.position(index))
     }
 
     /// How many rounds a loop takes, and how many of them in each iteration.
@@ -175,31 +190,26 @@ impl<'a, 'c> Tiles<'a, 'c> {
             (self.e, self.block.plan, distribution);
         let is_epilogue = plan.products.has_shape(shape) && *layout == plan.blocked(shape);
         let thread = if is_epilogue { self.block.unhoisted().thread } else { self.block.thread };
-        let [first_row, first_col] = row_and_col(e, apply(e, &layout.threads, thread));
-        // `reach` has every bit that the round adds to a position.
-        let round = |index, [down, across]: [Val<'c>; 2], reach: u32| {
-            let (row, col) = (e.add(first_row, down), e.add(first_col, across));
-            let exists = (!is_inside(reach | layout.threads.span(), shape))
-                .then(|| e.and(e.ult(row, shape.rows), e.ult(col, shape.cols)));
-            Round { shape, width, index, row, col, exists }
-        };
+        let first = apply(e, &layout.threads, thread);
         if distribution.in_registers {
-            let unrolled = |index| {
-                let position = distribution.position(index);
-                round(e.u32(index), split(position).map(|offset| e.u32(offset)), position)
-            };
-            return Vec::from_iter(distribution.live_rounds().map(unrolled))
-                .chunks(UNROLLED_BATCH)
-                .for_each(body);
+            let rounds = distribution.live_rounds().map(|index| distribution.unrolled_round(e, first, index));
+            return Vec::from_iter(rounds).chunks(UNROLLED_BATCH).for_each(body);
         }
         let [end, step] = distribution.looped_rounds(batch);
         let looped = |index| {
             let position = apply(e, &layout.registers, e.mul(index, width));
-            round(index, row_and_col(e, position), layout.registers.span())
+            distribution.round(e, index, [first, position], layout.registers.span())
         };
         e.for_range(e.u32(0), end, step, |first| {
             body(&Vec::from_iter((0..step).map(|index| looped(e.add(first, index)))));
         });
+    }
+
+    /// One round, even of a tile in memory. `None` if it is all padding.
+    pub fn unrolled_round(&self, distribution: &Distribution, index: u32) -> Option<Round<'c>> {
+        let first = apply(self.e, &distribution.layout.threads, self.block.thread);
+        is_inside(distribution.position(index), distribution.shape)
+            .then(|| distribution.unrolled_round(self.e, first, index))
     }
 
     pub fn for_rounds(&self, distribution: &Distribution, mut body: impl FnMut(Round<'c>)) {
