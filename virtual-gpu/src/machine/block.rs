@@ -80,7 +80,7 @@ impl Block {
             mbarriers: Mbarriers::default(),
             copies: Copies::default(),
             bulk: BulkCopies::default(),
-            hazards: Hazards::new(if grid.kernel.uses_async_proxy { shared_bytes } else { 0 }),
+            hazards: Hazards::new(if grid.kernel.has_async_accesses { shared_bytes } else { 0 }),
             warpgroups: Warpgroups::new(&grid.kernel, threads),
             maps: HashMap::new(),
             first_candidate: random.u32(..),

@@ -87,7 +87,7 @@ impl Executor<'_, '_> {
             }
             let mut copy = PendingCopy { to, from, bytes, read, early: None };
             copy.early = self.env.random.bool().then(|| self.fetch(lane, &copy)).transpose()?;
-            self.block.hazards.write(to, bytes).map_err(|problem| (lane, problem))?;
+            self.block.hazards.start_copy(to, bytes).map_err(|problem| (lane, problem))?;
             self.block.shared[to..][..bytes].fill(POISON);
             self.block.copies.of(self.thread(lane)).pending.push_back(copy);
         }
@@ -124,7 +124,7 @@ impl Executor<'_, '_> {
         {
             queue.landed += 1;
             let data = copy.early.map_or_else(|| self.fetch(lane, &copy), Ok)?;
-            self.block.hazards.write(copy.to, copy.bytes).map_err(|problem| (lane, problem))?;
+            self.block.hazards.end_copy(copy.to, copy.bytes);
             self.block.shared[copy.to..][..copy.bytes].copy_from_slice(&data[..copy.bytes]);
         }
         Ok(())

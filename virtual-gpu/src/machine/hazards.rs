@@ -1,13 +1,13 @@
-//! Finds conflicts in shared memory between the *async proxy*, through which `wgmma` and bulk copies access it, and the
-//! *generic proxy* of all other instructions.
+//! Finds conflicts between asynchronous operations and other accesses to shared memory. Such an operation holds its
+//! memory from its start until something has waited for it.
 //!
-//! An asynchronous operation holds its chunks from its start until something has waited for it. It may not start on a
-//! chunk that has had an ordinary write since the block's latest `fence.proxy.async`. A fence by any thread counts, but
+//! `wgmma` and bulk copies also go through the *async proxy*. They may not start on a chunk that has had an ordinary
+//! write, which includes a `cp.async`, since the block's latest `fence.proxy.async`. A fence by any thread counts. But
 //! threads run in a random order, so a fence that nothing orders after the write soon comes too early.
 
 use crate::tensor_map::CHUNK_BYTES;
 
-/// The state of each chunk of a block's shared memory. It is empty if the kernel never uses the async proxy.
+/// The state of each chunk of a block's shared memory. It is empty if the kernel has no asynchronous operation.
 pub struct Hazards {
     chunks: Vec<ChunkState>,
     /// The number of proxy fences so far, plus one.
@@ -22,6 +22,8 @@ struct ChunkState {
     readers: u32,
     /// Whether a bulk copy into the chunk is in flight.
     is_filling: bool,
+    /// A bit for each byte that a `cp.async` in flight will write.
+    copying: u16,
 }
 
 impl ChunkState {
@@ -38,12 +40,26 @@ impl ChunkState {
         if self.readers > 0 { Err("is still being read by a `wgmma` or a bulk copy") } else { Ok(()) }
     }
 
+    fn check_not_copying(self, bytes: u16) -> Result<(), &'static str> {
+        match self.copying & bytes {
+            0 => Ok(()),
+            _ => Err("is the destination of a `cp.async` that nothing has waited for"),
+        }
+    }
+
     fn check_fenced(self, epoch: u32) -> Result<(), &'static str> {
+        self.check_not_copying(u16::MAX)?;
         match self.written_in == epoch {
             true => Err("has had a store or a `cp.async` with no `fence.proxy.async` after it"),
             false => Ok(()),
         }
     }
+}
+
+/// The bits of a chunk's bytes for an aligned access.
+#[inline]
+fn byte_mask(offset: usize, bytes: usize) -> u16 {
+    u16::MAX >> CHUNK_BYTES.saturating_sub(bytes) << (offset % CHUNK_BYTES)
 }
 
 #[cold]
@@ -65,10 +81,26 @@ impl Hazards {
     pub fn write(&mut self, offset: usize, bytes: usize) -> Result<(), String> {
         let range = offset / CHUNK_BYTES..(offset + bytes).div_ceil(CHUNK_BYTES);
         for chunk in self.chunks.get_mut(range).into_iter().flatten() {
-            chunk.check_idle().map_err(|problem| describe(offset, problem))?;
+            chunk
+                .check_idle()
+                .and(chunk.check_not_copying(byte_mask(offset, bytes)))
+                .map_err(|problem| describe(offset, problem))?;
             chunk.written_in = self.epoch;
         }
         Ok(())
+    }
+
+    pub fn start_copy(&mut self, offset: usize, bytes: usize) -> Result<(), String> {
+        self.write(offset, bytes)?;
+        self.chunks[offset / CHUNK_BYTES].copying |= byte_mask(offset, bytes);
+        Ok(())
+    }
+
+    /// Ends a `cp.async`, which counts as an ordinary write at this moment.
+    pub fn end_copy(&mut self, offset: usize, bytes: usize) {
+        let chunk = &mut self.chunks[offset / CHUNK_BYTES];
+        chunk.copying &= !byte_mask(offset, bytes);
+        chunk.written_in = self.epoch;
     }
 
     /// Starts an asynchronous read of the chunk at `offset`.
@@ -83,7 +115,7 @@ impl Hazards {
         self.chunks[offset / CHUNK_BYTES].readers -= 1;
     }
 
-    /// Starts an asynchronous write of the chunk at `offset`.
+    /// Starts a bulk copy into the chunk at `offset`.
     pub fn start_fill(&mut self, offset: usize) -> Result<(), String> {
         let chunk = &mut self.chunks[offset / CHUNK_BYTES];
         chunk.check_idle().and(chunk.check_fenced(self.epoch)).map_err(|it| describe(offset, it))?;

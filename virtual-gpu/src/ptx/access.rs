@@ -176,5 +176,6 @@ fn copy(d: &mut Decoder<'_, '_>) -> Parsed<Op> {
     } else {
         Extent::Whole
     };
+    d.symbols.kernel.has_async_accesses = true;
     Ok(Op::CopyAsync(AsyncCopy { to, from, bytes: bytes as usize, extent }))
 }

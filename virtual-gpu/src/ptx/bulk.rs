@@ -15,7 +15,7 @@ pub fn copy(d: &mut Decoder<'_, '_>) -> Parsed<Op> {
     } else if d.flag("wait_group") {
         return Ok(Op::AwaitBulkCopies { latest: d.immediate()? as usize, only_reads: d.flag("read") });
     }
-    d.symbols.kernel.uses_async_proxy = true;
+    d.symbols.kernel.has_async_accesses = true;
     let rank = match d.flag("tensor") {
         true => Some(d.one_of(&[("1d", 1), ("2d", 2), ("3d", 3), ("4d", 4), ("5d", 5)])?),
         false => None,

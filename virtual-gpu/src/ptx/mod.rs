@@ -72,8 +72,8 @@ pub struct Kernel {
     pub(crate) registers: u32,
     /// Whether it has a `wgmma` or a `setmaxnreg`.
     pub(crate) uses_warpgroups: bool,
-    /// Whether it has a `wgmma` or a bulk copy.
-    pub(crate) uses_async_proxy: bool,
+    /// Whether it has a `cp.async`, a bulk copy or a `wgmma`.
+    pub(crate) has_async_accesses: bool,
 
     pub(crate) instructions: Vec<Instruction>,
     /// How many [`Slot::Register`]s a warp needs.

@@ -24,7 +24,7 @@ pub fn decode(d: &mut Decoder<'_, '_>) -> Parsed<Op> {
         Warpgroup::Wait(d.immediate()? as usize)
     } else {
         d.require("mma_async")?;
-        d.symbols.kernel.uses_async_proxy = true;
+        d.symbols.kernel.has_async_accesses = true;
         Warpgroup::Mma(mma(d)?)
     };
     d.implied(u32::MAX.into());

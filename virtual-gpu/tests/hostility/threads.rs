@@ -110,6 +110,18 @@ fn a_copy_that_starts_before_the_acquire_may_be_stale() {
 }
 
 #[test]
+fn the_destination_of_a_copy_cannot_be_reused_before_its_wait() {
+    let copy = "cp.async.ca.shared.global [shared+8], [%out], 4;";
+    let reuse =
+        |next: &str| run(&format!("{copy} {next}"), [1, 1], 16, 0).map(drop).map_err(|it| it.to_string());
+    for write in [copy, "st.shared.u8 [shared+11], 0;", "st.shared.v4.u32 [shared], {0, 0, 0, 0};"] {
+        assert!(reuse(write).unwrap_err().contains("`cp.async` that nothing has waited for"), "{write}");
+        assert_eq!(reuse(&format!("cp.async.wait_all; {write}")), Ok(()));
+    }
+    assert_eq!(reuse("st.shared.u64 [shared], 0; st.shared.u8 [shared+12], 0;"), Ok(()));
+}
+
+#[test]
 fn a_strong_load_never_goes_back_to_an_older_value() {
     let body = "setp.eq.u32 %p, %b, 0;
                 @%p bra receive;
