@@ -1,15 +1,11 @@
-"""Compares Iris's GPU code and compile time with Triton's. It needs `pip install triton`, and no GPU.
+"""Compares Iris's GPU code and compile times with Triton's. It needs `pip install triton`, and no GPU.
 
-Both compile 1,024-lane f32 kernels, alternately, in processes that are warm and with no cache. Triton's time
-for sm_90 includes ptxas. Iris leaves that step to the driver, so the same ptxas is run and added to its time.
-Triton is told that every address and the count are multiples of 16; Iris tests that at run time, and checks the
-ranks and the lengths as well.
-
-The exit status is 1 if Iris has more memory instructions, lower occupancy, spills or a longer compile.
+Both compilers get the same tile, and Triton gets the settings that search.py found best. A count is for one block: the
+instructions of each of its warps, added up. The exit status is 1 if Iris misses a target.
 """
 
 import argparse
-import inspect
+import itertools
 import json
 import os
 import statistics
@@ -17,97 +13,240 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
-
-sys.dont_write_bytecode = True
-os.environ.update(TRITON_ALWAYS_COMPILE="1", TRITON_DEFAULT_FP_FUSION="1")
+from typing import Any
 
 import triton
-from triton.backends.compiler import GPUTarget
 
-import kernels
-from machine_code import TILE_BYTES, amd_cost, nvidia_cost, ptxas
+import count
+import machine_code
+import search
+from baseline import REDUCTIONS, TILE_NAMES, TRANSFERS, Problem, Settings, compile_kernel
+from machine_code import Code
 
-KERNELS = ["put", "get", "copy", "put_signal"]
-TARGETS = {"sm_90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}
-TYPES = {"src": "*fp32", "dst": "*fp32", "count": "i64", "signals": "*i64", "heap_bases": "*i64", "BLOCK": "constexpr"}
-
-
-def compile_with_triton(name, target, output):
-    kernel = getattr(kernels, name)
-    signature = {param: TYPES.get(param, "i32") for param in inspect.signature(kernel.fn).parameters}
-    aligned = [index for index, ty in enumerate(signature.values()) if ty not in ("i32", "constexpr")]
-    hints = {(index,): [["tt.divisibility", 16]] for index in aligned}
-    source = triton.compiler.ASTSource(kernel, signature, {"BLOCK": TILE_BYTES // 4}, hints)
-    start = time.perf_counter()
-    compiled = triton.compile(source, target=TARGETS[target])
-    seconds = time.perf_counter() - start
-    output.write_text(compiled.asm["ptx" if target == "sm_90" else "amdgcn"])
-    return seconds
+DATA_CENTRE = ["sm_90", "gfx942"]
+# A larger MFMA does the same work in fewer instructions, which each take longer. So products on CDNA get a second row,
+# in which Triton must use the same shape as Iris.
+SAME_SHAPE = ", same MFMA"
+PRODUCT_TARGETS = [*DATA_CENTRE, "gfx942" + SAME_SHAPE]
 
 
-def compile_with_iris(server, name, target, output):
-    print(name, target, output, file=server.stdin, flush=True)
-    seconds = float(server.stdout.readline())
-    if target == "sm_90":
-        start = time.perf_counter()
-        ptxas(output, output.with_suffix(".cubin"))
-        seconds += time.perf_counter() - start
-    return seconds
+@dataclass
+class Pair:
+    """One problem, compiled by both."""
+
+    problem: Problem
+    iris: Code
+    triton: Code
+    settings: Settings
+    # What Triton's count falls to if any setting is allowed, for the table.
+    lowest: str
+
+    def registers(self) -> str:
+        return ", ".join(f"{code.registers}{' (spills)' * code.has_spills}" for code in (self.iris, self.triton))
+
+    def warps(self) -> str:
+        return f"{self.iris.warps}, {self.triton.warps}"
 
 
-def start_iris(profile):
-    command = ["cargo", "build", "--bench", "triton", "--profile", profile, "--message-format", "json-render-diagnostics"]
+# The cells of a table's row by their columns, and whether the target is met, or None if the row has no target.
+Row = tuple[dict[str, object], bool | None]
+
+
+class Compilers:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options = options
+        self.searched: set[Problem] = set()
+        self.staging_seconds: dict[tuple[str, str], float] = {}
+        program = options.server or build_server(options.profile)
+        self.server = subprocess.Popen([program, "--serve"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    def ask_iris(self, name: str, target: str) -> tuple[Problem, dict[str, Any]]:
+        """The problem that Iris's kernel poses, and the `Reply` of main.rs."""
+        assert self.server.stdout
+        print(name, target, file=self.server.stdin, flush=True)
+        reply = json.loads(self.server.stdout.readline() or sys.exit(f"Iris cannot compile {name} for {target}"))
+        # A kernel is staged at its first request, for whichever target, and a cold compile always includes that.
+        key = (name, json.dumps(reply["generics"]))
+        reply["staging_seconds"] = self.staging_seconds.setdefault(key, reply["staging_seconds"])
+        kernel, generics = name.split("-")[0], reply["generics"]
+        tile = name.split("-")[2].split("x") if kernel in REDUCTIONS else [generics[n] for n in TILE_NAMES[kernel]]
+        element = generics.get("T", "bf16" if kernel == "attention" else "f32")
+        return Problem(kernel, element, tuple(map(int, tile)), target), reply
+
+    def winners(self, problem: Problem) -> dict[str, Settings]:
+        afresh = self.options.search and problem not in self.searched
+        self.searched.add(problem)
+        return search.winners(problem, afresh)
+
+    def pair(self, name: str, target: str) -> Pair:
+        problem, reply = self.ask_iris(name, target.removesuffix(SAME_SHAPE))
+        ours = machine_code.read(reply["variants"][-1])
+        if target.endswith(SAME_SHAPE):
+            problem = replace(problem, mfma=int(machine_code.find(r"v_mfma_f32_(\d+)x", reply["variants"][-1])))
+        winners = self.winners(problem)
+        # If Iris itself uses a block that the search calls too small, Triton may too.
+        settings = winners["lowest" if ours.warps < search.MIN_WARPS else "best"]
+        text, theirs = search.build(problem, settings)
+        if folder := self.options.keep:
+            suffix = "ptx" if problem.is_nvidia else "s"
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / f"iris-{name}-{problem.target}.{suffix}").write_text(reply["variants"][-1])
+            (folder / f"triton-{problem}.{suffix}").write_text(text)
+        lowest = "the same"
+        if winners["lowest"] != settings:
+            counts = search.score(problem, search.build(problem, winners["lowest"])[1])
+            lowest = f"{' and '.join(map(str, counts))}, with {describe(winners['lowest'])}"
+        return Pair(problem, ours, theirs, settings, lowest)
+
+
+def build_server(profile: str) -> str:
+    command = ["cargo", "build", "--bench", "triton", "--profile", profile, "--message-format=json-render-diagnostics"]
     messages = map(json.loads, subprocess.check_output(command, cwd=Path(__file__).parent).splitlines())
     [program] = [m["executable"] for m in messages if m.get("executable") and m["target"]["name"] == "triton"]
-    return subprocess.Popen([program, "--serve"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    return str(program)
 
 
-def print_row(*cells):
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
+def describe(settings: Settings) -> str:
+    return " ".join(f"{name}={value}" for name, value in settings.items() if value)
 
 
-def compare(server, name, target, folder, rounds):
-    """Prints a row for each compiler, and tells whether Iris meets its targets."""
-    suffix, read_cost = (".ptx", nvidia_cost) if target == "sm_90" else (".s", amd_cost)
-    files = [folder / f"{name}-{target}-{compiler}{suffix}" for compiler in ("iris", "triton")]
-    pairs = [
-        (compile_with_iris(server, name, target, files[0]), compile_with_triton(name, target, files[1]))
-        for _ in range(1 + rounds)
-    ]
-    times = [statistics.median(column) * 1000 for column in zip(*pairs[1:])]
-    ours, theirs = costs = [read_cost(file, signals=name == "put_signal") for file in files]
-    for compiler, cost, milliseconds in zip(("Iris", "Triton"), costs, times):
-        counts = [cost.instructions, cost.wide, cost.other_memory, cost.scalar_loads, cost.registers, cost.spills]
-        print_row(name, target, compiler, *counts, f"{cost.occupancy:.0%}", f"{milliseconds:.1f}")
-    return (
-        ours.memory_instructions <= theirs.memory_instructions
-        and ours.occupancy >= theirs.occupancy
-        and ours.spills == 0
-        and times[0] < times[1]
-    )
+def with_settings(pair: Pair, cells: dict[str, object]) -> dict[str, object]:
+    common = {"Warps": pair.warps(), "Registers": pair.registers(), "Triton's settings": describe(pair.settings)}
+    return {"Tile": "×".join(map(str, pair.problem.tile)), **cells, **common, "Triton's lowest": pair.lowest}
 
 
-def main():
+def transfers(compilers: Compilers, name: str, target: str) -> Row:
+    """Transfers of f32: at most Triton's instructions on a full tile, and no more registers than full occupancy allows."""
+    pair = compilers.pair(name, target)
+    ours, theirs = (count.transfer(code, 4 * pair.problem.tile[0]) for code in (pair.iris, pair.triton))
+    cells: dict[str, object] = {
+        "Instructions": f"{ours.instructions}, {theirs.instructions}",
+        "In the busiest warp": f"{len(ours.first_warp)}, {len(theirs.first_warp)}",
+    }
+    is_met = ours.instructions <= theirs.instructions and pair.iris.has_full_occupancy and not pair.iris.has_spills
+    return with_settings(pair, cells), is_met
+
+
+def loops(pair: Pair) -> tuple[count.Loop, count.Loop, dict[str, object]]:
+    ours, theirs = both = [count.steady_loop(code, pair.problem.multiply_adds) for code in (pair.iris, pair.triton)]
+    cells: dict[str, object] = {
+        "Instructions": f"{ours.instructions}, {theirs.instructions}",
+        "Ratio": f"{ours.instructions / theirs.instructions:.2f}",
+        "Each warp × warps + producer": ", ".join(str(loop) for loop in both),
+        "Matrix instructions": ", ".join(f"{loop.total(count.MATRIX)} {loop.matrix_instruction}" for loop in both),
+    }
+    return ours, theirs, with_settings(pair, cells)
+
+
+def matmul(compilers: Compilers, name: str, target: str) -> Row:
+    """One round of the bf16 matmul's loop: the same matrix instructions, at most 1.1 times Triton's total, no spill."""
+    pair = compilers.pair(name, target)
+    ours, theirs, cells = loops(pair)
+    # A larger shape of the same instruction does the same work in fewer.
+    is_same = ours.matrix_instruction == theirs.matrix_instruction
+    is_same &= ours.total(count.MATRIX) <= theirs.total(count.MATRIX)
+    return cells, is_same and ours.instructions <= 1.1 * theirs.instructions and not pair.iris.has_spills
+
+
+def reductions(compilers: Compilers, name: str, target: str) -> Row:
+    """Softmax and RMSNorm of rows: no more barriers or shared accesses than Triton."""
+    pair = compilers.pair(name, target)
+    ours, theirs = count.reduction(pair.iris), count.reduction(pair.triton)
+    cells: dict[str, object] = {
+        "Barriers": f"{ours.barriers}, {theirs.barriers}",
+        "Shared accesses": f"{ours.shared_accesses}, {theirs.shared_accesses}",
+        "Shuffles": f"{ours.shuffles}, {theirs.shuffles}",
+    }
+    is_met = ours.barriers <= theirs.barriers and ours.shared_accesses <= theirs.shared_accesses
+    return with_settings(pair, cells), is_met
+
+
+def attention(compilers: Compilers, name: str, target: str) -> Row:
+    """One round of causal attention's loop: at most 1.2 times Triton's instructions, no spill.
+    Triton's exponential is the GPU's approximate one, so the target is for approx_exp2. The accurate exp has none."""
+    pair = compilers.pair(name, target)
+    ours, theirs, cells = loops(pair)
+    is_met = ours.instructions <= 1.2 * theirs.instructions and not pair.iris.has_spills
+    return cells, is_met if name.endswith("approx_exp2") else None
+
+
+def seconds_of(work: Callable[..., object], *arguments: object) -> float:
+    start = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - start
+
+
+def compiles(compilers: Compilers, name: str, target: str) -> Row:
+    """A cold compile, in a warm process: faster than Triton's.
+    Both include the front end, and ptxas for NVIDIA. Iris compiles all variants of the kernel."""
+    samples = []
+    for _ in range(1 + compilers.options.rounds):
+        problem, reply = compilers.ask_iris(name, target)
+        iris = reply["staging_seconds"] + reply["compile_seconds"]
+        if problem.is_nvidia:
+            iris += sum(seconds_of(machine_code.assemble, ptx) for ptx in reply["variants"])
+        settings = compilers.winners(problem)["best"]
+        with triton.knobs.compilation.scope():
+            triton.knobs.compilation.always_compile = True
+            samples.append((iris, seconds_of(compile_kernel, problem, settings)))
+    ours, theirs = (1000 * statistics.median(column) for column in zip(*samples[1:], strict=True))
+    return {"Milliseconds": f"{ours:.0f}, {theirs:.0f}", "Ratio": f"{ours / theirs:.2f}"}, ours < theirs
+
+
+def names(*parts: list[str]) -> list[str]:
+    return ["-".join(name) for name in itertools.product(*parts)]
+
+
+def cases(kernels: list[str], targets: list[str]) -> list[tuple[str, str]]:
+    return [(kernel, target) for target in targets for kernel in kernels]
+
+
+OTHERS = ["softmax-bf16-1x4096", "rms_norm-bf16-1x4096", *names(["attention"], ["64", "128"], ["approx_exp2"])]
+Table = Callable[[Compilers, str, str], Row]
+TABLES: dict[Table, list[tuple[str, str]]] = {
+    transfers: cases([*TRANSFERS], DATA_CENTRE),
+    matmul: cases(["matmul"], ["sm_80", *PRODUCT_TARGETS, "gfx1100"]),
+    reductions: cases(names([*REDUCTIONS], ["f32", "bf16"], ["1x1024", "1x4096", "32x128"]), DATA_CENTRE),
+    attention: cases(names(["attention"], ["64", "128"], ["approx_exp2", "exp"]), PRODUCT_TARGETS),
+    compiles: cases([*TRANSFERS, *OTHERS], DATA_CENTRE) + cases(["matmul"], ["sm_80", *DATA_CENTRE, "gfx1100"]),
+}
+
+
+def print_table(compilers: Compilers, table: Table) -> Iterator[str]:
+    """Prints a table in Markdown, and yields the rows whose target is missed."""
+    print("", *map(str.strip, str(table.__doc__).splitlines()), "", sep="\n")
+    for index, (name, target) in enumerate(TABLES[table]):
+        cells, is_met = table(compilers, name, target)
+        verdict = {True: "met", False: "**missed**", None: "no target"}[is_met]
+        cells = {"Kernel": name, "Target": target, "Verdict": verdict, **cells}
+        for row in [list(cells), ["---"] * len(cells)] * (index == 0) + [list(map(str, cells.values()))]:
+            print("|", " | ".join(row), "|", flush=True)
+        if is_met is False:
+            yield f"{table.__name__}: {name} on {target}"
+
+
+def main() -> None:
+    tables = {table.__name__: table for table in TABLES}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=11, choices=range(1, 1000), metavar="N", help="timed compiles")
+    parser.add_argument("--only", nargs="+", choices=tables, default=tables, help="the tables to print")
+    parser.add_argument("--search", action="store_true", help="search for Triton's best settings again")
+    parser.add_argument("--rounds", type=int, default=5, choices=range(1, 1000), metavar="N", help="timed compiles")
     parser.add_argument("--profile", default="release", help="the cargo profile that builds Iris")
+    parser.add_argument("--server", metavar="FILE", help="a build of main.rs, to use in place of running cargo")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the assembly here")
     options = parser.parse_args()
 
-    with tempfile.TemporaryDirectory() as scratch, start_iris(options.profile) as server:
-        os.environ["TRITON_CACHE_DIR"] = scratch
-        folder = (options.keep or Path(scratch)).resolve()
-        folder.mkdir(parents=True, exist_ok=True)
-        print(f"Triton {triton.__version__}. Counts are one thread's, on the path that a full tile takes.\n")
-        columns = ["kernel", "target", "compiler", "instructions", "16-byte accesses", "other accesses"]
-        columns += ["scalar loads", "registers", "spills", "occupancy", "compile, ms"]
-        print_row(*columns)
-        print_row(*["---"] * len(columns))
-        cases = [(name, target) for target in TARGETS for name in KERNELS]
-        missed = [case for case in cases if not compare(server, *case, folder, options.rounds)]
+    compilers = Compilers(options)
+    with tempfile.TemporaryDirectory() as cache, compilers.server:
+        os.environ.setdefault("TRITON_CACHE_DIR", cache)
+        print(f"Each pair of figures is Iris's, then that of Triton {triton.__version__}.")
+        missed = [row for name in options.only for row in print_table(compilers, tables[name])]
     if missed:
-        sys.exit("\nIris misses a target on " + ", ".join(f"{name} for {target}" for name, target in missed))
+        sys.exit("\n  ".join(["\nMissed:", *missed]))
+    print("\nEvery target is met.")
 
 
 if __name__ == "__main__":
