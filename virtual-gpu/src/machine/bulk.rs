@@ -1,8 +1,8 @@
 //! Executes `cp.async.bulk`, with or without a tensor map.
 //!
 //! A *load* goes to shared memory. Like a `cp.async`, it poisons its destination when it starts, and lands only when
-//! a thread polls its `mbarrier`, which waits for nothing else. A *store* goes to global memory, and holds its source until its
-//! thread waits for it. Either kind accesses global memory at its start or at its end, at random.
+//! a thread polls its `mbarrier`, which waits for nothing else. A *store* goes to global memory, and holds its
+//! source until its thread waits for it. Either kind accesses global memory at its start or at its end, at random.
 
 use std::collections::HashMap;
 

@@ -8,8 +8,9 @@
 //! Bulk copies go through the *async proxy*, which lags behind ordinary accesses. A bulk load sees what its block could
 //! see at the block's latest `fence.proxy.async`, and the block's own bulk stores.
 //!
-//! Ordinary accesses never get a value that PTX forbids. The model misses some values that PTX allows, for two reasons. A line
-//! remembers only one writer. A release or an acquire covers its whole block, and is not paired with one flag.
+//! Ordinary accesses never get a value that PTX forbids. The model misses some values that PTX allows, for two
+//! reasons. A line remembers only one writer. A release or an acquire covers its whole block, and is not paired with
+//! one flag.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
