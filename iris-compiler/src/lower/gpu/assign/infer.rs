@@ -82,6 +82,7 @@ fn of_result(
     chosen: &HashMap<Value, (Origin, Layout)>,
 ) -> Option<(Origin, Layout)> {
     match inst.op {
+        _ if rules.broadcast_loads.contains(&inst.results[0]) => None,
         Op::Load { access, .. } | Op::Atomic { access, .. } => {
             Some((Origin::Access, rules.plan.blocked(access.shape()?)))
         }

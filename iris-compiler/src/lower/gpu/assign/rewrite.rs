@@ -105,6 +105,7 @@ impl Rewriter<'_> {
         };
         let (effects, operands) = (inst.op.effects(), inst.op.operands().into_iter());
         let cost = match inst.op {
+            _ if self.rules.broadcast_loads.contains(&result) => None,
             Op::Permute { from, by, .. } => AxisMap::of(from, by, self.rules.shape_of(result))
                 .filter(|axes| axes.is_broadcast())
                 .map(|_| 0),
