@@ -180,6 +180,26 @@ fn math_is_accurate_and_has_the_same_bits_everywhere(ctx: &Context) -> Result<()
 }
 
 #[iris_kernel]
+fn two_to_the(x: View<f32>) {
+    let place = x.tile::<256>(program_id() * 256);
+    store(place, iris::lang::approx_exp2(load(place)));
+}
+
+#[iris::test(ranks = [1], devices = all)]
+fn approx_exp2_is_within_two_units_in_the_last_place(ctx: &Context) -> Result<()> {
+    let x = ctx.linspace(1000, -126.0f32..=127.9)?;
+    let exact = Vec::from_iter(x.to_vec()?.into_iter().map(|x| f64::from(x).exp2() as f32));
+    two_to_the::launch(ctx, 4, &x)?;
+    for (got, exact) in x.to_vec()?.into_iter().zip(exact) {
+        assert!(got.to_bits().abs_diff(exact.to_bits()) <= 2, "{got} for {exact}");
+    }
+    let ends = ctx.from_slice(&[f32::NEG_INFINITY, -200.0, 0.0, 128.0, f32::INFINITY, f32::NAN])?;
+    two_to_the::launch(ctx, 1, &ends)?;
+    assert_eq!(format!("{:?}", ends.to_vec()?), "[0.0, 0.0, 1.0, inf, inf, NaN]");
+    Ok(())
+}
+
+#[iris_kernel]
 fn exponentiate<T: Float>(x: View<T>) {
     let place = x.tile::<64>(program_id() * 64);
     store(place, exp(load(place)));
