@@ -1,6 +1,6 @@
 //! What every target lowers in the same way: scalars, pure operations, the environment and faults.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
 use std::mem::offset_of;
 
@@ -27,6 +27,8 @@ pub struct Program<'a, 'c> {
     scalars: RefCell<Vec<Option<Val<'c>>>>,
     /// The parameters, addresses and strides that the kernel's facts make multiples of a power of two, with that power.
     multiples: HashMap<Value, u32>,
+    /// See [`Program::mute_if`].
+    is_muted: OnceCell<Val<'c>>,
 }
 
 /// The memory that a load, a store or an atomic accesses.
@@ -52,7 +54,7 @@ impl<'a, 'c> Program<'a, 'c> {
         let ([env], exit, lines) = (e.params(), e.block("exit"), DebugLines::new(e, kernel));
         lines.set(e, LocationId(0));
         let (scalars, multiples) = (vec![None; kernel.values.len()].into(), known_multiples(kernel));
-        Self { e, kernel, env, exit, fingerprint, lines, scalars, multiples }
+        Self { e, kernel, env, exit, fingerprint, lines, scalars, multiples, is_muted: OnceCell::new() }
     }
 
     /// Defines the kernel's parameters from values of their stored types.
@@ -201,6 +203,24 @@ impl<'a, 'c> Program<'a, 'c> {
             });
             None
         });
+    }
+
+    /// Makes a thread skip all later writes of tiles if its `condition` holds. Call it at the program's start.
+    pub fn mute_if(&self, condition: Val<'c>) {
+        self.is_muted.get_or_init(|| condition);
+    }
+
+    /// Whether [`Program::mute_if`] has been called.
+    pub fn may_be_muted(&self) -> bool {
+        self.is_muted.get().is_some()
+    }
+
+    /// Every write of a tile to the device's memory goes through here. `write` must not contain a barrier or a shuffle.
+    pub fn unless_muted(&self, write: impl FnOnce()) {
+        match self.is_muted.get() {
+            Some(&is_muted) => self.e.if_then(self.e.likely(self.e.not(is_muted)), write),
+            None => write(),
+        }
     }
 
     /// If `condition` holds, which is rare, runs `last` and ends the program.

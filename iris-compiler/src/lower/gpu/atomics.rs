@@ -7,6 +7,7 @@ use inkwell::AtomicRMWBinOp as Update;
 
 use super::access::TileAccess;
 use super::block::ThreadBlock;
+use super::entry;
 use super::tiles::Tiles;
 use crate::ir::{Access, AtomicOp, Ordering, Scalar, Scope, Value};
 use crate::lower::atomic::{Action, Atomic};
@@ -58,7 +59,7 @@ impl<'c> Order<'_, 'c> {
         if wants_result {
             return Some(block.broadcast(element, || self.apply(atomic)));
         }
-        block.once(|| _ = self.apply(atomic));
+        entry::write_once(cx, block, || _ = self.apply(atomic));
         self.barrier_after();
         None
     }

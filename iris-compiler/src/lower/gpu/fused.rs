@@ -80,24 +80,39 @@ impl<'c> Path<'_, 'c> {
             let used_later: HashSet<_> = rest.iter().flat_map(|inst| inst.op.operands()).collect();
             let defined = segment.iter().flat_map(|inst| &inst.results);
             let kept = defined.filter(|value| used_later.contains(value) || results.contains(value));
-            tiles.for_batches(self.distribution, self.batch, |rounds| {
-                let mut locals = vec![Locals::new(); rounds.len()];
-                // Each operation runs for the whole batch, so that its loads are in flight together.
-                for inst in segment {
-                    tiles.cx.locate(inst.location);
-                    for (&round, locals) in rounds.iter().zip(&mut locals) {
-                        let chunk = self.instruction(inst, round, locals);
-                        locals.extend(inst.results.iter().copied().zip(chunk));
-                    }
-                }
-                for (&round, locals) in rounds.iter().zip(&locals) {
-                    kept.clone().for_each(|&value| tiles.write(value, round, locals[&value]));
-                }
-            });
+            let kept: Vec<_> = kept.copied().collect();
+            if kept.is_empty() {
+                // Later code needs nothing from the segment, so a muted thread skips all of it with one branch.
+                tiles.cx.unless_muted(|| self.segment(segment, &kept, |write| write()));
+            } else {
+                self.segment(segment, &kept, |write| tiles.cx.unless_muted(write));
+            }
             if segment.last().is_some_and(ends_segment) {
                 tiles.block.barrier();
             }
         }
+    }
+
+    /// Lowers the operations between two barriers. It passes each write to `guard`, and saves the `kept` tiles.
+    fn segment(self, segment: &[Inst], kept: &[Value], guard: impl Fn(&mut dyn FnMut())) {
+        let tiles = self.tiles;
+        tiles.for_batches(self.distribution, self.batch, |rounds| {
+            let mut locals = vec![Locals::new(); rounds.len()];
+            // Each operation runs for the whole batch, so that its loads are in flight together.
+            for inst in segment {
+                tiles.cx.locate(inst.location);
+                let mut run = || {
+                    for (&round, locals) in rounds.iter().zip(&mut locals) {
+                        let chunk = self.instruction(inst, round, locals);
+                        locals.extend(inst.results.iter().copied().zip(chunk));
+                    }
+                };
+                if inst.op.effects().writes.is_some() { guard(&mut run) } else { run() }
+            }
+            for (&round, locals) in rounds.iter().zip(&locals) {
+                kept.iter().for_each(|&value| tiles.write(value, round, locals[&value]));
+            }
+        });
     }
 
     /// Lowers one operation for one chunk, and returns its result if it has one.
