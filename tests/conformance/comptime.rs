@@ -5,6 +5,20 @@ use std::{fmt, ptr};
 use iris::Result;
 use iris::prelude::*;
 
+#[iris_kernel]
+fn starts_with_a_block(out: View<i32>, #[comptime] is_large: bool) {
+    out[0] = comptime!(if is_large { 12 } else { 6 } / 3);
+    out[1] = comptime!(if is_large { 12 } else { 6 } - 3);
+}
+
+#[iris::test(ranks = [1])]
+fn a_comptime_expression_may_start_with_a_block(ctx: &Context) -> Result<()> {
+    let out = ctx.zeros::<i32>(2)?;
+    starts_with_a_block::launch(ctx, 1, &out, true)?;
+    assert_eq!(out.to_vec()?, [4, 9]);
+    Ok(())
+}
+
 /// A type whose `Debug` hides the sign of a zero, as `==` does.
 #[derive(Clone, Copy, PartialEq)]
 struct Opaque(u8, f64);

@@ -2,7 +2,7 @@
 
 use quote::{ToTokens, quote, quote_spanned};
 use syn::punctuated::Punctuated;
-use syn::{Error, Expr, Lit, Macro, Result, Token, parse_quote_spanned};
+use syn::{Block, Error, Expr, Lit, Macro, Result, Token, parse_quote_spanned};
 
 use super::{Demand, Translator, Twin, unsupported};
 
@@ -24,9 +24,15 @@ impl Translator {
                     return Err(Error::new(variable.span(), message));
                 }
                 if text == "comptime" {
-                    let code = &call.tokens;
-                    *expression =
-                        Expr::Verbatim(quote_spanned!(span=> ::iris::__private::on_host(|| { #code })));
+                    let (code, statements) = (&call.tokens, call.parse_body_with(Block::parse_within));
+                    // In a block, an expression such as `if a { b } else { c } / d` would end at its last brace.
+                    let body = match (call.parse_body::<Expr>(), statements) {
+                        (Ok(_), statements) if statements.as_ref().map_or(true, |it| it.len() > 1) => {
+                            code.clone()
+                        }
+                        (_, statements) => statements.map(|_| quote_spanned!(span=> { #code }))?,
+                    };
+                    *expression = Expr::Verbatim(quote_spanned!(span=> ::iris::__private::on_host(|| #body)));
                 }
                 Ok(Twin::constant(expression))
             }
