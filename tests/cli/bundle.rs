@@ -18,9 +18,17 @@ fn pass_on(out: Symmetric<u32>, index: usize, #[comptime] value: u32) {
 }
 const LINE_OF_WRITE: u32 = line!() - 2;
 
-/// The ranks' part. A `role` is `put`, or the value to write and its index.
+/// The ranks' part. A `role` is `put`, `shift`, or the value to write and its index.
 fn play(role: &str) -> iris::Result<()> {
     let ctx = iris::init()?;
+    if role == "shift" {
+        let (src, dst) = (ctx.arange::<u32>(8)?, ctx.zeros::<u32>(8)?);
+        for start in [4, 1] {
+            ctx.put(&src.slice(start..)?, &dst, ctx.rank())?;
+        }
+        assert_eq!(dst.to_vec()?, [1, 2, 3, 4, 5, 6, 7, 0]);
+        return Ok(());
+    }
     let Some((value, index)) = role.split_once(' ') else {
         let data = ctx.ones::<u32>(4)?;
         return ctx.put(&data, &data, ctx.rank());
@@ -135,6 +143,23 @@ fn a_gpu_gets_its_own_tile_sizes_with_no_gpu_here() {
     let listed =
         ["- sm_90: put<T=u32, BLOCK=1024,", "- gfx942: put<T=u32, BLOCK=1024,", "- sm_90: fill_value<T=u32>"];
     assert_mentions(&stdout_of(&mut folder.deployed("info")), &listed);
+}
+
+#[test]
+fn a_bundle_has_both_variants_and_can_do_without_the_fast_one() {
+    const FAST: &str = "from the bundle: put<T=u32, BLOCK=1024, load=Default, store=Default> (fast) for";
+    const GENERAL: &str = "from the bundle: put<T=u32, BLOCK=1024, load=Default, store=Default> for";
+    let folder = Folder::new();
+    for (optimize, has_fast) in [("1", true), ("0", false)] {
+        let mut bundle = folder.iris("bundle --target simt32 -n 1");
+        bundle.env("IRIS_OPTIMIZE", optimize);
+        check(bundle, "put", true, &[]);
+        let mut run = folder.deployed("run -n 1");
+        run.envs([("IRIS_DEVICE", "simt32"), ("IRIS_LOG_LEVEL", "debug")]);
+        let (passed, log) = with_ranks(run, "shift");
+        assert!(passed && log.contains(GENERAL) && !log.contains("WARN"), "{log}");
+        assert_eq!(log.contains(FAST), has_fast, "{log}");
+    }
 }
 
 #[test]

@@ -16,6 +16,7 @@ mod scalars;
 mod signals;
 mod tiles;
 mod transfers;
+mod variants;
 
 use iris::Result;
 use iris::prelude::*;

@@ -15,6 +15,8 @@ mod alignment;
 mod bounds;
 mod multiples;
 mod origins;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashMap;
 
