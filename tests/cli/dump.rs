@@ -60,6 +60,24 @@ fn modifiers_reach_the_instructions() {
 }
 
 #[test]
+fn a_gpus_fast_variant_is_shown_unless_the_general_one_is_asked_for() {
+    let ir = |options| dump(&format!("put --stage ir_post_fusion {options}"));
+    let fast = ir("--target gfx942");
+    assert!(fast.contains("assume multiple %src of 16") && !fast.contains("rank_out_of_range"), "{fast}");
+    for general in [ir("--target gfx942 --general"), ir("--target host")] {
+        assert!(!general.contains("assume") && general.contains("rank_out_of_range"), "{general}");
+    }
+}
+
+#[test]
+fn a_gpus_tile_has_the_same_bytes_for_every_type() {
+    for (dtype, lanes) in [("u8", 4096), ("bf16", 2048), ("f32", 1024), ("f64", 512)] {
+        let ir = dump(&format!("get --target sm_90 --stage ir_pre_fusion --dtype {dtype}"));
+        assert_mentions(&ir, &[&format!("BLOCK = {lanes},")]);
+    }
+}
+
+#[test]
 fn names_are_taken_in_any_case() {
     let ir = dump("PUT --target GFX942 --stage IR_PRE_FUSION --dtype BF16");
     assert!(ir.contains("bf16") && !ir.contains("f32"), "{ir}");

@@ -2,6 +2,7 @@
 
 mod aliasing;
 mod atomics;
+mod blocks;
 mod comptime;
 mod control_flow;
 mod faults;

@@ -160,7 +160,8 @@ fn a_third_rank_copies_between_two_at_different_offsets(ctx: &Context) -> Result
 
 #[iris::test(ranks = [1, 2], devices = all)]
 fn ragged_lengths_at_odd_offsets_leave_their_neighbours_alone(ctx: &Context) -> Result<()> {
-    use iris::kernels::transfer::{GPU_BLOCK, HOST_BLOCK};
+    use iris::kernels::transfer::{GPU_TILE_BYTES, HOST_BLOCK};
+    const GPU_BLOCK: usize = GPU_TILE_BYTES / size_of::<u32>();
     for len in [0, 1, GPU_BLOCK - 1, GPU_BLOCK + 1, HOST_BLOCK - 1, HOST_BLOCK + 1, 1_000_003] {
         let src = ctx.from_fn(len + 3, |i| pattern(ctx.rank(), i))?;
         let (put_to, got) = (poisoned::<u32>(ctx, len + 9)?, poisoned::<u32>(ctx, len + 9)?);

@@ -81,7 +81,7 @@ impl Caching {
     }
 
     #[inline]
-    fn or(self, (load, store): Modifiers) -> Modifiers {
+    pub(super) fn or(self, (load, store): Modifiers) -> Modifiers {
         (self.load.unwrap_or(load), self.store.unwrap_or(store))
     }
 }

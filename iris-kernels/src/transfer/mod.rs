@@ -1,5 +1,6 @@
 //! Put, get and copy of whole buffers.
 
+mod block;
 mod caching;
 
 use iris::kernel::Queue;
@@ -8,16 +9,13 @@ use iris::prelude::*;
 use iris::{DeviceKind, Result, lang};
 
 use crate::error::ensure;
+use block::End;
 pub use caching::Caching;
 
-/// The `BLOCK` with which [`Transfers`] launches its kernels on a GPU. Each thread gets at least 16 bytes, and there
-/// are enough programs to fill the card.
+/// The size of the tiles with which [`Transfers`] launches its kernels on a GPU. Each thread gets 16 or 32 bytes, and
+/// there are enough programs to fill the card.
 #[doc(hidden)]
-pub const GPU_BLOCK: usize = 1024;
-
-/// As [`GPU_BLOCK`], for elements of one or two bytes.
-#[doc(hidden)]
-pub const GPU_NARROW_BLOCK: usize = 4096;
+pub const GPU_TILE_BYTES: usize = 4096;
 
 /// The `BLOCK` on the host, where a longer tile spreads the cost of its unaligned ends over more elements.
 #[doc(hidden)]
@@ -66,26 +64,35 @@ pub fn copy<T: Element, const BLOCK: usize>(
 
 /// Evaluates `body` with the constant `BLOCK` set to the tile size that suits `device` and the type `T`.
 macro_rules! with_block {
-    (= $lanes:ident, $body:expr) => {{
-        const BLOCK: usize = $crate::transfer::$lanes;
+    (= $lanes:ident $(/ $bytes:literal)?, $body:expr) => {{
+        const BLOCK: usize = $crate::transfer::$lanes $(/ $bytes)?;
         $body
     }};
     ($device:expr, $body:expr) => {
         match $device {
             DeviceKind::Cpu | DeviceKind::Reference => with_block!(= HOST_BLOCK, $body),
-            _ if const { size_of::<T>() < 4 } => with_block!(= GPU_NARROW_BLOCK, $body),
-            _ => with_block!(= GPU_BLOCK, $body),
+            _ if const { size_of::<T>() == 1 } => with_block!(= GPU_TILE_BYTES, $body),
+            _ if const { size_of::<T>() == 2 } => with_block!(= GPU_TILE_BYTES / 2, $body),
+            _ if const { size_of::<T>() == 4 } => with_block!(= GPU_TILE_BYTES / 4, $body),
+            _ if const { size_of::<T>() == 8 } => with_block!(= GPU_TILE_BYTES / 8, $body),
+            _ => with_block!(= GPU_TILE_BYTES / 16, $body),
         }
     };
 }
 pub(crate) use with_block;
 
-/// Launches `kernel` over all of `src`, with the tile size and the modifiers that suit the device.
-macro_rules! launch_over {
-    ($src:ident, $kernel:ident($queue:ident, $($argument:expr),*), $caching:ident) => {{
-        let (device, len) = ($queue.device(), $src.len());
+/// Checks a transfer, and launches `kernel` over all of `src` with the tile size and the modifiers that suit the device.
+macro_rules! transfer {
+    ($kernel:ident($queue:ident, $($argument:expr),*), $src:expr, $dst:expr, $caching:ident) => {{
+        let (operation, src, dst) = (stringify!($kernel), $src, $dst);
+        check_room(operation, src.0, dst.0)?;
+        let (device, len) = ($queue.device(), src.0.len());
         with_block!(device, {
             $queue.include_kernels(|bundle| $caching.bundle_all(bundle, device, $kernel::kernel::<T, BLOCK>))?;
+            if !(src.0.is_contiguous() && dst.0.is_contiguous()) {
+                return block::transfer($queue.as_stream(), operation, src, dst, $caching);
+            }
+            check_apart(operation, src, dst)?;
             let (load, store) = $caching.choose(device, len * size_of::<T>());
             $kernel::launch::<T, BLOCK>($queue, len.div_ceil(BLOCK), $($argument,)* load, store)
         })
@@ -96,6 +103,9 @@ macro_rules! launch_over {
 ///
 /// A transfer is queued like any launch and involves no other rank's host. The peer sees the data after a barrier.
 /// The destination may be longer than the source, but not shorter, and the two must not partly overlap.
+///
+/// Either buffer may be a [block](Buffer::block) of a matrix, with gaps between its rows. The elements go row by row, in
+/// one launch, and the gaps are left alone. The source must then be whole rows of that block's length.
 pub trait Transfers: Queue + Sized {
     /// Copies this rank's `src` to `peer`'s `dst`.
     #[track_caller]
@@ -130,8 +140,7 @@ pub trait Transfers: Queue + Sized {
         peer: Rank,
         caching: Caching,
     ) -> Result<()> {
-        check_buffers("put", src, dst, peer == self.rank())?;
-        launch_over!(src, put(self, src, dst, peer), caching)
+        transfer!(put(self, src, dst, peer), (src, self.rank()), (dst, peer), caching)
     }
 
     /// [`get`](Self::get) with these cache modifiers.
@@ -143,8 +152,7 @@ pub trait Transfers: Queue + Sized {
         peer: Rank,
         caching: Caching,
     ) -> Result<()> {
-        check_buffers("get", src, dst, peer == self.rank())?;
-        launch_over!(src, get(self, src, dst, peer), caching)
+        transfer!(get(self, src, dst, peer), (src, peer), (dst, self.rank()), caching)
     }
 
     /// [`copy`](Self::copy) with these cache modifiers.
@@ -157,24 +165,26 @@ pub trait Transfers: Queue + Sized {
         dst_rank: Rank,
         caching: Caching,
     ) -> Result<()> {
-        check_buffers("copy", src, dst, src_rank == dst_rank)?;
-        launch_over!(src, copy(self, src, src_rank, dst, dst_rank), caching)
+        transfer!(copy(self, src, src_rank, dst, dst_rank), (src, src_rank), (dst, dst_rank), caching)
     }
 }
 
 impl<Q: Queue> Transfers for Q {}
 
-/// Checks that `dst` is long enough. Programs run in any order, so buffers that partly overlap are refused too.
-fn check_buffers<T: Element>(
-    operation: &'static str,
-    src: &Buffer<T>,
-    dst: &Buffer<T>,
-    on_one_rank: bool,
-) -> Result<()> {
+fn check_room<T: Element>(operation: &'static str, src: &Buffer<T>, dst: &Buffer<T>) -> Result<()> {
     let (len, room) = (src.len(), dst.len());
     ensure!(len <= room, operation, "the source has {len} elements but the destination has room for {room}");
+    Ok(())
+}
+
+/// Refuses contiguous buffers that partly overlap, because programs run in any order.
+fn check_apart<T: Element>(
+    operation: &'static str,
+    (src, src_rank): End<'_, T>,
+    (dst, dst_rank): End<'_, T>,
+) -> Result<()> {
     let distance = src.heap_offset().abs_diff(dst.heap_offset());
-    let overlap = on_one_rank && (1..(len * size_of::<T>()) as u64).contains(&distance);
+    let overlap = src_rank == dst_rank && (1..(src.len() * size_of::<T>()) as u64).contains(&distance);
     ensure!(!overlap, operation, "{src:?} and {dst:?} overlap; go by way of a third buffer");
     Ok(())
 }

@@ -4,7 +4,7 @@
 
 use half::{bf16, f16};
 use iris_ir::ir::Scalar;
-use iris_lang::lang::{Element, Number, View, iota, program_id, store};
+use iris_lang::lang::{Element, Matrix, Number, View, iota, program_id, store};
 use iris_macros::entry;
 use iris_macros::iris_kernel;
 
@@ -18,6 +18,17 @@ const BLOCK: usize = 4096;
 
 /// A smaller buffer is filled by a copy from the host, which takes less time than compiling and loading a kernel.
 const MIN_KERNEL_BYTES: usize = 1 << 20;
+
+/// The side of the square tiles with which a block of a matrix is filled.
+const SIDE: usize = 32;
+
+/// A block of fewer rows is filled one row at a time. Each row is a copy or a launch, and a wait.
+const MIN_KERNEL_ROWS: usize = 16;
+
+#[iris_kernel]
+fn fill_block<T: Element>(out: Matrix<T>, across: usize, value: T) {
+    store(out.tile::<SIDE, SIDE>(program_id() / across * SIDE, program_id() % across * SIDE), value);
+}
 
 #[iris_kernel]
 fn fill_value<T: Element>(out: View<T>, value: T) {
@@ -57,15 +68,20 @@ impl<T: Element> Buffer<T> {
         })
     }
 
-    /// Whether to fill the buffer with `kernel`. On a GPU that saves a copy over the bus, and `simt` imitates a GPU. On
+    /// Whether a large buffer is filled with `kernel`. On a GPU that saves a copy over the bus, and `simt` imitates a GPU. On
     /// the other devices the host writes the memory itself, which needs no compiler.
-    fn is_filled_by(&self, kernel: fn() -> Result<&'static Kernel>) -> Result<bool> {
+    fn can_be_filled_by(&self, kernel: fn() -> Result<&'static Kernel>) -> Result<bool> {
         let device = self.stream().device();
         let has_kernels = device.is_gpu() || device.is_simt();
         if has_kernels {
             self.stream().include_kernels(|kernels| kernel().map(|kernel| kernels.push(kernel)))?;
         }
-        Ok(has_kernels && self.len() * size_of::<T>() >= MIN_KERNEL_BYTES)
+        Ok(has_kernels)
+    }
+
+    /// Whether to fill this contiguous buffer with `kernel`.
+    fn is_filled_by(&self, kernel: fn() -> Result<&'static Kernel>) -> Result<bool> {
+        Ok(self.can_be_filled_by(kernel)? && self.len() * size_of::<T>() >= MIN_KERNEL_BYTES)
     }
 
     fn stream(&self) -> &Stream {
@@ -77,15 +93,29 @@ impl Buffer<u8> {
     /// Fills each row with the low `size` bytes of `bits`.
     #[track_caller]
     fn repeat_bits(&self, bits: u128, size: usize) -> Result<()> {
+        match size {
+            1 => self.repeat_in_rows(bits as u8),
+            2 => self.repeat_in_rows(bits as u16),
+            4 => self.repeat_in_rows(bits as u32),
+            8 => self.repeat_in_rows(bits as u64),
+            _ => self.repeat_in_rows(bits),
+        }
+    }
+
+    #[track_caller]
+    fn repeat_in_rows<T: Element>(&self, value: T) -> Result<()> {
+        if !self.is_contiguous()
+            && self.can_be_filled_by(fill_block::kernel::<T>)?
+            && self.rows() >= MIN_KERNEL_ROWS
+        {
+            let block = self.reinterpret::<T>().expect("these are the bytes of elements of that size");
+            let [down, across] = [block.rows(), block.cols()].map(|count| count.div_ceil(SIDE));
+            self.stream().include_kernels(|kernels| fill_value::kernel::<T>().map(|it| kernels.push(it)))?;
+            fill_block::launch::<T>(self.stream(), down * across, &block, across, value)?;
+            return self.stream().synchronize();
+        }
         for row in 0..self.rows() {
-            let row = self.row(row)?;
-            match size {
-                1 => row.repeat(bits as u8),
-                2 => row.repeat(bits as u16),
-                4 => row.repeat(bits as u32),
-                8 => row.repeat(bits as u64),
-                _ => row.repeat(bits),
-            }?;
+            self.row(row)?.repeat(value)?;
         }
         Ok(())
     }

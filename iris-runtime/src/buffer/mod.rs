@@ -178,6 +178,17 @@ impl<T: Element> Buffer<T> {
         Ok(self.part(0, shape, shape.cols()))
     }
 
+    /// The same bytes as elements of another type, if each row is aligned for that type and makes a whole number of them.
+    pub fn reinterpret<U: Element>(&self) -> Option<Buffer<U>> {
+        let [cols, stride] = [self.cols(), self.stride].map(|count| count * size_of::<T>());
+        let fits = (self.address as usize | cols | stride).is_multiple_of(size_of::<U>());
+        let shape = match self.shape {
+            Shape::Vector(_) => Shape::Vector(cols / size_of::<U>()),
+            Shape::Matrix(rows, _) => Shape::Matrix(rows, cols / size_of::<U>()),
+        };
+        fits.then(|| self.part(0, shape, stride / size_of::<U>()))
+    }
+
     /// The sub-view that starts `skip` elements in, as elements of `U`. The caller has checked that it fits.
     fn part<U>(&self, skip: usize, shape: Shape, stride: usize) -> Buffer<U> {
         let Self { owner, is_scratch, .. } = *self;
