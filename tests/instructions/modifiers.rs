@@ -2,7 +2,7 @@
 
 use iris::compiler::{Sm, Target};
 use iris::kernel::Kernel;
-use iris::kernels::transfer::{self, GPU_NARROW_BLOCK as BLOCK};
+use iris::kernels::transfer::{self, GPU_TILE_BYTES as BLOCK};
 use iris::prelude::*;
 
 use crate::assembly::{LOAD_CACHES, Listing, STORE_CACHES, amd, load_modifier, store_modifier};

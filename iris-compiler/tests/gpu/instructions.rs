@@ -70,10 +70,13 @@ fn split_fault_check(text: &str) -> (&str, &str) {
     text.split_at(barrier + text[barrier..].find('\n').unwrap())
 }
 
-/// The text of a kernel that does only `operation`, in a block of several warps.
+/// The text of a kernel that does only `operation`, in a block of several warps. Its empty loop makes the block vote on
+/// the check for an earlier fault.
 fn whole_probe(target: Target, stage: Stage, operation: impl FnOnce(&mut Sketch, Value, Value)) -> String {
     let probe = kernel([Scalar::Ptr, Scalar::U32], |k, [address, operand]| {
         k.iota(Scalar::U32, Shape::line(1024), Axis::Cols);
+        let never = k.number(0_u64);
+        k.repeat(never, [], |_, _, []| []);
         operation(k, address, operand);
     });
     Compiler { optimize: Optimize::Off, ..crate::common::compiler() }.dump(&probe, target, stage).unwrap()

@@ -67,12 +67,12 @@ fn as_processes(child: Child, allocators: &[Allocator]) -> String {
 fn threads_on_one_gpu(child: Child) {
     let calls = as_threads(child, Allocator::ALL);
     assert!(!calls.contains("MemImport") && !calls.contains("Ipc"), "threads share memory directly");
-    assert_eq!(calls.matches("ModuleLoadData").count(), 1, "ranks and worlds share a module");
+    assert_eq!(calls.matches("ModuleLoadData").count(), 2, "ranks and worlds share each variant's module");
 }
 
 fn threads_on_several_gpus(child: Child) {
     let allocators = across_gpus(&child);
-    assert_eq!(as_threads(child.set("VIRTUAL_GPU_GPUS", 2), allocators).matches("ModuleLoadData").count(), 2);
+    assert_eq!(as_threads(child.set("VIRTUAL_GPU_GPUS", 2), allocators).matches("ModuleLoadData").count(), 4);
 }
 
 fn threads_without_vmm(child: Child) {

@@ -20,7 +20,7 @@ for_each_vendor!(
 
 for_each_vendor!(@module cuda_only_needs_cargo Cuda
     a_graph_captures_a_launch a_graph_captures_stream_barriers a_cudarc_slice_is_a_view rejected_ptx_comes_with_the_log
-    a_large_product_gets_its_shared_memory);
+    a_large_product_gets_its_shared_memory prepare_loads_both_variants_and_each_launch_picks_one);
 
 #[cfg(feature = "hip")]
 for_each_vendor!(@module hip_only_needs_cargo Hip a_grid_has_fewer_than_2_to_the_32_threads);
@@ -55,6 +55,31 @@ fn a_warm_launch_is_one_call(child: Child) {
         Ok(())
     });
     assert_says(&calls, &[&format!("before\n{expected}\nafter")]);
+}
+
+fn prepare_loads_both_variants_and_each_launch_picks_one(child: Child) {
+    let counts = tempfile::NamedTempFile::new().unwrap();
+    let calls = child.set("VIRTUAL_GPU_TRACE", 1).set("VIRTUAL_GPU_COUNTS", counts.path().display()).run(
+        |settings| {
+            let ctx = init_with(settings)?;
+            let (from, to) = (ctx.arange::<u32>(1028)?, ctx.zeros::<u32>(1024)?);
+            ctx.default_stream().prepare(mock_put::kernel()?)?;
+            println!("before");
+            // The second launch is as aligned as the first, but it is onto itself.
+            mock_put::launch(&ctx, 1, &from.slice(4..)?, &to, ctx.rank())?;
+            mock_put::launch(&ctx, 1, &to, &to, ctx.rank())?;
+            println!("after");
+            assert!(to.to_vec()?.into_iter().eq(4..1028));
+            Ok(())
+        },
+    );
+    assert_says(
+        &calls,
+        &[&format!("before\n{}after", "call cuCtxGetCurrent\ncall cuLaunchKernel\n".repeat(2))],
+    );
+    let launches = serde_json::Deserializer::from_reader(counts).into_iter::<serde_json::Value>();
+    let instructions: Vec<_> = launches.map(|launch| launch.unwrap()["instructions"].as_u64()).collect();
+    assert!(matches!(instructions[..], [fast, general] if fast < general), "{instructions:?}");
 }
 
 fn a_large_product_gets_its_shared_memory(child: Child) {

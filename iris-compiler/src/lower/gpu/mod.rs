@@ -72,7 +72,7 @@ pub fn lower(e: &Emitter<'_>, kernel: &Kernel, compiled: &mut Compiled) -> Resul
     let tiles = &Tiles::new(cx, block, layouts);
     let waits = Waits::new(cx, block);
 
-    entry::exit_after_fault(cx, block, &waits);
+    entry::stop_after_fault(cx, block);
     let mut backend = Gpu { tiles, waits, stages: None, use_counts: kernel.use_counts() };
     lower_body(cx, &mut backend, |e| Variable::new(e, e.bool(false)));
     if kernel.contains(|op| matches!(op, Op::Fetch { .. })) {
@@ -158,7 +158,9 @@ impl<'c> Backend<'c> for Gpu<'_, 'c> {
             Op::Store { access, value, cache } if access.lanes.is_none() => {
                 let bytes = access.element.bytes();
                 let value = e.bitcast(e.stored(access.element, cx.scalar(value)), word(e, bytes));
-                block.once(|| block.primitives.store(cx.scalar(access.base), value, bytes, cache));
+                entry::write_once(cx, block, || {
+                    block.primitives.store(cx.scalar(access.base), value, bytes, cache)
+                });
             }
             Op::Atomic { access, op, ordering, scope } => {
                 match (TileAccess::of(access), Order { block, ordering, scope }) {

@@ -297,7 +297,9 @@ impl Emitter<'_> {
         let (params, results, left) = (self.fresh(&state), self.fresh(&state), self.like(&[one])[0]);
         self.out.builder.name(left, "left");
         let leave = |this: &mut Self, state: &State| {
-            this.out.builder.block(|builder| builder.effect(Op::Break { label: guard, values: state.values() }))
+            this.out
+                .builder
+                .block(|builder| builder.effect(Op::Break { label: guard, values: state.values() }))
         };
         let body = self.block(|this| {
             let (next, left) = (round(this, params.clone()), this.out.binary(Sub, left, one));
@@ -306,8 +308,8 @@ impl Emitter<'_> {
             this.out.builder.effect(Op::Continue { label, values: chain!(next.values(), [left]).collect() });
         });
         let then = self.out.builder.block(|builder| {
-            let [params, inits] =
-                [(&params, left), (&state, count)].map(|(state, last)| chain!(state.values(), [last]).collect());
+            let [params, inits] = [(&params, left), (&state, count)]
+                .map(|(state, last)| chain!(state.values(), [last]).collect());
             builder.effect(Op::Loop { label, params, inits, body });
             builder.effect(Op::Return);
         });
