@@ -130,3 +130,17 @@ fn a_kernel_that_can_be_muted_has_no_barrier_or_shared_memory_for_the_check() {
         }
     }
 }
+
+#[test]
+fn a_blocks_own_fault_keeps_the_writes_that_come_before_it() {
+    let text = "kernel late(%data: ptr, %is_bad: bool) {
+        assume multiple %data of 16
+        store 1_u32 to u32[1024] at %data
+        stop if %is_bad with zero_step
+    }";
+    for machine in machines(&text.parse().unwrap()) {
+        let data = Memory::new([0_u32; 1024]);
+        machine.run(1, &[data.at(0), 1]);
+        assert!(machine.fault().is_some() && data.to_vec() == [1; 1024], "{}", machine.target);
+    }
+}

@@ -42,24 +42,27 @@ fn has_faulted<'c>(cx: &Program<'_, 'c>, block: &ThreadBlock<'_, 'c>, scope: Sco
 }
 
 /// Whether the kernel soon ends, and computes the same values, if some of its threads skip their writes.
+///
+/// A thread that starts late may also see a fault of its own block. That must not cost the block a write which comes
+/// before the fault, or which goes ahead in spite of it, as after a `Report`.
 fn can_be_muted(kernel: &Kernel) -> bool {
     let use_counts = kernel.use_counts();
     let needs_vote = |inst: &Inst| match inst.op {
         Op::Atomic { access, .. } => {
             access.lanes.is_some() || inst.results.iter().any(|it| use_counts[it.index()] > 0)
         }
-        Op::Loop { .. } | Op::Pipeline { .. } => true,
+        Op::Loop { .. } | Op::Pipeline { .. } | Op::Report { .. } => true,
         ref other => other.effects().waits,
     };
     !instructions(&kernel.body).any(needs_vote) && has_written(&kernel.body, false).is_some()
 }
 
-/// Whether memory may have been written by the end of `block`, which has no loop. `None` if a load may follow a write,
-/// and so may miss what a muted thread did not write.
+/// Whether memory may have been written by the end of `block`, which has no loop. `None` if a load or a fault may follow
+/// a write.
 fn has_written(block: &[Inst], at_start: bool) -> Option<bool> {
     block.iter().try_fold(at_start, |before, inst| {
         let effects = inst.op.effects();
-        if before && effects.reads.is_some() && effects.writes.is_none() {
+        if before && (effects.faults || effects.reads.is_some() && effects.writes.is_none()) {
             return None;
         }
         let mut inner = inst.op.blocks().into_iter();
