@@ -46,6 +46,8 @@ struct OpenBlock {
     repeats: bool,
     /// The tiles that it has made available in other layouts.
     converted: HashMap<(Value, Layout), Value>,
+    /// By a factor's tile, live rows and live columns, its copy with zeros in the dead lanes.
+    zeroed: HashMap<[Value; 3], Value>,
 }
 
 impl Rewriter<'_> {
@@ -172,21 +174,26 @@ impl Rewriter<'_> {
             return;
         }
         let (ty, [rows, cols]) = (self.builder.kernel.type_of(tile), factor.source_extent());
-        let inside = self.define(depth, Op::Within { rows, cols }, Type { scalar: Scalar::Bool, ..ty }, &had);
-        let zero = self.builder.constant(Constant::new(ty.scalar, 0));
-        tile = self.define(depth, Op::Select { condition: inside, then: tile, otherwise: zero }, ty, &had);
+        let key = [tile, rows, cols];
+        tile = self.open[depth].zeroed.get(&key).copied().unwrap_or_else(|| {
+            let inside =
+                self.define(depth, Op::Within { rows, cols }, Type { scalar: Scalar::Bool, ..ty }, &had);
+            let zero = self.builder.constant(Constant::new(ty.scalar, 0));
+            self.define(depth, Op::Select { condition: inside, then: tile, otherwise: zero }, ty, &had)
+        });
+        self.open[depth].zeroed.insert(key, tile);
         dot.a.source = Source::Tile(self.in_layout(tile, &layout));
         [dot.a.rows, dot.a.cols] =
             [factor.shape.rows, factor.shape.cols].map(|size| self.builder.constant(u64::from(size)));
     }
 
-    /// The open block in which to compute something from `operands`: just outside all the loops that define none of them.
+    /// The open block in which to compute something from `operands`. If a loop lies between, that is the block that
+    /// defines them, where later loops can share the result. Otherwise it is the innermost.
     fn outside_loops(&self, operands: &[Value]) -> usize {
         let defined =
             operands.iter().filter_map(|operand| self.depths.get(operand)).copied().max().unwrap_or(0);
-        (defined..self.open.len() - 1)
-            .find(|&depth| self.open[depth + 1].repeats)
-            .unwrap_or(self.open.len() - 1)
+        let is_invariant = self.open[defined + 1..].iter().any(|block| block.repeats);
+        if is_invariant { defined } else { self.open.len() - 1 }
     }
 
     /// Appends `op` to an open block, in a group of its own if it works lane by lane. Returns its result.
