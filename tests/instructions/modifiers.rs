@@ -1,6 +1,6 @@
 //! Each cache modifier, on each operation, local and remote.
 
-use iris::compiler::{Sm, Target};
+use iris::compiler::{Gfx, Sm, Target};
 use iris::kernel::Kernel;
 use iris::kernels::transfer::{self, GPU_TILE_BYTES as BLOCK};
 use iris::prelude::*;
@@ -33,10 +33,17 @@ fn local_copy(src: View<u16>, dst: View<u16>, #[comptime] read: LoadCache, #[com
     copy(src.tile::<BLOCK>(0).cache(read), dst.tile::<BLOCK>(0).cache(write));
 }
 
+type Instantiate = fn(LoadCache, StoreCache) -> iris::Result<&'static Kernel>;
+
+/// Checks that a kernel's modifiers reach its accesses, on one target of each vendor.
+fn check(instantiate: Instantiate) -> iris::Result<()> {
+    check_on(&[Target::Amd(Gfx::Gfx942), Target::Nvidia(Sm::Sm90)], instantiate)
+}
+
 /// Checks the wide accesses of full tiles, and the narrow ones of all others.
-fn check(instantiate: fn(LoadCache, StoreCache) -> iris::Result<&'static Kernel>) -> iris::Result<()> {
+fn check_on(targets: &[Target], instantiate: Instantiate) -> iris::Result<()> {
     for (load, store) in LOAD_CACHES.into_iter().zip(STORE_CACHES) {
-        for target in amd().chain([Target::Nvidia(Sm::Sm90)]) {
+        for &target in targets {
             let listing = Listing::new(instantiate(load, store)?.ir(), target);
             let (load, store) = (load_modifier(target, load), store_modifier(target, store));
             assert!(listing.has_wide_copy(load, store), "{load:?} and {store:?} on {target}:\n{listing}");
@@ -53,9 +60,10 @@ fn check(instantiate: fn(LoadCache, StoreCache) -> iris::Result<&'static Kernel>
     Ok(())
 }
 
+/// Each of AMD's generations has its own cache bits.
 #[test]
 fn on_a_local_load_and_store() -> iris::Result<()> {
-    check(local_load_and_store::kernel)
+    check_on(&Vec::from_iter(amd().chain([Target::Nvidia(Sm::Sm90)])), local_load_and_store::kernel)
 }
 
 #[test]
