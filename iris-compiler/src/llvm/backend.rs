@@ -20,10 +20,14 @@ use inkwell::targets::{
 use crate::{Error, Result, Target};
 
 /// The lowerings choose vector widths and unrolling themselves, so all that is left is to clean up after them.
-const PIPELINE: &str = "always-inline,\
-    function(sroa,early-cse,simplifycfg,instcombine<no-verify-fixpoint>,loop-mssa(licm),early-cse<memssa>,\
-    simplifycfg,instcombine<no-verify-fixpoint>,adce),\
-    globaldce";
+fn pipeline(target: Target) -> String {
+    // For AMD, LLVM restructures a loop that is tested at its top, and then copies its accumulator in every round.
+    let loops = if matches!(target, Target::Amd(_)) { "licm,loop-rotate" } else { "licm" };
+    let tidy = "simplifycfg,instcombine<no-verify-fixpoint>";
+    format!(
+        "always-inline,function(sroa,early-cse,{tidy},loop-mssa({loops}),early-cse<memssa>,{tidy},adce),globaldce"
+    )
+}
 
 /// Lowering and LLVM both recurse, and the caller's stack may be small.
 const STACK_BYTES: usize = 64 << 20;
@@ -77,7 +81,9 @@ impl Backend {
                 function.add_attribute(AttributeLoc::Function, tuning);
             }
         }
-        module.run_passes(PIPELINE, &self.machine, PassBuilderOptions::create()).map_err(internal)
+        module
+            .run_passes(&pipeline(self.target), &self.machine, PassBuilderOptions::create())
+            .map_err(internal)
     }
 
     /// Takes the module because generating code rewrites it.

@@ -172,7 +172,8 @@ impl SharedTile {
             let (address, width) = (self.addresses(block, start, &rows, window), instruction.bytes() / 2);
             let count = lanes.len().min(width as usize);
             for (lanes, first) in lanes.chunks_mut(count).zip((0..).step_by(count)) {
-                let loaded = block.primitives.load_matrix(instruction, address(position(first)));
+                // Unless the words are frozen, LLVM splits the last one into its lanes, and then packs them again.
+                let loaded = e.freeze(block.primitives.load_matrix(instruction, address(position(first))));
                 lanes.copy_from_slice(&e.lanes(e.bitcast(loaded, e.vector(e.int(16), width)))[..count]);
             }
             return lanes;
