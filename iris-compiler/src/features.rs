@@ -16,6 +16,8 @@ pub struct Features {
     pub multiprocessor_registers: u32,
     /// The instructions that multiply `f16`, `bf16` and `f32`.
     products: [Option<MatrixInstruction>; 3],
+    /// The instructions of 32 by 32 that multiply `f16` and `bf16`.
+    large_products: Option<[MatrixInstruction; 2]>,
     /// How a tile gets from device memory to shared memory.
     pub shared_fill: SharedFill,
     /// Whether a warp can load fragments from shared memory with `ldmatrix`, transposed or not.
@@ -28,6 +30,8 @@ pub struct Features {
     pub has_wgmma: bool,
     /// Whether Iris copies with the tensor memory accelerator.
     pub has_tma: bool,
+    /// Whether one instruction gives the minimum or maximum of `f32`s, or a NaN if either is one.
+    pub has_nan_maximum: bool,
     /// Whether half of a thread's registers are AGPRs, which hold accumulators but are closed to other arithmetic.
     pub has_agprs: bool,
 }
@@ -59,6 +63,12 @@ impl Features {
         let column = [Scalar::F16, Scalar::BF16, Scalar::F32].iter().position(|&it| it == element)?;
         self.products[column]
     }
+
+    /// The instruction of 32 by 32 for factors of type `element`, if there is one. A row of its result spans only two
+    /// threads, so reducing rows takes few shuffles. For a plain product, AMD's guide finds the smaller one faster.
+    pub fn large_matrix_instruction(&self, element: Scalar) -> Option<MatrixInstruction> {
+        self.large_products?.into_iter().find(|instruction| instruction.factor_type() == element)
+    }
 }
 
 const KIB: u32 = 1 << 10;
@@ -76,12 +86,14 @@ fn nvidia(sm: Sm) -> Features {
         multiprocessor_registers: 64 * KIB,
         // Tensor cores would round an `f32` to 11 bits.
         products: [Some(Mma16x8x16F16), Some(Mma16x8x16Bf16), None],
+        large_products: None,
         shared_fill: SharedFill::AsyncCopy,
         has_ldmatrix: true,
         has_stmatrix: sm >= Sm::Sm90,
         has_transposing_read: false,
         has_wgmma: sm == Sm::Sm90,
         has_tma: sm == Sm::Sm90,
+        has_nan_maximum: true,
         has_agprs: false,
     }
 }
@@ -93,12 +105,14 @@ fn amd(gfx: Gfx) -> Features {
         thread_registers: 256,
         multiprocessor_registers: 192 * KIB,
         products: [None; 3],
+        large_products: None,
         shared_fill: SharedFill::ThroughRegisters,
         has_ldmatrix: false,
         has_stmatrix: false,
         has_transposing_read: false,
         has_wgmma: false,
         has_tma: false,
+        has_nan_maximum: matches!(gfx, Gfx::Gfx950 | Gfx::Gfx1201),
         has_agprs: false,
     };
     let cdna =
@@ -107,12 +121,15 @@ fn amd(gfx: Gfx) -> Features {
         // The MI200's instructions for `f16` and `bf16` flush subnormals to zero, and the one for `f32` does not.
         Gfx::Gfx90a => Features { products: [Some(Mfma16x16x4F32); 3], ..cdna },
         // Its direct loads move only 4 bytes, so a tile would take four times the loads.
-        Gfx::Gfx942 => {
-            Features { products: [Mfma16x16x16F16, Mfma16x16x16Bf16, Mfma16x16x4F32].map(Some), ..cdna }
-        }
+        Gfx::Gfx942 => Features {
+            products: [Mfma16x16x16F16, Mfma16x16x16Bf16, Mfma16x16x4F32].map(Some),
+            large_products: Some([Mfma32x32x8F16, Mfma32x32x8Bf16]),
+            ..cdna
+        },
         Gfx::Gfx950 => Features {
             shared_bytes: 160 * KIB,
             products: [Mfma16x16x32F16, Mfma16x16x32Bf16, Mfma16x16x4F32].map(Some),
+            large_products: Some([Mfma32x32x16F16, Mfma32x32x16Bf16]),
             shared_fill: SharedFill::DirectLoad,
             has_transposing_read: true,
             ..cdna

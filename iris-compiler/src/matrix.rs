@@ -11,7 +11,7 @@
 use itertools::chain;
 
 use crate::ir::Scalar;
-use crate::layout::{Layout, at, bits_for, col_bits, row_bits, split, transposed};
+use crate::layout::{Layout, at, bits_for, col_bits, row_bits, transposed};
 
 /// An instruction that takes a thread's fragments of A, B and C, and returns its fragment of `C + A × B` in `f32`.
 /// The numbers in a name are M, N and K.
@@ -25,6 +25,10 @@ pub enum MatrixInstruction {
     Mfma16x16x16Bf16,
     Mfma16x16x32F16,
     Mfma16x16x32Bf16,
+    Mfma32x32x8F16,
+    Mfma32x32x8Bf16,
+    Mfma32x32x16F16,
+    Mfma32x32x16Bf16,
     /// Every WMMA is 16 by 16 by 16. On RDNA 3, both halves of the warp must hold the same factors.
     WmmaRdna3F16,
     WmmaRdna3Bf16,
@@ -76,15 +80,10 @@ impl MatrixInstruction {
             Mma16x8x16Bf16 | Mfma16x16x16Bf16 | Mfma16x16x32Bf16 | WmmaRdna3Bf16 | WmmaRdna4Bf16 => {
                 Scalar::BF16
             }
+            Mfma32x32x8F16 | Mfma32x32x16F16 => Scalar::F16,
+            Mfma32x32x8Bf16 | Mfma32x32x16Bf16 => Scalar::BF16,
             Mfma16x16x4F32 => Scalar::F32,
         }
-    }
-
-    /// M, N and K.
-    pub fn shape(self) -> [u32; 3] {
-        let Fragments { a, c, .. } = self.fragments();
-        let ([m, n], [_, k]) = (split(c.span()), split(a.span()));
-        [m, n, k].map(|last| last + 1)
     }
 
     pub fn fragments(self) -> Fragments {
@@ -101,6 +100,8 @@ impl MatrixInstruction {
             Mfma16x16x4F32 => Fragments::by_rows(runs(1, 4), runs(4, 16)),
             Mfma16x16x16F16 | Mfma16x16x16Bf16 => Fragments::by_rows(runs(4, 16), runs(4, 16)),
             Mfma16x16x32F16 | Mfma16x16x32Bf16 => Fragments::by_rows(runs(8, 32), runs(4, 16)),
+            Mfma32x32x8F16 | Mfma32x32x8Bf16 => Fragments::by_rows(halves(4, 8), halves(4, 32)),
+            Mfma32x32x16F16 | Mfma32x32x16Bf16 => Fragments::by_rows(halves(8, 16), halves(4, 32)),
             WmmaRdna4F16 | WmmaRdna4Bf16 => Fragments::by_rows(runs(8, 16), runs(8, 16)),
             WmmaRdna3F16 | WmmaRdna3Bf16 => Fragments {
                 a: Layout::new(col_bits(0..4), chain(row_bits(0..4), [0])),
@@ -123,6 +124,15 @@ impl Fragments {
 /// 16 rows of `cols` columns. Each 16 threads hold one row each, and of that row the next `run` adjacent lanes.
 fn runs(run: u32, cols: u32) -> Layout {
     Layout::new(col_bits(0..bits_for(run)), chain(row_bits(0..4), col_bits(bits_for(run)..bits_for(cols))))
+}
+
+/// 32 rows of `cols` columns. A thread holds part of one row, and the warp's halves take turns to hold `run` lanes of it.
+fn halves(run: u32, cols: u32) -> Layout {
+    let bit = bits_for(run);
+    Layout::new(
+        chain(col_bits(0..bit), col_bits(bit + 1..bits_for(cols))),
+        chain(row_bits(0..5), [at(0, run)]),
+    )
 }
 
 #[cfg(test)]

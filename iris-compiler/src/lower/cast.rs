@@ -3,8 +3,10 @@
 use inkwell::FloatPredicate::{OGE, OLT, ONE};
 use inkwell::values::InstructionOpcode as Opcode;
 
+use super::vector::width_of;
 use super::{Emitter, Val};
 use crate::ir::{Comparison, Scalar, UnaryOp};
+use crate::passes::Model;
 use crate::{Gfx, Target};
 
 const TWO_TO_THE_64: f64 = (1u128 << 64) as f64;
@@ -146,14 +148,22 @@ impl<'c> Emitter<'c> {
 
     /// Undoes [`Emitter::widen`], rounding to the nearest even.
     pub fn narrow(&self, scalar: Scalar, x: Val<'c>) -> Val<'c> {
-        let shift_rounded = |bits, count: u64| {
+        let add_half = |bits, count: u64| {
             let last_kept = self.and(self.lshr(bits, count), 1);
-            self.lshr(self.add(self.add(bits, (1 << (count - 1)) - 1), last_kept), count)
+            self.add(self.add(bits, (1 << (count - 1)) - 1), last_kept)
         };
+        let shift_rounded = |bits, count| self.lshr(add_half(bits, count), count);
         let is_nan = || self.compare(Comparison::Ne, Scalar::F32, x, x);
         match scalar {
             Scalar::F16 | Scalar::BF16 if self.converts(scalar) => {
                 self.reinterpret(self.convert(Opcode::FPTrunc, x, self.half_ty(scalar)), self.int(16))
+            }
+            Scalar::BF16 if self.target.model() == Model::Threads => {
+                // One instruction packs the high halves of two words, so nothing needs shifting.
+                let (bits, lanes) = (self.reinterpret(x, self.int(32)), width_of(x));
+                let word = self.select(self.not(is_nan()), add_half(bits, 16), f32::NAN.to_bits());
+                let halves = self.bitcast(word, self.vector(self.int(16), 2 * lanes));
+                self.pick(halves, (0..lanes).map(|lane| 2 * lane + 1))
             }
             Scalar::BF16 => {
                 let bits = self.reinterpret(x, self.int(32));

@@ -1,5 +1,7 @@
 //! The combining step of a reduction, which every target does in the same order.
 
+use inkwell::FloatPredicate;
+
 use super::{Emitter, Program, Val};
 use crate::ir::{Reduction, Scalar, Value};
 
@@ -28,6 +30,19 @@ impl<'a, 'c> Reducer<'a, 'c> {
 
     pub fn pair(self, a: Val<'c>, b: Val<'c>) -> Val<'c> {
         self.e.binary(self.reduction.operation(self.element), self.element, a, b)
+    }
+
+    /// The minimum or the maximum of an even number of `f32`s, for a target whose own instructions ignore a NaN.
+    ///
+    /// Testing each pair for a NaN would triple the work. A sum of squares is a NaN only if one of them is, and takes
+    /// one packed FMA for two lanes.
+    pub fn extreme(self, lanes: &[Val<'c>]) -> Val<'c> {
+        let (e, name) =
+            (self.e, if self.reduction == Reduction::Min { "llvm.minnum" } else { "llvm.maxnum" });
+        let extreme = lanes[1..].iter().fold(lanes[0], |best, &lane| e.lanewise(name, [best, lane]));
+        let (first, pairs) = (e.gather(&lanes[..2]), lanes[2..].chunks(2).map(|pair| e.gather(pair)));
+        let squares = pairs.fold(e.fmul(first, first), |sum, pair| e.fma(Scalar::F32, [pair, pair, sum]));
+        e.select(e.fcmp(FloatPredicate::ORD, e.lane(squares, 0), e.lane(squares, 1)), extreme, f64::NAN)
     }
 
     /// Combines the upper half of `values` with the lower until one is left, as if they were padded to a power of two.

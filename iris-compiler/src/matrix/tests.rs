@@ -4,11 +4,10 @@ use super::MatrixInstruction::*;
 use super::*;
 use crate::layout::{COLS, ROWS};
 
-/// The fragments that Triton has for an instruction. `triton_layouts.py` explains the `arguments`.
+/// The fragments that Triton has for an instruction. The script explains the `arguments`.
 fn tritons(arguments: &str) -> Fragments {
     let mut python = Command::new("python3");
-    let output =
-        python.args(["-B", "src/matrix/triton_layouts.py"]).args(arguments.split(' ')).output().unwrap();
+    let output = python.args(["-B", "tests/triton/layouts.py"]).args(arguments.split(' ')).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     let layouts: [[Vec<[u32; 2]>; 2]; 3] = serde_json::from_slice(&output.stdout).unwrap();
     let positions = |bases: Vec<[u32; 2]>| bases.into_iter().map(|[row, col]| at(row, col));
@@ -20,11 +19,13 @@ fn tritons(arguments: &str) -> Fragments {
 #[ignore = "needs Triton"]
 fn amds_fragments_are_tritons_with_the_columns_renumbered() {
     for (instructions, arguments) in [
-        (&[Mfma16x16x4F32][..], "mfma 3 4 1"),
-        (&[Mfma16x16x16F16, Mfma16x16x16Bf16], "mfma 3 16 4"),
-        (&[Mfma16x16x32F16, Mfma16x16x32Bf16], "mfma 4 32 8"),
-        (&[WmmaRdna3F16, WmmaRdna3Bf16], "wmma 1 16 16"),
-        (&[WmmaRdna4F16, WmmaRdna4Bf16], "wmma 2 16 8"),
+        (&[Mfma16x16x4F32][..], "mfma 3 16 4 1"),
+        (&[Mfma16x16x16F16, Mfma16x16x16Bf16], "mfma 3 16 16 4"),
+        (&[Mfma16x16x32F16, Mfma16x16x32Bf16], "mfma 4 16 32 8"),
+        (&[Mfma32x32x8F16, Mfma32x32x8Bf16], "mfma 3 32 8 4"),
+        (&[Mfma32x32x16F16, Mfma32x32x16Bf16], "mfma 4 32 16 8"),
+        (&[WmmaRdna3F16, WmmaRdna3Bf16], "wmma 1 16 16 16"),
+        (&[WmmaRdna4F16, WmmaRdna4Bf16], "wmma 2 16 16 8"),
     ] {
         let Fragments { a, b, c } = tritons(arguments);
         for instruction in instructions {

@@ -262,9 +262,11 @@ fn chain(element: Scalar, [m, n, depth]: Sizes, cols: u32) -> Kernel {
     })
 }
 
+/// On CDNA, the tiles of 128 rows take the instructions of 32 by 32.
 #[test]
 fn a_biased_product_feeds_the_next() {
-    for (element, sizes, cols) in [(BF16, [64, 64, 32], 32), (F16, [24, 40, 16], 20), (F32, [32, 16, 8], 16)]
+    for (element, sizes, cols) in
+        [(BF16, [128, 64, 16], 32), (F16, [128, 32, 16], 32), (F16, [24, 40, 16], 20), (F32, [32, 16, 8], 16)]
     {
         let ([m, n, k], width) = (sizes.map(|size| size as usize), cols as usize);
         // With factors of 1 and -1, a `bf16` holds the first result exactly.

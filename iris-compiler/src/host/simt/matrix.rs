@@ -17,7 +17,7 @@ pub(super) enum MatrixOp {
 }
 
 /// The registers of one operand.
-type Operand = [u32; 8];
+type Operand = [u32; 16];
 
 /// One thread's operands. The first of two 16-bit elements is the low half of its register.
 #[derive(Clone, Copy, Default)]
@@ -70,6 +70,18 @@ const fn mfma<const K: usize>() -> Product {
         a: |lane, i| (lane % 16, lane / 16 * (K / 4) + i),
         b: |lane, i| (lane / 16 * (K / 4) + i, lane % 16),
         d: |lane, i| (lane / 16 * 4 + i, lane % 16),
+    }
+}
+
+/// Each half of the warp holds half of K. They take turns to hold four rows of the result.
+const fn large_mfma<const K: usize>() -> Product {
+    Product {
+        shape: [32, 32, K],
+        copies: 1,
+        is_exchanged: true,
+        a: |lane, i| (lane % 32, lane / 32 * (K / 2) + i),
+        b: |lane, i| (lane / 32 * (K / 2) + i, lane % 32),
+        d: |lane, i| (i / 4 * 8 + lane / 32 * 4 + i % 4, lane % 32),
     }
 }
 
@@ -143,6 +155,10 @@ fn definition(instruction: MatrixInstruction) -> (Product, Format) {
         Mfma16x16x16Bf16 => (mfma::<16>(), BF16),
         Mfma16x16x32F16 => (mfma::<32>(), F16),
         Mfma16x16x32Bf16 => (mfma::<32>(), BF16),
+        Mfma32x32x8F16 => (large_mfma::<8>(), F16),
+        Mfma32x32x8Bf16 => (large_mfma::<8>(), BF16),
+        Mfma32x32x16F16 => (large_mfma::<16>(), F16),
+        Mfma32x32x16Bf16 => (large_mfma::<16>(), BF16),
         WmmaRdna3F16 => (WMMA_RDNA3, F16),
         WmmaRdna3Bf16 => (WMMA_RDNA3, BF16),
         WmmaRdna4F16 => (WMMA_RDNA4, F16),
@@ -190,7 +206,7 @@ fn multiply(warp: &mut [Registers], product: Product, format: Format) {
         Some(least) if warp[0].is_mi200 => (least, f32::MIN_POSITIVE),
         _ => (0.0, 0.0),
     };
-    let (mut rows_of_a, mut columns_of_b) = ([[0.0; 32]; 16], [[0.0; 32]; 16]);
+    let (mut rows_of_a, mut columns_of_b) = ([[0.0; 32]; 32], [[0.0; 32]; 32]);
     for (lane, registers) in warp[..holders].iter().enumerate() {
         let (of_a, of_b) =
             if is_exchanged { (&registers.b, &registers.a) } else { (&registers.a, &registers.b) };
@@ -207,7 +223,7 @@ fn multiply(warp: &mut [Registers], product: Product, format: Format) {
     }
     // The result is undefined unless the copies agree.
     if warp.iter().zip(&warp[holders..]).any(|(first, copy)| (first.a, first.b) != (copy.a, copy.b)) {
-        rows_of_a = [[f32::NAN; 32]; 16];
+        rows_of_a = [[f32::NAN; 32]; 32];
     }
     let (mut index, results) = (0, rows * cols / lanes);
     while index < rows * cols {

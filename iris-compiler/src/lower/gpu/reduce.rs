@@ -8,10 +8,10 @@
 use itertools::{Itertools, chain};
 
 use super::block::ThreadBlock;
-use super::plan::WIDE_BYTES;
+use super::plan::{MAX_UNROLLED_LANES, WIDE_BYTES};
 use super::share::Share;
 use super::tiles::{Distribution, Tiles};
-use crate::ir::{Axis, Live, Shape, Value};
+use crate::ir::{Axis, Live, Scalar, Shape, Value};
 use crate::layout::{COLS, Layout, ROWS, bits_for, extent, is_inside, split, transposed};
 use crate::lower::reducer::Reducer;
 use crate::lower::{Val, reject};
@@ -69,9 +69,15 @@ fn reduce<'c>(
         // Adding the identity is exact, so the bits of padding can come last.
         bits.sort_by_key(|&bit| (bit & extent(shape) == 0, std::cmp::Reverse(bit)));
     }
+    let rounds = Rounds { tiles, reducer, distribution, live };
+    let own = bits.iter().take_while(|&&bit| registers.invert(bit) != 0).count();
+    let is_extreme = reducer.element == Scalar::F32 && !reducer.is_ordered();
+    // With few lanes there is nothing to gain, and very many would not all fit in registers.
+    let suits = own >= 2 && registers.size() <= MAX_UNROLLED_LANES;
+    let tests_nans_once = is_extreme && suits && !block.plan.features.has_nan_maximum;
     let of_rounds = bits.iter().take_while(|&&bit| registers.invert(bit) >= distribution.width).count();
-    let (first, bits) = bits.split_at(of_rounds);
-    let lanes = Rounds { tiles, reducer, distribution, live }.combine(first);
+    let (first, bits) = bits.split_at(if tests_nans_once { own } else { of_rounds });
+    let lanes = if tests_nans_once { rounds.extremes(first) } else { rounds.combine(first) };
     let layout = Layout::new(registers.iter().filter(|bit| !first.contains(bit)), threads.iter());
 
     // Padding now holds the identity, and counts as part of the tile. So the threads that hold it get the result too.
@@ -112,6 +118,17 @@ impl<'c> Rounds<'_, 'c> {
             chunks(false)
         };
         chunks.into_iter().flat_map(|chunk| e.lanes(chunk)).collect()
+    }
+
+    /// Like [`combine`](Self::combine), for the `bits` of any registers, by way of [`Reducer::extreme`].
+    fn extremes(&self, bits: &[u32]) -> Vec<Val<'c>> {
+        let removed = self.distribution.layout.registers.invert(bits.iter().sum());
+        let groups = (0..).map(|register| register & !removed).zip(self.combine(&[])).into_group_map();
+        groups
+            .into_iter()
+            .sorted_by_key(|group| group.0)
+            .map(|(_, lanes)| self.reducer.extreme(&lanes))
+            .collect()
     }
 
     /// Combines the rounds that differ from `round` by some of `steps`, the first step first.

@@ -1,6 +1,6 @@
-"""Prints Triton's layouts for one of AMD's 16 by 16 matrix instructions, with its factors exchanged.
+"""Prints Triton's layouts for one of AMD's matrix instructions, with its factors exchanged.
 
-The arguments are `mfma` or `wmma`, Triton's number for the generation, K, and the lanes of a factor in each thread.
+The arguments are `mfma` or `wmma`, Triton's number for the generation, M, K, and the lanes of a factor in each thread.
 The output is JSON: for each of A, B and C, the rows and columns of the registers' bits and of the threads' bits.
 """
 
@@ -12,9 +12,9 @@ from triton.experimental.gluon import language as gl
 
 
 def main() -> None:
-    version, depth, width = map(int, sys.argv[2:])
+    version, side, depth, width = map(int, sys.argv[2:])
     if sys.argv[1] == "mfma":
-        result = gl.amd.AMDMFMALayout(version, [16, 16, depth], transposed=True, warps_per_cta=[1, 1])
+        result = gl.amd.AMDMFMALayout(version, [side, side, depth], transposed=True, warps_per_cta=[1, 1])
     else:
         result = gl.amd.AMDWMMALayout(version, transposed=True, warp_bases=[])
     a, b = (gl.DotOperandLayout(index, result, width) for index in (0, 1))
@@ -22,7 +22,7 @@ def main() -> None:
     context = ir.context()
     ir.load_dialects(context)
     builder = gluon_ir.GluonOpBuilder(context, "gfx942")
-    shapes = [(a, [16, depth]), (b, [depth, 16]), (result, [16, 16])]
+    shapes = [(a, [side, depth]), (b, [depth, side]), (result, [side, side])]
     layouts = [builder.to_linear_layout(layout._to_ir(builder), shape) for layout, shape in shapes]
     print(json.dumps([[layout.reg_bases, layout.lane_bases] for layout in layouts]))
 
