@@ -56,7 +56,16 @@ impl<'a, 'c> ThreadBlock<'a, 'c> {
         if self.plan.threads == 1 {
             return compute();
         }
-        let (e, slot) = (self.e, self.shared.mailbox(self.e, element.bytes()));
+        self.broadcast_through(self.shared.mailbox(self.e, element.bytes()), element, compute)
+    }
+
+    fn broadcast_through(
+        &self,
+        slot: Val<'c>,
+        element: Scalar,
+        compute: impl FnOnce() -> Val<'c>,
+    ) -> Val<'c> {
+        let e = self.e;
         self.once(|| _ = e.store(slot, e.stored(element, compute()), element.bytes()));
         self.barrier();
         e.load_scalar(element, slot)
@@ -65,7 +74,15 @@ impl<'a, 'c> ThreadBlock<'a, 'c> {
     /// Gives every thread the same answer to a `condition` that may change while they test it.
     pub fn agree_on(&self, condition: impl Fn() -> Val<'c>) -> Val<'c> {
         let vote = if self.plan.threads > 1 { self.primitives.vote_any(&condition) } else { None };
-        vote.unwrap_or_else(|| self.broadcast(Scalar::Bool, condition))
+        vote.unwrap_or_else(|| {
+            if self.plan.products.dots.is_empty() {
+                return self.broadcast(Scalar::Bool, condition);
+            }
+            // A product's tiles often take exactly half of shared memory, and a mailbox would keep a second block out.
+            let answer = self.broadcast_through(self.shared.window(self.e, 1), Scalar::Bool, condition);
+            self.barrier();
+            answer
+        })
     }
 
     /// Passes a scalar or a short vector through `shuffle`, one `i32` at a time.

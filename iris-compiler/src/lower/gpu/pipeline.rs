@@ -25,7 +25,7 @@ const MAX_HELD_BYTES: u32 = 256;
 /// How to pipeline a loop on a GPU with these features. It takes a fourth stage if two programs then still fit.
 pub fn schedule(features: &Features, Candidate { slots, dots, .. }: &Candidate) -> Option<Schedule> {
     let bytes = slots.iter().map(|&slot| slot_bytes(slot)).sum::<u32>().max(1);
-    let window = dots.iter().map(|dot| dot::window_bytes(dot, dot.a.shape.cols)).max().unwrap_or(0);
+    let window = dots.iter().map(|dot| dot::least_window_bytes(dot, features)).max().unwrap_or(0);
     let fitting = features.shared_bytes.saturating_sub(window + SPARE_BYTES) / bytes;
     let lead = match features.shared_fill {
         SharedFill::AsyncCopy => (fitting / 2).clamp(3, 4).min(fitting).saturating_sub(1),
@@ -165,6 +165,8 @@ impl<'a, 'c> Stages<'a, 'c> {
                 let (shape, layout) =
                     (fetch::shared_shape(slot.element, slot.shape), fetch::slot_layout(block.plan, *slot));
                 let words = held.iter().map(|word| word.get(e)).collect_vec();
+                // A round that fetches nothing would otherwise keep the old words alive beside the new ones.
+                held.iter().for_each(|held| held.set(e, word(e, WIDE_BYTES).const_zero()));
                 fetch::store(block, tile, self.current(*slot).1, (shape, &layout), &words);
             }
             block.barrier();

@@ -20,6 +20,7 @@ use super::share::Share;
 use super::shared_memory::SPARE_BYTES;
 use super::shared_tile::SharedTile;
 use super::tiles::Tiles;
+use crate::features::Features;
 use crate::ir::{Dot, Factor, Scalar, Shape, Source, Value};
 use crate::layout::{Layout, LinearMap, ROW_SHIFT, extent, transposed};
 use crate::lower::{Val, reject};
@@ -55,6 +56,16 @@ pub fn window_bytes(dot: &Dot, depth: u32) -> u32 {
     copied
         .map(|(factor, side)| part_shape(dot.element, factor, side, depth).lanes() * dot.element.bytes())
         .sum()
+}
+
+/// The least window with which a product in a pipeline can do.
+pub fn least_window_bytes(dot: &Dot, features: &Features) -> u32 {
+    let depth = dot.a.shape.cols;
+    let is_held = matches!(dot.a.source, Source::Tile(_)) && !holds_transpose(dot.a);
+    let has_instruction = features.matrix_instruction(dot.element).is_some() && depth >= MAX_DEPTH;
+    // A deep first factor that the threads hold can pass through the window in halves, on its way to their registers.
+    let takes_halves = is_held && has_instruction && matches!(dot.b.source, Source::Shared(_));
+    window_bytes(dot, if takes_halves { depth.next_power_of_two() / 2 } else { depth })
 }
 
 /// The shape in shared memory of `depth` lanes of K of a factor, as its source holds it.
@@ -163,7 +174,7 @@ impl<'a> Product<'a> {
         Some(share)
     }
 
-    /// The lanes of a factor as the instructions take them, if none has to leave its warp.
+    /// The lanes of a factor as the instructions take them, if none has to leave its warp or the window is too small.
     fn in_registers<'c>(
         &self,
         block: &ThreadBlock<'_, 'c>,
@@ -171,6 +182,9 @@ impl<'a> Product<'a> {
         share: &Share<'c>,
     ) -> Option<Vec<Val<'c>>> {
         let layout = self.reader(side);
+        if window_bytes(self.dot, self.depth) > block.shared.available() && self.dot.reads_stage() {
+            return Some(share.conversion(block, &layout).run(block, share));
+        }
         let fits = self.depth == self.dot.a.shape.cols && layout.registers.size() <= 2 * MAX_UNROLLED_LANES;
         let conversion =
             (fits && self.tiling.instruction.is_some()).then(|| share.conversion(block, &layout))?;

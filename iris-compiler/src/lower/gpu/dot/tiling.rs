@@ -57,7 +57,9 @@ impl Tiling {
     pub fn new(dot: &Dot, plan: &KernelPlan) -> Self {
         let (shape, depth) = (dot.shape(), dot.a.shape.cols);
         let suits = |it: &MatrixInstruction| depth >= MIN_DEPTH || it.factor_type() == Scalar::F32;
-        let instruction = plan.features.matrix_instruction(dot.element).filter(suits);
+        let large =
+            plan.features.large_matrix_instruction(dot.element).filter(|_| wants_large_instructions(plan));
+        let instruction = large.or(plan.features.matrix_instruction(dot.element)).filter(suits);
         let fragments = instruction.map_or_else(|| fma_fragments(plan.warp), MatrixInstruction::fragments);
         let [row, col] = split(fragments.c.span()).map(u32::count_ones);
         let (rows, cols) = (bits_for(shape.rows).max(row), bits_for(shape.cols).max(col));
@@ -179,6 +181,13 @@ impl Tiling {
         let fits = self.instruction.is_some() && layout.registers.size() <= MAX_UNROLLED_LANES;
         fits.then(|| if holds_transpose(factor) { layout.then(transposed) } else { layout })
     }
+}
+
+/// Whether the kernel reduces or multiplies its products' rows, and each product has 32 of them for every warp.
+fn wants_large_instructions(plan: &KernelPlan) -> bool {
+    const SIDE: u32 = 32;
+    let fills = |dot: &Dot| dot.shape().rows >= SIDE * plan.threads / plan.warp && dot.shape().cols >= SIDE;
+    plan.products.keeps_rows_together && plan.products.dots.iter().all(fills)
 }
 
 /// Whether the factor's source holds its transpose, as that of a single column does.
