@@ -170,6 +170,8 @@ impl Placer {
             Op::Continue { label, .. } => {
                 record(self.at_continue.entry(*label).or_default(), pending.in_next_round())
             }
+            // An `Await` or a `Drain` comes before any later write, and has a barrier.
+            Op::Fetch { .. } => return pending,
             _ => {}
         }
         if ends_with_barrier(op) {

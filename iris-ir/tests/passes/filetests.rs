@@ -19,6 +19,8 @@
 //! |---|---|
 //! | `run: fold prune` | runs these passes, by the names that dumps use |
 //! | `run: all for loops`, `run: all for threads` | runs every pass, for a CPU or for a GPU |
+//! | `run: pipeline 2`, `run: pipeline 2 with a producer` | runs the passes up to `pipeline`, with a policy that picks this lead and form |
+//! | `run: all with pipelines 2` | runs every pass for a GPU, with such a policy |
 //! | `run: required for loops` | runs only the passes that a lowering needs |
 //! | `run: verify`, `run: verify lowerable` | only verifies |
 //! | `outline: check [load store]` | the output has this [`outline`] |
@@ -35,8 +37,8 @@ use std::error::Error;
 use std::path::Path;
 use std::{env, fs};
 
-use iris_ir::ir::{self, Block, Kernel, Op};
-use iris_ir::passes::{self, Model, Optimize, Pass};
+use iris_ir::ir::{self, Block, Kernel, Op, VerifyError};
+use iris_ir::passes::{self, Model, Optimize, Pass, Schedule};
 
 const CASE: &str = "\n=== ";
 const INPUT: &str = "\n--- input\n";
@@ -114,11 +116,35 @@ fn run(what: &str, input: &str) -> Result<Kernel, Box<dyn Error>> {
         "all for loops" => passes::run(&kernel, Model::Loops, Optimize::On, observe),
         "all for threads" => passes::run(&kernel, Model::Threads, Optimize::On, observe),
         "required for loops" => passes::run(&kernel, Model::Loops, Optimize::Off, observe),
+        _ if let Some(schedule) = what.strip_prefix("all with pipelines ") => {
+            pipelined(&kernel, schedule, observe)
+        }
+        _ if let Some(schedule) = what.strip_prefix("pipeline ") => {
+            let mut result = kernel.clone();
+            let keep = &mut |pass, after: &Kernel| {
+                observe(pass, after);
+                if pass == Pass::Pipeline {
+                    result = after.clone();
+                }
+            };
+            pipelined(&kernel, schedule, keep).map(|_| result)
+        }
         names => {
             let pass = |name: &str| name.parse::<Pass>().unwrap_or_else(|_| panic!("`{name}` is no pass"));
             passes::run_passes(&kernel, names.split(' ').map(pass), Optimize::On, observe)
         }
     }?)
+}
+
+/// `schedule` is a lead, which may be followed by `with a producer`.
+fn pipelined(
+    kernel: &Kernel,
+    schedule: &str,
+    observe: &mut dyn FnMut(Pass, &Kernel),
+) -> Result<Kernel, VerifyError> {
+    let lead = schedule.trim_end_matches(" with a producer");
+    let schedule = Schedule { lead: lead.parse().expect("a lead"), has_producer: lead != schedule };
+    passes::run_pipelined(kernel, Optimize::On, &|_| Some(schedule), observe)
 }
 
 /// Checks that both text forms of `kernel` parse to a kernel that prints the same.
@@ -130,7 +156,7 @@ pub fn check_round_trip(kernel: &Kernel) {
 }
 
 /// The effects and the structure of `block`, without its arithmetic. A fused group is in square brackets, and a
-/// barrier is `|`.
+/// barrier is `|`. A producer comes before its pipeline's body, and a whole fetch is `whole`.
 fn outline(block: &Block) -> String {
     let word = |op: &Op| {
         Some(match op {
@@ -141,6 +167,20 @@ fn outline(block: &Block) -> String {
                 [then, otherwise] if then.is_empty() && otherwise.is_empty() => return None,
                 [then, otherwise] => format!("if({then}; {otherwise})"),
             },
+            Op::Pipeline { producer, body, .. } if producer.is_empty() => {
+                format!("pipeline({})", outline(body))
+            }
+            Op::Pipeline { producer, body, .. } => {
+                format!("pipeline({}; {})", outline(producer), outline(body))
+            }
+            Op::Fetch { is_whole, .. } => if *is_whole { "whole" } else { "fetch" }.into(),
+            Op::Describe { .. } => "describe".into(),
+            Op::FetchBox { .. } => "box".into(),
+            Op::Reserve => "reserve".into(),
+            Op::Commit => "commit".into(),
+            Op::Await => "await".into(),
+            Op::Drain => "drain".into(),
+            Op::Take(_) => "take".into(),
             Op::Barrier => "|".into(),
             Op::Load { .. } => "load".into(),
             Op::Store { .. } => "store".into(),

@@ -36,7 +36,6 @@ pub fn generate_products(seed: u64) -> Case {
 /// A loop that walks from zero up to `end`.
 #[derive(Clone, Copy)]
 struct Walk {
-    heap: Heap,
     end: u64,
     step: u32,
     /// The address of a few words, each between 0 and 3.
@@ -136,7 +135,7 @@ impl Generator {
         let rounds = self.random.pick(&[0, 1, 2, 3, 4, 5, 5, 6, 6, 7]).min(256 / u64::from(step));
         let extra = if self.random.percent(40) { self.random.below(step.into()) } else { 0 };
         let words = self.argument("words", Ptr, heap.stretch(U64).0);
-        Walk { heap, end: rounds * u64::from(step) + extra, step, words }
+        Walk { end: rounds * u64::from(step) + extra, step, words }
     }
 
     /// Where a tile of `side` lanes starts along an axis that it does not walk, and the matrix's size there.

@@ -9,6 +9,9 @@ use crate::ir::BinaryOp::{Add, And, Div, Max, Min, Mul, Or, SaturatingAdd, Satur
 use crate::ir::{Comparison, Op, Scalar, UnaryOp, Value, WHOLE_FETCH_ALIGNMENT};
 use crate::passes::fold::Simplifier;
 
+/// How many definitions deep [`Induction::guess_distance`] looks.
+const MAX_GUESS_DEPTH: u32 = 5;
+
 /// A `u64` or an address that is `first + round * step`, wrapping. An address's step is in bytes.
 #[derive(Clone, Copy)]
 pub struct Affine {
@@ -130,12 +133,12 @@ impl<'a> Induction<'a> {
             Op::Compare(comparison, a, b) if out.type_of(a).scalar == Scalar::U64 => {
                 let (a, b) = (self.affine(out, a)?, self.affine(out, b)?);
                 match (comparison, outcome) {
-                    (Lt, true) | (Ge, false) => rounds_apart(out, a, b, 1),
-                    (Le, true) | (Gt, false) => rounds_apart(out, a, b, 0),
-                    (Gt, true) | (Le, false) => rounds_apart(out, b, a, 1),
-                    (Ge, true) | (Lt, false) => rounds_apart(out, b, a, 0),
+                    (Lt, true) | (Ge, false) => self.rounds_apart(out, a, b, 1),
+                    (Le, true) | (Gt, false) => self.rounds_apart(out, a, b, 0),
+                    (Gt, true) | (Le, false) => self.rounds_apart(out, b, a, 1),
+                    (Ge, true) | (Lt, false) => self.rounds_apart(out, b, a, 0),
                     (Ne, true) | (Eq, false) => {
-                        rounds_apart(out, a, b, 1).or_else(|| rounds_apart(out, b, a, 1))
+                        self.rounds_apart(out, a, b, 1).or_else(|| self.rounds_apart(out, b, a, 1))
                     }
                     (Eq, true) | (Ne, false) => None,
                 }
@@ -155,32 +158,60 @@ impl<'a> Induction<'a> {
             _ => (count, out.builder.constant(0_u64)),
         };
         let (high, low) = (self.affine(out, high)?, self.affine(out, low)?);
-        rounds_apart(out, low, high, size)
+        self.rounds_apart(out, low, high, size)
     }
-}
 
-/// A number of rounds, from the first on, in which `high` is at least `gap` above `low`. One of the two must stand still,
-/// and the other must not be known to move away from it.
-fn rounds_apart(out: &mut Simplifier, low: Affine, high: Affine, gap: u32) -> Option<Value> {
-    let speed = out.binary(Sub, low.step, high.step);
-    let moves_away = out.constant_of(speed).is_some_and(|speed| speed.signed() < 0);
-    if moves_away || !(out.is(low.step, 0) || out.is(high.step, 0)) {
-        return None;
+    /// A number of rounds, from the first on, in which `high` is at least `gap` above `low`. One of the two must stand still,
+    /// and the other must not be known to move away from it.
+    fn rounds_apart(&self, out: &mut Simplifier, low: Affine, high: Affine, gap: u32) -> Option<Value> {
+        let speed = out.binary(Sub, low.step, high.step);
+        let moves_away = out.constant_of(speed).is_some_and(|speed| speed.signed() < 0);
+        if moves_away || !(out.is(low.step, 0) || out.is(high.step, 0)) {
+            return None;
+        }
+        let least = u64::from(gap);
+        let [gap, one, all] = [gap.into(), 1, u64::MAX].map(|number| out.builder.constant(number));
+        let distance = out.binary(SaturatingSub, high.first, low.first);
+        let holds = if out.is(gap, 0) {
+            out.compare(Comparison::Le, low.first, high.first)
+        } else {
+            out.compare(Comparison::Ge, distance, gap)
+        };
+        if out.is(speed, 0) {
+            return Some(or_zero(out, holds, all));
+        }
+        let (margin, speed) = (out.binary(Sub, distance, gap), out.binary(Max, speed, one));
+        let last = out.binary(Div, margin, speed);
+        let rounds = out.binary(SaturatingAdd, last, one);
+        let rounds = or_zero(out, holds, rounds);
+        // Fewer rounds are always certain too, so a guess may limit them. A short loop then gets no steady state.
+        let guess =
+            self.guess_distance(out, low.first, high.first, MAX_GUESS_DEPTH).zip(out.constant_of(speed));
+        let most = guess.map_or(u64::MAX, |(distance, speed)| {
+            distance.saturating_add(1).saturating_sub(least).div_ceil(speed.bits as u64)
+        });
+        let most = out.builder.constant(most);
+        Some(out.binary(Min, rounds, most))
     }
-    let [gap, one, all] = [gap.into(), 1, u64::MAX].map(|number| out.builder.constant(number));
-    let distance = out.binary(SaturatingSub, high.first, low.first);
-    let holds = if out.is(gap, 0) {
-        out.compare(Comparison::Le, low.first, high.first)
-    } else {
-        out.compare(Comparison::Ge, distance, gap)
-    };
-    if out.is(speed, 0) {
-        return Some(or_zero(out, holds, all));
+
+    /// The most by which `high` exceeds `low` if no arithmetic wraps, as in a loop from `row` to `min(len, row + 128)`.
+    fn guess_distance(&self, out: &Simplifier, low: Value, high: Value, depth: u32) -> Option<u64> {
+        if low == high {
+            return Some(0);
+        }
+        let depth = depth.checked_sub(1)?;
+        let (guess, number) = (
+            |low, high| self.guess_distance(out, low, high, depth),
+            |it| out.constant_of(it).map(|it| it.bits as u64),
+        );
+        match *out.definition(high).or(self.definitions.get(&high))? {
+            Op::Binary(Min, a, b) => guess(low, a).into_iter().chain(guess(low, b)).min(),
+            Op::Binary(Add, a, b) => guess(low, a)?.checked_add(number(b)?),
+            Op::Binary(Sub, a, b) if let Some(less) = number(b) => guess(low, a)?.checked_sub(less),
+            Op::Binary(Sub, a, b) => guess(b, a)?.checked_sub(number(low)?),
+            _ => None,
+        }
     }
-    let (margin, speed) = (out.binary(Sub, distance, gap), out.binary(Max, speed, one));
-    let last = out.binary(Div, margin, speed);
-    let rounds = out.binary(SaturatingAdd, last, one);
-    Some(or_zero(out, holds, rounds))
 }
 
 /// `count` if `condition` holds, and otherwise zero.

@@ -3,9 +3,13 @@
 use super::affine::{Affine, Induction, advanced, are_aligned, in_bytes};
 use super::producer::{FetchedLoad, Producer};
 use super::round::{Round, Step, has_effect};
-use crate::ir::BinaryOp::{Add, And, Min, Mul, SaturatingSub};
+use crate::ir::BinaryOp::{Add, And, Max, Min, Mul, SaturatingSub};
 use crate::ir::{Block, Class, Comparison, Inst, Matrix, Op, Scalar, UnaryOp, Value};
 use crate::passes::fold::Simplifier;
+
+/// The most rows or columns of a matrix that boxes are fetched from. A box further out is moved to this position, which
+/// is aligned and still outside the matrix.
+const MAX_EXTENT: u64 = 1 << 30;
 
 /// The parts of a producer that runs on its own.
 pub struct Boxes {
@@ -107,7 +111,9 @@ fn describe(out: &mut Simplifier, induction: &mut Induction, load: &FetchedLoad)
     let back = out.pure(Op::Unary(UnaryOp::Neg, start), Scalar::U64.into());
     let origin = advanced(out, base.first, back);
     let matrix = Matrix { base: origin, stride, rows: row.extent, cols: col.extent };
+    let (limit, longest) = (out.builder.constant(MAX_EXTENT), out.binary(Max, row.extent, col.extent));
     let tests = [
+        out.compare(Comparison::Le, longest, limit),
         out.compare(Comparison::Le, origin, base.first),
         out.compare(Comparison::Eq, step, base.step),
         are_aligned(out, &[left, col_step]),
@@ -115,8 +121,8 @@ fn describe(out: &mut Simplifier, induction: &mut Induction, load: &FetchedLoad)
     let is_described = out.builder.value(Op::Describe { slot, matrix }, Scalar::Bool);
     let is_box = tests.into_iter().fold(is_described, |all, test| out.binary(And, all, test));
     let fetch = out.builder.block(|builder| {
-        let [row, col] = [row, col].map(|Position { extent, index, .. }| {
-            let index = builder.binary(Min, index, extent);
+        let [row, col] = [row, col].map(|Position { index, .. }| {
+            let index = builder.binary(Min, index, limit);
             builder.cast(index, Scalar::U32)
         });
         builder.effect(Op::FetchBox { slot, row, col });

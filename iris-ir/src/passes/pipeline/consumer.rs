@@ -4,34 +4,26 @@ use std::collections::HashMap;
 
 use super::Definitions;
 use super::producer::{FetchedLoad, Producer};
-use super::round::{Round, Step, has_effect, inputs};
-use crate::ir::{BinaryOp, Block, Builder, Dot, Factor, Inst, Live, Op, Shape, Slot, Source, Value};
+use super::round::{Round, Step, has_effect};
+use crate::ir::{BinaryOp, Builder, Dot, Factor, Inst, Live, Op, Shape, Slot, Source, Value};
 
 pub struct Consumer {
     pub round: Round,
     /// The results of the producer's effects that the consumer uses. They are scalars.
     pub received: Vec<Value>,
-    /// The values of the round that the loop's exits use.
-    pub outputs: Vec<Value>,
     /// The round with the producer's checks and reports, and with an `Await` where the producer form needs it.
     pub with_faults: Round,
 }
 
 impl Consumer {
-    /// Returns `None` if it would have no product, or need a tile that the producer cannot fetch.
+    /// The loop's exits use `outputs`. Returns `None` if it would have no product, or need a tile that the producer cannot fetch.
     pub fn new(
         builder: &mut Builder,
         definitions: &Definitions,
         whole: &Round,
-        exits: &[Block],
+        outputs: Vec<Value>,
         producer: &Producer,
     ) -> Option<Self> {
-        let defined = whole.defined();
-        let mut outputs: Vec<_> =
-            exits.iter().flatten().flat_map(inputs).filter(|it| defined.contains(it)).collect();
-        outputs.sort();
-        outputs.dedup();
-
         let (loads, padded) = (producer.loads_by_tile(), HashMap::new());
         let mut reader = StageReader { builder, definitions, loads, padded };
         let mut round = whole.clone();
@@ -44,10 +36,10 @@ impl Consumer {
         let of_effects = round.insts().filter(|inst| has_effect(inst)).flat_map(|inst| inst.results.clone());
         let mut received: Vec<_> = of_effects.collect();
         round.steps.retain(|step| !step.inst().is_some_and(has_effect));
-        let needed = round.slice(outputs.clone());
+        let needed = round.slice(outputs);
         received.retain(|value| needed.contains(value));
 
-        let consumer = Self { round, received, outputs, with_faults };
+        let consumer = Self { round, received, with_faults };
         let needs_tile = consumer.received.iter().any(|&value| builder.kernel.is_tile(value));
         (!needs_tile && !consumer.dots().is_empty()).then_some(consumer)
     }

@@ -16,6 +16,7 @@ mod affine;
 mod boxes;
 mod consumer;
 mod emit;
+mod exits;
 mod policy;
 mod producer;
 mod round;
@@ -30,6 +31,7 @@ use affine::Induction;
 use boxes::Boxes;
 use consumer::Consumer;
 use emit::Emitter;
+use exits::Exits;
 pub use policy::{Candidate, Policy, Schedule};
 use producer::Producer;
 use round::Round;
@@ -83,7 +85,8 @@ impl Pipeliner<'_> {
         let (round, exits) = Round::of(inst)?;
         let label = out.builder.kernel.new_label();
         let producer = Producer::new(&round, label)?;
-        let consumer = Consumer::new(&mut out.builder, definitions, &round, &exits, &producer)?;
+        let exits = Exits::new(&mut out.builder.kernel, &round, exits);
+        let consumer = Consumer::new(&mut out.builder, definitions, &round, exits.used(), &producer)?;
         let induction = || Induction::new(&round, definitions);
         let boxes = Boxes::new(out, induction(), &producer);
 

@@ -92,6 +92,11 @@ impl Steady {
         }
     }
 
+    /// Whether the steady state may have more rounds than this.
+    pub fn may_outlast(&self, out: &Simplifier, rounds: u32) -> bool {
+        upper_bound(&|value| out.definition(value), out, self.rounds).is_none_or(|most| most > rounds.into())
+    }
+
     fn value(&self, value: Value) -> Value {
         self.known.get(&value).copied().unwrap_or(value)
     }
@@ -114,7 +119,7 @@ impl Steady {
     fn assume_full(&mut self, out: &mut Simplifier, induction: &mut Induction, count: Value, size: u32) {
         let is_open = out.constant_of(count).is_none() && !self.known.contains_key(&count);
         if is_open
-            && upper_bound(out, induction.definitions, count) == Some(size.into())
+            && upper_bound(&|value| induction.definitions.get(&value), out, count) == Some(size.into())
             && let Some(rounds) = induction.rounds_at_least(out, count, size)
         {
             self.rounds = out.binary(Min, self.rounds, rounds);
@@ -141,10 +146,14 @@ pub fn tracks_live_lanes(round: &Round) -> bool {
 }
 
 /// The least constant among the numbers of which `count` is the minimum.
-fn upper_bound(out: &Simplifier, definitions: &Definitions, count: Value) -> Option<u128> {
-    match definitions.get(&count) {
+fn upper_bound<'a>(
+    definition: &impl Fn(Value) -> Option<&'a Op>,
+    out: &Simplifier,
+    count: Value,
+) -> Option<u128> {
+    match definition(count) {
         Some(&Op::Binary(Min, a, b)) => {
-            [a, b].into_iter().filter_map(|it| upper_bound(out, definitions, it)).min()
+            [a, b].into_iter().filter_map(|it| upper_bound(definition, out, it)).min()
         }
         _ => out.constant_of(count).map(|constant| constant.bits),
     }
