@@ -160,6 +160,12 @@ fn products_on_virtual_sm_90() {
     check_products("sm_90", 16_000_000, 3);
 }
 
+#[test]
+fn products_compile_for_amd() {
+    check_products("gfx950", 17_000_000, 2);
+    check_products("gfx1201", 17_500_000, 2);
+}
+
 /// The text must hold all of a kernel: it prints the same after parsing, and runs to the same outcome.
 #[test]
 fn text_round_trips() {

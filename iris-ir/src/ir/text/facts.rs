@@ -34,7 +34,7 @@ pub(super) fn print(fact: &Fact, name: impl Fn(Param) -> String) -> String {
     }
 }
 
-/// Reads what [`print`] gives. `find` maps a token such as `%x` to its parameter.
+/// Reads what [`print()`] gives. `find` maps a token such as `%x` to its parameter.
 pub(super) fn parse(text: &mut Cursor<'_>, find: impl Fn(&str) -> Option<Param>) -> Parsed<Fact> {
     let param = |text: &mut Cursor<'_>, phrase| {
         text.expect(phrase)?;
