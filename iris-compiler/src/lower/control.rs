@@ -46,6 +46,11 @@ pub fn lower_body<'c>(
     cx.locate(LocationId(0));
 }
 
+/// Lowers a block that has no terminator and reports no fault, and that no jump leaves.
+pub fn lower_block<'c>(cx: &Program<'_, 'c>, backend: &mut dyn Backend<'c>, block: &Block) {
+    Walker { cx, backend, scalar_fault: None, has_lane_reports: false, targets: HashMap::new() }.block(block);
+}
+
 struct Walker<'a, 'c> {
     cx: &'a Program<'a, 'c>,
     backend: &'a mut dyn Backend<'c>,

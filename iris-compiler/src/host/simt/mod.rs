@@ -5,6 +5,7 @@
 //! GPU (a misaligned access, a divergent barrier) is a bug in the compiler, and panics.
 
 mod copies;
+pub(crate) mod hopper;
 mod matrix;
 mod primitives;
 mod scheduler;

@@ -1,10 +1,12 @@
 //! The host functions that simt code calls in place of GPU instructions.
 
+use std::cell::RefCell;
 use std::time::Duration;
 
 use corosensei::Yielder;
 
 use super::copies::{self, Copies};
+use super::hopper::{self, Misuse};
 use super::matrix::{MatrixOp, Registers};
 use crate::matrix::{MatrixInstruction, MatrixLoad};
 
@@ -19,6 +21,7 @@ pub(crate) struct Thread {
     pub registers: *mut Registers,
     pub primitives: Primitives,
     pub(super) copies: *mut Copies,
+    pub(super) hopper: *const RefCell<hopper::State>,
     pub(super) yielder: *const Yielder<Resume, Event>,
 }
 
@@ -41,17 +44,37 @@ pub(crate) struct Primitives {
     pub back_off: extern "C" fn(&Thread, polls: u32),
     /// Reports a misaligned access, and never returns.
     pub misaligned: extern "C" fn(&Thread, address: u64, bytes: u32),
+    pub hopper: hopper::Primitives,
 }
 
 /// Why a thread yields to the scheduler.
 #[derive(Clone, Copy)]
 pub(super) enum Event {
-    Barrier { site: u32 },
-    BarrierAmong { site: u32, id: u32, threads: u32 },
-    Shuffle { site: u32, word: u32, mask: u32 },
-    Matrix { site: u32, instruction: MatrixOp },
+    Barrier {
+        site: u32,
+    },
+    BarrierAmong {
+        site: u32,
+        id: u32,
+        threads: u32,
+    },
+    Shuffle {
+        site: u32,
+        word: u32,
+        mask: u32,
+    },
+    Matrix {
+        site: u32,
+        instruction: MatrixOp,
+    },
     Polling,
-    Misaligned { address: u64, bytes: u32 },
+    Misaligned {
+        address: u64,
+        bytes: u32,
+    },
+    /// The thread waits for an mbarrier.
+    Asleep,
+    Misused(Misuse),
     Finished,
 }
 
@@ -77,6 +100,7 @@ impl Primitives {
         clock,
         back_off,
         misaligned,
+        hopper: hopper::Primitives::HOST,
     };
 }
 

@@ -1,6 +1,7 @@
 //! Decides which thread of a block runs next.
 
 use std::cell::{Cell, RefCell};
+use std::rc::Rc;
 use std::slice::from_raw_parts_mut;
 
 use corosensei::stack::DefaultStack;
@@ -8,6 +9,7 @@ use corosensei::{Coroutine, Yielder};
 
 use super::Block;
 use super::copies::Copies;
+use super::hopper::{self, Misuse};
 use super::matrix::{self, Registers};
 use super::primitives::{Event, Primitives, Resume, Thread};
 
@@ -36,6 +38,12 @@ pub(super) enum Bug {
     Diverged,
     #[error("thread {thread} ended with a copy into shared memory still in flight")]
     Unawaited { thread: usize },
+    #[error("the block ended with a bulk copy or a `wgmma` still in flight")]
+    Unfinished,
+    #[error("threads wait for an mbarrier that nothing will complete")]
+    Deadlock,
+    #[error("thread {thread} {misuse}")]
+    Misused { thread: usize, misuse: Misuse },
 }
 
 /// The threads of one block, which run any number of programs.
@@ -46,7 +54,11 @@ pub(super) struct Scheduler {
     /// Each thread's registers and pending copies. The thread holds pointers to its own.
     registers: Vec<Registers>,
     copies: Vec<Copies>,
+    /// Every thread holds a pointer to it.
+    hopper: Rc<RefCell<hopper::State>>,
     ready: Vec<usize>,
+    /// The threads that wait for an mbarrier.
+    asleep: Vec<usize>,
     /// The word and the mask that each thread passed to its shuffle.
     offered: Vec<(u32, u32)>,
     received: Vec<u32>,
@@ -86,12 +98,23 @@ impl Scheduler {
         let count = block.threads as usize;
         let (mut registers, mut copies) = (vec![Registers::default(); count], vec![Copies::default(); count]);
         let (first_registers, first_copies) = (registers.as_mut_ptr(), copies.as_mut_ptr());
+        let hopper = Rc::new(RefCell::new(hopper::State::new(count, block.shared_bytes)));
+        let state = Rc::as_ptr(&hopper);
         let spawn = |index| {
             let (registers, copies) =
                 (first_registers.wrapping_add(index as usize), first_copies.wrapping_add(index as usize));
             let body = move |yielder: &Yielder<Resume, Event>, Resume { program, .. }| {
-                let mut thread =
-                    Thread { index, program, grid, shared: window, registers, primitives, copies, yielder };
+                let mut thread = Thread {
+                    index,
+                    program,
+                    grid,
+                    shared: window,
+                    registers,
+                    primitives,
+                    copies,
+                    hopper: state,
+                    yielder,
+                };
                 loop {
                     kernel(&thread);
                     thread.program = thread.suspend(Event::Finished).program;
@@ -105,6 +128,8 @@ impl Scheduler {
             shared,
             registers,
             copies,
+            hopper,
+            asleep: Vec::new(),
             ready: Vec::with_capacity(count),
             offered: vec![(0, 0); count],
             received: vec![0; count],
@@ -123,6 +148,9 @@ impl Scheduler {
         while let Some(thread) = self.draw() {
             let resume = Resume { program, word: self.received[thread] };
             let event = self.threads[thread].resume(resume).as_yield().unwrap_or(Event::Finished);
+            if std::mem::take(&mut self.hopper.borrow_mut().has_news) {
+                self.ready.append(&mut self.asleep);
+            }
             let (warp, first) = (thread / self.warp, thread - thread % self.warp);
             match event {
                 Event::Barrier { site } => {
@@ -154,6 +182,8 @@ impl Scheduler {
                         self.ready.extend(first..first + self.warp);
                     }
                 }
+                Event::Asleep => self.asleep.push(thread),
+                Event::Misused(misuse) => return Err(Bug::Misused { thread, misuse }),
                 Event::Polling => self.ready.push(thread),
                 Event::Misaligned { address, bytes } => {
                     return Err(Bug::Misaligned { thread, address, bytes });
@@ -163,7 +193,10 @@ impl Scheduler {
                 Event::Finished => return Err(Bug::Unawaited { thread }),
             }
         }
-        if finished == count { Ok(()) } else { Err(Bug::Diverged) }
+        if finished < count {
+            return Err(if self.asleep.is_empty() { Bug::Diverged } else { Bug::Deadlock });
+        }
+        self.hopper.borrow_mut().finish().then_some(()).ok_or(Bug::Unfinished)
     }
 
     /// Completes the shuffle of the warp that starts at thread `first`.

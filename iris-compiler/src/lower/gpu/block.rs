@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
+use super::hopper::{WARPGROUP, takes_wgmma};
 use super::plan::{KernelPlan, WIDE_BYTES};
 use super::primitives::Primitives;
 use super::shared_memory::SharedAllocator;
@@ -18,6 +19,8 @@ pub struct ThreadBlock<'a, 'c> {
     pub plan: &'a KernelPlan,
     /// This thread's number, as an `i32`.
     pub thread: Val<'c>,
+    /// The number of its warpgroup, as a value that the target knows to be the same in the whole warp.
+    pub warpgroup: Val<'c>,
     pub shared: Rc<SharedAllocator<'c>>,
     /// The private memory of each thread that the code so far needs.
     pub private_bytes: Rc<Cell<usize>>,
@@ -28,7 +31,10 @@ impl<'a, 'c> ThreadBlock<'a, 'c> {
         // The mask changes nothing, but it tells LLVM the range.
         let thread = e.and(primitives.thread(), plan.threads - 1);
         let shared = Rc::new(SharedAllocator::new(e, primitives.shared(), plan.features.shared_bytes));
-        Self { e, primitives, plan, thread, shared, private_bytes: Rc::default() }
+        let is_needed =
+            plan.threads > WARPGROUP && plan.products.dots.iter().any(|it| takes_wgmma(&plan.features, it));
+        let warpgroup = if is_needed { primitives.first_lane(e.udiv(thread, WARPGROUP)) } else { e.u32(0) };
+        Self { e, primitives, plan, thread, warpgroup, shared, private_bytes: Rc::default() }
     }
 
     /// The same block, for code whose addresses must not be hoisted. LLVM would move them out of the enclosing loops,
@@ -41,7 +47,9 @@ impl<'a, 'c> ThreadBlock<'a, 'c> {
     }
 
     pub fn barrier(&self) {
-        if self.plan.threads > 1 {
+        if self.plan.producer_threads > 0 {
+            self.primitives.barrier_among(0, self.plan.threads);
+        } else if self.plan.threads > 1 {
             self.primitives.barrier();
         }
     }

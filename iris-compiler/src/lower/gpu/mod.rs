@@ -19,6 +19,7 @@ mod dot;
 mod entry;
 mod fetch;
 mod fused;
+mod hopper;
 mod nvidia;
 mod permute;
 mod pipeline;
@@ -43,6 +44,7 @@ pub use assign::describe_layouts;
 use atomics::Order;
 use block::ThreadBlock;
 use dot::Product;
+use hopper::{BulkCopy, Hopper, Roles};
 use pipeline::Stages;
 pub use pipeline::schedule;
 use plan::KernelPlan;
@@ -69,15 +71,20 @@ pub fn lower(e: &Emitter<'_>, kernel: &Kernel, compiled: &mut Compiled) -> Resul
     let block = &ThreadBlock::new(e, primitives, &plan);
     let cx = &Program::new(e, kernel, compiled.fingerprint);
     cx.define_params(params);
+    let roles = Hopper::of(block).and_then(|hopper| Roles::split(hopper, cx));
     let tiles = &Tiles::new(cx, block, layouts);
     let waits = Waits::new(cx, block);
 
     entry::stop_after_fault(cx, block);
-    let mut backend = Gpu { tiles, waits, stages: None, use_counts: kernel.use_counts() };
+    let mut backend =
+        Gpu { tiles, waits, roles: roles.as_ref(), stages: None, use_counts: kernel.use_counts() };
     lower_body(cx, &mut backend, |e| Variable::new(e, e.bool(false)));
     if kernel.contains(|op| matches!(op, Op::Fetch { .. })) {
         // A fault can end the program while copies are still on their way into its shared memory.
         fetch::complete_all(block);
+    }
+    if let Some(hopper) = Hopper::of(block) {
+        hopper.finish(kernel, roles.as_ref());
     }
     e.ret(None);
     let (shared_bytes, limit) = (block.shared.finish(e), plan.features.shared_bytes);
@@ -94,7 +101,7 @@ pub fn lower(e: &Emitter<'_>, kernel: &Kernel, compiled: &mut Compiled) -> Resul
             "its tiles need {bytes} bytes in each thread, and the limit is {MAX_PRIVATE_BYTES}. Use smaller tiles"
         )));
     }
-    (compiled.threads, compiled.scratch_bytes) = (plan.threads, bytes);
+    (compiled.threads, compiled.scratch_bytes) = (plan.threads + plan.producer_threads, bytes);
     compiled.shared_bytes = shared_bytes as usize;
     Ok(())
 }
@@ -103,6 +110,8 @@ pub fn lower(e: &Emitter<'_>, kernel: &Kernel, compiled: &mut Compiled) -> Resul
 struct Gpu<'a, 'c> {
     tiles: &'a Tiles<'a, 'c>,
     waits: Waits<'a, 'c>,
+    /// On Hopper, the block's split into consumers and producers.
+    roles: Option<&'a Roles<'a, 'c>>,
     /// The pipeline around the current instruction.
     stages: Option<Stages<'a, 'c>>,
     use_counts: Vec<usize>,
@@ -128,7 +137,11 @@ impl<'c> Backend<'c> for Gpu<'_, 'c> {
         let result = inst.results.first().copied().filter(|result| self.use_counts[result.index()] > 0);
         match inst.op {
             Op::Fused { shape, independent, ref body } => {
-                fused::lower(tiles, shape, independent, body, &inst.results)
+                let in_registers = || fused::lower(tiles, shape, independent, body, &inst.results);
+                match Hopper::of(block).and_then(|hopper| BulkCopy::of(hopper, cx, body, &inst.results)) {
+                    Some(copy) => e.if_else(e.likely(copy.applies(independent)), || copy.run(), in_registers),
+                    None => in_registers(),
+                }
             }
             Op::Permute { tile, from, by } => permute::lower(tiles, tile, from, by, result?),
             Op::Dot(ref dot) => {
@@ -140,8 +153,9 @@ impl<'c> Backend<'c> for Gpu<'_, 'c> {
             Op::Reduce { reduction, along: Some(axis), tile, shape, live } => {
                 reduce::along(tiles, Reducer::new(cx, reduction, tile), (shape, live), axis, result?)
             }
-            Op::Pipeline { lead, ref slots, ref body, .. } => {
-                self.stages = Some(Stages::enter(tiles, lead, slots, body))
+            Op::Pipeline { lead, ref slots, ref producer, ref body, .. } => {
+                let producer = self.roles.filter(|_| !producer.is_empty()).map(|roles| (roles, producer));
+                self.stages = Some(Stages::enter(tiles, lead, slots, producer, body))
             }
             Op::Fetch { slot, access, is_whole, .. } => self.stages().fetch(slot, access, is_whole),
             Op::Commit => self.stages().commit(),
@@ -191,7 +205,14 @@ impl<'c> Backend<'c> for Gpu<'_, 'c> {
 
     fn send(&mut self, moves: &[(Value, Value)]) -> Vec<Val<'c>> {
         self.tiles.assign_in_memory(moves);
-        self.tiles.send(moves)
+        let send = |&assignment| {
+            let registers = self.tiles.send(&[assignment]);
+            match &self.stages {
+                Some(stages) => stages.in_flight.finish(self.tiles.block, assignment, registers),
+                None => registers,
+            }
+        };
+        moves.iter().flat_map(send).collect()
     }
 
     fn receive(&mut self, tiles: &[Value], registers: Vec<Val<'c>>) {

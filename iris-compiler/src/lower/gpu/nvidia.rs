@@ -6,6 +6,7 @@
 use inkwell::AtomicRMWBinOp as Update;
 use itertools::Itertools;
 
+use super::hopper::HopperPrimitives;
 use super::plan::KernelPlan;
 use super::primitives::{Primitives, SharedMemory, axis_name, word};
 use crate::Sm;
@@ -19,7 +20,8 @@ use crate::matrix::{MatrixInstruction, MatrixLoad};
 const CALLING_CONVENTION: u32 = 71;
 
 pub struct Nvidia<'a, 'c> {
-    e: &'a Emitter<'c>,
+    pub(super) e: &'a Emitter<'c>,
+    plan: &'a KernelPlan,
     sm: Sm,
     shared: SharedMemory<'c>,
 }
@@ -42,14 +44,15 @@ fn is_light_matmul(kernel: &Kernel, plan: &KernelPlan) -> bool {
 
 impl<'a, 'c> Nvidia<'a, 'c> {
     /// Makes the current function a kernel.
-    pub fn new(e: &'a Emitter<'c>, kernel: &Kernel, plan: &KernelPlan, sm: Sm) -> Self {
+    pub fn new(e: &'a Emitter<'c>, kernel: &Kernel, plan: &'a KernelPlan, sm: Sm) -> Self {
         e.function().set_call_conventions(CALLING_CONVENTION);
-        e.set_attribute("nvvm.reqntid", &plan.threads.to_string());
-        if plan.is_heavy() || plan.waits || plan.accumulator_lanes() > 0 {
+        e.set_attribute("nvvm.reqntid", &(plan.threads + plan.producer_threads).to_string());
+        // A kernel with producers sets its registers itself.
+        if plan.producer_threads == 0 && (plan.is_heavy() || plan.waits || plan.accumulator_lanes() > 0) {
             // Without this, ptxas would spill registers to fit one more block.
             e.set_attribute("nvvm.minctasm", if is_light_matmul(kernel, plan) { "2" } else { "1" });
         }
-        Self { e, sm, shared: SharedMemory::new(e) }
+        Self { e, plan, sm, shared: SharedMemory::new(e) }
     }
 
     fn special_register(&self, name: &str) -> Val<'c> {
@@ -91,7 +94,11 @@ impl<'c> Primitives<'c> for Nvidia<'_, 'c> {
     }
 
     fn vote_any(&self, condition: &dyn Fn() -> Val<'c>) -> Option<Val<'c>> {
-        Some(self.e.intrinsic("llvm.nvvm.barrier.cta.red.or.aligned.all", &[self.e.u32(0), condition()]))
+        let (e, name) = (self.e, "llvm.nvvm.barrier.cta.red.or.aligned");
+        Some(match self.plan.producer_threads {
+            0 => e.intrinsic(&format!("{name}.all"), &[e.u32(0), condition()]),
+            _ => e.intrinsic(&format!("{name}.count"), &[e.u32(0), e.u32(self.plan.threads), condition()]),
+        })
     }
 
     fn shuffle(&self, word: Val<'c>, mask: u32) -> Val<'c> {
@@ -247,6 +254,10 @@ impl<'c> Primitives<'c> for Nvidia<'_, 'c> {
 
     fn opaque(&self, number: Val<'c>) -> Val<'c> {
         self.e.opaque(number)
+    }
+
+    fn hopper(&self) -> Option<&dyn HopperPrimitives<'c>> {
+        Some(self)
     }
 
     fn finish(&self, shared_bytes: u32) {

@@ -1,19 +1,20 @@
 //! The stages of a software pipeline, and how deep a target's pipelines are.
 //!
 //! With asynchronous copies, `lead + 1` stages take turns in shared memory. Without them the lead is one: the next stage
-//! waits in registers, and an `Await` stores it over the current one.
+//! waits in registers, and an `Await` stores it over the current one. On Hopper, [other warps](Roles) may fill the stages.
 
 use itertools::Itertools;
 
 use super::dot::{self, MAX_DEPTH, Product, Side};
 use super::fetch::{self, Fetch};
+use super::hopper::{self, Consumer, Fenced, Hopper, InFlight, Roles, StageLayout, takes_wgmma};
 use super::plan::{MAX_THREADS, WIDE_BYTES};
 use super::primitives::word;
 use super::shared_memory::SPARE_BYTES;
 use super::shared_tile::{BANKS_BYTES, SharedTile};
 use super::tiles::Tiles;
 use crate::features::{Features, SharedFill};
-use crate::ir::{Access, Addressing, Inst, Op, Scalar, Slot, Source, Value, instructions};
+use crate::ir::{Access, Addressing, Block, Inst, Op, Scalar, Slot, Source, Value, instructions};
 use crate::layout::Layout;
 use crate::lower::memory::Variable;
 use crate::lower::{Val, reject};
@@ -23,8 +24,11 @@ use crate::passes::{Candidate, Schedule};
 const MAX_HELD_BYTES: u32 = 256;
 
 /// How to pipeline a loop on a GPU with these features. It takes a fourth stage if two programs then still fit.
-pub fn schedule(features: &Features, Candidate { slots, dots, .. }: &Candidate) -> Option<Schedule> {
-    let bytes = slots.iter().map(|&slot| slot_bytes(slot)).sum::<u32>().max(1);
+pub fn schedule(
+    features: &Features,
+    candidate @ Candidate { slots, dots, .. }: &Candidate,
+) -> Option<Schedule> {
+    let bytes = slots.iter().map(|&slot| slot_bytes(features, slot)).sum::<u32>().max(1);
     let window = dots.iter().map(|dot| dot::least_window_bytes(dot, features)).max().unwrap_or(0);
     let fitting = features.shared_bytes.saturating_sub(window + SPARE_BYTES) / bytes;
     let lead = match features.shared_fill {
@@ -34,12 +38,14 @@ pub fn schedule(features: &Features, Candidate { slots, dots, .. }: &Candidate) 
         SharedFill::ThroughRegisters => fitting.min(MAX_HELD_BYTES * MAX_THREADS / bytes).min(1),
     };
     let is_shallow = dots.iter().all(|dot| dot.a.shape.cols <= 2 * MAX_DEPTH);
-    (lead > 0 && is_shallow).then_some(Schedule { lead, has_producer: false })
+    let schedule =
+        hopper::schedule(features, candidate, fitting).unwrap_or(Schedule { lead, has_producer: false });
+    (schedule.lead > 0 && is_shallow).then_some(schedule)
 }
 
-fn slot_bytes(slot: Slot) -> u32 {
+fn slot_bytes(features: &Features, slot: Slot) -> u32 {
     (fetch::shared_shape(slot.element, slot.shape).lanes() * slot.element.bytes())
-        .next_multiple_of(BANKS_BYTES)
+        .next_multiple_of(if features.has_wgmma { hopper::ALIGNMENT } else { BANKS_BYTES })
 }
 
 /// The pipeline that is being lowered.
@@ -54,6 +60,12 @@ pub struct Stages<'a, 'c> {
     /// The offsets of the current stage and of the tail stage.
     current: Variable<'c>,
     tail: Variable<'c>,
+    /// Whether `wgmma` reads the stages, and whether ordinary loads do.
+    has_wgmma: bool,
+    has_loads: bool,
+    pub in_flight: InFlight,
+    /// In the producer form, the queue to the producers.
+    consumer: Option<Consumer<'a, 'c>>,
 }
 
 struct StagedTile<'c> {
@@ -66,9 +78,16 @@ struct StagedTile<'c> {
 }
 
 impl<'a, 'c> Stages<'a, 'c> {
-    pub fn enter(tiles: &'a Tiles<'a, 'c>, lead: u32, slots: &[Slot], body: &[Inst]) -> Self {
+    pub fn enter(
+        tiles: &'a Tiles<'a, 'c>,
+        lead: u32,
+        slots: &[Slot],
+        producer: Option<(&'a Roles<'a, 'c>, &Block)>,
+        body: &Block,
+    ) -> Self {
         let (&Tiles { e, block, .. }, mut bytes) = (tiles, 0);
-        let is_asynchronous = fetch::is_asynchronous(&block.plan.features);
+        let features = &block.plan.features;
+        let is_asynchronous = fetch::is_asynchronous(features);
         let stage = |&slot: &Slot| {
             let (shape, writer) =
                 (fetch::shared_shape(slot.element, slot.shape), fetch::slot_layout(block.plan, slot));
@@ -78,28 +97,59 @@ impl<'a, 'c> Stages<'a, 'c> {
                 if is_asynchronous { 0 } else { writer.registers.size() * slot.element.bytes() / WIDE_BYTES };
             let held = (0..words).map(|_| Variable::new(e, word(e, WIDE_BYTES).const_zero())).collect();
             let tile = dot::shared_tile(block.plan, slot.element, shape, &writer, &reader);
-            bytes += slot_bytes(slot);
-            StagedTile { slot, tile, offset: bytes - slot_bytes(slot), held }
+            bytes += slot_bytes(features, slot);
+            StagedTile { slot, tile, offset: bytes - slot_bytes(features, slot), held }
         };
-        let (slots, count) =
-            (slots.iter().map(stage).collect_vec(), if is_asynchronous { lead + 1 } else { 1 });
+        let slots = slots.iter().map(stage).collect_vec();
+        let dots =
+            instructions(body).filter_map(|inst| if let Op::Dot(dot) = &inst.op { Some(dot) } else { None });
+        let dots = dots.collect_vec();
+        let has_wgmma = dots.iter().any(|dot| dot.reads_stage() && takes_wgmma(features, dot));
+        let has_loads = instructions(body).any(|inst| matches!(inst.op, Op::Take(_)));
+
+        // A product in flight holds on to its stage. That stage is one of the lead where producers fill them.
+        let window = dots.iter().map(|dot| dot::window_bytes(dot, dot.a.shape.cols)).max().unwrap_or(0);
+        let has_spare_stage = match producer {
+            Some(_) => lead > 1,
+            None => (lead + 2) * bytes + window + SPARE_BYTES <= block.shared.available(),
+        };
+        let in_flight = if has_spare_stage {
+            InFlight::find(tiles.cx.kernel, features, body)
+        } else {
+            InFlight::default()
+        };
+        let held = u32::from(!in_flight.is_empty());
+        let count = match producer {
+            Some(_) => lead + 1,
+            None if is_asynchronous => lead + 1 + held,
+            None => 1,
+        };
+        let consumer = producer.map(|(roles, producer)| {
+            let layout = StageLayout { slots: slots.iter().map(|it| it.offset).collect(), bytes, count };
+            roles.begin(producer, layout, lead - held)
+        });
         let [current, tail] = [(count - 1) * bytes, 0].map(|offset| Variable::new(e, e.u32(offset)));
+        let start = block.shared.reserve(e, count * bytes);
         Self {
             tiles,
             lead,
             slots,
-            start: block.shared.reserve(e, count * bytes),
+            start,
             bytes,
             count,
             current,
             tail,
+            has_wgmma,
+            has_loads,
+            in_flight,
+            consumer,
         }
     }
 
     /// Gives the shared memory back. `is_reached` is false if the pipeline only ends with the program.
     pub fn leave(self, is_reached: bool) {
         if is_reached {
-            self.tiles.block.barrier();
+            self.consumer.map_or_else(|| self.tiles.block.barrier(), Consumer::end);
         }
         self.tiles.block.shared.release(self.count * self.bytes);
     }
@@ -155,10 +205,16 @@ impl<'a, 'c> Stages<'a, 'c> {
 
     pub fn await_head(&self) {
         let &Tiles { e, block, .. } = self.tiles;
+        if let Some(consumer) = self.consumer {
+            return self.current.set(e, e.mul(consumer.await_stage(self.has_loads), self.bytes));
+        }
         block.primitives.await_copies(self.lead - 1);
-        // After this barrier, no thread still reads the current stage.
+        Hopper::of(block).filter(|_| self.has_wgmma).inspect(|it| it.primitives.fence_proxy(Fenced::Shared));
+        // After this barrier, only a product in flight still reads the current stage.
         block.barrier();
-        self.tail.set(e, self.current.get(e));
+        if self.in_flight.is_empty() {
+            self.tail.set(e, self.current.get(e));
+        }
         self.advance(self.current);
         if self.count == 1 {
             for StagedTile { slot, tile, held, .. } in &self.slots {

@@ -3,6 +3,7 @@
 use inkwell::module::Linkage;
 use inkwell::values::PointerValue;
 
+use super::hopper::{ALIGNMENT, HopperPrimitives};
 use super::plan::WIDE_BYTES;
 use crate::Warp;
 use crate::ir::{Kernel, LoadCache, Ordering, Scalar, Scope, StoreCache};
@@ -12,9 +13,6 @@ use crate::matrix::{MatrixInstruction, MatrixLoad};
 
 /// The address space of shared memory, in NVPTX and in AMDGPU.
 pub const SHARED: u16 = 3;
-
-/// The bytes that span all the banks once.
-const SHARED_ALIGNMENT: u32 = 128;
 
 /// The greatest offset at which the bytes of a [`Primitives::load_or_zero`] can end.
 pub const MAX_LOAD_OFFSET: u32 = i32::MAX as u32 - 1;
@@ -134,6 +132,11 @@ pub trait Primitives<'c> {
         number
     }
 
+    /// Hopper's instructions, on a target that can express them. Only a GPU with those features may use them.
+    fn hopper(&self) -> Option<&dyn HopperPrimitives<'c>> {
+        None
+    }
+
     /// Completes the entry function, after its whole body is lowered.
     fn finish(&self, _shared_bytes: u32) {}
 }
@@ -172,7 +175,7 @@ impl<'c> SharedMemory<'c> {
     fn declare(e: &Emitter<'c>, bytes: Option<u32>, name: &str) -> PointerValue<'c> {
         let ty = e.context.i8_type().array_type(bytes.unwrap_or(0));
         let global = e.module.add_global(ty, Some(SHARED.into()), name);
-        global.set_alignment(SHARED_ALIGNMENT);
+        global.set_alignment(ALIGNMENT);
         if bytes.is_some() {
             global.set_linkage(Linkage::Internal);
             global.set_initializer(&ty.get_undef());

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::mem::offset_of;
 
+use super::hopper::HopperPrimitives;
 use super::primitives::{Primitives, word};
 use crate::host::simt::{Registers, Thread};
 use crate::ir::{Kernel, LoadCache, Ordering, Scalar, Scope, StoreCache};
@@ -13,7 +14,7 @@ use crate::matrix::{MatrixInstruction, MatrixLoad};
 use crate::{Gfx, Target};
 
 pub struct Simt<'a, 'c> {
-    e: &'a Emitter<'c>,
+    pub(super) e: &'a Emitter<'c>,
     /// The GPU that simt stands for.
     gpu: Target,
     /// The address of this thread's [`Thread`].
@@ -46,11 +47,11 @@ impl<'a, 'c> Simt<'a, 'c> {
     }
 
     /// Calls the primitive at `offset` of the [`Thread`].
-    fn call(&self, offset: usize, result: Option<Ty<'c>>, args: &[Val<'c>]) -> Val<'c> {
+    pub(super) fn call(&self, offset: usize, result: Option<Ty<'c>>, args: &[Val<'c>]) -> Val<'c> {
         self.e.call_pointer(self.read(self.e.ptr(0), offset), result, &[&[self.thread], args].concat())
     }
 
-    fn next_site(&self) -> Val<'c> {
+    pub(super) fn next_site(&self) -> Val<'c> {
         self.e.u32(self.sites.replace(self.sites.get() + 1))
     }
 
@@ -171,6 +172,10 @@ impl<'c> Primitives<'c> for Simt<'_, 'c> {
             let from = self.e.select(live, from, from.get_type().const_zero());
             self.call(offset_of!(Thread, primitives.copy_async), None, &[to, from, self.e.u32(bytes)]);
         });
+    }
+
+    fn hopper(&self) -> Option<&dyn HopperPrimitives<'c>> {
+        Some(self)
     }
 
     fn commit_copies(&self) {

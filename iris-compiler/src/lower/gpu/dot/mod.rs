@@ -14,6 +14,7 @@ use super::assign::Layouts;
 use super::block::ThreadBlock;
 use super::convert::Conversion;
 use super::fetch::{self, Fetch};
+use super::hopper::{Fenced, Hopper};
 use super::pipeline::Stages;
 use super::plan::{KernelPlan, MAX_UNROLLED_LANES};
 use super::share::Share;
@@ -24,7 +25,7 @@ use crate::features::Features;
 use crate::ir::{Dot, Factor, Scalar, Shape, Source, Value};
 use crate::layout::{Layout, LinearMap, ROW_SHIFT, extent, transposed};
 use crate::lower::{Val, reject};
-use multiply::{Multiplier, Operand};
+pub use multiply::{Multiplier, Operand};
 pub use plan::ProductPlan;
 use tiling::holds_transpose;
 pub use tiling::{Side, Tiling};
@@ -152,9 +153,16 @@ impl<'a> Product<'a> {
                 fetch::complete_all(block);
             }
             let barrier = || (window > 0).then(|| block.barrier());
+            let hopper = Hopper::of(block).filter(|_| tiling.is_wgmma);
+            hopper.filter(|_| window > 0).inspect(|hopper| hopper.primitives.fence_proxy(Fenced::Shared));
             barrier();
-            let acc =
-                Multiplier { block, tiling, order, element: dot.element, depth: *depth, operands }.run(acc);
+            let product = Multiplier { block, tiling, order, element: dot.element, depth: *depth, operands };
+            let acc = match hopper {
+                Some(hopper) => {
+                    hopper.multiply(&product, acc, stages.is_some_and(|it| it.in_flight.contains(result)))
+                }
+                None => product.run(acc),
+            };
             barrier();
             acc
         });
@@ -187,7 +195,7 @@ impl<'a> Product<'a> {
         }
         let fits = self.depth == self.dot.a.shape.cols && layout.registers.size() <= 2 * MAX_UNROLLED_LANES;
         let conversion =
-            (fits && self.tiling.instruction.is_some()).then(|| share.conversion(block, &layout))?;
+            (fits && self.tiling.takes_registers(side)).then(|| share.conversion(block, &layout))?;
         matches!(conversion, Conversion::WithinWarps(_)).then(|| conversion.run(block, share))
     }
 

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use crate::features::Features;
 use crate::ir::{Axis, Dot, Kernel, Op, Shape, Slot, Source, Value, copies, instructions};
+use crate::lower::gpu::hopper;
 use crate::lower::gpu::plan::{USUAL_WARPS, padded};
 use crate::lower::program::access_of;
 
@@ -74,7 +75,7 @@ impl ProductPlan {
                     .max(usual.min(lanes / FEWEST_LANES)),
             };
             let factors = padded(dot.a.shape).lanes().max(padded(dot.b.shape).lanes());
-            needed.max(usual.min(factors / USUAL_LANES))
+            needed.max(usual.min(factors / USUAL_LANES)).max(hopper::fewest_threads(features, dot))
         };
         self.dots.iter().map(threads).max()
     }

@@ -6,6 +6,7 @@ use crate::ir::{Dot, Factor, Scalar, Shape};
 use crate::layout::{
     COLS, Layout, LinearMap, ROWS, bits_for, col_bits, is_inside, row_bits, split, transposed,
 };
+use crate::lower::gpu::hopper;
 use crate::lower::gpu::plan::{KernelPlan, MAX_UNROLLED_LANES, WIDE_BYTES};
 use crate::matrix::{Fragments, MatrixInstruction};
 
@@ -39,6 +40,8 @@ impl Side {
 pub struct Tiling {
     /// `None` for scalar FMAs.
     pub instruction: Option<MatrixInstruction>,
+    /// Whether a warpgroup does the work of its warps' instructions with `wgmma`.
+    pub is_wgmma: bool,
     pub fragments: Fragments,
     /// The result's size as a matrix.
     pub shape: Shape,
@@ -80,6 +83,12 @@ impl Tiling {
             iproduct!(0..=rows - row, 0..=cols - col).filter(|(down, across)| down + across <= levels);
         let (down, across) = choices.min_by_key(cost).unwrap_or_default();
         let warps = chain!(row_bits(row..row + down), col_bits(col..col + across), std::iter::repeat(0));
+        let repeats = [row_bits(row + down..rows).collect(), col_bits(col + across..cols).collect()];
+        let is_wgmma = hopper::takes_wgmma(&plan.features, dot);
+        let (warps, repeats) = match is_wgmma {
+            true => hopper::warp_positions(shape, plan.threads),
+            false => (warps.take(levels as usize).collect(), repeats),
+        };
 
         let reorders = instruction.is_none() || !plan.features.has_ldmatrix;
         let instruction_bits = (fragments.a.span() & COLS).count_ones();
@@ -87,10 +96,11 @@ impl Tiling {
         let wider = if reorders { bits_for(WIDE_BYTES.div_ceil(loaded)) } else { 0 };
         Self {
             instruction,
+            is_wgmma,
             fragments,
             shape,
-            warps: warps.take(levels as usize).collect(),
-            repeats: [row_bits(row + down..rows).collect(), col_bits(col + across..cols).collect()],
+            warps,
+            repeats,
             instruction_bits,
             step_bits: (instruction_bits + wider).min(bits_for(depth).max(instruction_bits)),
             reorders,
@@ -174,11 +184,16 @@ impl Tiling {
         Layout::new(chain(step.registers.iter(), steps.iter()), step.threads.iter())
     }
 
+    /// Whether the instructions can take a factor that the threads hold.
+    pub fn takes_registers(&self, side: Side) -> bool {
+        self.instruction.is_some() && (side == Side::A || !self.is_wgmma)
+    }
+
     /// The layout in which the product can take a factor's tile straight from registers, if that fits in them.
     pub fn preferred_layout(&self, factor: Factor, side: Side) -> Option<Layout> {
         let depth = if side == Side::A { factor.shape.cols } else { factor.shape.rows };
         let layout = self.whole_operand(side, &self.depth_order(depth, None));
-        let fits = self.instruction.is_some() && layout.registers.size() <= MAX_UNROLLED_LANES;
+        let fits = self.takes_registers(side) && layout.registers.size() <= MAX_UNROLLED_LANES;
         fits.then(|| if holds_transpose(factor) { layout.then(transposed) } else { layout })
     }
 }
