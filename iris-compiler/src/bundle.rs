@@ -155,7 +155,7 @@ impl Bundle {
             let &Listing { ref entry, fingerprint, threads, scratch_bytes, shared_bytes, .. } = listing;
             let runs =
                 listing.abi == abi::VERSION && listing.cpu_features.iter().all(|it| CpuLevel::Host.has(it));
-            runs.then(|| Compiled {
+            let compiled = runs.then(|| Compiled {
                 target,
                 code: code.clone(),
                 entry: entry.clone(),
@@ -164,7 +164,8 @@ impl Bundle {
                 scratch_bytes,
                 shared_bytes,
                 provenance: Provenance::Bundle,
-            })
+            });
+            compiled.filter(|it| target == device || !it.is_architecture_specific())
         })
     }
 

@@ -15,6 +15,7 @@ mod llvm;
 mod lower;
 mod matrix;
 mod name;
+mod ptx;
 mod target;
 
 pub use bundle::{Bundle, Listing};
@@ -25,4 +26,5 @@ pub use error::{Error, Result};
 pub use iris_ir::{abi, instrument, ir, math, passes};
 pub use llvm::LlvmVersion;
 pub use name::UnknownName;
+pub use ptx::ptx_for_driver;
 pub use target::{CpuLevel, Gfx, Gpu, Sm, Target, Warp};

@@ -62,12 +62,15 @@ pub(crate) struct Backend {
 
 impl Backend {
     pub fn new(target: Target) -> Result<Self> {
+        Self::with_processor(target, target.processor(), &target.features())
+    }
+
+    fn with_processor(target: Target, processor: &str, features: &str) -> Result<Self> {
         let triple = TargetTriple::create(target.triple());
-        let (processor, features) = (target.processor(), target.features());
         let level = OptimizationLevel::Default;
         let machine = targets::Target::from_triple(&triple)
             .map_err(internal)?
-            .create_target_machine(&triple, processor, &features, level, RelocMode::PIC, CodeModel::Default)
+            .create_target_machine(&triple, processor, features, level, RelocMode::PIC, CodeModel::Default)
             .ok_or_else(|| Error::Internal(format!("LLVM has no code generator for {target}")))?;
         Ok(Self { target, machine })
     }
@@ -88,8 +91,27 @@ impl Backend {
 
     /// Takes the module because generating code rewrites it.
     pub fn emit(&self, module: Module, kind: FileType) -> Result<Vec<u8>> {
-        let buffer = self.machine.write_to_memory_buffer(&module, kind).map_err(internal)?;
+        let specific = self.for_kernel(&module)?;
+        let buffer = specific
+            .as_ref()
+            .unwrap_or(self)
+            .machine
+            .write_to_memory_buffer(&module, kind)
+            .map_err(internal)?;
         Ok(buffer.as_slice().to_vec())
+    }
+
+    /// The code generator for a kernel that names a processor of its own, as those for `sm_90a` do. LLVM writes the header
+    /// of PTX from the generator's processor and features, and not from the kernel's.
+    fn for_kernel(&self, module: &Module) -> Result<Option<Self>> {
+        let [processor, features] = ["target-cpu", "target-features"].map(|name| {
+            let attribute = module
+                .get_functions()
+                .find_map(|it| it.get_string_attribute(AttributeLoc::Function, name))?;
+            Some(attribute.get_string_value().to_string_lossy().into_owned())
+        });
+        let features = features.unwrap_or_else(|| self.target.features());
+        processor.map(|processor| Self::with_processor(self.target, &processor, &features)).transpose()
     }
 
     pub fn assembly(&self, module: Module) -> Result<String> {

@@ -183,11 +183,15 @@ pub fn check_with_ptxas(kernel: &Kernel, stack: Stack) {
 pub fn assemble(ptx: &[u8], target: Target, stack: Stack) {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("kernel.ptx"), ptx).unwrap();
-    let arguments = ["-v", "--warning-as-error", "-arch", target.name(), "kernel.ptx"];
+    let is_specific = after(ptx, b".target sm_90a").next().is_some();
+    let architecture = if is_specific { "sm_90a" } else { target.name() };
+    let arguments = ["-v", "--warning-as-error", "-arch", architecture, "kernel.ptx"];
     let output =
         Command::new("ptxas").current_dir(&folder).args(arguments).output().expect("ptxas should be on PATH");
     let report = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success() && report.contains(" 0 bytes spill stores"), "{report}");
+    // These notes say that ptxas has serialised or fenced `wgmma`s, or ignored a `setmaxnreg`.
+    assert!(!report.contains("(C75"), "{report}");
     assert!(stack == Stack::Allowed || report.contains(" 0 bytes stack frame"), "{report}");
 }
 

@@ -47,9 +47,10 @@ fn scalars_have_their_cache_modifier() {
 #[test]
 fn full_tiles_of_every_type_move_sixteen_bytes_at_a_time() {
     use Scalar::*;
-    for target in [SM_90, GFX942, Target::Amd(Gfx::Gfx1201)] {
+    for target in [Target::Nvidia(Sm::Sm80), SM_90, GFX942, Target::Amd(Gfx::Gfx1201)] {
         let lines = [Bool, I8, F16, BF16, U32, F64, U128].map(|element| (element, 4096 / element.bytes()));
-        let puts = lines.into_iter().chain([(F32, 64), (F32, 65_536)]);
+        // Hopper copies a tile of 16 KiB or more in bulk.
+        let puts = lines.into_iter().chain([(F32, 64), (F32, if target == SM_90 { 2048 } else { 65_536 })]);
         let puts = puts.map(|(element, lanes)| put(element, lanes, LoadCache::Default, StoreCache::Default));
         for (index, kernel) in puts.chain([copy_block(BF16, Shape { rows: 64, cols: 64 })]).enumerate() {
             let listing = Listing::new(&kernel, target);

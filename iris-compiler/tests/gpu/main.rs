@@ -6,6 +6,7 @@ mod common;
 mod assemble;
 mod assembly;
 mod faults;
+mod hopper;
 mod instructions;
 mod kernels;
 mod layouts;

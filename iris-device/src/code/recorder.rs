@@ -5,7 +5,7 @@ use std::fs::File;
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
-use iris_compiler::{Bundle, Compiler, Target};
+use iris_compiler::{Bundle, Compiler, Sm, Target};
 use iris_lang::kernel::Kernel;
 use iris_observe::log::Variant;
 use parking_lot::Mutex;
@@ -94,8 +94,15 @@ impl Recorder {
         let lock = File::create(path.with_extension("lock")).and_then(|file| file.lock().map(|()| file));
         let _lock = lock.map_err(system_error("record a kernel for the bundle"))?;
         if !path.exists() {
-            let mut bundle = Bundle::default();
-            bundle.add(ir, compiler.compile(ir, *target)?);
+            let (mut bundle, compiled) = (Bundle::default(), compiler.compile(ir, *target)?);
+            // A bundle also serves later cards, which cannot run Hopper's own instructions. They get Ampere's, unless the
+            // kernel is too large for those.
+            if compiled.is_architecture_specific()
+                && let Ok(portable) = compiler.compile(ir, Target::Nvidia(Sm::Sm80))
+            {
+                bundle.add(ir, portable);
+            }
+            bundle.add(ir, compiled);
             bundle.write(&path)?;
         }
         Ok(())

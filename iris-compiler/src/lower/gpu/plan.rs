@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 use itertools::{Itertools, chain};
 
 use super::dot::ProductPlan;
+use super::hopper::{self, WARPGROUP};
 use crate::Target;
 use crate::features::Features;
 use crate::ir::{Axis, Class, Inst, Kernel, Op, Scalar, Shape, instructions};
@@ -32,6 +33,8 @@ pub struct KernelPlan {
     pub features: Features,
     /// A power of two: whole warps, or one thread for a kernel with no tiles.
     pub threads: u32,
+    /// The threads that the block has besides, only to fill the stages of pipelines.
+    pub producer_threads: u32,
     pub warp: u32,
     /// Whether the kernel waits on peers. It then runs few blocks, so it gives up occupancy to avoid spills.
     pub waits: bool,
@@ -56,7 +59,9 @@ impl KernelPlan {
         }
         let (warp, waits) = (features.warp.width(), kernel.contains(|op| matches!(op, Op::Wait { .. })));
         let products = ProductPlan::new(kernel);
-        let mut plan = Self { gpu, features, threads: 1, warp, waits, products, widths, reduced };
+        let producer_threads = hopper::producers(kernel).next().map_or(0, |_| WARPGROUP);
+        let mut plan =
+            Self { gpu, features, threads: 1, producer_threads, warp, waits, products, widths, reduced };
         plan.threads = plan.choose_threads(kernel);
         plan
     }

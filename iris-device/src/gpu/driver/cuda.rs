@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_int};
 use std::ptr;
 
-use iris_compiler::{Sm, Target};
+use iris_compiler::{Sm, Target, ptx_for_driver};
 
 use super::{Call, Driver, NO_DEVICE, Ordinal, Properties, RawContext, RawFunction, StartError};
 use super::{hardware_queues, text};
@@ -154,7 +154,8 @@ pub(super) fn properties(device: sys::CUdevice) -> Call<Properties> {
 
 /// Compiles PTX in the bound context, and prepares the kernel so that its first launch cannot block.
 pub(super) fn load(code: &[u8], entry: &CStr, shared_bytes: u32) -> Call<RawFunction> {
-    let (ptx, mut log) = ([code, b"\0"].concat(), vec![0_u8; 4096]);
+    let code = ptx_for_driver(code, cuda!(cuDriverGetVersion(out))?);
+    let (ptx, mut log) = ([&*code, b"\0"].concat(), vec![0_u8; 4096]);
     let mut names = [CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES, CU_JIT_GENERATE_LINE_INFO];
     let mut values = [log.as_mut_ptr().cast(), log.len() as _, ptr::without_provenance_mut(1)];
     let module =
