@@ -8,13 +8,19 @@
 use itertools::{Itertools, chain};
 
 use super::block::ThreadBlock;
+use super::chunk::ChunkArray;
 use super::plan::{MAX_UNROLLED_LANES, WIDE_BYTES};
-use super::share::Share;
-use super::tiles::{Distribution, Tiles};
+use super::share::{Share, apply};
+use super::tiles::{Distribution, Round, Tiles};
 use crate::ir::{Axis, Live, Scalar, Shape, Value};
-use crate::layout::{COLS, Layout, ROWS, bits_for, extent, is_inside, split, transposed};
+use crate::layout::{
+    COLS, Layout, LinearMap, ROWS, bits_for, col_bits, extent, is_inside, split, transposed,
+};
 use crate::lower::reducer::Reducer;
 use crate::lower::{Val, reject};
+
+/// How many bits a loop removes from a tile in memory. Few enough chunks are then left to unroll the rest.
+const LOOPED_STEPS: usize = 3;
 
 /// The layout in which a reduction along `axis` leaves its result, which is one row.
 pub fn result_layout(source: &Layout, axis: Axis) -> Layout {
@@ -102,20 +108,26 @@ struct Rounds<'a, 'c> {
 impl<'c> Rounds<'_, 'c> {
     /// Removes `bits`, which select rounds, and returns the remaining lanes. Dead lanes count as the identity.
     fn combine(&self, bits: &[u32]) -> Vec<Val<'c>> {
-        let (&Tiles { e, cx, .. }, Distribution { shape, layout, width, .. }) =
-            (self.tiles, self.distribution);
+        let (tiles @ &Tiles { e, cx, .. }, distribution) = (self.tiles, self.distribution);
+        let Distribution { shape, ref layout, width, in_registers } = *distribution;
         let steps = bits.iter().map(|&bit| layout.registers.invert(bit) / width).collect_vec();
-        let rounds =
-            (0..self.distribution.rounds()).filter(|round| steps.iter().all(|step| round & step == 0));
-        let chunks = |is_full| rounds.clone().map(|round| self.tree(round, &steps, is_full)).collect_vec();
-        let chunks = if is_inside(layout.span(), *shape) {
-            let is_full = e.and(
-                e.eq(cx.scalar(self.live.rows), shape.rows),
-                e.eq(cx.scalar(self.live.cols), shape.cols),
-            );
-            e.choose(e.likely(is_full), chunks)
+        let rounds = (0..distribution.rounds()).filter(|round| steps.iter().all(|step| round & step == 0));
+        let unrolled = |is_full| {
+            let chunk = |index| match tiles.unrolled_round(distribution, index) {
+                Some(round) => self.chunk(round, is_full),
+                None => e.splat(self.reducer.identity(), width),
+            };
+            rounds.clone().map(|round| self.tree(round, &steps, &chunk)).collect_vec()
+        };
+        let chunks = if !in_registers {
+            let (first, rest) = steps.split_at(steps.len().min(LOOPED_STEPS));
+            let chunk = self.combine_in_loop(first);
+            rounds.clone().map(|round| self.tree(round, rest, &chunk)).collect()
+        } else if is_inside(layout.span(), shape) {
+            let [rows, cols] = [self.live.rows, self.live.cols].map(|count| cx.scalar(count));
+            e.choose(e.likely(e.and(e.eq(rows, shape.rows), e.eq(cols, shape.cols))), unrolled)
         } else {
-            chunks(false)
+            unrolled(false)
         };
         chunks.into_iter().flat_map(|chunk| e.lanes(chunk)).collect()
     }
@@ -131,16 +143,30 @@ impl<'c> Rounds<'_, 'c> {
             .collect()
     }
 
-    /// Combines the rounds that differ from `round` by some of `steps`, the first step first.
-    fn tree(&self, round: u32, steps: &[u32], is_full: bool) -> Val<'c> {
+    /// Takes the first `steps` of a tile in memory. Returns the function that reads what is left of a round.
+    fn combine_in_loop(&self, steps: &[u32]) -> impl Fn(u32) -> Val<'c> {
+        let (tiles @ &Tiles { e, block, .. }, distribution) = (self.tiles, self.distribution);
+        let (element, width) = (self.reducer.element, distribution.width);
+        let kept: LinearMap =
+            col_bits(0..distribution.rounds().ilog2()).filter(|bit| !steps.contains(bit)).collect();
+        let left =
+            ChunkArray { start: block.private_memory(kept.size() * width * element.bytes()), element, width };
+        e.for_range(e.u32(0), kept.size(), 1, |number| {
+            let first = apply(e, &kept, number);
+            let chunk = |offset| self.chunk(tiles.round_at(distribution, e.add(first, offset)), false);
+            left.set(e, number, self.tree(0, steps, &chunk));
+        });
+        move |round| left.get(e, e.u32(kept.invert(round)))
+    }
+
+    /// Combines the `chunk`s of the rounds that differ from `round` by some of `steps`, the first step first.
+    fn tree(&self, round: u32, steps: &[u32], chunk: &dyn Fn(u32) -> Val<'c>) -> Val<'c> {
+        let [earlier @ .., last] = steps else { return chunk(round) };
+        self.reducer.pair(self.tree(round, earlier, chunk), self.tree(round | last, earlier, chunk))
+    }
+
+    fn chunk(&self, round: Round<'c>, is_full: bool) -> Val<'c> {
         let (tiles @ &Tiles { e, cx, .. }, reducer) = (self.tiles, self.reducer);
-        if let [earlier @ .., last] = steps {
-            return reducer
-                .pair(self.tree(round, earlier, is_full), self.tree(round | last, earlier, is_full));
-        }
-        let Some(round) = tiles.unrolled_round(self.distribution, round) else {
-            return e.splat(reducer.identity(), self.distribution.width);
-        };
         let mask = tiles.read(self.live.mask, round);
         let is_live = if is_full { mask } else { round.live(cx, self.live, mask) };
         e.select(is_live, tiles.read(reducer.tile, round), reducer.identity())

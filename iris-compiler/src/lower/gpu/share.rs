@@ -45,7 +45,7 @@ impl<'c> Share<'c> {
     pub fn fill_dead(&mut self, block: &ThreadBlock<'_, 'c>, live: [Val<'c>; 2], filler: Val<'c>) {
         let (e, live) = (block.e, live.map(|count| block.e.resize(count, 32)));
         let [last_row, last_col] = split(self.layout.span());
-        // A branch would keep all of a large share in registers at once.
+        // A branch would keep two copies of a large share in registers.
         let is_large = self.layout.registers.size() > MAX_UNROLLED_LANES;
         if is_large || last_row >= self.shape.rows || last_col >= self.shape.cols {
             return self.fill_outside(block, live, filler);

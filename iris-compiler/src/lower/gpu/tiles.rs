@@ -205,7 +205,17 @@ impl<'a, 'c> Tiles<'a, 'c> {
         });
     }
 
-    /// One round, even of a tile in memory. `None` if it is all padding.
+    /// The round of a tile in memory whose number is known only at run time. One that is all padding reads another's
+    /// chunk, since it has none.
+    pub fn round_at(&self, distribution: &Distribution, index: Val<'c>) -> Round<'c> {
+        let (e, Distribution { layout, width, .. }) = (self.e, distribution);
+        let positions =
+            [apply(e, &layout.threads, self.block.thread), apply(e, &layout.registers, e.mul(index, *width))];
+        let [end, _] = distribution.looped_rounds(Batch::Compact);
+        distribution.round(e, e.umin(index, end - 1), positions, layout.registers.span())
+    }
+
+    /// One round of a tile in registers. `None` if it is all padding.
     pub fn unrolled_round(&self, distribution: &Distribution, index: u32) -> Option<Round<'c>> {
         let first = apply(self.e, &distribution.layout.threads, self.block.thread);
         is_inside(distribution.position(index), distribution.shape)
