@@ -4,21 +4,41 @@ use iris_compiler::ir::BinaryOp::{Add, And, Max, Mul, Sub};
 use iris_compiler::ir::Comparison::{Eq, Ge, Gt, Lt};
 use iris_compiler::ir::Scalar::{BF16, F16, F32, Ptr, U64};
 use iris_compiler::ir::{Access, AtomicOp, Axis, Cause, Dot, Factor, Label, LoadCache, Op, Ordering};
-use iris_compiler::ir::{Permutation, Reduction, Scope, Shape, StoreCache, Type, Value};
+use iris_compiler::ir::{Permutation, Reduction, Scalar, Scope, Shape, StoreCache, Type, Value};
 
 use super::matrices::{Heap, Matrix};
 use super::{Generator, Mix};
 use crate::case::{Case, Pattern};
 
-const SIDES: [u32; 12] = [2, 5, 8, 16, 16, 24, 32, 32, 32, 64, 64, 64];
-const DEPTHS: [u32; 8] = [3, 8, 16, 16, 16, 32, 32, 64];
+/// What a kernel's products are chosen from.
+struct Choices {
+    elements: &'static [Scalar],
+    rows: &'static [u32],
+    cols: &'static [u32],
+    depths: &'static [u32],
+}
 
-/// A kernel with one loop of products, and a few random statements on its results.
+const ANY: Choices = Choices {
+    elements: &[F16, BF16, F32],
+    rows: &[2, 5, 8, 16, 24, 32, 64],
+    cols: &[2, 5, 8, 16, 24, 32, 64],
+    depths: &[3, 8, 16, 16, 32, 64],
+};
+/// The products that suit the largest matrix instructions.
+const REGULAR: Choices =
+    Choices { elements: &[F16, BF16], rows: &[64], cols: &[16, 32, 64], depths: &[16, 16, 32, 64] };
+
+/// A kernel with one loop of products, and a few random statements on its results. Every third seed gives
+/// [regular](REGULAR) products, so that even a few cases have one.
 pub fn generate_products(seed: u64) -> Case {
     let mut generator = Generator::new(seed, Mix::Tiles);
-    let heap = Heap::new(generator.random.pick(&[F16, BF16, BF16, F32]));
-    let results =
-        if generator.random.percent(65) { generator.matmul(heap) } else { generator.attention(heap) };
+    let choices = if seed.is_multiple_of(3) { &REGULAR } else { &ANY };
+    let heap = Heap::new(generator.random.pick(choices.elements));
+    let results = if generator.random.percent(65) {
+        generator.matmul(heap, choices)
+    } else {
+        generator.attention(heap, choices)
+    };
     generator.shapes.clear();
     for value in results {
         let ty = generator.builder.kernel.type_of(value);
@@ -52,9 +72,9 @@ struct Round<'a> {
 }
 
 impl Generator {
-    fn matmul(&mut self, heap: Heap) -> Vec<Value> {
-        let (rows, cols) = (self.random.pick(&SIDES), self.random.pick(&SIDES));
-        let walk = self.any_walk(heap);
+    fn matmul(&mut self, heap: Heap, choices: &Choices) -> Vec<Value> {
+        let (rows, cols) = (self.random.pick(choices.rows), self.random.pick(choices.cols));
+        let walk = self.any_walk(heap, choices);
         let ((top, height), (left, width)) = (self.place(rows), self.place(cols));
         let depths = [(); 2]
             .map(|()| if self.random.percent(85) { walk.end } else { self.random.below(walk.end + 9) });
@@ -84,8 +104,9 @@ impl Generator {
     }
 
     /// Two chained products with a softmax's reductions and broadcasts between them, but no exponential.
-    fn attention(&mut self, heap: Heap) -> Vec<Value> {
-        let (rows, head, walk) = (self.random.pick(&SIDES), self.random.pick(&DEPTHS), self.any_walk(heap));
+    fn attention(&mut self, heap: Heap, choices: &Choices) -> Vec<Value> {
+        let (rows, head, walk) =
+            (self.random.pick(choices.rows), self.random.pick(choices.depths), self.any_walk(heap, choices));
         let ((top, height), (left, width)) = (self.place(rows), self.place(head));
         let (out, scores) = (Shape { rows, cols: head }, Shape { rows, cols: walk.step });
         let q = self.matrix(heap, out, [height, width]);
@@ -130,8 +151,8 @@ impl Generator {
         })
     }
 
-    fn any_walk(&mut self, heap: Heap) -> Walk {
-        let step = self.random.pick(&DEPTHS);
+    fn any_walk(&mut self, heap: Heap, choices: &Choices) -> Walk {
+        let step = self.random.pick(choices.depths);
         let rounds = self.random.pick(&[0, 1, 2, 3, 4, 5, 5, 6, 6, 7]).min(256 / u64::from(step));
         let extra = if self.random.percent(40) { self.random.below(step.into()) } else { 0 };
         let words = self.argument("words", Ptr, heap.stretch(U64).0);
