@@ -27,10 +27,9 @@ from baseline import REDUCTIONS, TILE_NAMES, TRANSFERS, Problem, Settings, compi
 from machine_code import Code
 
 DATA_CENTRE = ["sm_90", "gfx942"]
-# A larger MFMA does the same work in fewer instructions, which each take longer. So products on CDNA get a second row,
+# A larger MFMA does the same work in fewer instructions, which each take longer. So the matmul on CDNA has a second row,
 # in which Triton must use the same shape as Iris.
 SAME_SHAPE = ", same MFMA"
-PRODUCT_TARGETS = [*DATA_CENTRE, "gfx942" + SAME_SHAPE]
 
 
 @dataclass
@@ -208,9 +207,9 @@ OTHERS = ["softmax-bf16-1x4096", "rms_norm-bf16-1x4096", *names(["attention"], [
 Table = Callable[[Compilers, str, str], Row]
 TABLES: dict[Table, list[tuple[str, str]]] = {
     transfers: cases([*TRANSFERS], DATA_CENTRE),
-    matmul: cases(["matmul"], ["sm_80", *PRODUCT_TARGETS, "gfx1100"]),
+    matmul: cases(["matmul"], ["sm_80", *DATA_CENTRE, "gfx942" + SAME_SHAPE, "gfx1100"]),
     reductions: cases(names([*REDUCTIONS], ["f32", "bf16"], ["1x1024", "1x4096", "32x128"]), DATA_CENTRE),
-    attention: cases(names(["attention"], ["64", "128"], ["approx_exp2", "exp"]), PRODUCT_TARGETS),
+    attention: cases(names(["attention"], ["64", "128"], ["approx_exp2", "exp"]), DATA_CENTRE),
     compiles: cases([*TRANSFERS, *OTHERS], DATA_CENTRE) + cases(["matmul"], ["sm_80", *DATA_CENTRE, "gfx1100"]),
 }
 

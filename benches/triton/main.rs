@@ -12,6 +12,7 @@ use std::time::Instant;
 use iris::compiler::{Stage, Target};
 use iris::kernel::Kernel;
 use iris::kernels::catalog::{self, Variant};
+use iris::kernels::transfer::GPU_TILE_BYTES;
 use iris::prelude::*;
 use iris_compiler::Compiler;
 use serde::Serialize;
@@ -55,7 +56,7 @@ fn instantiate(name: &str, target: Target) -> Result<&'static Kernel> {
     let library = [catalog::for_numbers::<f32>(), catalog::for_factors::<bf16, bf16>()].concat();
     let exponential = |name| if name == "exp" { Exponential::Accurate } else { Exponential::Approximate };
     Ok(match name.split('-').collect::<Vec<_>>()[..] {
-        ["put_signal"] => put_and_signal::kernel::<1024>()?,
+        ["put_signal"] => put_and_signal::kernel::<{ GPU_TILE_BYTES / size_of::<f32>() }>()?,
         ["attention", "64", function] => attention::kernel::<128, 64, 64>(exponential(function))?,
         ["attention", "128", function] => attention::kernel::<128, 64, 128>(exponential(function))?,
         [name, "f32", tile] => reduction::<f32>(name, tile)?,
