@@ -59,10 +59,10 @@ fn a_kernel_asks_for_the_facts_that_it_can_use() -> Result<()> {
     Ok(())
 }
 
-/// Runs `launch`, and checks which variant it was the first to need. Only simt prepares one variant at a time.
+/// Runs `launch`, and checks which variant it was the first to need.
 fn expect_variant(ctx: &Context, variant: Option<bool>, launch: impl FnOnce() -> Result<()>) -> Result<()> {
     let [text] = capture(ctx, [Artifact::IrPreFusion], launch)?;
-    if ctx.device().is_simt() {
+    if ctx.device().is_simt() || ctx.device().is_gpu() {
         assert_eq!((!text.is_empty()).then(|| text.contains("assume")), variant, "{text}");
     }
     Ok(())

@@ -37,7 +37,7 @@ impl GpuBackend {
     /// As for [`Executor::launch`](crate::executor::Executor::launch).
     #[inline]
     pub(super) unsafe fn launch(&self, stream: &TrackedStream, launch: &Launch<'_>) -> Result<()> {
-        let kernel = self.prepared(launch.kernel, Purpose::Launch { grid: launch.grid, stream })?;
+        let kernel = self.prepared(launch.kernel, Purpose::Launch(stream))?;
         if launch.grid[0] > kernel.general.max_programs {
             let limit = [kernel.general.max_programs, MAX_GRID[1], MAX_GRID[2]];
             let kernel = launch.kernel.ir().name.clone();
@@ -47,9 +47,11 @@ impl GpuBackend {
             check_cooperative(launch, self.cooperative_limit(&kernel.general))?;
         }
         let mut arguments = FastArguments::new();
-        let fast = kernel.fast.as_ref().filter(|(fast, _)| self.can_run(fast, launch));
-        let fast = fast.and_then(|(fast, ir)| Some((fast, arguments.fit(launch, ir, &self.peers.read())?)));
+        let fast = kernel.fast.as_ref().filter(|fast| self.can_run(fast, launch));
+        let fast =
+            fast.and_then(|fast| Some((fast, arguments.fit(launch, &fast.code.ir, &self.peers.read())?)));
         let (variant, launch) = fast.unwrap_or((&kernel.general, *launch));
+        self.note_use(launch.kernel, variant, Some(launch.grid))?;
         // SAFETY: the caller vouches for its own arguments, and the fast variant's facts hold for them.
         unsafe { self.launch_variant(stream, &launch, variant) }
     }

@@ -182,7 +182,9 @@ impl Backend for GpuBackend {
     }
 
     fn prepare(&self, kernel: &'static Kernel) -> Result<u64> {
-        self.prepared(kernel, Purpose::Prepare).map(|kernel| self.cooperative_limit(&kernel.general))
+        let PreparedKernel { general, fast } = self.prepared(kernel, Purpose::Prepare)?;
+        [general].into_iter().chain(fast).try_for_each(|variant| self.note_use(kernel, variant, None))?;
+        Ok(self.cooperative_limit(general))
     }
 
     fn note_long_wait(&self) {

@@ -5,10 +5,9 @@
 
 use std::ffi::CString;
 use std::sync::OnceLock;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use iris_compiler::Compiled;
-use iris_ir::ir;
 use iris_lang::kernel::Kernel;
 
 use super::GpuBackend;
@@ -22,10 +21,7 @@ use crate::error::{DeviceError, Result};
 /// Why a kernel is being loaded.
 #[derive(Clone, Copy)]
 pub(super) enum Purpose<'a> {
-    Launch {
-        grid: [u32; 3],
-        stream: &'a TrackedStream,
-    },
+    Launch(&'a TrackedStream),
     Prepare,
     /// This rank's grid is empty, but a peer may need the kernel. The load waits briefly, and takes no spare context.
     EmptyLaunch,
@@ -34,12 +30,12 @@ pub(super) enum Purpose<'a> {
 /// What one rank needs to launch a kernel.
 pub(super) struct PreparedKernel {
     pub general: PreparedVariant,
-    /// The fast variant, with its IR.
-    pub fast: Option<(PreparedVariant, &'static ir::Kernel)>,
+    pub fast: Option<PreparedVariant>,
 }
 
 /// What one rank needs to launch one variant of a kernel.
 pub(super) struct PreparedVariant {
+    pub code: &'static Code,
     pub module: &'static Module,
     pub threads: u32,
     /// The dynamic shared memory of each block.
@@ -50,6 +46,8 @@ pub(super) struct PreparedVariant {
     pub can_wait: bool,
     /// Whether a launch has been made in spite of a conflict. Later launches are then retried only briefly.
     pub was_forced: AtomicBool,
+    /// Whether the variant has been logged, and its artifacts written.
+    is_noted: AtomicBool,
 }
 
 /// A kernel's code on one GPU. All ranks on the GPU share it, and it lives as long as the process.
@@ -81,20 +79,34 @@ impl GpuBackend {
         let fast_module = fast_code.map(load_fast).transpose()?;
         drop(announced);
 
-        let grid = if let Purpose::Launch { grid, .. } = purpose { Some(grid) } else { None };
-        for code in [code].into_iter().chain(fast_code) {
-            self.code.note_prepared(kernel, grid, Some(code))?;
-        }
-        let prepare = |code: &Code, module| PreparedVariant {
+        let prepare = |code: &'static Code, module| PreparedVariant {
+            code,
             module,
             threads: code.compiled.threads,
             shared_bytes: code.compiled.dynamic_shared_bytes() as u32,
             max_programs: gpu.driver.max_programs(code.compiled.threads),
             can_wait: kernel.ir().contains(|op| op.effects().waits),
             was_forced: false.into(),
+            is_noted: false.into(),
         };
-        let fast = fast_code.zip(fast_module).map(|(code, module)| (prepare(code, module), &*code.ir));
+        let fast = fast_code.zip(fast_module).map(|(code, module)| prepare(code, module));
         Ok(self.kernels.insert(kernel.id(), PreparedKernel { general: prepare(code, module), fast }))
+    }
+
+    /// Logs a variant and writes its artifacts, once. A variant that no launch picks and no `prepare` asks for has none.
+    #[inline]
+    pub(super) fn note_use(
+        &self,
+        kernel: &Kernel,
+        variant: &PreparedVariant,
+        grid: Option<[u32; 3]>,
+    ) -> Result<()> {
+        if !variant.is_noted.load(Relaxed) {
+            std::hint::cold_path();
+            self.code.note_prepared(kernel, grid, Some(variant.code))?;
+            variant.is_noted.store(true, Relaxed);
+        }
+        Ok(())
     }
 
     /// Loads `compiled` into the primary context: now if no waiting kernel blocks that, and otherwise once none does.
@@ -122,7 +134,7 @@ impl GpuBackend {
         while module.try_load_primary(&session)?.is_none() {
             let action = format!("load kernel `{name}`");
             let stream = match purpose {
-                Purpose::Launch { stream, .. } => Some(stream),
+                Purpose::Launch(stream) => Some(stream),
                 Purpose::Prepare => None,
                 Purpose::EmptyLaunch if retry.has_lasted(LONG_DELAY) => {
                     return Err(DeviceError::BehindWait { action });
