@@ -236,6 +236,12 @@ impl<'c> Primitives<'c> for Nvidia<'_, 'c> {
         self.vector_of(e.overloaded(&name, &[address.get_type()], &[address]), e.int(32), 4)
     }
 
+    fn store_matrix(&self, address: Val<'c>, lanes: Val<'c>) {
+        let (e, name) = (self.e, "llvm.nvvm.stmatrix.sync.aligned.m8n8.x4.b16");
+        let args = [vec![address], e.lanes(e.bitcast(lanes, word(e, 16)))].concat();
+        e.overloaded(name, &[address.get_type()], &args);
+    }
+
     fn copy_async(&self, to: Val<'c>, from: Val<'c>, bytes: u32, live: Val<'c>, enabled: Val<'c>) {
         // Only a copy of 16 bytes can bypass the nearest cache.
         let cache = if bytes == 16 { "cg" } else { "ca" };

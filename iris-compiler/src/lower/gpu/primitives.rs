@@ -98,6 +98,11 @@ pub trait Primitives<'c> {
     /// Loads from shared memory with the whole warp. Returns a [`word`] of the instruction's bytes.
     fn load_matrix(&self, instruction: MatrixLoad, address: Val<'c>) -> Val<'c>;
 
+    /// The inverse of [`MatrixLoad::LdMatrix`]: stores eight 16-bit lanes of each thread of the warp in shared memory.
+    fn store_matrix(&self, _address: Val<'c>, _lanes: Val<'c>) {
+        reject("`stmatrix` for this target")
+    }
+
     /// If `enabled`, starts to fill 4, 8 or 16 `bytes` of shared memory: from device memory if `live`, and else with zeros.
     /// Both addresses are aligned. Only NVIDIA has it.
     fn copy_async(&self, _to: Val<'c>, _from: Val<'c>, _bytes: u32, _live: Val<'c>, _enabled: Val<'c>) {}

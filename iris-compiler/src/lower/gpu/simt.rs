@@ -166,6 +166,16 @@ impl<'c> Primitives<'c> for Simt<'_, 'c> {
         e.load(word(e, instruction.bytes()), field(offset_of!(Registers, d)), 4)
     }
 
+    /// Each eight threads supply the addresses of one matrix's rows, and each four hold one row of every matrix.
+    fn store_matrix(&self, address: Val<'c>, lanes: Val<'c>) {
+        self.check_alignment(address, 16);
+        let (e, lane) = (self.e, self.e.urem(self.thread(), 32));
+        for (pair, matrix) in e.lanes(e.bitcast(lanes, word(e, 16))).into_iter().zip(0_u32..) {
+            let row = self.shuffle_from(self.shared_address(address), e.add(e.udiv(lane, 4), 8 * matrix));
+            e.store(e.offset(self.shared(), Scalar::U8, e.add(row, e.mul(e.urem(lane, 4), 4))), pair, 4);
+        }
+    }
+
     fn copy_async(&self, to: Val<'c>, from: Val<'c>, bytes: u32, live: Val<'c>, enabled: Val<'c>) {
         self.e.if_then(enabled, || {
             [to, from].into_iter().for_each(|address| self.check_alignment(address, bytes));
