@@ -97,7 +97,7 @@ impl<'a, 'c> Walker<'a, 'c> {
                 }
                 Op::Break { label, values } => self.jump(*label, Edge::Break, values),
                 Op::Continue { label, values } => self.jump(*label, Edge::Continue, values),
-                Op::Return => e.jump(cx.exit),
+                Op::Return => e.jump(cx.way_out.get()),
                 _ => self.instruction(inst),
             }
             if let Some(label) = inst.op.label() {

@@ -144,10 +144,11 @@ impl Scheduler {
         // SAFETY: in bounds, and through the pointer that the threads hold, none of which is running.
         unsafe { self.shared.as_mut_ptr().write_bytes(POISON, self.shared.len()) };
         self.ready.extend(0..count);
-        let (mut barrier, mut finished) = (Rendezvous::default(), 0);
-        while let Some(thread) = self.draw() {
+        let (mut barrier, mut finished, mut has_progressed) = (Rendezvous::default(), 0, true);
+        while let Some(thread) = self.draw().or_else(|| self.time_out(&mut has_progressed)) {
             let resume = Resume { program, word: self.received[thread] };
             let event = self.threads[thread].resume(resume).as_yield().unwrap_or(Event::Finished);
+            has_progressed |= !matches!(event, Event::Asleep);
             if std::mem::take(&mut self.hopper.borrow_mut().has_news) {
                 self.ready.append(&mut self.asleep);
             }
@@ -197,6 +198,15 @@ impl Scheduler {
             return Err(if self.asleep.is_empty() { Bug::Diverged } else { Bug::Deadlock });
         }
         self.hopper.borrow_mut().finish().then_some(()).ok_or(Bug::Unfinished)
+    }
+
+    /// Ends the waits for mbarriers when no thread can run, and draws one of those threads. If all of them only went
+    /// back to sleep the last time, that is a deadlock.
+    fn time_out(&mut self, has_progressed: &mut bool) -> Option<usize> {
+        if std::mem::take(has_progressed) {
+            self.ready.append(&mut self.asleep);
+        }
+        self.draw()
     }
 
     /// Completes the shuffle of the warp that starts at thread `first`.

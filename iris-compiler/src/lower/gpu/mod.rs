@@ -83,9 +83,7 @@ pub fn lower(e: &Emitter<'_>, kernel: &Kernel, compiled: &mut Compiled) -> Resul
         // A fault can end the program while copies are still on their way into its shared memory.
         fetch::complete_all(block);
     }
-    if let Some(hopper) = Hopper::of(block) {
-        hopper.finish(kernel, roles.as_ref());
-    }
+    roles.as_ref().inspect(|roles| roles.finish());
     e.ret(None);
     let (shared_bytes, limit) = (block.shared.finish(e), plan.features.shared_bytes);
     primitives.finish(shared_bytes);
@@ -217,5 +215,6 @@ impl<'c> Backend<'c> for Gpu<'_, 'c> {
 
     fn receive(&mut self, tiles: &[Value], registers: Vec<Val<'c>>) {
         self.tiles.receive(tiles, registers);
+        self.stages.as_ref().inspect(|stages| stages.in_flight.guard_exits(self.tiles, tiles));
     }
 }

@@ -1,7 +1,8 @@
 //! The stages of a software pipeline, and how deep a target's pipelines are.
 //!
-//! With asynchronous copies, `lead + 1` stages take turns in shared memory. Without them the lead is one: the next stage
-//! waits in registers, and an `Await` stores it over the current one. On Hopper, [other warps](Roles) may fill the stages.
+//! With asynchronous copies, `lead + 1` stages take turns in shared memory. Without them the lead is one: the next
+//! stage waits in registers, and an `Await` stores it over the current one. On Hopper, [other warps](Roles) may fill
+//! the stages.
 
 use itertools::Itertools;
 
@@ -151,6 +152,7 @@ impl<'a, 'c> Stages<'a, 'c> {
         if is_reached {
             self.consumer.map_or_else(|| self.tiles.block.barrier(), Consumer::end);
         }
+        self.tiles.cx.way_out.set(self.tiles.cx.exit);
         self.tiles.block.shared.release(self.count * self.bytes);
     }
 

@@ -77,7 +77,7 @@ pub(super) extern "C" fn has_ended(thread: &Thread, address: u32, parity: u32) -
     })
 }
 
-/// Gives up when any of the block's barriers has its last arrival. If none ever does, the scheduler reports a deadlock.
+/// Gives up when any of the block's barriers has its last arrival, or when no thread can run.
 pub(super) extern "C" fn try_wait(thread: &Thread, address: u32, parity: u32) -> bool {
     let is_over = has_ended(thread, address, parity);
     if !is_over {

@@ -1,5 +1,5 @@
-//! Bulk copies. One into shared memory poisons its destination at once, and lands when its barrier is awaited. One out of
-//! shared memory reads and writes only when its thread waits for it.
+//! Bulk copies. One into shared memory poisons its destination at once, and lands when its barrier is awaited. One out
+//! of shared memory reads and writes only when its thread waits for it.
 
 use std::ops::Range;
 use std::slice::from_raw_parts;

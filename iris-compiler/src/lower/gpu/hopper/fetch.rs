@@ -13,7 +13,8 @@ use crate::lower::{Program, Val, reject};
 /// The sizes of `cp.async`, largest first.
 const COPY_BYTES: [u32; 3] = [16, 8, 4];
 
-/// Starts to copy the tile of `access` to the address `to`, with zeros in its dead lanes. `thread` numbers the producers.
+/// Starts to copy the tile of `access` to the address `to`, with zeros in its dead lanes. `thread` numbers the
+/// producers.
 pub fn fetch<'c>(
     Hopper { e, block, primitives }: Hopper<'_, 'c>,
     cx: &Program<'_, 'c>,

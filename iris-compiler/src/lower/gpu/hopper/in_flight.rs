@@ -15,6 +15,7 @@ use crate::ir::{Block, Dot, Inst, Kernel, Label, Op, Source, Value, instructions
 use crate::lower::Val;
 use crate::lower::gpu::block::ThreadBlock;
 use crate::lower::gpu::plan::padded;
+use crate::lower::gpu::tiles::Tiles;
 
 /// Maps each value that a running product may be writing to the loop's parameter that carries it.
 #[derive(Default)]
@@ -52,6 +53,20 @@ impl InFlight {
         self.0.contains_key(&value)
     }
 
+    /// At the start of a loop with these `params`, makes the program wait for its products if it ends there. A wait at
+    /// the common exit would make ptxas serialise all the products, because paths on which none has started lead there
+    /// too.
+    pub fn guard_exits(&self, &Tiles { e, cx, block, .. }: &Tiles<'_, '_>, params: &[Value]) {
+        let carries = params.iter().any(|&param| self.contains(param));
+        let Some(hopper) = Hopper::of(block).filter(|_| carries) else { return };
+        let (round, way_out) = (e.current_block(), e.block("finish_products"));
+        e.builder.position_at_end(way_out);
+        hopper.primitives.finish_products(&[]);
+        e.jump(cx.exit);
+        e.builder.position_at_end(round);
+        cx.way_out.set(way_out);
+    }
+
     /// The `chunks` that a jump takes from `source` to `tile`. It waits for them first if they leave their loop.
     pub fn finish<'c>(
         &self,
@@ -73,8 +88,8 @@ fn can_run_on(features: &Features, dot: &Dot) -> bool {
     takes_wgmma(features, dot) && is_staged && padded(dot.shape()) == dot.shape()
 }
 
-/// Counts the jumps that leave `code`, if each takes `value` along. A `Continue` must go to the label of `next_round`, and
-/// pass the value at that place.
+/// Counts the jumps that leave `code`, if each takes `value` along. A `Continue` must go to the label of `next_round`,
+/// and pass the value at that place.
 fn jumps_with(value: Value, next_round: Option<(Label, usize)>, code: &[Inst]) -> Option<usize> {
     let inner = instructions(code).filter_map(|inst| inst.op.label()).collect_vec();
     let takes_it_along = |inst: &Inst| match &inst.op {

@@ -24,7 +24,7 @@ mod tensor_maps;
 
 use super::block::ThreadBlock;
 use crate::features::Features;
-use crate::ir::{Kernel, Op, Slot};
+use crate::ir::Slot;
 use crate::lower::{Emitter, Val};
 use crate::passes::{Candidate, Schedule};
 pub use bulk::BulkCopy;
@@ -46,18 +46,6 @@ impl<'a, 'c> Hopper<'a, 'c> {
     pub fn of(block: &'a ThreadBlock<'a, 'c>) -> Option<Self> {
         let primitives = block.primitives.hopper().filter(|_| block.plan.features.has_tma)?;
         Some(Self { e: block.e, block, primitives })
-    }
-
-    /// Ends a program, which may have left a pipeline at any point.
-    pub fn finish(&self, kernel: &Kernel, roles: Option<&Roles<'_, 'c>>) {
-        let has_products_in_flight = |op: &Op| match op {
-            Op::Pipeline { body, .. } => !InFlight::find(kernel, &self.block.plan.features, body).is_empty(),
-            _ => false,
-        };
-        if kernel.contains(has_products_in_flight) {
-            self.primitives.finish_products(&[]);
-        }
-        roles.inspect(|roles| roles.finish());
     }
 
     fn is_first_lane(&self) -> Val<'c> {

@@ -139,7 +139,8 @@ impl<'c> Lowering<'_, 'c> {
         e.repeat([], |[]| {
             let is_busy = e.not(primitives.try_wait(requested, parity));
             e.if_then(e.unlikely(is_busy), || {
-                // Once the consumers have left, `requested` stays as it is. So all the producers stop in the same round.
+                // Once the consumers have left, `requested` stays as it is. So all the producers stop in the same
+                // round.
                 let has_left = primitives.has_ended(queue.abandoned(), e.u32(0));
                 let is_final = e.and(has_left, e.not(primitives.has_ended(requested, parity)));
                 e.leave_if(is_final, || e.jump(self.done));

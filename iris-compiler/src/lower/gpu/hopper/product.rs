@@ -1,8 +1,8 @@
 //! Multiplies with `wgmma`.
 //!
-//! A warp's fragments of A and of the accumulator are those of `mma`, and the four warps of a warpgroup lie one below the
-//! other. So a [`Tiling`] describes both instructions, and only the places of its warps differ. One `wgmma` does all the
-//! work that a warpgroup has across the result.
+//! A warp's fragments of A and of the accumulator are those of `mma`, and the four warps of a warpgroup lie one below
+//! the other. So a [`Tiling`] describes both instructions, and only the places of its warps differ. One `wgmma` does
+//! all the work that a warpgroup has across the result.
 
 use itertools::{Itertools, chain, iproduct};
 
@@ -25,7 +25,8 @@ pub const DEPTH: u32 = 16;
 const FRAGMENT_COLS: u32 = 8;
 const PANEL_COLS: u32 = 64;
 
-/// The lanes of an accumulator in one thread: usually, and at most. All must be in registers while the instructions run.
+/// The lanes of an accumulator in one thread: usually, and at most. All must be in registers while the instructions
+/// run.
 const USUAL_LANES: u32 = 64;
 const MAX_LANES: u32 = 128;
 
@@ -36,8 +37,8 @@ pub fn takes_wgmma(features: &Features, dot: &Dot) -> bool {
     features.has_wgmma && dot.element.is_half() && is_wide && shape.lanes() <= MAX_LANES * MAX_THREADS
 }
 
-/// The fewest threads that suit `dot`, if it takes `wgmma`. With a large result, a second warpgroup leaves registers for
-/// the epilogue, and multiplies while the first one waits.
+/// The fewest threads that suit `dot`, if it takes `wgmma`. With a large result, a second warpgroup leaves registers
+/// for the epilogue, and multiplies while the first one waits.
 pub fn fewest_threads(features: &Features, dot: &Dot) -> u32 {
     let threads = (padded(dot.shape()).lanes() / USUAL_LANES).clamp(WARPGROUP, MAX_THREADS);
     if takes_wgmma(features, dot) { threads } else { 0 }

@@ -152,7 +152,8 @@ impl<'c> HopperPrimitives<'c> for Nvidia<'_, 'c> {
             self.run(&text, &["r", "l", "l", "r", "r"], &[draft, base, stride, rows, cols]);
         });
         self.sync_warp();
-        let publish = "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned [$0], [$1], 128;";
+        let publish = "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned \
+                       [$0], [$1], 128;";
         self.run(&self.for_tensor_maps(publish), &["l", "r"], &[map.0, draft]);
     }
 

@@ -5,10 +5,10 @@
 //! | Barrier | Its phase for round `r` ends when | Who waits |
 //! |---|---|---|
 //! | `filled` | the round's tiles have landed | the consumers |
-//! | `requested` | every consumer warp has begun to wait for those tiles | the producer, before it fills round `r + ahead` |
+//! | `requested` | every consumer warp has begun to wait for those tiles | the producer, to fill round `r + ahead` |
 //!
-//! A consumer that requests a round is done with all earlier ones, so `ahead` is one less than the stages. It is two less
-//! if products stay in flight for one more round.
+//! A consumer that requests a round is done with all earlier ones, so `ahead` is one less than the stages. It is two
+//! less if products stay in flight for one more round.
 
 use super::primitives::{HopperPrimitives, Mbarrier};
 use crate::lower::memory::Variable;

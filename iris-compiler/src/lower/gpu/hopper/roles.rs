@@ -95,8 +95,8 @@ fn captured(kernel: &Kernel, producer: &Block) -> Vec<Value> {
 }
 
 impl<'a, 'c> Roles<'a, 'c> {
-    /// Branches on the thread's role, if the kernel has producers, and continues as a consumer. It comes before any other
-    /// use of shared memory. ptxas honours a change of registers only right after such a branch.
+    /// Branches on the thread's role, if the kernel has producers, and continues as a consumer. It comes before any
+    /// other use of shared memory. ptxas honours a change of registers only right after such a branch.
     pub fn split(hopper: Hopper<'a, 'c>, cx: &'a Program<'a, 'c>) -> Option<Self> {
         let Hopper { e, block, primitives } = hopper;
         let scalars = producers(cx.kernel).map(|it| captured(cx.kernel, it).len() as u32).max()?;
@@ -128,8 +128,8 @@ impl<'a, 'c> Roles<'a, 'c> {
         primitives.first_lane(self.hopper.e.udiv(primitives.thread(), WARP))
     }
 
-    /// The roles reach this barrier at different instructions. It is still the aligned kind, as in CUTLASS: after the other
-    /// kind, ptxas no longer keeps a warp's scalars in uniform registers, and the producers spill.
+    /// The roles reach this barrier at different instructions. It is still the aligned kind, as in CUTLASS: after the
+    /// other kind, ptxas no longer keeps a warp's scalars in uniform registers, and the producers spill.
     fn meet(&self) {
         let block = self.hopper.block;
         block.primitives.barrier_among(MEETING, block.plan.threads + WARPGROUP);
@@ -177,7 +177,7 @@ impl<'a, 'c> Roles<'a, 'c> {
     pub fn finish(&self) {
         let Hopper { e, block, primitives } = self.hopper;
         e.if_then(self.is_producing.get(e), || {
-            primitives.arrive(self.queue(0).abandoned(), 0, self.hopper.is_first_lane());
+            primitives.arrive(self.queue(0).abandoned(), 0, primitives.elect());
             self.meet();
         });
         block.once(|| _ = e.store(self.field(COMMAND), e.u32(EXIT), 4));

@@ -43,8 +43,8 @@ impl SwizzledTile {
         self.panel_cols() * ELEMENT_BYTES
     }
 
-    /// From a position to an offset in bytes. In every eighth row it is also the offset before the swizzle, which is how
-    /// TMA and `wgmma` are told where to start.
+    /// From a position to an offset in bytes. In every eighth row it is also the offset before the swizzle, which is
+    /// how TMA and `wgmma` are told where to start.
     pub fn offsets(self) -> LinearMap {
         let tile = SharedTile::swizzled(Scalar::U16, padded(self.shape));
         (0..u32::BITS).map(|bit| tile.offset(1 << bit)).collect()

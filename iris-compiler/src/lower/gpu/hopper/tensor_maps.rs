@@ -1,8 +1,8 @@
 //! Builds tensor maps on the device, so that a launch needs nothing new and any matrix will do, a peer's too.
 //!
-//! TMA reads a map from device memory. So each kernel has a variable with one *seat* for each block that the GPU can hold
-//! at once, and a block locks a seat for as long as it runs. A seat has room for all the kernel's maps. It also remembers
-//! the matrix that each describes, so that the next block need not build the same map again.
+//! TMA reads a map from device memory. So each kernel has a variable with one *seat* for each block that the GPU can
+//! hold at once, and a block locks a seat for as long as it runs. A seat has room for all the kernel's maps. It also
+//! remembers the matrix that each describes, so that the next block need not build the same map again.
 
 use inkwell::AtomicRMWBinOp;
 use inkwell::module::Linkage;
