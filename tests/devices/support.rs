@@ -60,13 +60,14 @@ pub struct Child {
     variables: Vec<(&'static str, String)>,
     processes: Option<usize>,
     is_mocked: bool,
+    may_stop: bool,
 }
 
 impl Child {
     /// `test` is the test's path, with the crate's name first.
     pub fn new(test: &'static str, device: DeviceKind) -> Self {
         let test = test.split_once("::").unwrap().1;
-        Self { device, test, variables: Vec::new(), processes: None, is_mocked: false }
+        Self { device, test, variables: Vec::new(), processes: None, is_mocked: false, may_stop: false }
     }
 
     pub fn mocked(self) -> Self {
@@ -81,6 +82,11 @@ impl Child {
     /// Starts the child as this many processes, each of which is a rank.
     pub fn processes(self, count: usize) -> Self {
         Self { processes: Some(count), ..self }
+    }
+
+    /// Lets the child pass also if the virtual GPU stops one of its kernels.
+    pub fn may_stop(self) -> Self {
+        Self { may_stop: true, ..self }
     }
 
     /// Picks the name that this child's vendor uses, such as that of a driver's function.
@@ -119,6 +125,9 @@ impl Child {
         }
         let output = command.output().unwrap();
         let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        if self.may_stop && text.contains(") stops kernel `") {
+            return text;
+        }
         assert!(output.status.success(), "{}\n{text}", output.status);
         assert_eq!(text.matches(PASSED).count(), self.processes.unwrap_or(1), "{text}");
         text

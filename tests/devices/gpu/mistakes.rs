@@ -1,16 +1,18 @@
-//! The virtual GPU can fail. Each check passes on Iris's PTX, and gives a wrong result once one mistake is planted in it.
+//! The virtual GPU can fail. Each check passes on Iris's PTX. Once one mistake is planted in it, the check gives a
+//! wrong result or the virtual GPU stops the kernel. The compiler's tests do the same for the rest of Hopper's waits
+//! and fences.
 
 use iris::prelude::*;
 use iris::{Result, run_ranks_with};
 
 use crate::support::Child;
 
-/// Each line is a test: the check, and the edit of the PTX that must break it.
+/// Each line is a test: the check, the card if it is not an H100, and the edit of the PTX that must break it.
 macro_rules! mistakes {
-    ($($test:ident: $check:ident $(, $edit:literal)?;)*) => {
+    ($($test:ident: $check:ident $(on $capability:literal)? $(, $edit:literal)?;)*) => {
         for_each_vendor!(@module cuda_only_needs_cargo Cuda $($test)*);
         $(fn $test(child: Child) {
-            run(child, $check, concat!($($edit)?));
+            run(child$(.set("VIRTUAL_GPU_CAPABILITY", $capability))?, $check, concat!($($edit)?));
         })*
     };
 }
@@ -31,15 +33,27 @@ mistakes! {
     no_fence: fences, r"fence\.acq_rel\.sys; =>";
     a_fence_for_the_gpu_alone: fences, r"fence\.acq_rel\.sys => fence.acq_rel.gpu";
 
-    the_product_is_right: product;
-    no_barrier_in_a_product: product, r"bar\.sync\s+0; =>";
-    no_wait_for_copies: product, r"cp\.async\.wait_group \d+; =>";
-    a_wait_for_too_few_copies: product, r"cp\.async\.wait_group \d+; => cp.async.wait_group 3;";
-    swapped_registers_of_a_fragment: product, r"(x4\.shared\.b16 \{%r\d+), (%r\d+), (%r\d+) => $1, $3, $2";
-    swapped_lanes_of_a_fragment: product, r"\.trans => ";
+    the_product_is_right: product on 80;
+    no_barrier_in_a_product: product on 80, r"bar\.sync\s+0; =>";
+    no_wait_for_copies: product on 80, r"cp\.async\.wait_group \d+; =>";
+    a_wait_for_too_few_copies: product on 80, r"cp\.async\.wait_group \d+; => cp.async.wait_group 3;";
+    swapped_registers_of_a_fragment: product on 80, r"(x4\.shared\.b16 \{%r\d+), (%r\d+), (%r\d+) => $1, $3, $2";
+    swapped_lanes_of_a_fragment: product on 80, r"\.trans => ";
+
+    the_product_is_right_on_hopper: product;
+    the_product_of_a_peers_factor_is_right: sent_product;
+    no_proxy_fence_after_a_wait: sent_product, r"fence\.proxy\.async\.global; =>";
+    an_untransposed_factor: sent_product, r"(wgmma\.mma_async.*), 1; => $1, 0;";
+}
+
+for_each_vendor!(@module old_driver_needs_cargo Cuda hopper_multiplies_without_tensor_maps);
+
+fn hopper_multiplies_without_tensor_maps(child: Child) {
+    run(child.set("VIRTUAL_GPU_VERSION", 12_020), product, "");
 }
 
 fn run(child: Child, is_right: fn(&Context) -> Result<bool>, edit: &str) {
+    let child = if edit.is_empty() { child } else { child.may_stop() };
     child.set("VIRTUAL_GPU_GPUS", 2).set("VIRTUAL_GPU_REWRITE", edit).run(|settings| {
         let outcomes =
             run_ranks_with(settings, 2, |ctx| is_right(ctx).and_then(|right| ctx.barrier().map(|()| right)))?;
@@ -127,4 +141,40 @@ fn product(ctx: &Context) -> Result<bool> {
         (0..k).map(|depth| value(index / n * k + depth) * value(depth * n + index % n)).sum::<f32>()
     };
     Ok(out.to_vec()?.into_iter().eq((0..m * n).map(sum)))
+}
+
+const SIDE: usize = 64;
+const DEPTH: usize = 16;
+
+/// A rank sends its factor to its peer, and multiplies the one that it gets. On Hopper, TMA loads that factor.
+#[iris_kernel]
+fn trade_and_multiply(
+    a: Matrix<bf16>,
+    inbox: SymmetricMatrix<bf16>,
+    out: Matrix<f32>,
+    flags: Signals,
+    peer: Rank,
+) {
+    // Both kernels are running before either sends.
+    signal_add(flags.at(0), 1, peer);
+    wait(flags.at(0), 1);
+    put(a.tile::<SIDE, SIDE>(0, 0), inbox.tile::<SIDE, SIDE>(0, 0), peer);
+    signal_add(flags.at(1), 1, peer);
+    wait(flags.at(1), 1);
+    let mut acc = Tile::<f32, SIDE, SIDE>::splat(0.0);
+    for k in (0..a.cols()).step_by(DEPTH) {
+        acc = dot(load(inbox.tile::<SIDE, DEPTH>(0, k)), load(a.tile::<DEPTH, SIDE>(k, 0)), acc);
+    }
+    store(out.tile(0, 0), acc);
+}
+
+fn sent_product(ctx: &Context) -> Result<bool> {
+    let (shape, value) = ([SIDE, SIDE], |index: usize| (index * index % 13) as f32 - 6.0);
+    let a = ctx.from_fn(shape, |index| bf16::from_f32(value(index)))?;
+    let (inbox, out, flags) = (ctx.zeros::<bf16>(shape)?, ctx.zeros::<f32>(shape)?, ctx.signals(2)?);
+    trade_and_multiply::launch(ctx, 1, &a, &inbox, &out, &flags, ctx.next_rank())?;
+    let sum = |index: usize| {
+        (0..SIDE).map(|k| value(index / SIDE * SIDE + k) * value(k * SIDE + index % SIDE)).sum::<f32>()
+    };
+    Ok(out.to_vec()?.into_iter().eq((0..SIDE * SIDE).map(sum)))
 }

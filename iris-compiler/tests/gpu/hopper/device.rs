@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use iris_compiler::abi::{Environment, Peer, Status};
 use iris_compiler::ir::Kernel;
 use iris_compiler::{Compiled, Sm, Target};
-use virtual_gpu::{Arch, Launch, Module};
+use virtual_gpu::{Arch, Error, Launch, Module};
 
 use crate::machine::{Machine, Memory};
 
@@ -57,8 +57,9 @@ impl Devices {
         str::from_utf8(&self.compiled.code).unwrap()
     }
 
-    /// Runs `ptx` on the virtual GPU from now on.
-    pub fn load(&mut self, ptx: &[u8]) {
+    /// Runs `ptx` from now on, on a new virtual GPU whose order of threads follows from `seed`.
+    pub fn load(&mut self, ptx: &[u8], seed: u64) {
+        self.gpu = virtual_gpu::Machine::new(Arch::SM_90, seed);
         self.module = Module::parse(str::from_utf8(ptx).unwrap()).unwrap();
     }
 
@@ -70,6 +71,10 @@ impl Devices {
     }
 
     pub fn run_on_gpu(&mut self, programs: usize, args: &[Arg], memory: &[u8]) -> Outcome {
+        self.try_on_gpu(programs, args, memory).unwrap_or_else(|error| panic!("{error}"))
+    }
+
+    pub fn try_on_gpu(&mut self, programs: usize, args: &[Arg], memory: &[u8]) -> Result<Outcome, Error> {
         let Self { gpu, compiled, .. } = self;
         let (start, status) = (gpu.upload(memory), gpu.upload(&[0; size_of::<Status>()]));
         let mut environment = Environment::zeroed();
@@ -84,9 +89,8 @@ impl Devices {
             shared_bytes: compiled.dynamic_shared_bytes() as u32,
             arguments: [vec![gpu.upload(bytes)], words(args, start)].concat(),
         };
-        gpu.run(self.module.kernel(&compiled.entry).unwrap(), launch)
-            .unwrap_or_else(|error| panic!("{error}"));
+        gpu.run(self.module.kernel(&compiled.entry)?, launch)?;
         let fault = gpu.download(status + std::mem::offset_of!(Status, fault) as u64, 4);
-        Outcome { memory: gpu.download(start, memory.len()), has_faulted: fault != [0; 4] }
+        Ok(Outcome { memory: gpu.download(start, memory.len()), has_faulted: fault != [0; 4] })
     }
 }

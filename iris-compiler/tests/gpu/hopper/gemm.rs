@@ -24,8 +24,13 @@ pub enum Variation {
     Plain,
     /// The loop negates `a`, which so reaches the product in registers.
     Negated,
-    /// The loop stores a word, so it cannot have a producer.
-    Storing,
+    /// A mask that keeps every lane, or a wait that is over at once, leaves the loop with no producer.
+    Masked,
+    Waiting,
+    /// The pipeline is written out, with a producer that knows nothing of the fault.
+    Abandoning,
+    /// `out` holds `f16`.
+    Narrowed,
     /// A second loop adds the product once more.
     Twice,
 }
@@ -67,9 +72,10 @@ impl Gemm {
             Variation::Twice => (self.depth_loop(2, "%sum1"), "%sum2"),
             _ => (String::new(), "%sum1"),
         };
+        let out = if self.variation == Variation::Narrowed { Scalar::F16 } else { Scalar::F32 };
         let text = format!(
-            "kernel gemm(%own: ptr, %a.stride: u64, %b: ptr, %b.stride: u64, %out: ptr, %m: u64, %n: u64, %k: u64, \
-                         %fault_at: u64, %word: ptr) {{
+            "kernel gemm(%own: ptr, %a.stride: u64, %b: ptr, %b.stride: u64, %out: ptr, \
+                         %m: u64, %n: u64, %k: u64, %fault_at: u64, %word: ptr) {{
                 %a: ptr = {a}
                 %id: u64 = program_id 0
                 %programs: u64 = program_count 0
@@ -82,8 +88,9 @@ impl Gemm {
                     {first}
                     {second}
                     %above: u64 = mul %row, %n
-                    %to: ptr = offset %out by %above f32
-                    store {sum} to f32[{m}, {n}] at %to, stride %n, live %rows x %cols
+                    %to: ptr = offset %out by %above {out}
+                    %result: {out}[{m}, {n}] = cast {sum}
+                    store %result to {out}[{m}, {n}] at %to, stride %n, live %rows x %cols
                     %next: u64 = add %row, %step
                     %is_done: bool = ge %next, %m
                     if %is_done {{
@@ -93,7 +100,11 @@ impl Gemm {
                 }}
                 return
             }}",
-            first = self.depth_loop(1, "0.0_f32"),
+            first = if self.variation == Variation::Abandoning {
+                self.pipeline()
+            } else {
+                self.depth_loop(1, "0.0_f32")
+            },
         );
         text.parse().unwrap_or_else(|error| panic!("{error} in\n{text}"))
     }
@@ -106,13 +117,20 @@ impl Gemm {
         let b = self.load("b", i, [(k, at, deep), (n, "0", "%cols")], self.transposed[1]);
         let (extra, factor) = match self.variation {
             Variation::Negated => (format!("%negated{i}: {element}[{m}, {k}] = neg %a{i}"), "negated"),
-            Variation::Storing => (format!("store {at} to u64 at %word"), "a"),
             _ => (String::new(), "a"),
+        };
+        let fails = format!("%fails{i}: bool = eq {at}, %fault_at");
+        let checks = match self.variation {
+            Variation::Waiting => format!(
+                "{fails}
+                 stop if %fails{i} with division_by_zero
+                 %seen: u64 = wait.system at %word until ge 0"
+            ),
+            _ => format!("{fails}\n stop if %fails{i} with division_by_zero"),
         };
         format!(
             "%sum{i}: f32[{m}, {n}] = loop @{i} (%acc{i}: f32[{m}, {n}] = {start}, {at}: u64 = 0) {{
-                %fails{i}: bool = eq {at}, %fault_at
-                stop if %fails{i} with division_by_zero
+                {checks}
                 %left{i}: u64 = saturating_sub %k, {at}
                 {deep}: u64 = min %left{i}, {k}
                 {a}
@@ -130,6 +148,70 @@ impl Gemm {
         )
     }
 
+    /// A pipeline over K, which defines `%sum1`.
+    fn pipeline(self) -> String {
+        let Self { element, tile: [m, n, k], .. } = self;
+        let fill = |i: usize, fetches: &str| {
+            format!(
+                "loop @{i} (%at{i}: u64 = 0) {{
+                    reserve
+                    {fetches}
+                    commit
+                    %after{i}: u64 = add %at{i}, {k}
+                    %ends{i}: bool = ge %after{i}, %k
+                    if %ends{i} {{
+                        break @3
+                    }}
+                    continue @{i} %after{i}
+                }}
+                return"
+            )
+        };
+        let boxes = "%top: u32 = cast %row
+            %depth: u32 = cast %at4
+            fetch_box $0 at %top, %depth
+            fetch_box $1 at %depth, 0_u32";
+        let fetches = format!(
+            "%left: u64 = sub %k, %at5
+             %deep: u64 = min %left, {k}
+             %a.above: u64 = mul %row, %a.stride
+             %a.start: u64 = add %a.above, %at5
+             %a.base: ptr = offset %a by %a.start {element}
+             %b.start: u64 = mul %at5, %b.stride
+             %b.base: ptr = offset %b by %b.start {element}
+             fetch $0 from {element}[{m}, {k}] at %a.base, stride %a.stride, live %rows x %deep
+             fetch $1 from {element}[{k}, {n}] at %b.base, stride %b.stride, live %deep x %cols"
+        );
+        format!(
+            "%sum1: f32[{m}, {n}] = pipeline @1 ({element}[{m}, {k}], {element}[{k}, {n}]) lead 2 {{
+                loop @2 (%acc: f32[{m}, {n}] = 0.0_f32, %at: u64 = 0) {{
+                    %fails: bool = eq %at, %fault_at
+                    stop if %fails with division_by_zero
+                    await
+                    %new: f32[{m}, {n}] = dot (shared $0) by (shared $1) onto %acc
+                    %after: u64 = add %at, {k}
+                    %ends: bool = ge %after, %k
+                    if %ends {{
+                        break @1 %new
+                    }}
+                    continue @2 %new, %after
+                }}
+                return
+            }} producer {{
+                %has_a: bool = describe $0 as %m x %k at %a, stride %a.stride
+                %has_b: bool = describe $1 as %k x %n at %b, stride %b.stride
+                %has_both: bool = and %has_a, %has_b
+                if @3 %has_both {{
+                    {}
+                }} else {{
+                    {}
+                }}
+            }}",
+            fill(4, boxes),
+            fill(5, &fetches),
+        )
+    }
+
     /// Defines `%{name}{i}`. Each of the factor's `axes` has a size, a first index and a count of live lanes.
     fn load(self, name: &str, i: usize, axes: [(usize, &str, &str); 2], is_transposed: bool) -> String {
         let (element, tile) = (self.element, format!("%{name}{i}"));
@@ -142,18 +224,29 @@ impl Gemm {
             }
             false => (tile.clone(), String::new()),
         };
+        let (keep, mask) = match self.variation {
+            Variation::Masked => {
+                let numbers = format!("{tile}.numbers: u64[{rows}, {cols}] = iota rows");
+                (
+                    format!("{numbers}\n {tile}.keep: bool[{rows}, {cols}] = lt {tile}.numbers, %k"),
+                    format!(", mask {tile}.keep"),
+                )
+            }
+            _ => Default::default(),
+        };
         format!(
-            "{tile}.above: u64 = mul {row}, %{name}.stride
+            "{keep}
+             {tile}.above: u64 = mul {row}, %{name}.stride
              {tile}.start: u64 = add {tile}.above, {col}
              {tile}.base: ptr = offset %{name} by {tile}.start {element}
              {loaded}: {element}[{rows}, {cols}] = load {element}[{rows}, {cols}] at {tile}.base, \
-                 stride %{name}.stride, live {live_rows} x {live_cols}
+                 stride %{name}.stride, live {live_rows} x {live_cols}{mask}
              {transpose}"
         )
     }
 
-    /// The arguments, the memory before the launch, and the outcome. The factors are small integers, so every sum is exact,
-    /// and whatever lies outside them is a NaN.
+    /// The arguments, the memory before the launch, and the outcome. The factors are small integers, so every sum is
+    /// exact, and whatever lies outside them is a NaN.
     pub fn prepare(self, case: Case) -> (Vec<Arg>, Vec<u8>, Outcome) {
         let [m, n, k] = case.sizes;
         let value =
@@ -185,10 +278,6 @@ impl Gemm {
         args.extend([Arg::Number(case.fault_at), Arg::At(word)]);
 
         let mut expected = Outcome { memory: memory.clone(), has_faulted: case.fault_at < k };
-        if self.variation == Variation::Storing {
-            let last = (k.min(case.fault_at) - 1) / self.tile[2] * self.tile[2];
-            expected.memory[word..][..8].copy_from_slice(&last.to_le_bytes());
-        }
         if !expected.has_faulted {
             let line = |lane: &dyn Fn(usize) -> f32| Vec::from_iter((0..k).map(lane));
             let rows = Vec::from_iter((0..m).map(|row| line(&|depth| value(0, row, depth))));
@@ -201,9 +290,12 @@ impl Gemm {
             let sum = |index: usize| {
                 let (row, column, mut sum) = (&rows[index / n][..], &columns[index % n][..], 0_f32);
                 (0..k).for_each(|depth| sum += scale * row[depth] * column[depth]);
-                sum.to_le_bytes()
+                match self.variation {
+                    Variation::Narrowed => f16::from_f32(sum).to_le_bytes().to_vec(),
+                    _ => sum.to_le_bytes().to_vec(),
+                }
             };
-            expected.memory.splice(out.., (0..m * n).flat_map(sum));
+            expected.memory[out..].iter_mut().zip((0..m * n).flat_map(sum)).for_each(|(to, byte)| *to = byte);
         }
         (args, memory, expected)
     }

@@ -2,6 +2,7 @@
 
 mod device;
 mod gemm;
+mod mistakes;
 
 use iris_compiler::ir::{Kernel, LoadCache, Scalar, Shape, StoreCache};
 use iris_compiler::{Bundle, Sm, Target, ptx_for_driver};
@@ -86,21 +87,32 @@ fn a_factor_comes_from_registers() {
 }
 
 #[test]
+fn a_result_of_halves_leaves_its_layout_by_stmatrix() {
+    let devices =
+        Gemm { variation: Variation::Narrowed, ..Gemm::of([64, 64, 16]) }.check(&[Case::of([64, 64, 16])]);
+    assert_has(&devices, "stmatrix", true);
+}
+
+#[test]
 fn a_loop_with_no_producer_keeps_a_product_in_flight() {
     let case = Case::of([64, 32, 250]);
     let cases = [case, Case { stride_multiple: 3, ..case }, Case { fault_at: 96, ..case }];
-    let devices = Gemm { variation: Variation::Storing, ..Gemm::of([64, 32, 32]) }.check(&cases);
+    let devices = Gemm { variation: Variation::Waiting, ..Gemm::of([64, 32, 32]) }.check(&cases);
     assert_has(&devices, TMA, false);
     assert_has(&devices, IN_FLIGHT, true);
 }
 
-/// Each device checks that all threads end, with no copy in flight. The last launch needs the seats that the others held.
+/// Each device checks that all threads end, with no copy in flight. The last launch needs the seats that the others
+/// held.
 #[test]
 fn a_fault_in_the_loop_ends_the_producers() {
     let case = Case { programs: 2, ..Case::of([128, 16, 400]) };
     let faults = [(0, 8), (16, 8), (192, 8), (192, 3)];
     let faults = faults.map(|(fault_at, stride_multiple)| Case { fault_at, stride_multiple, ..case });
-    Gemm::of([64, 16, 16]).check(&[&faults[..], &[case]].concat());
+    for variation in [Variation::Plain, Variation::Abandoning] {
+        let devices = Gemm { variation, ..Gemm::of([64, 16, 16]) }.check(&[&faults[..], &[case]].concat());
+        assert_has(&devices, TMA, true);
+    }
 }
 
 #[test]
@@ -112,7 +124,7 @@ fn an_older_driver_gets_the_kernel_without_tensor_maps() {
     let older = ptx_for_driver(&code, 12_050);
     let text = str::from_utf8(&older).unwrap();
     assert!(text.contains(".version 8.0\n.target sm_90a") && !text.contains("tensormap"), "{text}");
-    devices.load(&older);
+    devices.load(&older, 0);
     let (args, memory, expected) = gemm.prepare(Case::of([60, 32, 300]));
     assert!(devices.run_on_gpu(1, &args, &memory) == expected);
 }
@@ -150,24 +162,33 @@ fn copy(Shape { rows, cols }: Shape) -> Kernel {
     text.parse().unwrap()
 }
 
+/// A launch of [`copy`] to `to` elements past the source, with `live` columns, and its outcome.
+fn prepare_copy(shape: Shape, to: usize, live: usize) -> (Vec<Arg>, Vec<u8>, Outcome) {
+    let (stride, span) = (shape.cols as usize + 4, span(shape));
+    let before = Vec::from_iter((0..to + span).map(|index| noise(index) as u32 >> 1));
+    let (mut after, lanes) = (before.clone(), (0..span).filter(|index| index % stride < live));
+    lanes.clone().for_each(|index| after[to + index] = before[index]);
+    lanes.for_each(|index| after[index] = before[index] + 1);
+    let [memory, expected] =
+        [before, after].map(|words| Vec::from_iter(words.into_iter().flat_map(u32::to_le_bytes)));
+    let args = vec![Arg::At(0), Arg::At(4 * to), Arg::Number(stride), Arg::Number(live)];
+    (args, memory, Outcome { memory: expected, has_faulted: false })
+}
+
+/// The elements that a tile covers, with the gaps after its rows.
+fn span(shape: Shape) -> usize {
+    (shape.rows * (shape.cols + 4)) as usize
+}
+
 /// The cases are whole, ragged, misaligned and overlapping.
 #[test]
 fn a_large_tile_is_copied_in_bulk() {
     for shape in [Shape { rows: 2, cols: 2048 }, Shape { rows: 40, cols: 128 }] {
-        let (rows, cols) = (shape.rows as usize, shape.cols as usize);
-        let (mut devices, stride) = (Devices::new(&copy(shape)), cols + 4);
+        let (mut devices, apart, cols) = (Devices::new(&copy(shape)), span(shape), shape.cols as usize);
         assert_has(&devices, "cp.async.bulk.global", true);
         assert!(!devices.compiled.is_architecture_specific());
-        let apart = rows * stride;
         for (to, live) in [(apart, cols), (apart, cols - 1), (apart + 1, cols), (4, cols)] {
-            let before = Vec::from_iter((0..2 * apart + 1).map(|index| noise(index) as u32 >> 1));
-            let (mut after, lanes) = (before.clone(), (0..apart).filter(|index| index % stride < live));
-            lanes.clone().for_each(|index| after[to + index] = before[index]);
-            lanes.for_each(|index| after[index] = before[index] + 1);
-            let [memory, expected] =
-                [before, after].map(|words| Vec::from_iter(words.into_iter().flat_map(u32::to_le_bytes)));
-            let args = [Arg::At(0), Arg::At(4 * to), Arg::Number(stride), Arg::Number(live)];
-            let expected = Outcome { memory: expected, has_faulted: false };
+            let (args, memory, expected) = prepare_copy(shape, to, live);
             assert!(devices.run_on_simt(1, &args, &memory) == expected, "simt: {shape}, {to}, {live}");
             assert!(devices.run_on_gpu(1, &args, &memory) == expected, "PTX: {shape}, {to}, {live}");
         }
@@ -191,7 +212,7 @@ fn a_small_or_streaming_tile_is_not() {
 #[test]
 #[ignore = "needs ptxas"]
 fn every_form_assembles_with_no_spill() {
-    for variation in [Variation::Twice, Variation::Negated, Variation::Storing] {
+    for variation in [Variation::Twice, Variation::Negated, Variation::Waiting] {
         let code =
             compiler().compile(&Gemm { variation, ..Gemm::of([128, 128, 64]) }.kernel(), SM_90).unwrap().code;
         assemble(&code, SM_90, Stack::Forbidden);
