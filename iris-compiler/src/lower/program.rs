@@ -1,6 +1,6 @@
 //! What every target lowers in the same way: scalars, pure operations, the environment and faults.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashMap;
 use std::mem::offset_of;
 
@@ -22,6 +22,8 @@ pub struct Program<'a, 'c> {
     pub env: Val<'c>,
     /// The block where the program ends.
     pub exit: BasicBlock<'c>,
+    /// Where the code that is being lowered jumps to end the program: `exit`, or a block that cleans up on the way there.
+    pub way_out: Cell<BasicBlock<'c>>,
     fingerprint: u64,
     lines: DebugLines,
     scalars: RefCell<Vec<Option<Val<'c>>>>,
@@ -54,7 +56,19 @@ impl<'a, 'c> Program<'a, 'c> {
         let ([env], exit, lines) = (e.params(), e.block("exit"), DebugLines::new(e, kernel));
         lines.set(e, LocationId(0));
         let (scalars, multiples) = (vec![None; kernel.values.len()].into(), known_multiples(kernel));
-        Self { e, kernel, env, exit, fingerprint, lines, scalars, multiples, is_muted: OnceCell::new() }
+        let way_out = Cell::new(exit);
+        Self {
+            e,
+            kernel,
+            env,
+            exit,
+            way_out,
+            fingerprint,
+            lines,
+            scalars,
+            multiples,
+            is_muted: OnceCell::new(),
+        }
     }
 
     /// Defines the kernel's parameters from values of their stored types.
@@ -227,7 +241,7 @@ impl<'a, 'c> Program<'a, 'c> {
     pub fn exit_if(&self, condition: Val<'c>, last: impl FnOnce()) {
         self.e.leave_if(self.e.unlikely(condition), || {
             last();
-            self.e.jump(self.exit);
+            self.e.jump(self.way_out.get());
         });
     }
 }

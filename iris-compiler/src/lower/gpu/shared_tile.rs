@@ -135,26 +135,42 @@ impl SharedTile {
     /// Stores the lanes of `share` that lie in this tile, if the tile's first lane has the `i32` position `origin`.
     pub fn store<'c>(&self, block: &ThreadBlock<'_, 'c>, start: Val<'c>, share: &Share<'c>, origin: Val<'c>) {
         let (e, layout) = (block.e, &share.layout);
-        let address = self.addresses(block, start, &layout.threads, None);
+        let rows = self.stmatrix(block, layout);
+        let address = self.addresses(block, start, rows.as_ref().unwrap_or(&layout.threads), None);
         let outside = layout.threads.then(|position| position & !self.extent);
         let wanted = e.xor(apply(e, &outside, block.thread), origin);
-        let accesses = self.accesses(layout).registers.into_iter();
-        let by_part =
-            accesses.into_group_map_by(|registers| layout.registers.apply(registers[0]) & !self.extent);
+        let accesses = match rows {
+            Some(_) => {
+                (0..layout.registers.size()).step_by(8).map(|first| (first..first + 8).collect()).collect()
+            }
+            None => self.accesses(layout).registers,
+        };
+        let by_part = accesses
+            .into_iter()
+            .into_group_map_by(|registers| layout.registers.apply(registers[0]) & !self.extent);
         for (part, accesses) in by_part.into_iter().sorted() {
             e.if_then(e.eq(wanted, part), || {
                 for registers in accesses {
                     let lanes =
                         registers.iter().map(|&register| share.lanes[register as usize]).collect_vec();
-                    store_chunk(
-                        e,
-                        address(layout.registers.apply(registers[0])),
-                        self.element,
-                        e.gather(&lanes),
-                    );
+                    let (address, lanes) = (address(layout.registers.apply(registers[0])), e.gather(&lanes));
+                    match rows {
+                        Some(_) => block.primitives.store_matrix(address, lanes),
+                        None => store_chunk(e, address, self.element, lanes),
+                    }
                 }
             });
         }
+    }
+
+    /// The position whose address each thread must supply, if `stmatrix` can store eight registers of `layout` at a time.
+    /// The whole warp runs it, so all those lanes must lie in the tile together.
+    fn stmatrix(&self, block: &ThreadBlock<'_, '_>, layout: &Layout) -> Option<LinearMap> {
+        let (registers, threads) = (layout.registers.bases.get(..3)?, layout.threads.bases.get(..5)?);
+        let is_inside = chain(registers, threads).all(|bit| bit & self.extent != 0);
+        let is_possible = block.plan.features.has_stmatrix && self.element.bytes() == 2 && is_inside;
+        let (instruction, rows) = self.ldmatrix(layout).filter(|_| is_possible)?;
+        (instruction == MatrixLoad::LdMatrix).then_some(rows)
     }
 
     /// Loads one lane for each register of `layout`, whose positions count from `origin`.
