@@ -1,7 +1,7 @@
 """Compares Iris's GPU code and compile times with Triton's. It needs `pip install triton`, and no GPU.
 
 Both compilers get the same tile, and Triton gets the settings that search.py found best. A count is for one block: the
-instructions of each of its warps, added up. The exit status is 1 if Iris misses a target.
+instructions of each of its warps, added up. The exit status is 1 if Iris misses a target, like for like.
 """
 
 import argparse
@@ -27,9 +27,9 @@ from baseline import REDUCTIONS, TILE_NAMES, TRANSFERS, Problem, Settings, compi
 from machine_code import Code
 
 DATA_CENTRE = ["sm_90", "gfx942"]
-# A larger MFMA does the same work in fewer instructions, which each take longer. So the matmul on CDNA has a second row,
-# in which Triton must use the same shape as Iris.
-SAME_SHAPE = ", same MFMA"
+# A larger MFMA does the same work in fewer instructions, which each take longer. So the matmul's target, which is for
+# the same matrix instructions, holds Triton to Iris's shape. A second row lets Triton choose.
+SAME_SHAPE, ANY_SHAPE = ", same MFMA", ", any MFMA"
 
 
 @dataclass
@@ -50,8 +50,8 @@ class Pair:
         return f"{self.iris.warps}, {self.triton.warps}"
 
 
-# The cells of a table's row by their columns, and whether the target is met, or None if the row has no target.
-Row = tuple[dict[str, object], bool | None]
+# The cells of a table's row by their columns, and whether the target is met.
+Row = tuple[dict[str, object], bool]
 
 
 class Compilers:
@@ -81,7 +81,7 @@ class Compilers:
         return search.winners(problem, afresh)
 
     def pair(self, name: str, target: str) -> Pair:
-        problem, reply = self.ask_iris(name, target.removesuffix(SAME_SHAPE))
+        problem, reply = self.ask_iris(name, target.split(",")[0])
         ours = machine_code.read(reply["variants"][-1])
         if target.endswith(SAME_SHAPE):
             problem = replace(problem, mfma=int(machine_code.find(r"v_mfma_f32_(\d+)x", reply["variants"][-1])))
@@ -165,11 +165,10 @@ def reductions(compilers: Compilers, name: str, target: str) -> Row:
 
 def attention(compilers: Compilers, name: str, target: str) -> Row:
     """One round of causal attention's loop: at most 1.2 times Triton's instructions, no spill.
-    Triton's exponential is the GPU's approximate one, so the target is for approx_exp2. The accurate exp has none."""
+    Triton's exponential is the GPU's approximate one, so only the rows with approx_exp2 are like for like."""
     pair = compilers.pair(name, target)
     ours, theirs, cells = loops(pair)
-    is_met = ours.instructions <= 1.2 * theirs.instructions and not pair.iris.has_spills
-    return cells, is_met if name.endswith("approx_exp2") else None
+    return cells, ours.instructions <= 1.2 * theirs.instructions and not pair.iris.has_spills
 
 
 def seconds_of(work: Callable[..., object], *arguments: object) -> float:
@@ -207,7 +206,7 @@ OTHERS = ["softmax-bf16-1x4096", "rms_norm-bf16-1x4096", *names(["attention"], [
 Table = Callable[[Compilers, str, str], Row]
 TABLES: dict[Table, list[tuple[str, str]]] = {
     transfers: cases([*TRANSFERS], DATA_CENTRE),
-    matmul: cases(["matmul"], ["sm_80", *DATA_CENTRE, "gfx942" + SAME_SHAPE, "gfx1100"]),
+    matmul: cases(["matmul"], ["sm_80", "sm_90", "gfx942" + SAME_SHAPE, "gfx942" + ANY_SHAPE, "gfx1100"]),
     reductions: cases(names([*REDUCTIONS], ["f32", "bf16"], ["1x1024", "1x4096", "32x128"]), DATA_CENTRE),
     attention: cases(names(["attention"], ["64", "128"], ["approx_exp2", "exp"]), DATA_CENTRE),
     compiles: cases([*TRANSFERS, *OTHERS], DATA_CENTRE) + cases(["matmul"], ["sm_80", *DATA_CENTRE, "gfx1100"]),
@@ -219,11 +218,13 @@ def print_table(compilers: Compilers, table: Table) -> Iterator[str]:
     print("", *map(str.strip, str(table.__doc__).splitlines()), "", sep="\n")
     for index, (name, target) in enumerate(TABLES[table]):
         cells, is_met = table(compilers, name, target)
-        verdict = {True: "met", False: "**missed**", None: "no target"}[is_met]
+        # These rows set Iris beside different instructions of Triton's.
+        is_binding = not (target.endswith(ANY_SHAPE) or name.endswith("-exp"))
+        verdict = "met" if is_met else "**missed**" if is_binding else "missed; not like for like"
         cells = {"Kernel": name, "Target": target, "Verdict": verdict, **cells}
         for row in [list(cells), ["---"] * len(cells)] * (index == 0) + [list(map(str, cells.values()))]:
             print("|", " | ".join(row), "|", flush=True)
-        if is_met is False:
+        if is_binding and not is_met:
             yield f"{table.__name__}: {name} on {target}"
 
 
@@ -245,7 +246,7 @@ def main() -> None:
         missed = [row for name in options.only for row in print_table(compilers, tables[name])]
     if missed:
         sys.exit("\n  ".join(["\nMissed:", *missed]))
-    print("\nEvery target is met.")
+    print("\nEvery like-for-like row is met.")
 
 
 if __name__ == "__main__":

@@ -49,10 +49,12 @@ def transfer(code: Code, tile_bytes: int) -> Transfer:
         # The code does not show which way the other warps go, so they are charged as much as the first.
         path = graph.whole([BULK_COPY, SIGNAL])
         return Transfer(path, path, code.warps)
-    first, other = graph.whole([WIDE_STORE, WIDE_LOAD, SIGNAL, SHARED]), graph.whole([WIDE_STORE, WIDE_LOAD])
-    if count(other, WIDE_STORE) * 16 * code.threads != tile_bytes:
-        raise ValueError(f"no path moves {tile_bytes} bytes in 16-byte accesses")
-    return Transfer(first, other, code.warps)
+    share = tile_bytes // 16 // code.threads
+    if not share:
+        raise ValueError("the tile has less than 16 bytes for each thread")
+    moves = {WIDE_LOAD: share, WIDE_STORE: share}
+    signals = min(1, count(code.instructions, SIGNAL))
+    return Transfer(graph.shortest(moves | {SIGNAL: signals}), graph.shortest(moves), code.warps)
 
 
 @dataclass

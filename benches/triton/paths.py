@@ -1,11 +1,14 @@
 """Finds the paths that a warp takes through machine code."""
 
 import re
+from collections import deque
 from collections.abc import Sequence
 
 from machine_code import Code
 
 Path = list[str]
+
+EXIT = r"\bEXIT|^s_endpgm"
 
 
 def count(path: Path, pattern: str) -> int:
@@ -51,8 +54,25 @@ class Graph:
 
     def whole(self, work: Sequence[str]) -> Path:
         """The path from the kernel's start to its end."""
-        exits = [at for at in self.order if re.search(r"\bEXIT|^s_endpgm", self.code.instructions[at])]
+        exits = [at for at in self.order if re.search(EXIT, self.code.instructions[at])]
         return self.between(0, exits, work)
+
+    def shortest(self, goal: dict[str, int]) -> Path:
+        """The shortest path from the start to the end that has exactly so many instructions of each pattern."""
+        wanted = tuple(goal.values())
+        queue: deque[tuple[int, tuple[int, ...], Path]] = deque([(0, (0,) * len(goal), [])])
+        seen = set()
+        while queue:
+            at, done, path = queue.popleft()
+            line = self.code.instructions[at]
+            done = tuple(times + count([line], pattern) for times, pattern in zip(done, goal, strict=True))
+            if (at, done) in seen or any(times > most for times, most in zip(done, wanted, strict=True)):
+                continue
+            if done == wanted and re.search(EXIT, line):
+                return [*path, line]
+            seen.add((at, done))
+            queue.extend((to, done, [*path, line]) for to in self.next[at])
+        raise ValueError(f"no path has exactly these instructions: {goal}")
 
     def loops(self) -> list[int]:
         """The first instruction of each loop."""
