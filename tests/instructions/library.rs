@@ -2,21 +2,24 @@
 
 use std::collections::BTreeSet;
 use std::path::Path;
-use std::{fs, panic};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::{fs, panic, thread};
 
 use iris::compiler::{Sm, Target, Warp};
 use iris::kernel::Kernel;
 use iris::kernels::catalog::{NamedKernel, Variant, for_factors, for_numbers};
 use iris::prelude::*;
 use iris::{DeviceKind, Result, Settings};
+use iris_ir::ir;
+use itertools::Itertools;
 
 use crate::assembly::{Listing, NVIDIA, Stack, amd, assemble, gpus};
 use crate::assembly::{check_code_object, check_code_objects, check_with_ptxas};
 use crate::signals;
 
-/// The library launches the same kernels on every GPU.
+/// The kernels that the library launches on every GPU.
 fn usual() -> Variant {
-    Variant::usual(Target::Nvidia(Sm::Sm90))
+    Variant::usual(Target::Nvidia(Sm::Sm86))
 }
 
 /// Each kernel once, though several operations may share it.
@@ -41,25 +44,41 @@ fn one_of_each() -> Result<Vec<&'static Kernel>> {
     )
 }
 
-/// Every kernel, for a narrow type and a wide one.
-fn the_usual_variants() -> Result<Vec<&'static Kernel>> {
-    let entries =
-        [for_numbers::<bf16>(), for_factors::<bf16, bf16>(), for_numbers::<f32>(), for_factors::<f32, f32>()];
-    instantiate(&entries, &[Variant { has_bias: true, ..usual() }])
+/// Every kernel, for `f32`.
+fn wide_ones() -> Result<Vec<&'static Kernel>> {
+    instantiate(&[for_numbers::<f32>(), for_factors::<f32, f32>()], &[Variant { has_bias: true, ..usual() }])
 }
 
-/// Checks them all before it fails, and names those that did.
-fn check_all(cases: impl IntoIterator<Item = (&'static Kernel, Target)>) {
+/// The IR to compile, and its target.
+type Case = (&'static ir::Kernel, Target);
+
+/// Every kernel on each of `targets`, in the general variant for `bf16`. The other variants and `f32` each take one
+/// target in turn.
+fn usual_cases(targets: &[Target]) -> Result<Vec<Case>> {
+    let (narrow, wide) = (one_of_each()?, wide_ones()?);
+    let general = on_each(narrow.clone(), targets.to_vec()).map(|(kernel, target)| (kernel.ir(), target));
+    let fast = narrow.into_iter().filter(|kernel| kernel.fast_ir() != kernel.ir()).map(Kernel::fast_ir);
+    let others = fast.chain(wide.into_iter().map(Kernel::ir)).zip(targets.iter().copied().cycle());
+    Ok(general.chain(others).collect())
+}
+
+/// Checks them all, on all cores, before it fails, and names those that did.
+fn check_all(cases: Vec<Case>) {
     let check = |ir, target| match target {
         Target::Amd(_) => check_code_object(ir, target, Stack::Forbidden),
         _ => assemble(&crate::common::compiler().compile(ir, target).unwrap().code, target, Stack::Forbidden),
     };
-    let fails = |&(kernel, target): &(&'static Kernel, _)| {
-        let ir = kernel.ir();
-        panic::catch_unwind(|| check(ir, target)).is_err()
+    let next = AtomicUsize::new(0);
+    let work = || {
+        let own = std::iter::from_fn(|| cases.get(next.fetch_add(1, Relaxed)));
+        let failed = own.filter(|&&(ir, target)| panic::catch_unwind(|| check(ir, target)).is_err());
+        Vec::from_iter(failed.map(|(ir, target)| format!("{target}: {}", ir.title())))
     };
-    let failed: Vec<_> =
-        cases.into_iter().filter(fails).map(|(kernel, target)| format!("{target}: {kernel:?}")).collect();
+    let failed: Vec<_> = thread::scope(|scope| {
+        let cores = thread::available_parallelism().unwrap().get();
+        let workers = Vec::from_iter((0..cores).map(|_| scope.spawn(work)));
+        workers.into_iter().flat_map(|worker| worker.join().unwrap()).collect()
+    });
     assert!(failed.is_empty(), "{}", failed.join("\n"));
 }
 
@@ -102,21 +121,33 @@ fn transfers_move_sixteen_bytes_at_a_time() -> Result<()> {
 
 #[test]
 fn each_links_for_one_of_amds_targets() -> Result<()> {
-    check_all(one_of_each()?.into_iter().zip(amd().cycle()));
+    check_all(one_of_each()?.into_iter().map(Kernel::fast_ir).zip(amd().cycle()).collect());
     Ok(())
 }
 
 #[test]
 #[ignore = "needs a few minutes"]
 fn each_links_for_all_of_amds_targets() -> Result<()> {
-    check_all(on_each(the_usual_variants()?, amd()));
+    check_all(usual_cases(&Vec::from_iter(amd()))?);
     Ok(())
 }
 
 #[test]
 #[ignore = "needs ptxas"]
 fn each_assembles_for_nvidia() -> Result<()> {
-    check_all(on_each(the_usual_variants()?, NVIDIA));
+    check_all(usual_cases(&NVIDIA)?);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs ptxas"]
+fn the_wide_matmul_assembles() -> Result<()> {
+    let mut entries = for_factors::<bf16, bf16>();
+    entries.retain(|&(name, _)| name == "matmul");
+    let kernel = instantiate(&[entries], &[Variant { has_bias: true, ..Variant::usual(NVIDIA[0]) }])?[0];
+    assert!(kernel.ir().title().contains("256"), "{kernel:?}");
+    let targets = [Sm::Sm80, Sm::Sm90, Sm::Sm100].map(Target::Nvidia);
+    check_all(itertools::iproduct!([kernel.ir(), kernel.fast_ir()], targets).collect());
     Ok(())
 }
 
@@ -126,7 +157,14 @@ fn the_other_variants_stay_in_registers() -> Result<()> {
     let entries =
         [for_numbers::<i8>(), for_numbers::<f16>(), for_numbers::<f64>(), for_factors::<f16, f32>()];
     let variants = [usual(), Variant { op: ReduceOp::Max, is_pair: true, is_small: true, ..usual() }];
-    check_all(on_each(instantiate(&entries, &variants)?, Vec::from_iter(gpus())));
+    let kernels = [instantiate(&entries, &variants)?, one_of_each()?, wide_ones()?].concat();
+    let cases = on_each(kernels, Vec::from_iter(gpus()));
+    check_all(
+        cases
+            .flat_map(|(kernel, target)| [(kernel.ir(), target), (kernel.fast_ir(), target)])
+            .dedup()
+            .collect(),
+    );
     Ok(())
 }
 

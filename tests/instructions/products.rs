@@ -5,7 +5,7 @@ use iris::compiler::{Gfx, Sm, Target};
 use iris::kernel::Kernel;
 use iris::prelude::*;
 
-use crate::assembly::{Listing, NVIDIA};
+use crate::assembly::Listing;
 
 #[iris_kernel]
 fn gemm<T: Factor, const K: usize>(a: Matrix<T>, b: Matrix<T>, c: Matrix<T>) {
@@ -29,16 +29,15 @@ fn gemm_by_while(a: SymmetricMatrix<bf16>, b: Matrix<bf16>, c: Matrix<f32>, shar
     store(c.tile(0, 0), sums);
 }
 
-/// The one basic block that has the `instruction`.
-fn round(kernel: &Kernel, target: Target, instruction: &str) -> Listing {
-    let listing = Listing::new(kernel.ir(), target);
-    let stretches = listing.0.split(|line| line.ends_with(':') || line.contains("bra"));
-    let found: Vec<_> =
-        stretches.filter(|lines| lines.iter().any(|line| line.contains(instruction))).collect();
-    let [lines] = found[..] else {
-        panic!("{instruction} is in {} places on {target}:\n{listing}", found.len())
-    };
-    Listing(lines.into())
+/// One round of the steady loop: the shortest basic block that has the `instruction`, and that loads ahead with `fetch`.
+fn round(kernel: &Kernel, target: Target, [instruction, fetch]: [&str; 2]) -> Listing {
+    let listing = Listing::new(kernel.fast_ir(), target);
+    let blocks =
+        listing.0.split(|line| line.ends_with(':') || line.contains("bra")).map(|it| Listing(it.into()));
+    let rounds = blocks.filter(|block| count(block, instruction) > 0 && count(block, fetch) > 0);
+    rounds
+        .min_by_key(|block| block.0.len())
+        .unwrap_or_else(|| panic!("no steady loop on {target}:\n{listing}"))
 }
 
 fn count(listing: &Listing, text: &str) -> usize {
@@ -49,60 +48,96 @@ fn first(listing: &Listing, text: &str) -> Option<usize> {
     listing.0.iter().position(|line| line.contains(text))
 }
 
-/// Each of 8 warps has an accumulator of 64 by 32, and each of 256 threads copies 4 chunks.
+/// Each of 4 warps has an accumulator of 64 by 64, and each of 128 threads copies 8 chunks.
 #[test]
 fn nvidia_multiplies_halves_on_tensor_cores() -> Result<()> {
-    let kernels = [("f16", gemm::kernel::<f16, 32>()?), ("bf16", gemm::kernel::<bf16, 32>()?)];
-    for (target, (element, kernel)) in NVIDIA.into_iter().zip(kernels.into_iter().cycle()) {
+    let (f16, bf16) = (("f16", gemm::kernel::<f16, 32>()?), ("bf16", gemm::kernel::<bf16, 32>()?));
+    for (sm, (element, kernel)) in [(Sm::Sm80, bf16), (Sm::Sm100, f16), (Sm::Sm120, bf16)] {
         let mma = format!("mma.sync.aligned.m16n8k16.row.col.f32.{element}.{element}.f32");
-        let round = round(kernel, target, "mma.sync");
-        let counts =
-            [&mma, "ldmatrix", "cp.async.cg", "bar.sync", "ld.", "st."].map(|text| count(&round, text));
-        assert_eq!(counts, [32, 12, 4, 1, 0, 0], "{target}:\n{round}");
+        let round = round(kernel, Target::Nvidia(sm), ["mma.sync", "cp.async.cg"]);
+        let counts = [&mma, "ldmatrix", "cp.async.cg", "bar.sync", "ld.", "st.", ".b16 %rs", "cvt.u16"];
+        assert_eq!(counts.map(|text| count(&round, text)), [64, 16, 8, 1, 0, 0, 0, 0], "{sm:?}:\n{round}");
         assert_eq!(count(&round, "cp.async.wait_group 0"), 0, "copies should stay in flight:\n{round}");
     }
     Ok(())
 }
 
-/// Each of 4 warps has an accumulator of 64 by 64. gfx90a widens its factors, as its 16-bit instructions flush
-/// subnormals.
 #[test]
-fn cdna_multiplies_on_matrix_cores() -> Result<()> {
+fn hopper_multiplies_with_wgmma_and_loads_with_tma() -> Result<()> {
+    let listing = Listing::new(gemm::kernel::<bf16, 64>()?.fast_ir(), Target::Nvidia(Sm::Sm90));
+    assert!(
+        count(&listing, "wgmma.mma_async") > 0 && count(&listing, "cp.async.bulk.tensor") > 0,
+        "{listing}"
+    );
+    assert_eq!([count(&listing, "mma.sync"), count(&listing, "ldmatrix")], [0, 0], "{listing}");
+    Ok(())
+}
+
+/// A warp has an accumulator of 64 by 64 on CDNA, and of 32 by 64 on RDNA. gfx90a widens its factors, as its 16-bit
+/// instructions flush subnormals.
+#[test]
+fn amd_multiplies_on_matrix_cores() -> Result<()> {
     let (f16, bf16, f32) =
-        (gemm::kernel::<f16, 32>()?, gemm::kernel::<bf16, 32>()?, gemm::kernel::<f32, 16>()?);
-    for (gfx, kernel, mfma, expected) in [
-        (Gfx::Gfx90a, f16, "v_mfma_f32_16x16x4f32", 128),
-        (Gfx::Gfx90a, bf16, "v_mfma_f32_16x16x4f32", 128),
-        (Gfx::Gfx942, f16, "v_mfma_f32_16x16x16_f16", 32),
-        (Gfx::Gfx942, bf16, "v_mfma_f32_16x16x16_bf16", 32),
-        (Gfx::Gfx942, f32, "v_mfma_f32_16x16x4_f32", 64),
-        (Gfx::Gfx950, f16, "v_mfma_f32_16x16x32_f16", 16),
-        (Gfx::Gfx950, bf16, "v_mfma_f32_16x16x32_bf16", 16),
+        (gemm::kernel::<f16, 32>()?, gemm::kernel::<bf16, 64>()?, gemm::kernel::<f32, 16>()?);
+    for (gfx, kernel, product, expected) in [
+        (Gfx::Gfx90a, f16, "v_mfma_f32_16x16x4f32", [128, 4]),
+        (Gfx::Gfx90a, bf16, "v_mfma_f32_16x16x4f32", [256, 8]),
+        (Gfx::Gfx942, f16, "v_mfma_f32_16x16x16_f16", [32, 4]),
+        (Gfx::Gfx942, bf16, "v_mfma_f32_16x16x16_bf16", [64, 8]),
+        (Gfx::Gfx942, f32, "v_mfma_f32_16x16x4_f32", [64, 4]),
+        (Gfx::Gfx950, f16, "v_mfma_f32_16x16x32_f16", [16, 4]),
+        (Gfx::Gfx950, bf16, "v_mfma_f32_16x16x32_bf16", [32, 8]),
+        (Gfx::Gfx1100, f16, "v_wmma_f32_16x16x16_f16", [16, 4]),
+        (Gfx::Gfx1100, bf16, "v_wmma_f32_16x16x16_bf16", [32, 8]),
+        (Gfx::Gfx1201, f16, "v_wmma_f32_16x16x16_f16", [16, 4]),
+        (Gfx::Gfx1201, bf16, "v_wmma_f32_16x16x16_bf16", [32, 8]),
     ] {
-        let round = round(kernel, Target::Amd(gfx), "v_mfma");
-        let counts = [mfma, "buffer_load_dwordx4", "v_accvgpr", "scratch_"].map(|text| count(&round, text));
-        assert_eq!(counts, [expected, 4, 0, 0], "{gfx:?}:\n{round}");
-        // The next iteration's loads are in flight during all of this iteration's products.
-        let products = Listing(round.0[first(&round, mfma).unwrap()..].into());
-        assert_eq!([count(&products, "buffer_load"), count(&products, "vmcnt")], [0, 0], "{gfx:?}:\n{round}");
+        let round = round(kernel, Target::Amd(gfx), [product, "buffer_load"]);
+        assert_eq!([product, "buffer_load"].map(|text| count(&round, text)), expected, "{gfx:?}:\n{round}");
+        assert_eq!(["v_accvgpr", "scratch_"].map(|text| count(&round, text)), [0, 0], "{gfx:?}:\n{round}");
+        // The next round's loads are in flight during all of this round's products.
+        let loads = first(&round, "buffer_load").unwrap();
+        let last = round.0.iter().rposition(|line| line.contains(product)).unwrap();
+        let (ahead, products) = (Listing(round.0[loads..last].into()), first(&round, product).unwrap());
+        assert_eq!(["vmcnt", "loadcnt"].map(|text| count(&ahead, text)), [0, 0], "{gfx:?}:\n{round}");
+        assert_eq!(count(&Listing(round.0[products..].into()), "buffer_load"), 0, "{gfx:?}:\n{round}");
     }
     Ok(())
 }
 
 #[test]
-fn f32_keeps_its_precision_on_nvidia_and_rdna_uses_fmas() -> Result<()> {
+fn gfx950_loads_straight_to_shared_memory_and_reads_it_transposed() -> Result<()> {
+    let round = round(gemm::kernel::<bf16, 64>()?, Target::Amd(Gfx::Gfx950), ["v_mfma", "buffer_load"]);
+    let counts = ["offen lds", "ds_read_b64_tr_b16", "ds_write", "v_perm", "s_barrier"];
+    assert_eq!(counts.map(|text| count(&round, text)), [8, 16, 0, 0, 1], "{round}");
+    assert!(first(&round, "vmcnt(0)").is_some_and(|wait| Some(wait) < first(&round, "s_barrier")), "{round}");
+    Ok(())
+}
+
+#[test]
+fn two_blocks_of_a_matmul_fit_an_mi300s_shared_memory() -> Result<()> {
+    let kernel = gemm::kernel::<bf16, 64>()?.fast_ir();
+    assert_eq!(
+        crate::common::compiler().compile(kernel, Target::Amd(Gfx::Gfx942)).unwrap().shared_bytes,
+        32 << 10
+    );
+    Ok(())
+}
+
+#[test]
+fn f32_keeps_its_precision_on_nvidia_and_rdna() -> Result<()> {
     let nvidia = Listing::new(gemm::kernel::<f32, 16>()?.ir(), Target::Nvidia(Sm::Sm90));
-    assert_eq!([count(&nvidia, "mma."), count(&nvidia, "fma.rn.f32")], [0, 256], "{nvidia}");
+    assert!(count(&nvidia, "mma.") == 0 && count(&nvidia, "fma.rn.f32") >= 256, "{nvidia}");
     assert_ne!(count(&nvidia, "cp.async.wait_group 2"), 0, "{nvidia}");
-    let rdna = Listing::new(gemm::kernel::<bf16, 32>()?.ir(), Target::Amd(Gfx::Gfx1100));
-    assert!(count(&rdna, "fma") >= 256 && count(&rdna, "buffer_load_b128") == 8, "{rdna}");
+    let rdna = Listing::new(gemm::kernel::<f32, 16>()?.ir(), Target::Amd(Gfx::Gfx1100));
+    assert!(count(&rdna, "v_wmma") == 0 && count(&rdna, "fma") >= 128, "{rdna}");
     Ok(())
 }
 
 #[test]
 fn a_while_loop_with_a_peer_in_each_round_is_pipelined() -> Result<()> {
-    let round = round(gemm_by_while::kernel()?, Target::Nvidia(Sm::Sm80), "mma.sync");
-    assert_eq!(count(&round, "cp.async.wait_group 2"), 1, "{round}");
+    let listing = Listing::new(gemm_by_while::kernel()?.ir(), Target::Nvidia(Sm::Sm80));
+    assert_ne!(count(&listing, "cp.async.wait_group 2"), 0, "{listing}");
     Ok(())
 }
 

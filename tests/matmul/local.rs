@@ -1,7 +1,9 @@
 //! `matmul` on one rank.
 
-use iris::Result;
+use iris::compiler::{Gfx, Gpu, Sm};
+use iris::kernel::Queue;
 use iris::prelude::*;
+use iris::{DeviceKind, Result, Settings};
 
 use crate::host::{Framed, Host, Rows, on_threads};
 
@@ -43,12 +45,34 @@ fn aligned_factors_match_f64(ctx: &Context) -> Result<()> {
     check_with::<f32, f32>(ctx, [33, 72, 200], true, Rows::Aligned)
 }
 
+/// One GPU for each way to fill shared memory and each kind of matrix instruction. The depth takes the steady loop and
+/// then a ragged round.
+#[test]
+fn each_gpus_large_tiles_match_f64() -> Result<()> {
+    let nvidia = [Sm::Sm80, Sm::Sm90].map(Gpu::Nvidia).map(|gpu| (gpu, [129, 264, 200]));
+    let amd = Gfx::ALL.iter().map(|&gfx| (Gpu::Amd(gfx), [65, 136, 136]));
+    for (gpu, shape) in nvidia.into_iter().chain(amd) {
+        let settings = Settings::from_env()?.with_device(DeviceKind::SimtAs(gpu));
+        iris::run_ranks_with(settings, 1, |ctx| {
+            assert_eq!(ctx.gpu(), Some(gpu));
+            check_with::<bf16, bf16>(ctx, shape, true, Rows::Aligned)
+        })?;
+    }
+    Ok(())
+}
+
 /// A GPU makes each result from 2 by 33 tiles of 128 by 128, with ragged edges.
 #[iris::test(ranks = 1)]
 fn a_result_with_a_gpus_large_tiles_matches_f64(ctx: &Context) -> Result<()> {
     check_with::<bf16, bf16>(ctx, [130, 4104, 136], true, Rows::Aligned)?;
     check_with::<f16, f32>(ctx, [130, 4099, 35], false, Rows::AtOddPlaces)?;
     check_with::<f32, f32>(ctx, [130, 4104, 72], true, Rows::Aligned)
+}
+
+/// A GPU with enough shared memory makes the result from 2 by 65 tiles of 128 by 256.
+#[iris::test(ranks = 1)]
+fn a_result_with_a_gpus_wide_tiles_matches_f64(ctx: &Context) -> Result<()> {
+    check_with::<bf16, bf16>(ctx, [130, 16392, 8], true, Rows::Aligned)
 }
 
 #[test]
