@@ -142,7 +142,7 @@ impl<'a, 'c> Fetch<'a, 'c> {
             .threads
             .iter()
             .zip(0..)
-            .map(|(bit, index)| tile.offset(bit) / WIDE_BYTES | 1 << index);
+            .map(|(bit, index)| (tile.offset(bit) / WIDE_BYTES) | (1 << index));
         let neighbour = apply(e, &places.collect::<LinearMap>(), thread);
         let mask = self.mask.as_ref().map(|mask| mask_of_thread(block, mask, neighbour));
         let fetch =
