@@ -6,6 +6,7 @@
 
 use itertools::Itertools;
 
+use super::block::ThreadBlock;
 use super::dot::{self, MAX_DEPTH, Product, Side};
 use super::fetch::{self, Fetch};
 use super::hopper::{self, Consumer, Fenced, Hopper, InFlight, Roles, StageLayout, takes_wgmma};
@@ -52,6 +53,9 @@ fn slot_bytes(features: &Features, slot: Slot) -> u32 {
 /// The pipeline that is being lowered.
 pub struct Stages<'a, 'c> {
     tiles: &'a Tiles<'a, 'c>,
+    /// The block from which addresses in the pipeline are computed. Where a stage takes registers, there are too few to
+    /// keep those addresses through the loops around the pipeline.
+    pub block: ThreadBlock<'a, 'c>,
     lead: u32,
     slots: Vec<StagedTile<'c>>,
     /// The address of the first stage, the size of each, and how many there are.
@@ -133,6 +137,7 @@ impl<'a, 'c> Stages<'a, 'c> {
         let start = block.shared.reserve(e, count * bytes);
         Self {
             tiles,
+            block: if is_asynchronous { block.clone() } else { block.unhoisted() },
             lead,
             slots,
             start,
@@ -191,7 +196,7 @@ impl<'a, 'c> Stages<'a, 'c> {
         let stride = if lanes.shape.rows > 1 { cx.scalar(stride) } else { e.u64(0) };
         let live = [live.rows, live.cols].map(|count| cx.scalar(count));
         let mut fetch =
-            Fetch::new(block, slot.element, shape, layout, [cx.scalar(access.base), stride], live);
+            Fetch::new(&self.block, slot.element, shape, layout, [cx.scalar(access.base), stride], live);
         (fetch.mask, fetch.is_whole) = (mask, is_whole);
         if staged.held.is_empty() {
             return fetch.fill(&staged.tile, self.address(self.tail, staged));
@@ -225,7 +230,7 @@ impl<'a, 'c> Stages<'a, 'c> {
                 let words = held.iter().map(|word| word.get(e)).collect_vec();
                 // A round that fetches nothing would otherwise keep the old words alive beside the new ones.
                 held.iter().for_each(|held| held.set(e, word(e, WIDE_BYTES).const_zero()));
-                fetch::store(block, tile, self.current(*slot).1, (shape, &layout), &words);
+                fetch::store(&self.block, tile, self.current(*slot).1, (shape, &layout), &words);
             }
             block.barrier();
         }
@@ -238,7 +243,7 @@ impl<'a, 'c> Stages<'a, 'c> {
 
     pub fn take(&self, slot: Slot, result: Value) {
         let (tiles, (tile, start)) = (self.tiles, self.current(slot));
-        tiles.define(result, &tile.load(tiles.block, start, &tiles.layouts[&result], (0, None)));
+        tiles.define(result, &tile.load(&self.block, start, &tiles.layouts[&result], (0, None)));
     }
 }
 

@@ -129,6 +129,7 @@ impl<'a> Product<'a> {
 
     pub fn lower<'c>(&self, tiles: &Tiles<'_, 'c>, stages: Option<&Stages<'_, 'c>>, result: Value) {
         let (&Tiles { e, block, .. }, Self { dot, tiling, depth, order }) = (tiles, self);
+        let block = stages.map_or(block, |stages| &stages.block);
         let acc = tiles.share(dot.acc, dot.shape().laid_out(), || tiling.result_layout()).lanes;
         let acc =
             acc.chunks(tiling.fragments.c.registers.size() as usize).map(|lanes| e.gather(lanes)).collect();
