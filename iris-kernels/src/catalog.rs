@@ -19,7 +19,7 @@ use crate::collective::total::Accumulation;
 use crate::collective::{ReduceOp, Reducible};
 use crate::matmul::tiling::{HUGE, Tiling, with_tile};
 use crate::matmul::{Split, Style, gather, matmul, ring, shallow};
-use crate::transfer::{copy, get, put, with_block};
+use crate::transfer::{block, copy, get, put, with_block};
 
 /// A kernel's name, and the function that instantiates it.
 pub type NamedKernel = (&'static str, fn(Variant) -> Result<&'static Kernel>);
@@ -74,6 +74,8 @@ pub fn for_numbers<T: Reducible>() -> Vec<NamedKernel> {
         ("put", |v| with_block!(v.device(), put::kernel::<T, BLOCK>(v.load, v.store))),
         ("get", |v| with_block!(v.device(), get::kernel::<T, BLOCK>(v.load, v.store))),
         ("copy", |v| with_block!(v.device(), copy::kernel::<T, BLOCK>(v.load, v.store))),
+        // The library launches it for unsigned words of the elements' size, and picks the tile by the length of a row.
+        ("copy_block", |v| block::copy_block::kernel::<T, 32, 32>(v.load, v.store)),
         ("all_reduce", |v| reduce_direct::kernel::<T>(Delivery::ToAll, v.config())),
         ("all_reduce_one_shot", |v| reduce_one_shot::kernel::<T>(v.config())),
         ("all_reduce_two_shot", |v| all_reduce_two_shot::kernel::<T>(v.config())),

@@ -14,7 +14,7 @@ pub(super) type End<'a, T> = (&'a Buffer<T>, Rank);
 
 /// Copies each program's tile of `src` on `src_rank` to `dst` on `dst_rank`. A row of tiles has `across` programs.
 #[iris_kernel]
-fn copy_block<T: Element, const R: usize, const C: usize>(
+pub(crate) fn copy_block<T: Element, const R: usize, const C: usize>(
     src: SymmetricMatrix<T>,
     src_rank: Rank,
     dst: SymmetricMatrix<T>,

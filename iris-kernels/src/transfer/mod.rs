@@ -1,6 +1,6 @@
 //! Put, get and copy of whole buffers.
 
-mod block;
+pub(crate) mod block;
 mod caching;
 
 use iris::kernel::Queue;
