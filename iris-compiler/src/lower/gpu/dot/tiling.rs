@@ -2,12 +2,14 @@
 
 use itertools::{Itertools, chain, iproduct};
 
+use super::window_bytes;
 use crate::ir::{Dot, Factor, Scalar, Shape};
 use crate::layout::{
     COLS, Layout, LinearMap, ROWS, bits_for, col_bits, is_inside, row_bits, split, transposed,
 };
 use crate::lower::gpu::hopper;
 use crate::lower::gpu::plan::{KernelPlan, MAX_UNROLLED_LANES, WIDE_BYTES};
+use crate::lower::gpu::shared_memory::SPARE_BYTES;
 use crate::matrix::{Fragments, MatrixInstruction};
 
 /// With a K below this, an instruction for 16-bit floats would mostly multiply padding.
@@ -94,6 +96,10 @@ impl Tiling {
         let instruction_bits = (fragments.a.span() & COLS).count_ones();
         let loaded = fragments.a.registers.size() * dot.element.bytes();
         let wider = if reorders { bits_for(WIDE_BYTES.div_ceil(loaded)) } else { 0 };
+        // A long and thin product may have room in shared memory only for a step of one instruction.
+        let fits =
+            window_bytes(dot, 1 << (instruction_bits + wider)) + SPARE_BYTES <= plan.features.shared_bytes;
+        let wider = if fits { wider } else { 0 };
         Self {
             instruction,
             is_wgmma,
