@@ -16,7 +16,7 @@ use super::shared_memory::SPARE_BYTES;
 use super::shared_tile::{BANKS_BYTES, SharedTile};
 use super::tiles::Tiles;
 use crate::features::{Features, SharedFill};
-use crate::ir::{Access, Addressing, Block, Inst, Op, Scalar, Slot, Source, Value, instructions};
+use crate::ir::{Access, Addressing, Block, Inst, Kernel, Op, Scalar, Slot, Source, Value, instructions};
 use crate::layout::Layout;
 use crate::lower::memory::Variable;
 use crate::lower::{Val, reject};
@@ -25,9 +25,10 @@ use crate::passes::{Candidate, Schedule};
 /// The most bytes of a stage that one thread holds in registers.
 const MAX_HELD_BYTES: u32 = 256;
 
-/// How to pipeline a loop on a GPU with these features. It takes a fourth stage if two programs then still fit.
+/// How to pipeline a loop of `kernel` on a GPU with these features. It takes a fourth stage if two programs then still fit.
 pub fn schedule(
     features: &Features,
+    kernel: &Kernel,
     candidate @ Candidate { slots, dots, .. }: &Candidate,
 ) -> Option<Schedule> {
     let bytes = slots.iter().map(|&slot| slot_bytes(features, slot)).sum::<u32>().max(1);
@@ -40,8 +41,8 @@ pub fn schedule(
         SharedFill::ThroughRegisters => fitting.min(MAX_HELD_BYTES * MAX_THREADS / bytes).min(1),
     };
     let is_shallow = dots.iter().all(|dot| dot.a.shape.cols <= 2 * MAX_DEPTH);
-    let schedule =
-        hopper::schedule(features, candidate, fitting).unwrap_or(Schedule { lead, has_producer: false });
+    let schedule = hopper::schedule(features, kernel, candidate, fitting)
+        .unwrap_or(Schedule { lead, has_producer: false });
     (schedule.lead > 0 && is_shallow).then_some(schedule)
 }
 

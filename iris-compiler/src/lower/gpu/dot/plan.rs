@@ -22,7 +22,7 @@ pub struct ProductPlan {
     /// those steps stay inside it.
     pub keeps_rows_together: bool,
     /// Whether the kernel loads tiles of a product's shape, which take registers beside the accumulator.
-    loads_results: bool,
+    pub loads_results: bool,
 }
 
 impl ProductPlan {

@@ -23,8 +23,9 @@ mod swizzle;
 mod tensor_maps;
 
 use super::block::ThreadBlock;
+use super::dot::ProductPlan;
 use crate::features::Features;
-use crate::ir::Slot;
+use crate::ir::{Kernel, Slot};
 use crate::lower::{Emitter, Val};
 use crate::passes::{Candidate, Schedule};
 pub use bulk::BulkCopy;
@@ -54,14 +55,19 @@ impl<'a, 'c> Hopper<'a, 'c> {
 }
 
 /// How to pipeline a loop whose products all take `wgmma`, if `fitting` stages fit in shared memory.
-pub fn schedule(features: &Features, candidate: &Candidate, fitting: u32) -> Option<Schedule> {
+pub fn schedule(
+    features: &Features,
+    kernel: &Kernel,
+    candidate: &Candidate,
+    fitting: u32,
+) -> Option<Schedule> {
     let Candidate { slots, dots, allows_producer } = candidate;
     if fitting < 2 || dots.is_empty() || !dots.iter().all(|dot| takes_wgmma(features, dot)) {
         return None;
     }
     // A producer leaves a tile's padding as it is, so no instruction may read any of it along K.
     let has_whole_steps = dots.iter().all(|dot| dot.a.shape.cols.is_multiple_of(product::DEPTH));
-    if *allows_producer && has_whole_steps && slots.iter().all(suits_tma) {
+    if *allows_producer && has_whole_steps && slots.iter().all(suits_tma) && !needs_all_registers(kernel) {
         // The registers leave room for two programs of one warpgroup, and those are worth more than a fourth stage.
         let is_small = dots.iter().all(|dot| fewest_threads(features, dot) == WARPGROUP);
         let stages = if is_small && fitting >= 6 { fitting / 2 } else { fitting };
@@ -69,6 +75,12 @@ pub fn schedule(features: &Features, candidate: &Candidate, fitting: u32) -> Opt
     }
     // This leaves room for the stage of a product that is still in flight.
     (fitting >= 4).then_some(Schedule { lead: (fitting / 2).clamp(4, 5) - 2, has_producer: false })
+}
+
+/// Whether the kernel waits for its peers' results and loads them beside its own, as a fused all-reduce does. It would
+/// spill if producers took some of its registers.
+fn needs_all_registers(kernel: &Kernel) -> bool {
+    kernel.contains(|op| op.effects().waits) && ProductPlan::new(kernel).loads_results
 }
 
 /// Whether each panel of the slot is one box.
