@@ -98,7 +98,7 @@ impl Compiler {
     ) -> Result<Kernel> {
         Ok(match Features::of(target) {
             Some(features) => {
-                passes::run_pipelined(kernel, self.optimize, &|it| schedule(&features, it), observe)
+                passes::run_pipelined(kernel, self.optimize, &|it| schedule(&features, kernel, it), observe)
             }
             None => passes::run(kernel, Model::Loops, self.optimize, observe),
         }?)
