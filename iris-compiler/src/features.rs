@@ -10,8 +10,6 @@ pub struct Features {
     pub warp: Warp,
     /// The most shared memory that one block can have, in bytes.
     pub shared_bytes: u32,
-    /// The most 32-bit registers that one thread can have, AGPRs included.
-    pub thread_registers: u32,
     /// The 32-bit registers that the threads of one multiprocessor share. On RDNA that is a workgroup processor.
     pub multiprocessor_registers: u32,
     /// The instructions that multiply `f16`, `bf16` and `f32`.
@@ -82,7 +80,6 @@ fn nvidia(sm: Sm) -> Features {
     Features {
         warp: Warp::W32,
         shared_bytes: shared_kib * KIB,
-        thread_registers: 255,
         multiprocessor_registers: 64 * KIB,
         // Tensor cores would round an `f32` to 11 bits.
         products: [Some(Mma16x8x16F16), Some(Mma16x8x16Bf16), None],
@@ -102,7 +99,6 @@ fn amd(gfx: Gfx) -> Features {
     let rdna = Features {
         warp: gfx.warp(),
         shared_bytes: 64 * KIB,
-        thread_registers: 256,
         multiprocessor_registers: 192 * KIB,
         products: [None; 3],
         large_products: None,
@@ -115,8 +111,7 @@ fn amd(gfx: Gfx) -> Features {
         has_nan_maximum: matches!(gfx, Gfx::Gfx950 | Gfx::Gfx1201),
         has_agprs: false,
     };
-    let cdna =
-        Features { thread_registers: 512, multiprocessor_registers: 128 * KIB, has_agprs: true, ..rdna };
+    let cdna = Features { multiprocessor_registers: 128 * KIB, has_agprs: true, ..rdna };
     match gfx {
         // The MI200's instructions for `f16` and `bf16` flush subnormals to zero, and the one for `f32` does not.
         Gfx::Gfx90a => Features { products: [Some(Mfma16x16x4F32); 3], ..cdna },
