@@ -35,7 +35,11 @@ fn prints_every_kernel_that_its_help_lists() {
 
 #[test]
 fn a_matmul_has_its_targets_matrix_instructions() {
-    assert_mentions(&dump("matmul --target sm_90 --dtype bf16"), &["mma.sync", "ldmatrix", "cp.async"]);
+    assert_mentions(&dump("matmul --target sm_80 --dtype bf16"), &["mma.sync", "ldmatrix", "cp.async"]);
+    assert_mentions(
+        &dump("matmul --target sm_90 --dtype bf16"),
+        &["wgmma", "cp.async.bulk.tensor", "mbarrier"],
+    );
     assert_mentions(&dump("matmul --target gfx942 --dtype f16 --bias"), &["v_mfma_f32_16x16x16_f16"]);
     check_error(&mut iris("dump matmul --dtype i32"), &["matmul takes --dtype f32, f16 or bf16"]);
 }
