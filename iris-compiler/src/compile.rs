@@ -59,6 +59,12 @@ impl Compiler {
         Ok(compiled)
     }
 
+    /// Whether kernels get [fast variants](crate::passes::fast_variant) for `target`. On a CPU, one thread makes the
+    /// tests for a whole tile, and they cost no more than the launch's would.
+    pub fn makes_fast_variants(&self, target: Target) -> bool {
+        target.model() == Model::Threads && self.optimize == Optimize::On
+    }
+
     /// Opens LLVM now, and returns its path and version.
     pub fn open_llvm(&self) -> Result<(PathBuf, LlvmVersion)> {
         let file = LibraryFile::find(self.llvm.as_deref())?;

@@ -2,8 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::passes::{Model, Optimize};
-use crate::{Compiler, Target};
+use crate::Target;
 
 /// A kernel's machine code, and what its launcher must know. Serializing it leaves the code out.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,14 +39,6 @@ pub enum Provenance {
 
 /// The most shared memory that PTX can declare statically. A kernel that needs more must get it from the launch.
 pub(crate) const MAX_STATIC_SHARED_BYTES: usize = 48 << 10;
-
-impl Compiler {
-    /// Whether kernels get [fast variants](crate::passes::fast_variant) for `target`. On a CPU, one thread makes the
-    /// tests for a whole tile, and they cost no more than the launch's would.
-    pub fn makes_fast_variants(&self, target: Target) -> bool {
-        target.model() == Model::Threads && self.optimize == Optimize::On
-    }
-}
 
 impl Compiled {
     /// The shared memory that a launch must ask for. It is zero where the code declares its own.
