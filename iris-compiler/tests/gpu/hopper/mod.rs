@@ -145,6 +145,29 @@ fn only_hopper_gets_its_instructions() {
     assert!(ptx.contains(".target sm_100\n") && ptx.contains("mma.sync") && !ptx.contains("wgmma"));
 }
 
+/// Some lanes of the accumulator and of a first factor in registers are the same constant, which LLVM keeps in one
+/// register. `wgmma` must not write that register while a later one still has to read it.
+#[test]
+fn a_constant_in_both_the_accumulator_and_a_factor_stays_apart() {
+    let kernel = "kernel constants(%b: ptr, %out: ptr) {
+        %k: u32[64, 32] = iota cols
+        %is_one: bool[64, 32] = lt %k, 24_u32
+        %a: f16[64, 32] = select %is_one, 1.0_f16, 0.0_f16
+        %col: u32[64, 16] = iota cols
+        %is_zero: bool[64, 16] = lt %col, 8_u32
+        %start: f32[64, 16] = select %is_zero, 0.0_f32, 1.0_f32
+        %ones: f16[32, 16] = load f16[32, 16] at %b, stride 16
+        %sum: f32[64, 16] = dot (%a of [64, 32]) by (%ones of [32, 16]) onto %start
+        store %sum to f32[64, 16] at %out, stride 16
+        return
+    }";
+    let ones = half::f16::ONE.to_le_bytes().repeat(32 * 16);
+    let sums = [[24.0_f32; 8], [25.0; 8]].concat().repeat(64).into_iter().flat_map(f32::to_le_bytes);
+    let (args, memory) = ([Arg::At(0), Arg::At(ones.len())], [&ones[..], &[0; 64 * 16 * 4]].concat());
+    let expected = Outcome { memory: ones.into_iter().chain(sums).collect(), has_faulted: false };
+    assert!(Devices::new(&kernel.parse().unwrap()).run_on_gpu(1, &args, &memory) == expected);
+}
+
 /// Copies a tile of `u32` whose rows are `stride` apart, and then loads it back and stores it plus one at the source.
 fn copy(Shape { rows, cols }: Shape) -> Kernel {
     let tile = format!("u32[{rows}, {cols}]");

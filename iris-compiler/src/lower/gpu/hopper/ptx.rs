@@ -44,8 +44,9 @@ impl<'c> Nvidia<'_, 'c> {
     ) -> Vec<Val<'c>> {
         let (e, start) = (self.e, start.unwrap_or_default());
         let ties = (0..start.len()).map(|index| index.to_string()).collect_vec();
+        // The `&` keeps LLVM from giving a result and an input one register when they start with the same value.
         let constraints =
-            chain!(vec!["=f"; count], inputs.iter().map(|it| it.1), ties.iter().map(|it| &**it));
+            chain!(vec!["=&f"; count], inputs.iter().map(|it| it.1), ties.iter().map(|it| &**it));
         let args = chain(inputs.iter().map(|it| it.0), start.iter().copied()).collect_vec();
         let tuple = (count > 0).then(|| e.context.struct_type(&vec![e.ty(Scalar::F32); count], false).into());
         let lanes = e.asm(text, &constraints.collect_vec(), tuple, &args);
