@@ -223,6 +223,12 @@ fn tiles_of_odd_sizes_multiply() {
     }
 }
 
+/// In 64 KiB of shared memory, one matrix instruction's depth of this second factor does not fit.
+#[test]
+fn a_long_and_thin_product_multiplies() {
+    check(BF16, [2, 1032, 24], Feed::Loaded, &[([2, 1030, 40], 1040, 0)]);
+}
+
 #[test]
 fn a_pipeline_sees_through_transposes_masks_and_casts() {
     let cases = [([64, 32, 136], 136, 0), ([40, 24, 72], 72, 0), ([19, 27, 70], 71, 1)];
@@ -330,6 +336,6 @@ fn a_product_past_the_limits_is_refused() {
             crate::common::compiler().compile(&product(F32, sizes, Feed::Computed), Target::Simt(Warp::W64));
         compiled.unwrap_err().to_string()
     };
-    assert!(refusal([2, 8192, 2]).contains("bytes of shared memory, and the limit is 57344"));
+    assert!(refusal([2, 16384, 2]).contains("bytes of shared memory, and the limit is 57344"));
     assert!(refusal([257, 255, 2]).contains("sums in each thread, and the limit is 256"));
 }

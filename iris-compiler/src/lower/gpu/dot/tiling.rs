@@ -61,7 +61,12 @@ pub struct Tiling {
 impl Tiling {
     pub fn new(dot: &Dot, plan: &KernelPlan) -> Self {
         let (shape, depth) = (dot.shape(), dot.a.shape.cols);
-        let suits = |it: &MatrixInstruction| depth >= MIN_DEPTH || it.factor_type() == Scalar::F32;
+        // A long and thin product may have no room in shared memory for a wide step, or even for one instruction.
+        let fits = |depth| window_bytes(dot, depth) + SPARE_BYTES <= plan.features.shared_bytes;
+        let suits = |it: &MatrixInstruction| {
+            (depth >= MIN_DEPTH || it.factor_type() == Scalar::F32)
+                && fits((it.fragments().a.span() & COLS) + 1)
+        };
         let large =
             plan.features.large_matrix_instruction(dot.element).filter(|_| wants_large_instructions(plan));
         let instruction = large.or(plan.features.matrix_instruction(dot.element)).filter(suits);
@@ -96,10 +101,7 @@ impl Tiling {
         let instruction_bits = (fragments.a.span() & COLS).count_ones();
         let loaded = fragments.a.registers.size() * dot.element.bytes();
         let wider = if reorders { bits_for(WIDE_BYTES.div_ceil(loaded)) } else { 0 };
-        // A long and thin product may have room in shared memory only for a step of one instruction.
-        let fits =
-            window_bytes(dot, 1 << (instruction_bits + wider)) + SPARE_BYTES <= plan.features.shared_bytes;
-        let wider = if fits { wider } else { 0 };
+        let wider = if fits(1 << (instruction_bits + wider)) { wider } else { 0 };
         Self {
             instruction,
             is_wgmma,
