@@ -130,7 +130,7 @@ fn a_candidate_too_large_for_the_device_is_left_out() -> Result<()> {
     iris::run_ranks_with(on(DeviceKind::Simt(Warp::W64)), 2, |ctx| {
         let (a, c) = (ctx.full([2, 2], 3_f32)?, ctx.zeros::<f32>([2, 2])?);
         let candidates = [
-            Candidate::new(outer::kernel::<4096>()?, || outer::launch::<4096>(ctx, 1, &a, &c)),
+            Candidate::new(outer::kernel::<16384>()?, || outer::launch::<16384>(ctx, 1, &a, &c)),
             Candidate::new(outer::kernel::<2>()?, || outer::launch::<2>(ctx, 1, &a, &c)),
         ];
         ctx.autotune(&[], &candidates)?.launch()?;

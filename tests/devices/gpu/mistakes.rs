@@ -158,7 +158,10 @@ fn trade_and_multiply(
     // Both kernels are running before either sends.
     signal_add(flags.at(0), 1, peer);
     wait(flags.at(0), 1);
-    put(a.tile::<SIDE, SIDE>(0, 0), inbox.tile::<SIDE, SIDE>(0, 0), peer);
+    // A kernel that waits and also loads tiles of its result's shape would get no TMA.
+    for k in (0..a.cols()).step_by(DEPTH) {
+        put(a.tile::<SIDE, DEPTH>(0, k), inbox.tile::<SIDE, DEPTH>(0, k), peer);
+    }
     signal_add(flags.at(1), 1, peer);
     wait(flags.at(1), 1);
     let mut acc = Tile::<f32, SIDE, SIDE>::splat(0.0);
