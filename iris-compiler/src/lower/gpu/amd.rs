@@ -240,6 +240,12 @@ impl<'c> Primitives<'c> for Amd<'_, 'c> {
         self.e.intrinsic("llvm.amdgcn.sched.barrier", &[self.e.u32(MAY_CROSS)]);
     }
 
+    fn keep_steps_apart(&self) {
+        /// What the scheduler may still move across: vector and scalar arithmetic.
+        const MAY_CROSS: u32 = 0x2 | 0x4;
+        self.e.intrinsic("llvm.amdgcn.sched.barrier", &[self.e.u32(MAY_CROSS)]);
+    }
+
     fn opaque(&self, number: Val<'c>) -> Val<'c> {
         self.e.opaque(number)
     }

@@ -54,7 +54,7 @@ fn slot_bytes(features: &Features, slot: Slot) -> u32 {
 /// The pipeline that is being lowered.
 pub struct Stages<'a, 'c> {
     tiles: &'a Tiles<'a, 'c>,
-    /// The block from which addresses in the pipeline are computed. Where a stage takes registers, there are too few to
+    /// The block from which addresses in the pipeline are computed. Where a stage takes registers and there are no AGPRs, too few are left to
     /// keep those addresses through the loops around the pipeline.
     pub block: ThreadBlock<'a, 'c>,
     lead: u32,
@@ -138,7 +138,11 @@ impl<'a, 'c> Stages<'a, 'c> {
         let start = block.shared.reserve(e, count * bytes);
         Self {
             tiles,
-            block: if is_asynchronous { block.clone() } else { block.unhoisted() },
+            block: if is_asynchronous || block.plan.features.has_agprs {
+                block.clone()
+            } else {
+                block.unhoisted()
+            },
             lead,
             slots,
             start,

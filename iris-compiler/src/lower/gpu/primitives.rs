@@ -131,6 +131,9 @@ pub trait Primitives<'c> {
     /// Stops the scheduler from moving earlier loads of device memory past later matrix instructions.
     fn keep_loads_ahead(&self) {}
 
+    /// Stops the scheduler from moving loads of shared memory, or matrix instructions, across this point.
+    fn keep_steps_apart(&self) {}
+
     /// `number`, as a value that the optimiser knows nothing about. Values that are computed from it are then
     /// not hoisted, and take no registers in the enclosing loops.
     fn opaque(&self, number: Val<'c>) -> Val<'c> {

@@ -10,6 +10,9 @@ use crate::lower::gpu::block::ThreadBlock;
 use crate::lower::gpu::share::Share;
 use crate::lower::gpu::shared_tile::{SharedTile, Window};
 
+/// LLVM's scheduler for AMD starts all of a product's loads at once. If they take more registers than this, it spills.
+const MAX_LOADED_REGISTERS: u32 = 128;
+
 /// Where the instructions find a factor. Its dead lanes are zeros.
 #[derive(Clone)]
 pub enum Operand<'c> {
@@ -36,21 +39,40 @@ impl<'c> Multiplier<'_, 'c> {
     /// `acc` has one vector for each of the accumulator's fragments.
     pub fn run(&self, mut acc: Vec<Val<'c>>) -> Vec<Val<'c>> {
         let ([step, _], (_, steps)) = (self.tiling.step(), self.tiling.operand(Side::A, self.order));
+        let load = |number, k| [Side::A, Side::B].map(|side| self.fragments(side, number, k));
         if self.tiling.instruction.is_none() {
             // A step has hundreds of FMAs, so a loop over the steps costs little.
-            return self.block.e.fold_range([0, self.depth, step], acc, |k, acc| self.step(0, Some(k), acc));
+            return self
+                .block
+                .e
+                .fold_range([0, self.depth, step], acc, |k, acc| self.step(load(0, Some(k)), acc));
         }
-        for number in (0..steps.size()).filter(|&number| steps.apply(number) < self.depth) {
-            acc = self.step(number, None, acc);
+        let numbers = (0..steps.size()).filter(|&number| steps.apply(number) < self.depth).collect_vec();
+        if numbers.len() as u32 * self.loaded_registers() <= MAX_LOADED_REGISTERS {
+            return numbers.into_iter().fold(acc, |acc, number| self.step(load(number, None), acc));
         }
-        acc
+        // Each step is loaded while the one before it multiplies, and no earlier.
+        let mut loaded = load(numbers[0], None);
+        for &number in &numbers[1..] {
+            self.block.primitives.keep_steps_apart();
+            acc = self.step(std::mem::replace(&mut loaded, load(number, None)), acc);
+        }
+        self.step(loaded, acc)
     }
 
-    /// Builds step `number`, or the step that starts at `k`.
-    fn step(&self, number: u32, k: Option<Val<'c>>, mut acc: Vec<Val<'c>>) -> Vec<Val<'c>> {
+    /// The registers that one step loads from shared memory.
+    fn loaded_registers(&self) -> u32 {
+        let sides = [Side::A, Side::B].into_iter();
+        let shared = sides.filter(|&side| matches!(self.operands[side as usize], Operand::Shared { .. }));
+        shared
+            .map(|side| self.tiling.operand(side, self.order).0.registers.size() * self.element.bytes() / 4)
+            .sum()
+    }
+
+    /// Multiplies the [`fragments`](Self::fragments) of one step.
+    fn step(&self, [a, b]: [Vec<Val<'c>>; 2], mut acc: Vec<Val<'c>>) -> Vec<Val<'c>> {
         let (&ThreadBlock { e, primitives, .. }, tiling) = (self.block, self.tiling);
-        let ([a, b], [_, deep]) =
-            ([Side::A, Side::B].map(|side| self.fragments(side, number, k)), tiling.step());
+        let [_, deep] = tiling.step();
         for (inner, row, col) in
             iproduct!(0..deep, tiling.live_repeats(Side::A), tiling.live_repeats(Side::B))
         {
@@ -64,7 +86,7 @@ impl<'c> Multiplier<'_, 'c> {
         acc
     }
 
-    /// The fragments of one step of a factor, as vectors of the type that the instruction takes.
+    /// The fragments of step `number` of a factor, or of the step that starts at `k`. They are vectors of the type that the instruction takes.
     fn fragments(&self, side: Side, number: u32, k: Option<Val<'c>>) -> Vec<Val<'c>> {
         let (block @ &ThreadBlock { e, .. }, tiling, element) = (self.block, self.tiling, self.element);
         let (layout, steps) = tiling.operand(side, self.order);
