@@ -31,8 +31,8 @@ thread_local! {
     static STALE: Cell<Option<usize>> = const { Cell::new(None) };
 }
 
-/// Runs one program of a kernel whose parameters are the fields of [`MEMORY`], and gives the flag.
-fn run(primitives: Primitives, warp: Warp, body: impl FnOnce(&mut Builder, [Access; 3])) -> u32 {
+/// Runs one program of a kernel whose parameters are the fields of [`MEMORY`].
+fn run(primitives: Primitives, warp: Warp, body: impl FnOnce(&mut Builder, [Access; 3])) {
     let mut k = Builder::new("test", Location { file: file!().into(), line: line!() });
     let [one, cols] = [1, TILE.cols].map(|number| k.constant(u64::from(number)));
     let live = Live { rows: one, cols, mask: k.constant(true) };
@@ -62,8 +62,7 @@ fn run(primitives: Primitives, warp: Warp, body: impl FnOnce(&mut Builder, [Acce
             let entry = std::mem::transmute::<*mut std::ffi::c_void, SimtEntry>(entry);
             super::run(primitives, entry, block, &environment, &args, [1; 3], 0..1);
         }
-        memory.flag.load(Relaxed)
-    })
+    });
 }
 
 /// Stores a tile, releases the flag and waits for a reply. Gives the number of stale lanes that the reader saw.
@@ -87,17 +86,19 @@ fn stale_lanes(barrier: extern "C" fn(&Thread, u32), warp: Warp) -> usize {
     STALE.take().unwrap()
 }
 
-/// Sums the numbers of a tile's lanes.
-fn sum(primitives: Primitives, warp: Warp) -> u32 {
-    run(primitives, warp, |k, [tile, flag, _]| {
-        let (live, numbers) = (tile.lanes.unwrap().live, Type { scalar: Scalar::U32, shape: Some(TILE) });
+/// Sums the numbers of a tile's lanes, and tells whether every thread got the right sum.
+fn sum_is_right(primitives: Primitives, warp: Warp) -> bool {
+    run(primitives, warp, |k, [access, ..]| {
+        let (live, numbers) = (access.lanes.unwrap().live, Type { scalar: Scalar::U32, shape: Some(TILE) });
         let tile = k.value(Op::Iota(Axis::Cols), numbers);
         let value = k.value(
             Op::Reduce { reduction: Reduction::Sum, along: None, tile, shape: TILE, live },
             Scalar::U32,
         );
-        k.effect(Op::Store { access: flag, value, cache: StoreCache::Default });
-    })
+        k.effect(Op::Store { access, value, cache: StoreCache::Default });
+    });
+    let right: u32 = (0..TILE.cols).sum();
+    MEMORY.with(|memory| memory.tile.iter().all(|lane| lane.load(Relaxed) == right))
 }
 
 /// Whether it is the first barrier that the program reached in the kernel's body.
@@ -129,10 +130,9 @@ fn with_a_broken_shuffle_or_barrier_a_reduction_is_wrong() {
         (Primitives::HOST.shuffle)(thread, site, word, mask % 16)
     }
     for &warp in Warp::ALL {
-        let right: u32 = (0..TILE.cols).sum();
-        assert_eq!(sum(Primitives::HOST, warp), right);
-        assert_ne!(sum(Primitives { shuffle, ..Primitives::HOST }, warp), right);
-        assert_ne!(sum(Primitives { barrier: all_but_the_first_barrier, ..Primitives::HOST }, warp), right);
+        assert!(sum_is_right(Primitives::HOST, warp));
+        assert!(!sum_is_right(Primitives { shuffle, ..Primitives::HOST }, warp));
+        assert!(!sum_is_right(Primitives { barrier: all_but_the_first_barrier, ..Primitives::HOST }, warp));
     }
 }
 
@@ -144,7 +144,7 @@ fn a_barrier_that_one_thread_skips_is_caught() {
             (Primitives::HOST.barrier)(thread, site);
         }
     }
-    sum(Primitives { barrier, ..Primitives::HOST }, Warp::W32);
+    sum_is_right(Primitives { barrier, ..Primitives::HOST }, Warp::W32);
 }
 
 /// Multiplies two matrices of 32 by 32 small integers, and tells whether the product is right.
