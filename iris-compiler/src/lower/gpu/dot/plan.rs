@@ -16,6 +16,9 @@ const FEWEST_LANES: u32 = 16;
 const USUAL_LANES: u32 = 64;
 const MOST_LANES: u32 = 128;
 
+/// With a greater K, the addresses of a thread's loads leave no registers to spare.
+const LIGHT_DEPTH: u32 = 32;
+
 pub struct ProductPlan {
     pub dots: Vec<Dot>,
     /// Whether a product's rows are reduced or multiplied again, as in attention. A warp then holds whole rows, so that
@@ -68,7 +71,8 @@ impl ProductPlan {
             // An instruction pads a thin result.
             let Shape { rows, cols } = padded(dot.shape());
             let lanes = rows.max(INSTRUCTION_ROWS) * cols.max(INSTRUCTION_ROWS);
-            let has_room = features.has_ldmatrix && dot.element.is_half() && !waits && !self.loads_results;
+            let is_light = dot.element.is_half() && dot.a.shape.cols <= LIGHT_DEPTH;
+            let has_room = features.has_ldmatrix && is_light && !waits && !self.loads_results;
             let needed = match self.keeps_rows_together {
                 true => (lanes / USUAL_LANES).max(rows / INSTRUCTION_ROWS * warp),
                 false => (lanes / if has_room { MOST_LANES } else { USUAL_LANES })
