@@ -3,12 +3,12 @@
 //! Loads and products fix the layouts of their results, and those flow forwards. Where two meet, the one that is costlier
 //! to leave wins. A tile that neither reaches, such as a broadcast or an iota, takes the layout that its last use wants.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::{Layouts, Rules};
-use crate::ir::{Class, Inst, Op, Value, copies, instructions};
+use crate::ir::{Class, Inst, Op, Value, copies, instructions, reachable};
 use crate::layout::{Layout, transposed};
-use crate::lower::gpu::dot::Tiling;
+use crate::lower::gpu::dot::{Tiling, tile_flow};
 use crate::lower::gpu::permute::AxisMap;
 use crate::lower::gpu::plan::MAX_UNROLLED_LANES;
 use crate::lower::gpu::reduce::result_layout;
@@ -19,6 +19,9 @@ enum Origin {
     Access,
     Reduction,
     Product,
+    /// A product's result has met a loaded tile, and no product needs the outcome. The outcome will be stored in the
+    /// load's layout, so converting the product's result now saves converting twice.
+    Epilogue,
 }
 
 pub(super) fn run(rules: &Rules<'_>) -> Layouts {
@@ -53,6 +56,9 @@ fn default_results(rules: &Rules<'_>, inst: &Inst, layouts: &mut Layouts) {
 /// The layouts that flow from loads and products. Each tile changes at most once for each [`Origin`], so this ends.
 fn forwards(rules: &Rules<'_>) -> Layouts {
     let (mut chosen, copies) = (HashMap::<Value, (Origin, Layout)>::new(), copies(&rules.kernel.body));
+    let factors = instructions(&rules.kernel.body).filter(|inst| matches!(inst.op, Op::Dot(_)));
+    let backwards = tile_flow(rules.kernel).into_iter().map(|(from, to)| (to, from)).collect();
+    let multiplied = &reachable(factors.flat_map(|inst| inst.op.operands()).collect(), backwards);
     let offer = |chosen: &mut HashMap<_, (Origin, _)>, tile, offered: Option<(Origin, Layout)>| {
         let wins = |it: &(Origin, _)| chosen.get(&tile).is_none_or(|had| it.0 > had.0);
         offered.filter(wins).map(|offered| chosen.insert(tile, offered)).is_some()
@@ -61,7 +67,7 @@ fn forwards(rules: &Rules<'_>) -> Layouts {
         let mut has_changed = false;
         for inst in instructions(&rules.kernel.body) {
             if let Some(&result) = inst.results.first().filter(|&&result| rules.kernel.is_tile(result)) {
-                let offered = of_result(rules, inst, &chosen);
+                let offered = of_result(rules, inst, &chosen, multiplied);
                 has_changed |= offer(&mut chosen, result, offered);
             }
         }
@@ -75,11 +81,12 @@ fn forwards(rules: &Rules<'_>) -> Layouts {
     }
 }
 
-/// The layout in which `inst` makes its result at the least cost.
+/// The layout in which `inst` makes its result at the least cost. `multiplied` has the tiles that lead to a product.
 fn of_result(
     rules: &Rules<'_>,
     inst: &Inst,
     chosen: &HashMap<Value, (Origin, Layout)>,
+    multiplied: &HashSet<Value>,
 ) -> Option<(Origin, Layout)> {
     match inst.op {
         _ if rules.broadcast_loads.contains(&inst.results[0]) => None,
@@ -100,8 +107,12 @@ fn of_result(
             axes.is_transposed().then(|| (*origin, source.then(transposed)))
         }
         _ if inst.op.effects().class == Class::Arithmetic => {
-            let operands = inst.op.operands().into_iter().rev();
-            operands.filter_map(|operand| chosen.get(&operand)).max_by_key(|(origin, _)| *origin).cloned()
+            let operands = inst.op.operands();
+            let known = || operands.iter().rev().filter_map(|operand| chosen.get(operand));
+            let best = known().max_by_key(|(origin, _)| *origin)?;
+            let is_epilogue = best.0 == Origin::Product && !multiplied.contains(&inst.results[0]);
+            let loaded = known().find(|(origin, _)| is_epilogue && *origin == Origin::Access);
+            Some(loaded.map_or(best.clone(), |(_, layout)| (Origin::Epilogue, layout.clone())))
         }
         _ => None,
     }

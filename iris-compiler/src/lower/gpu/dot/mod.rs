@@ -26,7 +26,7 @@ use crate::ir::{Dot, Factor, Scalar, Shape, Source, Value};
 use crate::layout::{Layout, LinearMap, ROW_SHIFT, extent, transposed};
 use crate::lower::{Val, reject};
 pub use multiply::{Multiplier, Operand};
-pub use plan::ProductPlan;
+pub use plan::{ProductPlan, tile_flow};
 use tiling::holds_transpose;
 pub use tiling::{Side, Tiling};
 

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use crate::features::Features;
-use crate::ir::{Axis, Dot, Kernel, Op, Shape, Slot, Source, Value, copies, instructions};
+use crate::ir::{Axis, Dot, Kernel, Op, Shape, Slot, Source, Value, copies, instructions, reachable};
 use crate::lower::gpu::hopper;
 use crate::lower::gpu::plan::{USUAL_WARPS, padded};
 use crate::lower::program::access_of;
@@ -87,12 +87,17 @@ impl ProductPlan {
 
 /// The tiles that are computed from the result of a product.
 fn derived_from_products(kernel: &Kernel) -> HashSet<Value> {
-    let (mut roots, mut edges) = (Vec::new(), copies(&kernel.body));
+    let dots = instructions(&kernel.body).filter(|inst| matches!(inst.op, Op::Dot(_)));
+    reachable(dots.map(|inst| inst.results[0]).collect(), tile_flow(kernel))
+}
+
+/// Each `(from, to)` where the tile `to` is computed from `from`, or receives it through a jump.
+pub fn tile_flow(kernel: &Kernel) -> Vec<(Value, Value)> {
+    let mut edges = copies(&kernel.body);
     for inst in instructions(&kernel.body).filter(|inst| inst.op.blocks().is_empty()) {
         for &result in inst.results.iter().filter(|&&result| kernel.is_tile(result)) {
-            roots.extend(matches!(inst.op, Op::Dot(_)).then_some(result));
             edges.extend(inst.op.operands().into_iter().map(|operand| (operand, result)));
         }
     }
-    crate::ir::reachable(roots, edges)
+    edges
 }
