@@ -86,18 +86,20 @@ fn stale_lanes(barrier: extern "C" fn(&Thread, u32), warp: Warp) -> usize {
     STALE.take().unwrap()
 }
 
-/// Sums the numbers of a tile's lanes, and tells whether every thread got the right sum.
+/// Sums the cubes of the numbers of a tile's lanes, in which errors do not cancel, and tells whether every thread got the right sum.
 fn sum_is_right(primitives: Primitives, warp: Warp) -> bool {
     run(primitives, warp, |k, [access, ..]| {
         let (live, numbers) = (access.lanes.unwrap().live, Type { scalar: Scalar::U32, shape: Some(TILE) });
-        let tile = k.value(Op::Iota(Axis::Cols), numbers);
+        let number = k.value(Op::Iota(Axis::Cols), numbers);
+        let square = k.binary(BinaryOp::Mul, number, number);
+        let tile = k.binary(BinaryOp::Mul, square, number);
         let value = k.value(
             Op::Reduce { reduction: Reduction::Sum, along: None, tile, shape: TILE, live },
             Scalar::U32,
         );
         k.effect(Op::Store { access, value, cache: StoreCache::Default });
     });
-    let right: u32 = (0..TILE.cols).sum();
+    let right = (0..TILE.cols).fold(0_u32, |sum, number| sum.wrapping_add(number.wrapping_pow(3)));
     MEMORY.with(|memory| memory.tile.iter().all(|lane| lane.load(Relaxed) == right))
 }
 
