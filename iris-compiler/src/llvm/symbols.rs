@@ -116,8 +116,8 @@ trampolines! {
     InstructionEraseFromParent InstructionGetDebugLoc InstructionRemoveFromParent InstructionSetDebugLoc
     Int128TypeInContext Int16TypeInContext Int1TypeInContext Int32TypeInContext Int64TypeInContext
     Int8TypeInContext IntPtrTypeForASInContext IntPtrTypeInContext IntTypeInContext IntrinsicGetType
-    IntrinsicIsOverloaded IsABasicBlock IsAConstantArray IsAConstantDataArray IsAConstantDataVector
-    IsAConstantInt IsAConstantVector IsAFunction IsAInstruction IsAMDNode IsAMDString IsATerminatorInst
+    IntrinsicIsOverloaded IsABasicBlock IsACallInst IsAConstantArray IsAConstantDataArray IsAConstantDataVector
+    IsAConstantInt IsAConstantVector IsAFunction IsAInstruction IsALoadInst IsAMDNode IsAMDString IsATerminatorInst
     IsConditional IsConstant IsConstantString IsDeclaration IsEnumAttribute IsExternallyInitialized
     IsFunctionVarArg IsGlobalConstant IsInBounds IsMultithreaded IsNull IsOpaqueStruct IsPackedStruct IsPoison
     IsStringAttribute IsTailCall IsThreadLocal IsTypeAttribute IsUndef LoadLibraryPermanently

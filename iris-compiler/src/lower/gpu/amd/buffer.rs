@@ -1,6 +1,7 @@
 //! Buffer loads. They take a 32-bit offset, and give zeros if it is past the size in their descriptor.
 
-use inkwell::values::{CallSiteValue, InstructionOpcode, InstructionValue, MetadataValue};
+use inkwell::llvm_sys::core::{LLVMIsACallInst, LLVMIsALoadInst};
+use inkwell::values::{AsValueRef, CallSiteValue, InstructionValue, MetadataValue};
 
 use crate::lower::gpu::plan::WIDE_BYTES;
 use crate::lower::gpu::primitives::{MAX_LOAD_OFFSET, SHARED, word};
@@ -60,11 +61,15 @@ pub fn separate_direct_loads<'c>(e: &Emitter<'c>) {
     let [fills, reads] =
         ["direct loads", "reads"].map(|name| e.context.metadata_node(&[named(name, Some(domain)).into()]));
     for instruction in e.function().get_basic_block_iter().flat_map(|block| block.get_instructions()) {
-        let callee = callee(instruction).unwrap_or_default();
-        let scopes = match instruction.get_opcode() {
-            InstructionOpcode::Call if callee == DIRECT_LOAD => [fills, reads],
-            InstructionOpcode::Call if callee.starts_with(super::matrix::TRANSPOSING_READ) => [reads, fills],
-            InstructionOpcode::Load if reads_shared_memory(instruction) => [reads, fills],
+        // An instruction's opcode must not be read: a later LLVM has opcodes that inkwell's enum lacks.
+        let raw = instruction.as_value_ref();
+        // SAFETY: the instruction is live, and these functions only test its class.
+        let [is_call, is_load] =
+            unsafe { [LLVMIsACallInst(raw), LLVMIsALoadInst(raw)] }.map(|it| !it.is_null());
+        let scopes = match is_call.then(|| callee(instruction)).flatten() {
+            Some(callee) if callee == DIRECT_LOAD => [fills, reads],
+            Some(callee) if callee.starts_with(super::matrix::TRANSPOSING_READ) => [reads, fills],
+            None if is_load && reads_shared_memory(instruction) => [reads, fills],
             _ => continue,
         };
         for (kind, scope) in ["alias.scope", "noalias"].into_iter().zip(scopes) {
@@ -73,8 +78,8 @@ pub fn separate_direct_loads<'c>(e: &Emitter<'c>) {
     }
 }
 
-fn callee(instruction: InstructionValue<'_>) -> Option<String> {
-    let function = CallSiteValue::try_from(instruction).ok()?.get_called_fn_value()?;
+fn callee(call: InstructionValue<'_>) -> Option<String> {
+    let function = CallSiteValue::try_from(call).ok()?.get_called_fn_value()?;
     Some(function.get_name().to_string_lossy().into())
 }
 
