@@ -1,6 +1,6 @@
 //! Makes each operand arrive in the layout that its operation needs, and cuts fused groups where the layout changes.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use itertools::Itertools;
 
@@ -8,7 +8,7 @@ use super::{Layouts, Need, Rules};
 use crate::ir::{
     Block, Builder, Class, Constant, Cost, Dot, Inst, Kernel, LocationId, Op, Permutation, Scalar,
 };
-use crate::ir::{Shape, Source, Type, Value};
+use crate::ir::{Shape, Source, Type, Value, instructions};
 use crate::layout::Layout;
 use crate::lower::gpu::dot::{Side, Tiling};
 use crate::lower::gpu::permute::AxisMap;
@@ -19,10 +19,23 @@ const MAX_REPEATED: u32 = 16;
 pub(super) fn run(rules: &Rules<'_>, layouts: Layouts) -> (Kernel, Layouts) {
     let (builder, body) = Builder::reopen(rules.kernel.clone());
     let (open, depths, recipes) = Default::default();
-    let mut rewriter =
-        Rewriter { rules, builder, layouts, uses: rules.kernel.use_counts(), open, depths, recipes };
+    let (uses, abandoned) = (rules.kernel.use_counts(), abandoned_layouts(rules, &layouts));
+    let mut rewriter = Rewriter { rules, builder, layouts, uses, abandoned, open, depths, recipes };
     let body = rewriter.block(body, false);
     (Kernel { body, ..rewriter.builder.kernel }, rewriter.layouts)
+}
+
+/// The tiles that no use takes in their own layout.
+fn abandoned_layouts(rules: &Rules<'_>, layouts: &Layouts) -> HashSet<Value> {
+    let mut abandoned: HashSet<_> = layouts.keys().copied().collect();
+    for inst in instructions(&rules.kernel.body) {
+        for (operand, need) in inst.op.operands().into_iter().zip(rules.needs(inst, layouts)) {
+            if !matches!(need, Some((layout, Need::Required)) if layouts.get(&operand) != Some(&layout)) {
+                abandoned.remove(&operand);
+            }
+        }
+    }
+    abandoned
 }
 
 struct Rewriter<'a> {
@@ -31,6 +44,7 @@ struct Rewriter<'a> {
     builder: Builder,
     layouts: Layouts,
     uses: Vec<usize>,
+    abandoned: HashSet<Value>,
     /// The blocks around the current instruction, outermost first.
     open: Vec<OpenBlock>,
     /// For each value, the index of the open block that defines it.
@@ -152,7 +166,9 @@ impl Rewriter<'_> {
             None => {
                 let from = ty.shape.unwrap_or(Shape::line(1));
                 let by = Permutation { offset: 0, row_step: from.cols, col_step: 1 };
-                (Op::Permute { tile, from, by }, self.outside_loops(&[tile]))
+                // A conversion before any branch frees the old registers, and serves all the branches.
+                let early = self.depths.get(&tile).copied().filter(|_| self.abandoned.contains(&tile));
+                (Op::Permute { tile, from, by }, early.unwrap_or_else(|| self.outside_loops(&[tile])))
             }
         };
         let value = self.define(depth, op, ty, layout);
