@@ -11,7 +11,7 @@ use super::share::{Share, apply, row_and_col};
 use super::shared_tile::SharedTile;
 use crate::features::{Features, SharedFill};
 use crate::ir::{LoadCache, Scalar, Shape, Slot, WHOLE_FETCH_SPAN};
-use crate::layout::{Layout, LinearMap, ROW_SHIFT, bits_for, col_bits, is_inside, row_bits, split};
+use crate::layout::{Layout, LinearMap, bits_for, col_bits, is_inside, row_bits, split};
 use crate::lower::{Emitter, Val};
 
 /// Whether a thread can start a copy into shared memory and carry on while it runs.
@@ -40,12 +40,11 @@ pub fn layout(plan: &KernelPlan, element: Scalar, shape: Shape, runs_down: bool)
     let width = WIDE_BYTES / element.bytes();
     let chunk = col_bits(0..bits_for(width));
     match plan.features.shared_fill {
-        SharedFill::DirectLoad => {
-            let mut rest = SharedTile::swizzled_order(element, shape).skip(bits_for(width) as usize);
-            let padding = row_bits(bits_for(shape.rows)..ROW_SHIFT);
-            let threads = chain(rest.by_ref(), padding).take(plan.threads.ilog2() as usize).collect_vec();
-            Layout::new(chain(chunk, rest), threads)
-        }
+        SharedFill::DirectLoad => plan.distribute(
+            shape,
+            chunk,
+            SharedTile::swizzled_order(element, shape).skip(bits_for(width) as usize),
+        ),
         SharedFill::ThroughRegisters if runs_down && element.is_half() => {
             let rounds = (shape.lanes() / width).div_ceil(plan.threads).min(shape.rows);
             plan.blocked_by(shape, chain(chunk, row_bits(0..bits_for(rounds.min(width)))))

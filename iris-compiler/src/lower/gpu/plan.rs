@@ -145,7 +145,7 @@ impl KernelPlan {
 
     /// Gives `first` to the registers, as much of `rest` as they can take to the threads, and the remainder to the
     /// registers.
-    fn distribute(
+    pub fn distribute(
         &self,
         shape: Shape,
         first: impl Iterator<Item = u32>,
