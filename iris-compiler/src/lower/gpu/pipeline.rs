@@ -16,7 +16,9 @@ use super::shared_memory::SPARE_BYTES;
 use super::shared_tile::{BANKS_BYTES, SharedTile};
 use super::tiles::Tiles;
 use crate::features::{Features, SharedFill};
-use crate::ir::{Access, Addressing, Block, Inst, Kernel, Op, Scalar, Slot, Source, Value, instructions};
+use crate::ir::{
+    Access, Addressing, Block, Inst, Kernel, Op, Scalar, Shape, Slot, Source, Value, instructions,
+};
 use crate::layout::Layout;
 use crate::lower::memory::Variable;
 use crate::lower::{Val, reject};
@@ -54,8 +56,8 @@ fn slot_bytes(features: &Features, slot: Slot) -> u32 {
 /// The pipeline that is being lowered.
 pub struct Stages<'a, 'c> {
     tiles: &'a Tiles<'a, 'c>,
-    /// The block from which addresses in the pipeline are computed. Where a stage takes registers and there are no AGPRs, too few are left to
-    /// keep those addresses through the loops around the pipeline.
+    /// The block from which addresses in the pipeline are computed. Where a stage takes registers and there are no
+    /// AGPRs, too few are left to keep those addresses through the loops around the pipeline.
     pub block: ThreadBlock<'a, 'c>,
     lead: u32,
     slots: Vec<StagedTile<'c>>,
@@ -75,8 +77,10 @@ pub struct Stages<'a, 'c> {
 }
 
 struct StagedTile<'c> {
-    slot: Slot,
     tile: SharedTile,
+    /// Its shape in shared memory, and the layout in which the threads fetch it.
+    shape: Shape,
+    writer: Layout,
     /// Its offset in a stage.
     offset: u32,
     /// Where copies are not asynchronous, the words of the tail stage.
@@ -104,7 +108,7 @@ impl<'a, 'c> Stages<'a, 'c> {
             let held = (0..words).map(|_| Variable::new(e, word(e, WIDE_BYTES).const_zero())).collect();
             let tile = dot::shared_tile(block.plan, slot.element, shape, &writer, &reader);
             bytes += slot_bytes(features, slot);
-            StagedTile { slot, tile, offset: bytes - slot_bytes(features, slot), held }
+            StagedTile { tile, shape, writer, offset: bytes - slot_bytes(features, slot), held }
         };
         let slots = slots.iter().map(stage).collect_vec();
         let dots =
@@ -188,14 +192,13 @@ impl<'a, 'c> Stages<'a, 'c> {
     }
 
     pub fn fetch(&self, slot: Slot, access: Access, is_whole: bool) {
-        let (&Tiles { e, cx, block, .. }, staged) = (self.tiles, &self.slots[slot.index as usize]);
+        let (&Tiles { e, cx, .. }, staged) = (self.tiles, &self.slots[slot.index as usize]);
         let Some(lanes @ crate::ir::Lanes { addressing: Addressing::Rows { stride }, live, .. }) =
             access.lanes
         else {
             reject("a fetch that is not by rows")
         };
-        let (shape, layout) =
-            (fetch::shared_shape(slot.element, slot.shape), fetch::slot_layout(block.plan, slot));
+        let (shape, layout) = (staged.shape, staged.writer.clone());
         let mask = (!cx.is_true(live.mask))
             .then(|| self.tiles.share(live.mask, lanes.shape, || layout.clone()).lanes);
         let stride = if lanes.shape.rows > 1 { cx.scalar(stride) } else { e.u64(0) };
@@ -229,13 +232,11 @@ impl<'a, 'c> Stages<'a, 'c> {
         }
         self.advance(self.current);
         if self.count == 1 {
-            for StagedTile { slot, tile, held, .. } in &self.slots {
-                let (shape, layout) =
-                    (fetch::shared_shape(slot.element, slot.shape), fetch::slot_layout(block.plan, *slot));
+            for staged @ StagedTile { tile, shape, writer, held, .. } in &self.slots {
                 let words = held.iter().map(|word| word.get(e)).collect_vec();
                 // A round that fetches nothing would otherwise keep the old words alive beside the new ones.
                 held.iter().for_each(|held| held.set(e, word(e, WIDE_BYTES).const_zero()));
-                fetch::store(&self.block, tile, self.current(*slot).1, (shape, &layout), &words);
+                fetch::store(&self.block, tile, self.address(self.current, staged), (*shape, writer), &words);
             }
             block.barrier();
         }

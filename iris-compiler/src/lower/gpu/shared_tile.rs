@@ -25,12 +25,6 @@ pub struct SharedTile {
     pub extent: u32,
 }
 
-/// How the registers of a layout make up wide accesses.
-pub struct Accesses {
-    /// For each access, its registers in the order of their addresses.
-    pub registers: Vec<Vec<u32>>,
-}
-
 impl SharedTile {
     /// A tile with the bits of a position in this order, from the lowest bit of the offset up.
     fn ordered(element: Scalar, bits: impl IntoIterator<Item = u32>) -> Self {
@@ -96,8 +90,8 @@ impl SharedTile {
         self.offsets.apply(position)
     }
 
-    /// Groups the registers of `layout` into aligned accesses of up to 16 bytes.
-    pub fn accesses(&self, layout: &Layout) -> Accesses {
+    /// Groups the registers of `layout` into aligned accesses of up to 16 bytes, each in the order of its addresses.
+    fn accesses(&self, layout: &Layout) -> Vec<Vec<u32>> {
         let offsets = layout.then(|position| self.offset(position));
         let is_alone = |size: &u32| {
             chain(offsets.registers.iter(), offsets.threads.iter()).filter(|it| it & size != 0).count() == 1
@@ -106,8 +100,7 @@ impl SharedTile {
         let register = |size| offsets.registers.iter().position(|offset| offset == size);
         let wide: LinearMap = sizes.take_while(is_alone).map_while(register).map(|bit| 1 << bit).collect();
         let firsts = (0..layout.registers.size()).filter(|first| first & wide.span() == 0);
-        let registers = firsts.map(|first| (0..wide.size()).map(|lane| first | wide.apply(lane)).collect());
-        Accesses { registers: registers.collect() }
+        firsts.map(|first| (0..wide.size()).map(|lane| first | wide.apply(lane)).collect()).collect()
     }
 
     /// Returns the function from a register's position to its address, in a thread whose position is `threads` of its
@@ -143,7 +136,7 @@ impl SharedTile {
             Some(_) => {
                 (0..layout.registers.size()).step_by(8).map(|first| (first..first + 8).collect()).collect()
             }
-            None => self.accesses(layout).registers,
+            None => self.accesses(layout),
         };
         let by_part = accesses
             .into_iter()
@@ -195,7 +188,7 @@ impl SharedTile {
             return lanes;
         }
         let address = self.addresses(block, start, &layout.threads, window);
-        for registers in self.accesses(layout).registers {
+        for registers in self.accesses(layout) {
             let chunk = load_chunk(e, address(position(registers[0])), self.element, registers.len() as u32);
             registers
                 .iter()
