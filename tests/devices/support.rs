@@ -110,7 +110,7 @@ impl Child {
             }
             None => Command::new(&this),
         };
-        command.args([self.test, "--exact", "--nocapture"]).env(CHILD, "1");
+        command.args([self.test, "--exact", "--include-ignored", "--nocapture"]).env(CHILD, "1");
         for (name, _) in
             env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"VIRTUAL_GPU_"))
         {

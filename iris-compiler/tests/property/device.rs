@@ -50,14 +50,12 @@ pub fn run_on_virtual_gpu(case: &Case, sm: Sm, optimize: Optimize) -> Result<Out
         arguments: [vec![environment], case.args_at(memory)].concat(),
     };
     machine.run(module.kernel(&compiled.entry)?, launch)?;
-    let status = machine.download(status, size_of::<Status>());
-    // SAFETY: the bytes are as many as a status has, and it holds only integers.
-    let status = unsafe { status.as_ptr().cast::<Status>().read_unaligned() };
-    Ok(Outcome { memory: machine.download(memory, case.memory.len()), fault: fault_in(&status) })
+    let fault = fault_in_bytes(&machine.download(status, size_of::<Status>()));
+    Ok(Outcome { memory: machine.download(memory, case.memory.len()), fault })
 }
 
 /// `status` is the device's address of a [`Status`].
-fn environment(status: u64) -> Box<Environment> {
+pub fn environment(status: u64) -> Box<Environment> {
     let mut environment = Environment::zeroed();
     (environment.rank, environment.world_size) = (RANK, WORLD_SIZE);
     (environment.timeout_ns, environment.clock_khz) = (1000, 1_000_000);
@@ -68,10 +66,17 @@ fn environment(status: u64) -> Box<Environment> {
     environment
 }
 
-fn environment_bytes(environment: &Environment) -> Vec<u8> {
+pub fn environment_bytes(environment: &Environment) -> Vec<u8> {
     // SAFETY: `Environment::zeroed` initialised the padding too, and only single fields have been written since.
     unsafe { std::slice::from_raw_parts(std::ptr::from_ref(environment).cast(), size_of::<Environment>()) }
         .to_vec()
+}
+
+/// The fault that a copy of a [`Status`] records.
+pub fn fault_in_bytes(status: &[u8]) -> Option<Fault> {
+    assert_eq!(status.len(), size_of::<Status>());
+    // SAFETY: the bytes are as many as a status has, and it holds only integers.
+    fault_in(&unsafe { status.as_ptr().cast::<Status>().read_unaligned() })
 }
 
 fn fault_in(status: &Status) -> Option<Fault> {

@@ -1,5 +1,5 @@
 //! Random kernels must do the same in plain Rust, after the passes, and compiled for each target that runs here.
-//! That includes PTX, on the virtual GPU.
+//! That includes PTX, on the virtual GPU and on a card.
 //!
 //! `PROPERTY_CASES` sets how many kernels each test tries, and `PROPERTY_SEED` the first one's seed:
 //!
@@ -18,6 +18,7 @@ mod common;
 #[path = "../common/rounding.rs"]
 mod rounding;
 
+mod card;
 mod case;
 mod device;
 mod generate;
@@ -32,6 +33,7 @@ use std::process::Command;
 
 // So that `common` also compiles in the root package's tests.
 use ::iris_compiler;
+use card::Card;
 use case::Case;
 use generate::{generate, generate_products};
 use interpret::{Expected, Quirks};
@@ -161,6 +163,18 @@ fn products_on_virtual_sm_90() {
 }
 
 #[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn kernels_on_a_card() {
+    check_card(generate, 18_000_000, 50);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn products_on_a_card() {
+    check_card(generate_products, 19_000_000, 10);
+}
+
+#[test]
 fn products_compile_for_amd() {
     check_products("gfx950", 17_000_000, 2);
     check_products("gfx1201", 17_500_000, 2);
@@ -280,6 +294,15 @@ fn check_products(name: &str, first_seed: u64, cases: u64) {
     check(name, generate_products, first_seed, cases, target, |case, expected, optimize| {
         run_on(target, case, expected, optimize)
     });
+}
+
+fn check_card(generate: fn(u64) -> Case, first_seed: u64, cases: u64) {
+    let card = Card::open();
+    for target in card.targets() {
+        check(&target.to_string(), generate, first_seed, cases, target, |case, expected, optimize| {
+            expected.check(&card.run(case, target, optimize).map_err(|error| error.to_string())?, true)
+        });
+    }
 }
 
 /// Compiles the case for `target`, and runs it if this machine can.

@@ -12,6 +12,8 @@ for_each_vendor!(@module cuda_only_needs_cargo Cuda
     threads_on_one_card threads_on_several_cards processes_on_one_card processes_on_several_cards
     a_put_is_counted_on_its_link);
 
+on_a_card!(threads_on_one_card, processes_on_one_card);
+
 /// The README's kernel.
 #[iris_kernel]
 fn send<const BLOCK: usize>(src: View<f32>, dst: Symmetric<f32>, peer: Rank) {

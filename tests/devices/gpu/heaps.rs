@@ -27,6 +27,12 @@ for_each_vendor!(@module hip_only_needs_cargo Hip
     several_gpus_need_fine_grained_memory
 );
 
+on_a_card!(
+    threads_share_each_kind_of_heap,
+    processes_share_each_kind_of_heap,
+    a_block_is_not_reused_before_its_kernel_has_run
+);
+
 /// The allocators whose heaps can be on several GPUs.
 fn across_gpus(child: &Child) -> &'static [Allocator] {
     if child.device == DeviceKind::Cuda { Allocator::ALL } else { &[Allocator::Fixed] }
@@ -61,6 +67,14 @@ fn as_processes(child: Child, allocators: &[Allocator]) -> String {
             |&allocator| pass_around_the_ring(&init_with(settings.clone().with_allocator(allocator))?);
         allocators.iter().try_for_each(world)
     })
+}
+
+fn threads_share_each_kind_of_heap(child: Child) {
+    as_threads(child, Allocator::ALL);
+}
+
+fn processes_share_each_kind_of_heap(child: Child) {
+    as_processes(child, Allocator::ALL);
 }
 
 /// The driver checks that no GPU has two addresses for one allocation.

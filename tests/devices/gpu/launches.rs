@@ -1,11 +1,10 @@
 //! What a launch gives the driver, and what it refuses.
 
-use std::ptr;
-
-use iris::device::cudarc::driver::{CudaContext, sys};
+use iris::device::cudarc::driver::CudaContext;
 use iris::kernel::Grid;
 use iris::{DeviceKind, init_with, run_ranks_with};
 
+use super::graph::Graph;
 use crate::kernels::{mock_fault, mock_product, mock_put, mock_scalars, mock_wait, prepare_all};
 use crate::support::{Child, assert_fails, assert_says};
 
@@ -24,6 +23,16 @@ for_each_vendor!(@module cuda_only_needs_cargo Cuda
 
 #[cfg(feature = "hip")]
 for_each_vendor!(@module hip_only_needs_cargo Hip a_grid_has_fewer_than_2_to_the_32_threads);
+
+on_a_card!(
+    arguments_arrive_at_their_own_sizes,
+    a_fault_is_sticky,
+    events_order_streams,
+    a_launch_may_come_from_any_thread,
+    a_graph_captures_a_launch,
+    a_graph_captures_stream_barriers,
+    a_cudarc_slice_is_a_view,
+);
 
 fn arguments_arrive_at_their_own_sizes(child: Child) {
     // Only AMD code reads the clock's rate.
@@ -185,21 +194,17 @@ fn a_graph_captures_a_launch(child: Child) {
         let (from, to, unrelated) =
             (ctx.from_slice(&[7_u32; 4])?, ctx.zeros::<u32>(4)?, ctx.zeros::<u32>(4)?);
         let stream = ctx.new_stream()?;
-        let (raw, mut graph) = (stream.as_raw().unwrap().cast(), ptr::null_mut());
         stream.prepare(mock_put::kernel()?)?;
 
-        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
-        // SAFETY: the stream is alive.
-        unsafe { sys::cuStreamBeginCapture_v2(raw, mode) }.result().unwrap();
-        mock_put::launch(&stream, 1, &from, &to, ctx.rank())?;
-        drop(unrelated);
-        // SAFETY: as above.
-        unsafe { sys::cuStreamEndCapture(raw, &mut graph) }.result().unwrap();
+        let graph = Graph::capture(&stream, || {
+            mock_put::launch(&stream, 1, &from, &to, ctx.rank())?;
+            drop(unrelated);
+            Ok(())
+        })?;
         ctx.synchronize()?;
         assert_eq!(to.to_vec()?, [0; 4]);
 
-        // SAFETY: the virtual GPU's graphs need no instantiation.
-        unsafe { sys::cuGraphLaunch(graph.cast(), raw) }.result().unwrap();
+        graph.replay();
         ctx.synchronize()?;
         assert_eq!(to.to_vec()?, [7; 4]);
         Ok(())
@@ -212,29 +217,24 @@ fn a_graph_captures_stream_barriers(child: Child) {
         run_ranks_with(settings, 2, |ctx| {
             let (from, to, seen) = (ctx.from_slice(&[7_u32; 4])?, ctx.zeros::<u32>(4)?, ctx.zeros::<u32>(4)?);
             let (stream, forked) = (ctx.new_stream()?, ctx.new_stream()?);
-            let (raw, mut graph) = (stream.as_raw().unwrap().cast(), ptr::null_mut());
             stream.prepare(mock_put::kernel()?)?;
             ctx.default_stream().barrier()?;
             ctx.barrier()?;
 
-            let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
-            // SAFETY: the stream is alive.
-            unsafe { sys::cuStreamBeginCapture_v2(raw, mode) }.result().unwrap();
-            stream.barrier()?;
-            forked.wait(&stream.record()?)?;
-            mock_put::launch(&forked, 1, &from, &to, ctx.next_rank())?;
-            forked.barrier()?;
-            stream.wait(&forked.record()?)?;
-            mock_put::launch(&stream, 1, &to, &seen, ctx.rank())?;
-            stream.barrier()?;
-            // SAFETY: as above.
-            unsafe { sys::cuStreamEndCapture(raw, &mut graph) }.result().unwrap();
+            let graph = Graph::capture(&stream, || {
+                stream.barrier()?;
+                forked.wait(&stream.record()?)?;
+                mock_put::launch(&forked, 1, &from, &to, ctx.next_rank())?;
+                forked.barrier()?;
+                stream.wait(&forked.record()?)?;
+                mock_put::launch(&stream, 1, &to, &seen, ctx.rank())?;
+                stream.barrier()
+            })?;
             ctx.barrier()?;
             assert_eq!(to.to_vec()?, [0; 4]);
             ctx.barrier()?;
 
-            // SAFETY: the virtual GPU's graphs need no instantiation.
-            unsafe { sys::cuGraphLaunch(graph.cast(), raw) }.result().unwrap();
+            graph.replay();
             // It comes after the graph's barriers, and so does the copy.
             ctx.default_stream().barrier()?;
             assert_eq!(seen.to_vec()?, [7; 4]);

@@ -1,4 +1,5 @@
-//! `cuda` and `hip` against the virtual GPU, which ends the process if a call breaks a rule of the driver.
+//! `cuda` and `hip` against the virtual GPU, which ends the process if a call breaks a rule of the driver. The tests that
+//! need none of its settings also run on a real card.
 
 /// Makes a test of each function for each vendor. They use the virtual GPU that cargo builds beside them.
 macro_rules! for_each_vendor {
@@ -18,7 +19,22 @@ macro_rules! for_each_vendor {
     };
 }
 
+/// Makes a test of each function for a real card, which shows whether the virtual GPU's rules are the driver's.
+macro_rules! on_a_card {
+    ($($test:ident),* $(,)?) => {
+        mod cuda_card {$(
+            #[test]
+            #[ignore = "needs an NVIDIA GPU"]
+            fn $test() {
+                let name = concat!(module_path!(), "::", stringify!($test));
+                super::$test(crate::support::Child::new(name, iris::DeviceKind::Cuda));
+            }
+        )*}
+    };
+}
+
 mod execution;
+mod graph;
 mod heaps;
 mod launches;
 mod mistakes;

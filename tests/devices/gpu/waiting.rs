@@ -42,6 +42,27 @@ for_each_vendor!(@module cuda_only_needs_cargo Cuda
 #[cfg(feature = "hip")]
 for_each_vendor!(@module hip_only_needs_cargo Hip a_launch_with_no_room_is_refused);
 
+on_a_card!(
+    a_load_waits_for_the_kernel,
+    a_waiting_kernel_is_held_back_while_another_compiles,
+    a_kernel_may_wait_for_the_first_launch_on_another_stream,
+    a_kernel_may_wait_for_a_peers_first_launch_after_host_work,
+    first_launches_behind_a_wait_keep_their_order,
+    prepared_kernels_and_spare_streams_need_not_wait,
+    a_free_is_put_off,
+    cooperative_launches_may_wait_for_each_other,
+    each_stream_has_a_hardware_queue,
+    too_few_hardware_queues_are_refused,
+    a_world_may_start_another,
+    a_rank_that_fails_ends_the_others_waits,
+    an_empty_share_needs_no_spare_context,
+    ranks_may_need_different_kernels_for_one_collective,
+    collectives_on_two_streams_may_start_in_any_order,
+    a_kernel_may_wait_while_it_fills_the_gpu,
+    a_kernel_that_fills_the_gpu_leaves_room_for_queued_work,
+    memory_of_the_primary_context_keeps_a_launch_there,
+);
+
 /// Shortens the timeout, so that a launch that is stuck fails its test soon.
 fn impatient(settings: Settings) -> Settings {
     settings.with_timeout(Duration::from_secs(20))

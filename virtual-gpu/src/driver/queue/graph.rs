@@ -21,6 +21,10 @@ export! {
         queues.streams.values_mut().for_each(|stream| _ = stream.capture.take_if(|own| Some(*own) == capture));
         *graph = Box::into_raw(Box::new(work));
     }
+    cuGraphInstantiateWithFlags(executable: *mut *mut Vec<Work>, graph: *mut Vec<Work>, flags: u64) {
+        require!(flags == 0, "the flags {flags:#x} are not supported");
+        *executable = graph;
+    }
     cuGraphLaunch(graph: *mut Vec<Work>, stream: usize) {
         let queues = &mut state().queues;
         Box::from_raw(graph).into_iter().for_each(|work| queues.push(stream, work));
