@@ -1,10 +1,12 @@
 //! The limits of each generation of cards, from the table of compute capabilities in CUDA's programming guide.
 
+use std::num::NonZeroU32;
+
 use crate::Kernel;
 use crate::ptx::WARP_SIZE;
 
-/// The virtual card has few multiprocessors, so that even a small grid does not fit at once.
-pub const MULTIPROCESSORS: u32 = 16;
+/// By default the virtual card has few multiprocessors, so that even a small grid does not fit at once.
+const MULTIPROCESSORS: u32 = 16;
 
 pub const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
 pub const MAX_BLOCK_THREADS: u32 = 1024;
@@ -22,6 +24,7 @@ pub const RESERVED_SHARED_BYTES: u32 = 1 << 10;
 pub struct Arch {
     capability: u32,
     multiprocessor: Resources,
+    pub(crate) multiprocessors: u32,
 }
 
 /// The resources that a multiprocessor has, or that one block takes.
@@ -51,12 +54,18 @@ impl Arch {
 
     const fn new(capability: u32, blocks: u32, threads: u32, shared_kib: u32) -> Self {
         let (registers, shared_bytes) = (MULTIPROCESSOR_REGISTERS, shared_kib << 10);
-        Self { capability, multiprocessor: Resources { blocks, threads, registers, shared_bytes } }
+        let multiprocessor = Resources { blocks, threads, registers, shared_bytes };
+        Self { capability, multiprocessor, multiprocessors: MULTIPROCESSORS }
     }
 
     /// The generation of a compute capability, such as 90 for sm_90.
     pub fn of(capability: u32) -> Option<Self> {
         Self::ALL.into_iter().find(|arch| arch.capability == capability)
+    }
+
+    /// A card of this generation with `count` multiprocessors.
+    pub(crate) fn with_multiprocessors(self, count: NonZeroU32) -> Self {
+        Self { multiprocessors: count.get(), ..self }
     }
 
     pub(crate) fn capability(self) -> u32 {

@@ -34,7 +34,7 @@ mod ptx;
 mod tensor_map;
 
 pub use arch::Arch;
-pub use machine::{Counts, Launch, Machine};
+pub use machine::{Counts, Depth, Launch, Machine, Summary};
 pub use ptx::{Kernel, Module};
 pub use tensor_map::{Dimension, Swizzle, TensorMap};
 

@@ -14,7 +14,6 @@ use std::ffi::{CStr, c_char, c_int};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::{CURRENT_GPU, NO_DEVICE, OUT_OF_MEMORY, current_gpu, setting, settings, state};
-use crate::arch::MULTIPROCESSORS;
 
 const FIRST_CONTEXT: usize = 0xc000;
 
@@ -134,7 +133,7 @@ export! {
     cuDeviceGetAttribute(value: *mut c_int, attribute: u32, gpu: c_int) {
         require_gpu(gpu);
         *value = match attribute {
-            16 => MULTIPROCESSORS as c_int,
+            16 => settings::multiprocessors() as c_int,
             75 => setting("CAPABILITY", 90) / 10,
             76 => setting("CAPABILITY", 90) % 10,
             95 => 1,
@@ -146,7 +145,7 @@ export! {
         require_gpu(gpu);
         *value = match attribute {
             10 => 1,
-            63 => MULTIPROCESSORS as c_int,
+            63 => settings::multiprocessors() as c_int,
             89 => setting("VMM", 1),
             10016 => setting("FINE_GRAINED", 1),
             10017 => 100_000,

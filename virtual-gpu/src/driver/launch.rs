@@ -7,7 +7,7 @@ use super::module::{Code, Function};
 use super::queue::{Work, context};
 use super::{DriverState, settings, state};
 use crate::Launch;
-use crate::arch::{MAX_GRID, MULTIPROCESSORS, Resources};
+use crate::arch::{MAX_GRID, Resources};
 use crate::machine::Grid;
 
 /// The occupancy of every AMD kernel. It is a constant, because AMD's code is not parsed.
@@ -67,7 +67,10 @@ impl LaunchRequest {
                     "bad grid {grid:?}"
                 );
                 require!(grid[0].checked_mul(block[0]).is_some(), "the grid has 2^32 threads");
-                let fits = || grid.iter().product::<u32>() <= AMD_BLOCKS_PER_MULTIPROCESSOR * MULTIPROCESSORS;
+                let fits = || {
+                    grid.iter().product::<u32>()
+                        <= AMD_BLOCKS_PER_MULTIPROCESSOR * settings::multiprocessors()
+                };
                 require!(!is_cooperative || fits(), "the blocks do not fit at once");
                 // SAFETY: as above.
                 Work::MockKernel(MockKernel::new(entry, unsafe {

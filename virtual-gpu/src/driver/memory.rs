@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::c_int;
 use std::fs::File;
 use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd};
-use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use super::device::{can_reach, gpu_at, may_open};
@@ -83,10 +82,9 @@ impl Memory {
 
     /// Whether `gpu` reaches `pages` at an address other than `address`.
     fn has_alias(&self, gpu: c_int, pages: &Pages, address: u64) -> bool {
-        let inode = |pages: &Pages| pages.file.metadata().unwrap().ino();
         self.mappings.iter().any(|(&start, other)| {
             let is_granted = matches!(&other.kind, MappingKind::Mapped { granted } if granted.contains(&gpu));
-            start != address && is_granted && inode(&other.pages) == inode(pages)
+            start != address && is_granted && other.pages.identity == pages.identity
         })
     }
 

@@ -50,6 +50,11 @@ impl MockKernel {
         Self { name: short_name(entry).into(), arguments, launched: Instant::now() }
     }
 
+    /// The same launch, made now.
+    pub fn repeated(&self) -> Self {
+        Self { name: self.name.clone(), arguments: self.arguments.clone(), launched: Instant::now() }
+    }
+
     pub fn can_wait(&self) -> bool {
         self.name == "wait"
     }

@@ -56,6 +56,7 @@ mod module;
 mod queue;
 mod settings;
 mod tensor_map;
+mod trace;
 mod worker;
 
 #[derive(Default)]

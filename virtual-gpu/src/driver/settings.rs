@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `GPUS` | the number of GPUs; 1 by default |
 //! | `CAPABILITY` | the card's compute capability; 90 by default, for sm_90 |
+//! | `MULTIPROCESSORS` | how many each card has; 16 by default |
 //! | `SEED` | decides the order of threads and blocks; 0 by default |
 //! | `COUNTS` | a file to which each launch adds a line of JSON |
 //! | `VERSION` | the driver's version, which also limits the `.version` of PTX; CUDA's is 12080 by default, for 12.8 |
@@ -15,6 +16,7 @@
 //! | `REWRITE` | `pattern => replacement`: edits the PTX as it is loaded, to plant a mistake |
 
 use std::ffi::c_int;
+use std::num::NonZeroU32;
 use std::str::FromStr;
 
 use crate::Arch;
@@ -46,8 +48,14 @@ pub fn seed() -> u64 {
 
 pub fn arch() -> Arch {
     let capability = setting("CAPABILITY", 90);
-    Arch::of(capability as u32)
-        .unwrap_or_else(|| super::stop(format_args!("has no limits for sm_{capability}")))
+    let arch = Arch::of(capability as u32)
+        .unwrap_or_else(|| super::stop(format_args!("has no limits for sm_{capability}")));
+    number("MULTIPROCESSORS").map_or(arch, |count| arch.with_multiprocessors(count))
+}
+
+/// It does not depend on the architecture, so AMD's cards have it too.
+pub fn multiprocessors() -> u32 {
+    number("MULTIPROCESSORS").map_or(Arch::SM_90.multiprocessors, NonZeroU32::get)
 }
 
 pub fn max_allocation(gpu: c_int) -> usize {

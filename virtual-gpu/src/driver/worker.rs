@@ -5,12 +5,13 @@ use std::fs::File;
 use std::io::Write;
 use std::sync::LazyLock;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use serde_json::json;
 
+use super::trace::TRACE;
 use super::{settings, state, stop};
 use crate::machine::{Gpu, Grid};
 
@@ -70,13 +71,14 @@ fn work() {
         }
         idle_rounds += 1;
         for (&number, gpu) in gpus.iter_mut().filter(|(_, gpu)| gpu.is_busy()) {
-            let round = gpu.run_round(&memory).unwrap_or_else(|error| stop(format_args!("stops {error}")));
+            let round = gpu.run_round(&memory, TRACE.lock().unwrap().as_mut());
+            let round = round.unwrap_or_else(|error| stop(format_args!("stops {error}")));
             if !round.is_idle {
                 idle_rounds = 0;
             }
             for grid in round.ended {
                 record_counts(number, &grid);
-                grid.is_done.store(true, Release);
+                grid.done.get_or_init(|| grid.end);
             }
         }
         if idle_rounds > MAX_BUSY_POLL_ROUNDS {

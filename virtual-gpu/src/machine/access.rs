@@ -105,13 +105,20 @@ impl<'a> Executor<'_, 'a> {
         }
     }
 
-    pub fn load(&mut self, instruction: &Instruction, access: Access, enabled: u32) -> LaneResult<Flow> {
+    pub fn load(
+        &mut self,
+        instruction: &Instruction,
+        access: Access,
+        pc: u32,
+        enabled: u32,
+    ) -> LaneResult<Flow> {
         let (Access { address, bytes, is_signed, strength }, mut values) = (access, [0; MAX_ELEMENTS]);
         let values = &mut values[..instruction.results.len()];
         let (total, unused_bits) = (bytes * values.len(), 64 - 8 * bytes);
         for lane in lanes(enabled, 0) {
             let place = self.place(lane, self.operand(instruction, 0)[lane], address, total, total)?;
             self.read(place, strength, bytes, values);
+            self.trace_load(pc, access, lane, place, values);
             for (&slot, &value) in instruction.results.iter().zip(&*values) {
                 let extended = ((value << unused_bits) as i64 >> unused_bits) as u64;
                 self.warp.register(slot)[lane] = if is_signed { extended } else { value };
@@ -135,7 +142,7 @@ impl<'a> Executor<'_, 'a> {
                     Strength::Weak => self.block.view.load(at, bytes, values),
                     Strength::NonCoherent => self.block.view.load_non_coherent(at, bytes, values),
                     Strength::Strong(_) => {
-                        self.block.view.load_strong(at, bytes, values, self.env.random.bool())
+                        self.block.view.load_strong(at, bytes, values, self.env.random.u8(..))
                     }
                 };
             }
@@ -164,6 +171,7 @@ impl<'a> Executor<'_, 'a> {
                 *value = self.operand(instruction, 1 + index)[lane];
             }
             self.watch_for_early_signal(place, strength);
+            self.trace_store(access, lane, place, values);
             self.write(lane, place, bytes, values)?;
         }
         Ok(if strength == Strength::Weak { Flow::Next } else { self.maybe_preempt() })
@@ -222,6 +230,7 @@ impl<'a> Executor<'_, 'a> {
         instruction: &Instruction,
         access: Access,
         update: &Update,
+        pc: u32,
         enabled: u32,
     ) -> LaneResult<Flow> {
         let Access { address, bytes, strength: Strength::Strong(order), .. } = access else { unreachable!() };
@@ -236,7 +245,9 @@ impl<'a> Executor<'_, 'a> {
                     self.check_link_has_atomics(at, order.scope).map_err(|problem| (lane, problem))?;
                     self.count_transfer(at, true, bytes);
                     self.count_transfer(at, false, result.map_or(0, |_| bytes));
-                    self.block.view.update(at, bytes, order.scope, update)
+                    let old = self.block.view.update(at, bytes, order.scope, update);
+                    self.trace_atomic(pc, access, lane, place, [old, update(old)]);
+                    old
                 }
                 place @ Place::Shared(_) => {
                     let mut old = [0];

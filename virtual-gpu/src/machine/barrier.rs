@@ -1,6 +1,7 @@
 //! Executes `bar` and `barrier`. A barrier counts warps, and a warp arrives once all its live threads have reached it.
 
 use super::execute::{Environment, Executor, Flow, LaneResult};
+use super::trace::Depth;
 use super::warp::{Warp, mask_of};
 use crate::Kernel;
 use crate::ptx::{Barrier, Instruction, Op, Vote, WARP_SIZE};
@@ -16,6 +17,8 @@ pub struct BarrierState {
     /// How many warps have arrived without waiting, by `bar.arrive`.
     passed: usize,
     waiting: Vec<WaitingThreads>,
+    /// The depth of the threads that have arrived.
+    depth: Depth,
 }
 
 /// Threads of one warp that wait at one instruction.
@@ -56,6 +59,7 @@ impl Executor<'_, '_> {
             return Err((lane, "other threads of its warp are at another barrier".into()));
         }
         arrivals.expected = expected;
+        arrivals.depth.join(self.warp.depth(enabled));
         arrivals.waiting.push(WaitingThreads { warp, lanes: enabled, pc });
         Ok(self.wait(enabled, pc))
     }
@@ -85,6 +89,10 @@ impl BarrierState {
         if opens {
             self.passed = 0;
             env.counts.barriers += 1;
+            let depth = std::mem::take(&mut self.depth);
+            for group in leaving.iter().filter(|group| group.instruction(kernel).1.waits) {
+                warps[group.warp].follow(group.lanes, depth);
+            }
             reduce(&leaving, warps, kernel);
         }
         leaving.iter().for_each(|group| warps[group.warp].resume(group.lanes, group.pc + 1));

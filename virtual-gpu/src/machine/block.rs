@@ -13,6 +13,7 @@ use super::grid::Grid;
 use super::hazards::Hazards;
 use super::mbarrier::Mbarriers;
 use super::tensor_maps::AcquiredMap;
+use super::trace::{BlockTrace, Depth};
 use super::warp::{Fault, Warp, lanes};
 use super::warpgroup::{Hold, Warpgroups};
 use crate::Error;
@@ -53,6 +54,7 @@ pub struct BlockState {
     /// Whether the block has made a strong write, such as raising a flag, while its weak stores were still hidden from
     /// that write's readers.
     pub has_signalled_early: bool,
+    pub trace: BlockTrace,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -87,6 +89,7 @@ impl Block {
             has_progressed: false,
             released_to: Scope::System,
             has_signalled_early: false,
+            trace: BlockTrace::new(grid.blocks()),
         };
         let warps = (0..threads.div_ceil(WARP_SIZE))
             .map(|index| Warp::new(grid, place, multiprocessor, index, random))
@@ -130,6 +133,13 @@ impl Block {
             }
         }
         Ok(Turn::Worked)
+    }
+
+    /// The depth at which the block has ended, if its launch is traced.
+    pub fn end_depth(&self) -> Depth {
+        let mut depth = Depth::default();
+        self.warps.iter().filter_map(|warp| warp.trace.as_ref()).for_each(|trace| depth.join(trace.end()));
+        depth
     }
 
     /// Checks what the threads, which have all exited, leave behind.

@@ -86,6 +86,9 @@ impl Executor<'_, '_> {
                 }
                 .map_err(|problem| (lane, problem))?;
             }
+            if self.warp.trace.is_some() {
+                self.trace_bulk_copy(lane, &chunks, barrier)?;
+            }
 
             let group = self.block.bulk.groups.get(&thread).copied().unwrap_or(0);
             let mut copy =
@@ -105,6 +108,18 @@ impl Executor<'_, '_> {
             self.block.bulk.pending.push(copy);
         }
         Ok(())
+    }
+
+    fn trace_bulk_copy(&mut self, lane: usize, chunks: &[Chunk], barrier: Option<usize>) -> LaneResult {
+        let mut landed = self.warp.depth(1 << lane);
+        for &Chunk { global, live_bytes, .. } in chunks.iter().filter(|chunk| chunk.live_bytes > 0) {
+            let at = self.global_location(lane, global, live_bytes, CHUNK_BYTES)?;
+            match barrier {
+                Some(_) => landed.join(self.trace_bulk_load(lane, at, live_bytes)),
+                None => self.trace_bulk_store(lane, at, live_bytes),
+            }
+        }
+        barrier.map_or(Ok(()), |at| self.delay_phase(lane, at, landed))
     }
 
     /// The chunks that a lane copies, and its tensor map if that is in global memory.

@@ -96,6 +96,7 @@ impl<'a> Executor<'_, 'a> {
         if is_aligned(collective) && present != u32::MAX {
             return Err((lane, "it needs all 32 threads of the warp".into()));
         }
+        self.trace_collective(collective, present);
         match collective {
             Collective::Sync => {}
             Collective::Shuffle(mode) => self.shuffle(parts, mode),

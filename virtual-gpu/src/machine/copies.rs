@@ -83,7 +83,7 @@ impl Executor<'_, '_> {
                 operand(1).wrapping_add(copy.from.offset),
             );
             if read > 0 {
-                self.place(lane, from, GLOBAL, read, bytes)?;
+                self.trace_copy(lane, self.place(lane, from, GLOBAL, read, bytes)?, read);
             }
             let mut copy = PendingCopy { to, from, bytes, read, early: None };
             copy.early = self.env.random.bool().then(|| self.fetch(lane, &copy)).transpose()?;

@@ -11,6 +11,7 @@ use fastrand::Rng;
 
 use super::block::BlockState;
 use super::grid::Counts;
+use super::trace::Trace;
 use super::warp::{Fault, Warp, lanes, mask_of};
 use crate::Kernel;
 use crate::memory::{AddressSpace, GpuScope, Pages, now};
@@ -27,6 +28,7 @@ pub struct Environment<'a> {
     pub gpu: usize,
     pub context: &'a mut GpuScope,
     pub random: &'a mut Rng,
+    pub trace: Option<&'a mut Trace>,
 }
 
 pub struct Executor<'e, 'a> {
@@ -100,6 +102,9 @@ impl<'a> Executor<'_, 'a> {
             *budget = budget.saturating_sub(1);
             let enabled =
                 instruction.guard.map_or(active, |(slot, is_negated)| active & self.truth(slot, is_negated));
+            if let Some(trace) = &mut self.warp.trace {
+                self.block.trace.stalls += u32::from(trace.issue(instruction, active, enabled));
+            }
             let flow = if enabled == 0 { Ok(Flow::Next) } else { self.step(instruction, pc, enabled) };
             match flow.map_err(|(lane, problem)| Fault { pc, ..self.warp.fault(lane, problem) })? {
                 Flow::Next => pc += 1,
@@ -150,9 +155,9 @@ impl<'a> Executor<'_, 'a> {
             Op::Sleep => return Ok(Flow::Stop(Stop::Polled)),
             Op::Clock => self.warp.write(instruction.results[0], enabled, &[now(); WARP_SIZE]),
             Op::ActiveMask => self.warp.write(instruction.results[0], enabled, &[enabled.into(); WARP_SIZE]),
-            Op::Load(access) => return self.load(instruction, access, enabled),
+            Op::Load(access) => return self.load(instruction, access, pc, enabled),
             Op::Store(access) => return self.store(instruction, access, enabled),
-            Op::Atomic(access, ref update) => return self.atomic(instruction, access, update, enabled),
+            Op::Atomic(access, ref update) => return self.atomic(instruction, access, update, pc, enabled),
             Op::Fence(order) => self.fence(order, enabled),
             Op::CopyAsync(copy) => self.start_copies(instruction, copy, enabled)?,
             Op::CommitCopies => self.commit_copies(enabled),

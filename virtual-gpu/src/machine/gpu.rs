@@ -9,7 +9,8 @@ use fastrand::Rng;
 use super::block::{Block, Turn};
 use super::execute::Environment;
 use super::grid::{Grid, coordinates};
-use crate::arch::{MULTIPROCESSORS, Resources};
+use super::trace::Trace;
+use crate::arch::Resources;
 use crate::memory::{AddressSpace, GpuScope, Owner, Pages, Stores, now};
 use crate::{Arch, Error, Kernel};
 
@@ -114,7 +115,11 @@ impl Gpu {
         self.free.clear();
     }
 
-    pub fn run_round(&mut self, memory: &AddressSpace) -> Result<Round, Error> {
+    pub fn run_round(
+        &mut self,
+        memory: &AddressSpace,
+        mut trace: Option<&mut Trace>,
+    ) -> Result<Round, Error> {
         self.random.shuffle(&mut self.running);
         (0..self.running.len()).for_each(|index| self.dispatch(index));
         let mut is_idle = true;
@@ -132,11 +137,13 @@ impl Gpu {
                     gpu,
                     context,
                     random,
+                    trace: trace.as_deref_mut(),
                 })?;
                 is_idle &= turn == Turn::Polled;
                 if turn == Turn::Ended {
                     let block = resident.swap_remove(index);
                     self.free.entry(grid.context).or_default()[block.multiprocessor].give_back(grid.needs);
+                    grid.end.join(block.end_depth());
                     if block.state.has_signalled_early || linger.is_some() {
                         *linger = Some((LINGER_ROUNDS, Instant::now() + LINGER_TIME));
                     }
@@ -147,6 +154,9 @@ impl Gpu {
         let ended = self.running.extract_if(.., RunningGrid::may_end);
         let end = |running: RunningGrid| {
             self.context.end_kernel(running.unreleased);
+            if let Some(trace) = &mut trace {
+                trace.end_launch(running.grid.end, running.grid.blocks());
+            }
             running.grid
         };
         Ok(Round { ended: ended.map(end).collect(), is_idle })
@@ -155,7 +165,7 @@ impl Gpu {
     /// Starts as many of a launch's blocks as there is room for, spread over the multiprocessors.
     fn dispatch(&mut self, index: usize) {
         let RunningGrid { grid, launched, waiting, resident, .. } = &mut self.running[index];
-        let empty = || vec![self.arch.multiprocessor(); MULTIPROCESSORS as usize];
+        let empty = || vec![self.arch.multiprocessor(); self.arch.multiprocessors as usize];
         let multiprocessors = self.free.entry(grid.context).or_insert_with(empty);
         let room = |free: &Resources| free.room_for(grid.needs);
         if waiting.left == 0

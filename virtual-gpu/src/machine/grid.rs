@@ -1,10 +1,10 @@
 //! One launch: its shape, its arguments, and what it has counted.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
 
-use crate::arch::{MAX_BLOCK_THREADS, MAX_GRID, MULTIPROCESSORS, Resources};
+use super::Depth;
+use crate::arch::{MAX_BLOCK_THREADS, MAX_GRID, Resources};
 use crate::{Arch, Error, Kernel};
 
 /// What a launch gives a kernel.
@@ -34,6 +34,7 @@ pub struct Counts {
 }
 
 /// A launch that a card would accept.
+#[derive(Clone)]
 pub struct Grid {
     pub kernel: Arc<Kernel>,
     pub launch: Launch,
@@ -45,8 +46,12 @@ pub struct Grid {
     /// The driver's context. Contexts get time slices, so each has all the multiprocessors to itself.
     pub context: usize,
     pub counts: Counts,
-    /// The launcher sets this once it has handled the end of the kernel.
-    pub is_done: Arc<AtomicBool>,
+    /// If the launch is traced, the depth at which its blocks start.
+    pub start: Option<Depth>,
+    /// The depth at which its finished blocks have ended.
+    pub end: Depth,
+    /// The launcher sets this to `end` once it has handled the end of the kernel.
+    pub done: Arc<OnceLock<Depth>>,
 }
 
 impl Grid {
@@ -80,13 +85,25 @@ impl Grid {
                 bytes.copy_from_slice(&word.to_le_bytes()[..bytes.len()]);
             }
         }
-        let (counts, is_done) = Default::default();
-        Ok(Self { kernel, launch, parameters, needs, is_cooperative: false, context: 0, counts, is_done })
+        let (counts, start, end, done) = Default::default();
+        Ok(Self {
+            kernel,
+            launch,
+            parameters,
+            needs,
+            is_cooperative: false,
+            context: 0,
+            counts,
+            start,
+            end,
+            done,
+        })
     }
 
     /// The same launch, with all its blocks resident at once.
     pub fn cooperative(self, arch: Arch) -> Result<Self, Error> {
-        let (blocks, room) = (self.blocks(), arch.multiprocessor().room_for(self.needs) * MULTIPROCESSORS);
+        let (blocks, room) =
+            (self.blocks(), arch.multiprocessor().room_for(self.needs) * arch.multiprocessors);
         if blocks > room.into() {
             return Err(Error::Launch(format!(
                 "kernel `{}`: {blocks} blocks do not fit at once",
@@ -94,6 +111,11 @@ impl Grid {
             )));
         }
         Ok(Self { is_cooperative: true, ..self })
+    }
+
+    /// Has the launch traced, as the next one after `depth`.
+    pub fn trace_after(&mut self, depth: Depth) {
+        self.start = Some(Depth { launches: depth.launches + 1, ..depth });
     }
 
     pub fn blocks(&self) -> u64 {

@@ -6,6 +6,7 @@ use super::access::first;
 use super::block::POISON;
 use super::copies::DeferredArrival;
 use super::execute::{Executor, Flow, LaneResult, Stop};
+use super::trace::Depth;
 use super::warp::lanes;
 use crate::arch::MAX_BLOCK_THREADS;
 use crate::ptx::{Address, Instruction, Mbarrier, WARP_SIZE};
@@ -40,6 +41,9 @@ struct MbarrierState {
     pending_bytes: i64,
     /// For each warp, the threads that have failed a test of this phase.
     failed_threads: [u32; MAX_BLOCK_THREADS as usize / WARP_SIZE],
+    /// The depth of what the phase has waited for so far, and the depth at which the previous phase ended.
+    depth: Depth,
+    ended: Depth,
 }
 
 impl Executor<'_, '_> {
@@ -93,11 +97,14 @@ impl Executor<'_, '_> {
                 Mbarrier::ArriveAfterCopies { increments } => {
                     let thread = self.thread(lane);
                     self.state(lane, at)?.pending += u64::from(increments);
+                    let copied = self.warp.trace.as_ref().map(|trace| trace.copied(lane));
+                    self.delay_phase(lane, at, copied.unwrap_or_default())?;
                     let after = self.block.copies.started(thread);
                     self.block.copies.arrivals.push(DeferredArrival { barrier: at, thread, after });
                     continue;
                 }
                 Mbarrier::Arrive { drops, may_complete, expects_bytes } => {
+                    self.delay_phase(lane, at, self.warp.depth(1 << lane))?;
                     if expects_bytes {
                         self.add_bytes(lane, at, count as i64)?;
                     }
@@ -138,6 +145,11 @@ impl Executor<'_, '_> {
         self.check_initialised(lane, at).map(|()| at)
     }
 
+    /// Tells the trace that the current phase ends no sooner than `depth`.
+    pub fn delay_phase(&mut self, lane: usize, at: usize, depth: Depth) -> LaneResult {
+        self.state(lane, at).map(|state| state.depth.join(depth))
+    }
+
     /// Whether `phase` is over. It is given by its number or its parity, and must be the current phase or the previous
     /// one.
     fn test_phase(&mut self, lane: usize, at: usize, phase: u64, by_parity: bool) -> LaneResult<bool> {
@@ -147,6 +159,8 @@ impl Executor<'_, '_> {
             return Err((lane, "it names neither the mbarrier's current phase nor the one before".into()));
         }
         state.is_closed &= age == 0;
+        let ended = state.ended;
+        self.warp.follow(u32::from(age == 1) << lane, ended);
         Ok(age == 1)
     }
 
@@ -227,6 +241,7 @@ impl Executor<'_, '_> {
                 is_closed: true,
                 pending: state.expected,
                 failed_threads: [0; _],
+                ended: state.depth,
                 ..*state
             };
             self.block.has_progressed = true;

@@ -13,6 +13,7 @@ mod grid;
 mod hazards;
 mod mbarrier;
 mod tensor_maps;
+mod trace;
 mod warp;
 mod warpgroup;
 mod wgmma;
@@ -20,8 +21,9 @@ mod wgmma;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use gpu::{Gpu, Round};
+pub use gpu::Gpu;
 pub use grid::{Counts, Grid, Launch};
+pub use trace::{Depth, Summary, Trace};
 
 use crate::memory::{AddressSpace, Mapping, Owner, Pages};
 use crate::{Arch, Error, Kernel};
@@ -29,24 +31,30 @@ use crate::{Arch, Error, Kernel};
 /// A kernel that only polls for this many rounds in a row, with nothing else running, is taken to be stuck.
 const MAX_IDLE_ROUNDS: u32 = 20_000;
 
-/// One GPU and its memory, with no driver.
+/// GPUs and their memory, with no driver. Each GPU can access all the memory.
 pub struct Machine {
-    gpu: Gpu,
+    gpus: Vec<Gpu>,
     arch: Arch,
+    seed: u64,
     memory: AddressSpace,
 }
 
 impl Machine {
     /// A run with the same `seed` makes the same choices.
     pub fn new(arch: Arch, seed: u64) -> Self {
-        Self { gpu: Gpu::new(0, arch, seed), arch, memory: AddressSpace::default() }
+        Self { gpus: Vec::new(), arch, seed, memory: AddressSpace::default() }
     }
 
-    /// Allocates exactly these bytes, and gives their address. An access beyond them is a fault.
+    /// Allocates exactly these bytes on GPU 0, and gives their address. An access beyond them is a fault.
     pub fn upload(&mut self, bytes: &[u8]) -> u64 {
+        self.upload_to(0, bytes)
+    }
+
+    /// Like [`upload`](Self::upload), on any GPU.
+    pub fn upload_to(&mut self, gpu: usize, bytes: &[u8]) -> u64 {
         let start = (self.memory.mappings.len() as u64 + 1) << 40;
-        let pages = Pages::create(bytes.len(), Owner::Gpu(0)).expect("the host has the memory");
-        self.memory.mappings.push(Mapping { start, pages, reachable_from: 1 });
+        let pages = Pages::create(bytes.len(), Owner::Gpu(gpu)).expect("the host has the memory");
+        self.memory.mappings.push(Mapping { start, pages, reachable_from: u64::MAX });
         self.write(start, bytes);
         start
     }
@@ -63,27 +71,51 @@ impl Machine {
         bytes
     }
 
-    /// Runs a kernel to its end. It may have all the dynamic shared memory that the card allows.
+    /// Runs a kernel to its end on GPU 0. It may have all the dynamic shared memory that the card allows.
     pub fn run(&mut self, kernel: &Arc<Kernel>, launch: Launch) -> Result<Counts, Error> {
-        self.gpu.start(Grid::new(kernel.clone(), launch, self.arch)?);
-        let mut idle_rounds = 0;
-        let outcome = loop {
-            match self.gpu.run_round(&self.memory) {
-                Ok(Round { mut ended, .. }) if !ended.is_empty() => return Ok(ended.remove(0).counts),
-                Ok(Round { is_idle: false, .. }) => idle_rounds = 0,
-                Ok(_) if !self.gpu.has_resident_blocks() => std::thread::sleep(Duration::from_millis(1)),
-                Ok(_) if idle_rounds < MAX_IDLE_ROUNDS => idle_rounds += 1,
-                Ok(_) => {
-                    break Error::Fault(format!(
-                        "kernel `{}` polls for a store that never comes",
-                        kernel.name
-                    ));
-                }
-                Err(error) => break error,
+        let grid = Grid::new(kernel.clone(), launch, self.arch)?;
+        Ok(self.run_side_by_side(vec![grid], None)?.remove(0).counts)
+    }
+
+    /// Runs launch number `i` of `kernel` on GPU `i`, all at the same time, and traces them.
+    pub fn trace(&mut self, kernel: &Arc<Kernel>, launches: Vec<Launch>) -> Result<Summary, Error> {
+        let grids = launches.into_iter().map(|launch| Grid::new(kernel.clone(), launch, self.arch));
+        let (mut grids, mut trace) = (grids.collect::<Result<Vec<_>, _>>()?, Trace::default());
+        grids.iter_mut().for_each(|grid| grid.trace_after(Depth::default()));
+        self.run_side_by_side(grids, Some(&mut trace)).map(|_| trace.summary())
+    }
+
+    /// Runs one grid of the same kernel on each GPU, and returns them in the order in which they ended.
+    fn run_side_by_side(
+        &mut self,
+        grids: Vec<Grid>,
+        mut trace: Option<&mut Trace>,
+    ) -> Result<Vec<Grid>, Error> {
+        let (count, kernel) = (grids.len(), grids.first().map(|grid| grid.kernel.name.clone()));
+        self.gpus.extend((self.gpus.len()..count).map(|number| Gpu::new(number, self.arch, self.seed)));
+        self.gpus.iter_mut().zip(grids).for_each(|(gpu, grid)| gpu.start(grid));
+        let (mut ended, mut idle_rounds) = (Vec::new(), 0);
+        while ended.len() < count {
+            let busy = self.gpus.iter_mut().filter(|gpu| gpu.is_busy());
+            let rounds = busy.map(|gpu| gpu.run_round(&self.memory, trace.as_deref_mut()));
+            let rounds = match rounds.collect::<Result<Vec<_>, _>>() {
+                Ok(_) if idle_rounds == MAX_IDLE_ROUNDS => Err(Error::Fault(format!(
+                    "kernel `{}` polls for a store that never comes",
+                    kernel.as_deref().unwrap_or_default()
+                ))),
+                outcome => outcome,
+            };
+            let rounds = rounds.inspect_err(|_| self.gpus.iter_mut().for_each(Gpu::cancel_all))?;
+            if rounds.iter().any(|round| !round.is_idle || !round.ended.is_empty()) {
+                idle_rounds = 0;
+            } else if self.gpus.iter().any(|gpu| gpu.is_busy() && !gpu.has_resident_blocks()) {
+                std::thread::sleep(Duration::from_millis(1));
+            } else {
+                idle_rounds += 1;
             }
-        };
-        self.gpu.cancel_all();
-        Err(outcome)
+            ended.extend(rounds.into_iter().flat_map(|round| round.ended));
+        }
+        Ok(ended)
     }
 }
 

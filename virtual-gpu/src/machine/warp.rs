@@ -4,6 +4,7 @@ use fastrand::Rng;
 
 use super::block::POISON;
 use super::grid::{Grid, coordinates};
+use super::trace::{Depth, WarpTrace};
 use super::warpgroup::Hold;
 use crate::Kernel;
 use crate::ptx::{Lanes, Slot, Special, WARP_SIZE};
@@ -27,6 +28,7 @@ pub struct Warp {
     pub pcs: [u32; WARP_SIZE],
     /// Each thread's local memory, one after another.
     pub local: Vec<u8>,
+    pub trace: Option<Box<WarpTrace>>,
     registers: Vec<Lanes>,
 }
 
@@ -70,6 +72,7 @@ impl Warp {
             was_interrupted: false,
             pcs: [0; WARP_SIZE],
             local: vec![POISON; WARP_SIZE * kernel.local_bytes as usize],
+            trace: grid.start.map(|depth| WarpTrace::new(kernel.slots, depth)),
             registers: vec![poison; kernel.slots],
         };
         for &(special, slot) in &kernel.specials {
@@ -125,6 +128,20 @@ impl Warp {
         self.ready |= mask;
         self.converging &= !mask;
         self.is_split = false;
+    }
+
+    /// The depth that comes after these threads, if the launch is traced.
+    #[inline]
+    pub fn depth(&self, threads: u32) -> Depth {
+        self.trace.as_ref().map_or_else(Depth::default, |trace| trace.depth(threads))
+    }
+
+    /// Tells the trace that these threads have waited for something of this `depth`.
+    #[inline]
+    pub fn follow(&mut self, threads: u32, depth: Depth) {
+        if let Some(trace) = &mut self.trace {
+            trace.wait_for(threads, depth);
+        }
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
@@ -29,6 +29,8 @@ pub enum Owner {
 pub struct Pages {
     pub file: File,
     pub owner: Owner,
+    /// The same for every mapping of the allocation.
+    pub identity: u64,
     map: MmapRaw,
     length: usize,
     /// Where the history and the flags start.
@@ -65,7 +67,8 @@ impl Pages {
         if end as u64 != start {
             return Err(io::Error::other("the file is not an allocation of the virtual GPU"));
         }
-        Ok(Arc::new(Self { map: MmapRaw::map_raw(&file)?, file, owner, length, lines, flags }))
+        let identity = file.metadata()?.ino();
+        Ok(Arc::new(Self { map: MmapRaw::map_raw(&file)?, file, owner, identity, length, lines, flags }))
     }
 
     pub fn len(&self) -> usize {

@@ -288,17 +288,20 @@ impl BlockView {
         );
     }
 
-    /// A strong load, which must see each store eventually. It gives stale bytes only if `is_late` and the memory model
-    /// allows.
-    pub fn load_strong(&self, at: Location<'_>, bytes: usize, values: &mut [u64], is_late: bool) {
+    /// A strong load, which must see each store eventually. A vector is atomic only element by element: one is stale if
+    /// its bit of `late` is set and the memory model allows.
+    pub fn load_strong(&self, at: Location<'_>, bytes: usize, values: &mut [u64], late: u8) {
         // The page's first store may be in progress, so even a page with no history needs the lock.
         let Some(line) = at.start_history() else { return at.load(None, bytes, values) };
         line.locked(|| {
-            let is_seen = self.sees(line);
-            at.load((is_late && !is_seen).then_some(line), bytes, values);
-            if !is_late && !is_seen {
+            if self.sees(line) {
+                return at.load(None, bytes, values);
+            }
+            for (index, value) in values.chunks_mut(1).enumerate() {
+                let at = Location { offset: at.offset + index * bytes, ..at };
+                at.load((late >> index & 1 == 1).then_some(line), bytes, value);
                 // No later load may go back to an older value.
-                at.store_in(line.old_bytes_at(at.offset), bytes, values);
+                at.store_in(line.old_bytes_at(at.offset), bytes, value);
             }
         });
     }
@@ -380,6 +383,13 @@ pub struct Location<'a> {
 impl<'a> Location<'a> {
     pub fn latest(self) -> *mut u8 {
         self.pages.data().wrapping_add(self.offset)
+    }
+
+    /// The latest value of the aligned 8 bytes around this one.
+    pub fn latest_word(self) -> u64 {
+        let mut word = [0];
+        Self { offset: self.offset / 8 * 8, ..self }.load(None, 8, &mut word);
+        word[0]
     }
 
     #[inline]

@@ -8,16 +8,16 @@ mod graph;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::ffi::c_int;
-use std::sync::atomic::{AtomicBool, Ordering::Acquire};
 use std::sync::{Arc, Condvar, OnceLock};
 use std::time::Instant;
 use std::{ptr, slice};
 
 use super::mock_kernel::MockKernel;
 use super::{DriverResult, DriverState, NOT_READY, is_hip, state, worker};
-use crate::machine::Grid;
+use crate::machine::{Depth, Grid};
 use crate::memory::AddressSpace;
 use context::{Context, Contexts};
+use graph::Graphs;
 
 /// Signalled when queued work has finished.
 static FINISHED: Condvar = Condvar::new();
@@ -27,8 +27,9 @@ pub struct Queues {
     streams: BTreeMap<usize, Stream>,
     events: HashMap<usize, Event>,
     pub contexts: Contexts,
-    /// The work of each capture that has not ended.
-    captures: HashMap<usize, Vec<Work>>,
+    graphs: Graphs,
+    /// When the current trace started, if there is one.
+    traced_since: Option<Instant>,
     /// How many items of work have been queued so far.
     submitted: u64,
     /// Kernels that are at the head of their streams, with their GPUs, for the worker to take.
@@ -40,6 +41,8 @@ struct Stream {
     hardware_queue: usize,
     queued: VecDeque<Queued>,
     capture: Option<usize>,
+    /// The depth of its finished work in the current trace.
+    depth: Depth,
 }
 
 struct Queued {
@@ -62,15 +65,15 @@ enum Record {
     Captured { capture: usize },
 }
 
-/// When a stream reached an event. It is empty until then.
-type EventTime = Arc<OnceLock<Instant>>;
+/// When a stream reached an event, and at which depth. It is empty until then.
+type EventTime = Arc<OnceLock<(Instant, Depth)>>;
 
 pub enum Work {
     /// The worker takes `grid` when the kernel starts.
     Kernel {
         grid: Option<Box<Grid>>,
         can_wait: bool,
-        is_done: Arc<AtomicBool>,
+        done: Arc<OnceLock<Depth>>,
     },
     MockKernel(MockKernel),
     /// `to` and `from` are the host's addresses.
@@ -106,21 +109,54 @@ impl Work {
     pub fn kernel(grid: Grid) -> Self {
         Self::Kernel {
             can_wait: grid.kernel.can_sleep(),
-            is_done: grid.is_done.clone(),
+            done: grid.done.clone(),
             grid: Some(Box::new(grid)),
         }
     }
 
-    /// Does the work, or starts it if it is a kernel. Returns whether it is done.
-    fn finish(&mut self, memory: &AddressSpace, gpu: c_int, starting: &mut Vec<(c_int, Grid)>) -> bool {
+    /// The same work, for one replay of the graph that has captured it.
+    fn repeated(&self) -> Self {
+        match *self {
+            Self::Kernel { grid: Some(ref grid), .. } => {
+                Self::kernel(Grid { done: Arc::default(), ..Grid::clone(grid) })
+            }
+            Self::MockKernel(ref kernel) => Self::MockKernel(kernel.repeated()),
+            Self::Read { address, to, length } => Self::Read { address, to, length },
+            Self::Write { address, from, length } => Self::Write { address, from, length },
+            Self::Copy { from, to, length } => Self::Copy { from, to, length },
+            Self::Fill { address, byte, length } => Self::Fill { address, byte, length },
+            Self::Kernel { grid: None, .. } | Self::Record(_) | Self::Wait { .. } => {
+                unreachable!("a capture starts no kernel and keeps no event")
+            }
+        }
+    }
+
+    /// Does the work, or starts it if it is a kernel. Returns whether it is done. `depth` is that of its stream.
+    fn finish(
+        &mut self,
+        memory: &AddressSpace,
+        gpu: c_int,
+        depth: &mut Depth,
+        traced_since: Option<Instant>,
+        starting: &mut Vec<(c_int, Grid)>,
+    ) -> bool {
         let copied = match *self {
-            Self::Kernel { ref mut grid, ref is_done, .. } => {
-                starting.extend(grid.take().map(|grid| (gpu, *grid)));
-                return is_done.load(Acquire);
+            Self::Kernel { ref mut grid, ref done, .. } => {
+                if let Some(mut grid) = grid.take() {
+                    traced_since.inspect(|_| grid.trace_after(*depth));
+                    starting.push((gpu, *grid));
+                }
+                return done.get().inspect(|&&end| depth.join(end)).is_some();
             }
             Self::MockKernel(ref kernel) => return kernel.finish(memory, gpu as usize),
-            Self::Wait { ref time, .. } => return time.get().is_some(),
-            Self::Record(ref time) => return time.set(Instant::now()).is_ok(),
+            Self::Wait { ref time, .. } => {
+                let Some(&(reached, at)) = time.get() else { return false };
+                if traced_since.is_some_and(|start| reached >= start) {
+                    depth.join(at);
+                }
+                return true;
+            }
+            Self::Record(ref time) => return time.set((Instant::now(), *depth)).is_ok(),
             Self::Fill { address, byte, length } => {
                 let page = [byte; 4096];
                 let fill = |at: usize| {
@@ -191,7 +227,7 @@ impl Queues {
         self.submitted += 1;
         let (number, stream) = (self.submitted, self.stream(stream));
         match stream.capture {
-            Some(capture) => self.captures.entry(capture).or_default().push(work),
+            Some(capture) => self.graphs.captures.entry(capture).or_default().push(work),
             None => stream.queued.push_back(Queued { number, is_cooperative, work }),
         }
         worker::notify();
@@ -203,6 +239,13 @@ impl Queues {
             Some(Record::Captured { .. }) => super::refuse(format_args!("the event is part of a graph")),
             None => super::refuse(format_args!("it was never recorded")),
         }
+    }
+
+    /// Starts or stops tracing the kernels.
+    pub fn set_tracing(&mut self, is_on: bool) {
+        require!(self.are_empty(), "a stream has work left");
+        self.traced_since = is_on.then(Instant::now);
+        self.streams.values_mut().for_each(|stream| stream.depth = Depth::default());
     }
 
     pub fn check_leaks(&self) {
@@ -219,15 +262,19 @@ impl Queues {
 impl DriverState {
     /// Finishes or starts all the work that nothing holds back.
     pub fn advance(&mut self, memory: &AddressSpace) {
-        let Queues { streams, starting, .. } = &mut self.queues;
+        let Queues { streams, starting, traced_since, .. } = &mut self.queues;
         let mut has_moved = true;
         while std::mem::take(&mut has_moved) {
             let busy = streams.iter().filter(|(_, stream)| !stream.queued.is_empty());
             let busy: Vec<_> = busy.map(|(&handle, _)| handle).collect();
             for handle in &busy {
                 while !busy.iter().any(|other| streams[other].blocks(&streams[handle]))
-                    && let Some(Stream { queued, context, .. }) = streams.get_mut(handle)
-                    && queued.pop_front_if(|first| first.work.finish(memory, context.gpu, starting)).is_some()
+                    && let Some(Stream { queued, context, depth, .. }) = streams.get_mut(handle)
+                    && queued
+                        .pop_front_if(|first| {
+                            first.work.finish(memory, context.gpu, depth, *traced_since, starting)
+                        })
+                        .is_some()
                 {
                     has_moved = true;
                 }
@@ -295,7 +342,8 @@ export! {
         state.require_safe_to_load();
         *stream = state.new_handle();
         let (context, hardware_queue) = (context::current(), state.queues.contexts.next_hardware_queue());
-        state.queues.streams.insert(*stream, Stream { context, hardware_queue, queued: VecDeque::new(), capture: None });
+        let (queued, depth) = Default::default();
+        state.queues.streams.insert(*stream, Stream { context, hardware_queue, queued, capture: None, depth });
     }
     cuStreamDestroy_v2(stream: usize) {
         let mut state = state();
@@ -360,7 +408,7 @@ export! {
             }
             // The stream joins the event's capture.
             Some(Record::Captured { capture }) => {
-                require!(queues.captures.contains_key(&capture), "the event is part of a graph");
+                require!(queues.graphs.captures.contains_key(&capture), "the event is part of a graph");
                 require!(*queues.stream(stream).capture.get_or_insert(capture) == capture, "two captures cannot merge");
             }
         }
@@ -372,7 +420,7 @@ export! {
     cuEventElapsedTime | hipEventElapsedTime(milliseconds: *mut f32, start: usize, end: usize) {
         let queues = &state().queues;
         require!(queues.events[&start].is_timed && queues.events[&end].is_timed, "an event is not timed");
-        let [start, end] = [start, end].map(|event| queues.time(event).get().copied().ok_or(NOT_READY));
+        let [start, end] = [start, end].map(|event| queues.time(event).get().map(|it| it.0).ok_or(NOT_READY));
         *milliseconds = (end? - start?).as_secs_f32() * 1e3;
     }
 }
