@@ -58,11 +58,8 @@ impl Family {
 }
 
 /// The name of each operation.
-pub fn names() -> impl Iterator<Item = String> {
-    Collective::VARIANTS
-        .iter()
-        .map(Collective::to_string)
-        .chain(Product::VARIANTS.iter().map(Product::to_string))
+pub fn names() -> impl Iterator<Item = &'static str> {
+    Collective::VARIANTS.iter().map(<&str>::from).chain(Product::VARIANTS.iter().map(<&str>::from))
 }
 
 #[derive(Clone, Copy)]
@@ -79,10 +76,10 @@ pub struct Case {
 }
 
 impl Case {
-    pub fn name(&self) -> String {
+    pub fn name(&self) -> &'static str {
         match self.operation {
-            Operation::Collective(layout, _) => layout.collective.to_string(),
-            Operation::Product(product, ..) => product.to_string(),
+            Operation::Collective(layout, _) => layout.collective.into(),
+            Operation::Product(product, ..) => product.into(),
         }
     }
 

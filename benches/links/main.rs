@@ -12,7 +12,6 @@ mod targets;
 
 use std::process::ExitCode;
 
-use bytesize::ByteSize;
 use clap::Parser;
 use clap::builder::PossibleValuesParser;
 
@@ -25,13 +24,13 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>
 #[command(about = "Counts the link bytes, fences and crossings of each operation on virtual GPUs")]
 struct Options {
     /// What to run [default: all]
-    #[arg(value_parser = PossibleValuesParser::new(cases::names().map(|name| &*name.leak())))]
+    #[arg(value_parser = PossibleValuesParser::new(cases::names()))]
     operations: Vec<String>,
     /// The numbers of GPUs
     #[arg(long, value_delimiter = ',', default_value = "2,4,8", value_parser = clap::value_parser!(u8).range(2..=16))]
     gpus: Vec<u8>,
     /// The sizes of a collective's whole array
-    #[arg(long, value_delimiter = ',', default_value = "256,32KiB,1MiB,8MiB", value_parser = size)]
+    #[arg(long, value_delimiter = ',', default_value = "256,32KiB,1MiB,8MiB", value_parser = calls::parse_size)]
     sizes: Vec<usize>,
     /// Decides the order of the virtual GPUs' threads and blocks
     #[arg(long, default_value_t = 0)]
@@ -49,16 +48,10 @@ struct Options {
     bench: bool,
 }
 
-fn size(text: &str) -> std::result::Result<usize, String> {
-    match text.parse()? {
-        ByteSize(bytes @ 1..=0x4000_0000) => Ok(bytes as usize),
-        _ => Err("a size is from 1 byte to 1 GiB".into()),
-    }
-}
-
 impl Options {
     fn cases(&self, family: Family, gpus: usize) -> Vec<Case> {
-        let is_chosen = |case: &Case| self.operations.is_empty() || self.operations.contains(&case.name());
+        let is_chosen =
+            |case: &Case| self.operations.is_empty() || self.operations.iter().any(|it| it == case.name());
         family.cases(gpus, &self.sizes).into_iter().filter(is_chosen).collect()
     }
 }

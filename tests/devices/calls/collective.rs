@@ -11,7 +11,7 @@ const PERIOD: usize = 1021;
 /// The root of `Broadcast` and `Reduce`, and the sender of `Send`.
 pub const ROOT: usize = 0;
 
-#[derive(Clone, Copy, Debug, PartialEq, strum::Display, strum::VariantArray)]
+#[derive(Clone, Copy, Debug, PartialEq, strum::Display, strum::IntoStaticStr, strum::VariantArray)]
 #[strum(serialize_all = "snake_case")]
 pub enum Collective {
     AllReduce,
@@ -88,7 +88,9 @@ pub struct CollectiveCall {
     pub algorithm: Option<Algorithm>,
     pub src: Buffer<bf16>,
     pub dst: Buffer<bf16>,
-    foreign: Option<[ForeignBuffer<bf16>; 2]>,
+    /// The same two buffers, as memory that Iris does not know.
+    foreign: [ForeignBuffer<bf16>; 2],
+    home: Home,
     own: usize,
 }
 
@@ -98,8 +100,16 @@ impl CollectiveCall {
         let (src, dst) = (ctx.empty(src_len)?, ctx.empty(dst_len)?);
         // SAFETY: the buffers keep the memory until the kernels queued before their drop have finished.
         let as_foreign = |buffer: &Buffer<bf16>| unsafe { ctx.foreign(buffer.as_ptr(), buffer.len()) };
-        let foreign = (home == Home::Foreign).then(|| [&src, &dst].map(as_foreign));
-        Ok(Self { layout, algorithm: None, src, dst, foreign, own: ctx.rank().index() })
+        let foreign = [&src, &dst].map(as_foreign);
+        Ok(Self { layout, algorithm: None, src, dst, foreign, home, own: ctx.rank().index() })
+    }
+
+    /// Queues the call, and passes the buffers as if they had this `home`.
+    pub fn queue_as(&self, group: &Group, home: Home) -> Result<()> {
+        match home {
+            Home::Symmetric => self.queue_with(group, &self.src, &self.dst),
+            Home::Foreign => self.queue_with(group, &self.foreign[0], &self.foreign[1]),
+        }
     }
 
     fn queue_with<B: AsSpan<bf16>>(&self, group: &Group, src: &B, dst: &B) -> Result<()> {
@@ -149,10 +159,7 @@ impl Call for CollectiveCall {
     }
 
     fn queue(&self, group: &Group) -> Result<()> {
-        match &self.foreign {
-            Some([src, dst]) => self.queue_with(group, src, dst),
-            None => self.queue_with(group, &self.src, &self.dst),
-        }
+        self.queue_as(group, self.home)
     }
 
     fn count_wrong(&self, round: usize) -> Result<usize> {

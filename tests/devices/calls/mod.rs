@@ -4,6 +4,7 @@
 pub mod collective;
 pub mod product;
 
+use bytesize::ByteSize;
 use half::slice::HalfFloatSliceExt;
 use iris::Result;
 use iris::prelude::*;
@@ -18,6 +19,14 @@ pub trait Call {
 
     /// Waits for the call, and counts this rank's wrong elements.
     fn count_wrong(&self, round: usize) -> Result<usize>;
+}
+
+/// Reads a collective's size from a command line.
+pub fn parse_size(text: &str) -> std::result::Result<usize, String> {
+    match text.parse()? {
+        ByteSize(bytes @ 1..=0x4000_0000) => Ok(bytes as usize),
+        _ => Err("a size is from 1 byte to 1 GiB".into()),
+    }
 }
 
 /// A value that no result equals.

@@ -9,7 +9,7 @@ use super::{Call, POISON, count_differences, extend_cyclically, noise};
 const ROW_PERIOD: usize = 29;
 const COLUMN_PERIOD: usize = 23;
 
-#[derive(Clone, Copy, Debug, PartialEq, strum::Display, strum::VariantArray)]
+#[derive(Clone, Copy, Debug, PartialEq, strum::IntoStaticStr, strum::VariantArray)]
 #[strum(serialize_all = "snake_case")]
 pub enum Product {
     MatmulAllReduce,

@@ -17,19 +17,27 @@ impl<'a> Graph<'a> {
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
         // SAFETY: the stream is alive.
         unsafe { sys::cuStreamBeginCapture_v2(raw, mode) }.result().unwrap();
-        work()?;
-        // SAFETY: as above, and each call writes one handle.
+        let queued = work();
+        // SAFETY: as above, and each call writes one handle. The executable graph is a copy of the first.
         unsafe {
             sys::cuStreamEndCapture(raw, &mut graph).result().unwrap();
             sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0).result().unwrap();
+            sys::cuGraphDestroy(graph).result().unwrap();
         }
-        Ok(Self { stream, executable })
+        queued.and(Ok(Self { stream, executable }))
     }
 
     /// Queues the work again, on the stream that it was captured from.
     pub fn replay(&self) {
-        // SAFETY: the graph is never destroyed, and the tests keep its buffers.
+        // SAFETY: the graph is alive, and the callers keep its buffers.
         unsafe { sys::cuGraphLaunch(self.executable, raw(self.stream)) }.result().unwrap();
+    }
+}
+
+impl Drop for Graph<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the handle is not used again, and the driver lets a replay that is queued finish.
+        unsafe { sys::cuGraphExecDestroy(self.executable) };
     }
 }
 
