@@ -1,15 +1,11 @@
 //! cuBLAS, opened at run time so that nothing else in the project needs it.
 
 use std::ffi::{c_int, c_void};
-use std::mem::ManuallyDrop;
-use std::path::PathBuf;
-use std::process::Command;
 
 use iris::prelude::*;
-use libloading::Library;
 
-use crate::Result;
 use crate::driver::Card;
+use crate::{Result, nvidia_library};
 
 type Handle = *mut c_void;
 
@@ -28,10 +24,6 @@ const CUBLAS_GEMM_DEFAULT: c_int = -1;
 
 const NAMES: [&str; 2] = ["libcublas.so.13", "libcublas.so.12"];
 
-/// Prints the folders of the libraries that pip has installed from NVIDIA, as it does for PyTorch.
-const FIND_WHEELS: &str = "import glob, nvidia
-for root in nvidia.__path__: print(*glob.glob(root + '/*/lib'), sep='\\n')";
-
 pub struct Cublas {
     pub version: c_int,
     handle: Handle,
@@ -41,8 +33,7 @@ pub struct Cublas {
 impl Cublas {
     /// Opens the library, for work on the stream of `card`.
     pub fn open(card: &Card) -> Result<Self> {
-        // Never closed, so that `gemm` stays valid.
-        let library = ManuallyDrop::new(find()?);
+        let library = nvidia_library::open(&NAMES)?;
         let (mut handle, mut version) = (std::ptr::null_mut(), 0);
         // SAFETY: the signatures are those of cublas_api.h.
         unsafe {
@@ -76,18 +67,6 @@ impl Cublas {
         };
         check("cublasGemmEx", status)
     }
-}
-
-fn find() -> Result<Library> {
-    let wheels = Command::new("python3").args(["-c", FIND_WHEELS]).output().map(|output| output.stdout);
-    let wheels = String::from_utf8(wheels.unwrap_or_default())?;
-    // With no folder, the loader searches its own path.
-    let folders = ["", "/usr/local/cuda/lib64"].into_iter().chain(wheels.lines());
-    let mut files = folders.flat_map(|folder| NAMES.map(|name| PathBuf::from(folder).join(name)));
-    // SAFETY: the library's initialisers only set up its own state.
-    let library = files.find_map(|file| unsafe { Library::new(file) }.ok());
-    Ok(library
-        .ok_or(format!("no {} on the loader's path, in /usr/local/cuda or in Python", NAMES.join(" or ")))?)
 }
 
 fn check(call: &str, status: c_int) -> Result<()> {

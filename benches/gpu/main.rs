@@ -9,6 +9,8 @@ mod driver;
 mod kernels;
 mod launch;
 mod matmul;
+#[path = "../common/nvidia_library.rs"]
+mod nvidia_library;
 mod put;
 #[path = "../../tests/models/reference.rs"]
 mod reference;
