@@ -37,6 +37,7 @@ mod execution;
 mod graph;
 mod heaps;
 mod launches;
+mod library;
 mod mistakes;
 mod start;
 mod waiting;
