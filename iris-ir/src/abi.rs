@@ -12,6 +12,9 @@ pub const VERSION: u32 = 3;
 /// The most ranks on one host.
 pub const MAX_RANKS: usize = 256;
 
+/// The largest tile whose bytes can become other elements. On a GPU it passes through shared memory at once.
+pub const MAX_REPACKED_BYTES: usize = 32 << 10;
+
 /// The most ranks in a world that spans hosts. A power of two, so that a translation can index its table before the
 /// rank has been checked.
 pub const MAX_WORLD_SIZE: usize = 16_384;

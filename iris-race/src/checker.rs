@@ -68,7 +68,7 @@ impl Checker {
                 }
             }
             Event::Begin { launch, stream, work } => {
-                let of_new_stream = Epoch { stream: self.streams.len(), launch: 0, program: 0, tick: 1 };
+                let of_new_stream = Epoch::first_of_stream(self.streams.len());
                 let next = self.streams.entry(stream).or_insert(of_new_stream);
                 let first_epoch = *next;
                 next.launch += 1;

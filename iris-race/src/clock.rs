@@ -2,6 +2,10 @@
 //!
 //! A stream's launches run in order. So for each stream a clock keeps only the number of finished launches, and a tick
 //! for each program of the next launch. Clocks share structure, and a join skips what they share.
+//!
+//! A relaxed store orders no memory, but a program that has seen one knows that the writer's earlier waits for packets
+//! are over. A clock keeps that weaker knowledge in a *twin* of each stream, so whatever passes on a clock passes it on
+//! too. Streams have even numbers, and each twin has the next odd one.
 
 use std::sync::Arc;
 
@@ -12,6 +16,18 @@ pub(super) struct Epoch {
     pub launch: u64,
     pub program: u64,
     pub tick: u64,
+}
+
+impl Epoch {
+    /// The first moment of the stream that is the `index`th to run anything.
+    pub fn first_of_stream(index: usize) -> Self {
+        Self { stream: 2 * index, launch: 0, program: 0, tick: 1 }
+    }
+
+    /// The same moment in the stream's twin.
+    pub fn twin(self) -> Self {
+        Self { stream: self.stream | 1, ..self }
+    }
 }
 
 /// The set of epochs that happen before some point, indexed by stream.
@@ -101,17 +117,28 @@ impl Clock {
             self.0 = Some(theirs.clone());
             return;
         }
-        for (stream, their) in theirs.iter().enumerate() {
-            let joined = match self.progress(stream) {
-                Some(our) if our.finished > their.finished => continue,
-                Some(our) if our.finished == their.finished => match join(&our.ticks, &their.ticks) {
-                    ticks if is_same(&ticks, &our.ticks) => continue,
-                    ticks => ticks,
-                },
-                _ => their.ticks.clone(),
-            };
-            *self.progress_mut(stream) = Progress { finished: their.finished, ticks: joined };
+        theirs.iter().enumerate().for_each(|(stream, their)| self.join_stream(stream, their));
+    }
+
+    fn join_stream(&mut self, stream: usize, their: &Progress) {
+        let joined = match self.progress(stream) {
+            Some(our) if our.finished > their.finished => return,
+            Some(our) if our.finished == their.finished => match join(&our.ticks, &their.ticks) {
+                ticks if is_same(&ticks, &our.ticks) => return,
+                ticks => ticks,
+            },
+            _ => their.ticks.clone(),
+        };
+        *self.progress_mut(stream) = Progress { finished: their.finished, ticks: joined };
+    }
+
+    /// What a relaxed store carries of this clock: all of it, but only in the streams' twins.
+    pub fn twins(&self) -> Self {
+        let mut carried = Self::default();
+        for (stream, progress) in self.0.iter().flat_map(|streams| streams.iter().enumerate()) {
+            carried.join_stream(stream | 1, progress);
         }
+        carried
     }
 }
 

@@ -129,11 +129,11 @@ pub enum AccessKind {
 
 impl AccessKind {
     pub(super) fn reads(self) -> bool {
-        !matches!(self, Self::Write | Self::Atomic(Atomic { effect: Effect::Store, .. }))
+        !matches!(self, Self::Write | Self::Atomic(Atomic { effect: Effect::Store | Effect::Send, .. }))
     }
 
     pub(super) fn may_write(self) -> bool {
-        !matches!(self, Self::Read | Self::Atomic(Atomic { effect: Effect::Load, .. }))
+        !matches!(self, Self::Read | Self::Atomic(Atomic { effect: Effect::Load | Effect::Receive, .. }))
     }
 
     /// `None` unless the access is atomic.
@@ -160,6 +160,10 @@ pub enum Effect {
     Update,
     /// A failed compare-and-swap. It releases nothing, but conflicts as a write: with other timing it would be one.
     Miss,
+    /// A store of packets.
+    Send,
+    /// The load that ends a wait for packets.
+    Receive,
 }
 
 /// What an atomic operation did with the value of a single element.

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use super::access::{Access, CurrentAccess};
 use super::clock::Clock;
 use super::event::{Atomic, AtomicValue, Effect};
+use super::packet::Slot;
 use super::report::Race;
 use super::signal::{Increment, Take};
 
@@ -99,6 +100,7 @@ pub(super) struct Flag {
     released_by_takes: Released,
     /// The latest of those waits.
     takes: VecDeque<Arc<Mutex<Take>>>,
+    pub packets: Slot,
 }
 
 #[derive(Clone, Default)]
@@ -123,7 +125,12 @@ impl Version {
 impl Default for Flag {
     fn default() -> Self {
         let versions = [Version::default()].into();
-        Self { versions, released_by_takes: Released::default(), takes: VecDeque::new() }
+        Self {
+            versions,
+            released_by_takes: Released::default(),
+            takes: VecDeque::new(),
+            packets: Slot::default(),
+        }
     }
 }
 
@@ -199,7 +206,7 @@ impl Flag {
             self.released_by_takes.join(own);
             return Ok(());
         }
-        let is_store = atomic.effect == Effect::Store;
+        let is_store = matches!(atomic.effect, Effect::Store | Effect::Send);
         let newest = self.versions.len() - 1;
         let mut released = own.clone();
         if is_store {

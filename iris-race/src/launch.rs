@@ -145,12 +145,13 @@ impl ProgramObserver<'_> {
     /// is an address and a size.
     pub fn end_wait(
         self,
+        ordering: Ordering,
         element: (u64, u64),
         load: &dyn Fn() -> u64,
         satisfies: &dyn Fn(u64) -> bool,
         caller: Caller,
     ) -> Option<u64> {
-        let atomic = Atomic { effect: Effect::Load, ordering: Ordering::Acquire, scope: Scope::System };
+        let atomic = Atomic { effect: Effect::Load, ordering, scope: Scope::System };
         self.launch.observer.transact(|transaction| {
             let newest = Some(load()).filter(|value| satisfies(*value))?;
             Some(self.load_oldest(transaction, atomic, element, newest, satisfies, caller))

@@ -12,6 +12,7 @@
 //! | `clock`, `event` | vector clocks, and what the checker is told |
 //! | `access` | accesses, and which pairs conflict |
 //! | `report` | the text of a race |
+//! | `packet` | who has read a packet, and so whether it may be overwritten |
 //! | `signal`, `flag` | what atomic operations and waits pass from releases to acquires |
 //! | `shadow` | the latest accesses to each buffer |
 //! | `program`, `checker` | the state of one program, and of a whole world |
@@ -26,6 +27,7 @@ mod flag;
 mod journal;
 mod launch;
 mod observer;
+mod packet;
 mod program;
 mod report;
 mod shadow;

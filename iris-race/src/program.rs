@@ -84,16 +84,26 @@ impl ProgramState {
         memory: &mut Memory,
         handoffs: &mut WeakHandoffs,
     ) -> Result<(), Race> {
-        let access = &self.intern(kind, site, serial);
         let atomic = if let AccessKind::Atomic(atomic) = kind { Some(atomic) } else { None };
+        let effect = atomic.map(|atomic| atomic.effect);
+        if effect == Some(Effect::Receive) {
+            // The program's earlier stores must not vouch for this wait.
+            self.tick();
+        }
+        let access = &self.intern(kind, site, serial);
         let released = atomic.and_then(|atomic| self.release(atomic));
         // The lanes of one operation do not order each other, so all are checked against the same clock.
         let before = self.past.clone();
         let current = CurrentAccess { access, clock: &before.clock };
+        let carried = matches!(effect, Some(Effect::Store | Effect::Send)).then(|| {
+            let mut carried = before.clock.twins();
+            carried.include(self.epoch.twin());
+            carried
+        });
         for run in runs {
             let Some(shadow) = memory.find(space, run.start) else { continue };
-            let mut outcome = Ok(());
-            let checked = shadow.access(run, current, &before.waits, |flag| {
+            let (mut outcome, mut overtaken) = (Ok(()), None);
+            let checked = shadow.access(run, current, &before.waits, |offset, flag| {
                 let Some(atomic) = atomic else { return };
                 if let Some(flag) = flag.as_mut().filter(|_| kind.reads())
                     && let Some(write) = self.acquire(atomic, value, flag, current, serial)
@@ -104,6 +114,12 @@ impl ProgramState {
                 if let Some(released) = &released {
                     outcome = flag.get_or_insert_default().write(access, atomic, value, released);
                 }
+                if let Some(carried) = &carried {
+                    let wait = flag.get_or_insert_default().packets.overwrite(carried, current);
+                    overtaken = overtaken.take().or(wait.map(|wait| (offset, wait)));
+                } else if atomic.effect == Effect::Receive {
+                    flag.get_or_insert_default().packets.receive(current);
+                }
             });
             let Shadow { range, allocation, .. } = &*shadow;
             let element = |offset| Element { space, allocation, buffer_start: range.start, offset };
@@ -113,6 +129,9 @@ impl ProgramState {
                 Race::of_unordered(element(offset), &earlier, access, handoff)
             })?;
             outcome?;
+            if let Some((offset, wait)) = overtaken {
+                return Err(Race::of_early_reuse(element(offset), &wait, access));
+            }
             for (wait, offset, earlier) in dependences {
                 wait.take.lock().add_dependence(earlier.epoch, || element(offset).race(&earlier, access))?;
             }
@@ -133,14 +152,14 @@ impl ProgramState {
 
     /// What an atomic operation releases into its flags, or `None` if it does not write.
     fn release(&mut self, Atomic { effect, ordering, scope }: Atomic) -> Option<Released> {
-        if matches!(effect, Effect::Load | Effect::Miss) {
+        if matches!(effect, Effect::Load | Effect::Miss | Effect::Receive) {
             return None;
         }
         let (rank, mut released) = (self.program.rank, Released::default());
         if ordering.releases() {
             self.past.update(|clock| clock.include(self.epoch));
             released.add(rank, scope, &self.past.clock);
-        } else {
+        } else if effect != Effect::Send {
             for (fenced, limit) in self.fenced.iter().zip(SCOPES) {
                 released.add(rank, narrower(scope, limit), fenced);
             }
@@ -169,6 +188,7 @@ impl ProgramState {
             }
             AtomicValue::Unknown | AtomicValue::Changed { .. } => (0, None),
         };
+        self.past.update(|clock| clock.join(&flag.packets.carried));
         let (released, writer) = flag.read(age, current);
         for released in released {
             if atomic.ordering.acquires() {

@@ -39,6 +39,15 @@ impl Race {
         Self(format!("{}\n{}", at.race(earlier, later), remedy(earlier, later, handoff)))
     }
 
+    /// `send` overwrites a packet, and nothing makes it come after the `wait` for the old one.
+    pub(super) fn of_early_reuse(at: Element, wait: &Access, send: &Access) -> Self {
+        Self(format!(
+            "{}\nThe new packet could replace the old one before it is read. Send it only after a packet or a flag \
+             that the reader has sent since its wait, or alternate between two slots",
+            at.race(wait, send)
+        ))
+    }
+
     /// `wait` orders the two `accesses`, but `signal` could have ended the wait without ordering them.
     pub(super) fn of_wrong_signal(accesses: &str, wait: &Access, signal: &Access) -> Self {
         Self(format!(
@@ -87,6 +96,8 @@ impl Element<'_> {
             AccessKind::Write => "written",
             AccessKind::Atomic(Atomic { effect: Effect::Load, .. }) => "read atomically",
             AccessKind::Atomic(Atomic { effect: Effect::Store, .. }) => "written atomically",
+            AccessKind::Atomic(Atomic { effect: Effect::Receive, .. }) => "read as a packet",
+            AccessKind::Atomic(Atomic { effect: Effect::Send, .. }) => "written as a packet",
             AccessKind::Atomic(_) => "updated atomically",
         };
         let mut text = format!("  {verb} by rank {}", access.rank());
@@ -129,6 +140,13 @@ fn remedy(earlier: &Access, later: &Access, handoff: Option<&WeakHandoff>) -> St
         && (write.epoch.launch, write.serial) > (earlier.epoch.launch, earlier.serial)
         && let (AccessKind::Atomic(writing), AccessKind::Atomic(reading)) = (write.kind, read.kind)
     {
+        if writing.effect == Effect::Send {
+            return format!(
+                "A packet passes between them, from {} to {}, but a packet orders only its own data. Send this data \
+                 in packets too, or follow it with a signal or a `Release` store",
+                write.site, read.site
+            );
+        }
         return format!(
             "A flag passes between them but orders nothing: it is written `{:?}` at {}, and read `{:?}` at {}. Write \
              it with `Release` and read it with `Acquire`, or use fences at `Scope::{needed:?}`",

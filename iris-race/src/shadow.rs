@@ -72,7 +72,7 @@ impl Shadow {
         self.spans.range(..=offset).next_back().filter(|(_, span)| offset < span.end)?.1.flag.as_deref()
     }
 
-    /// Checks an access to `run`, and records it. Unless it is a plain write, `visit` gets each span's flag.
+    /// Checks an access to `run`, and records it. Unless it is a plain write, `visit` gets each span's offset and flag.
     ///
     /// Returns the earlier accesses that only one of `waits` orders before it.
     pub fn access<'w>(
@@ -80,7 +80,7 @@ impl Shadow {
         run: Range<u64>,
         current: CurrentAccess<'_>,
         waits: &'w [AmbiguousWait],
-        mut visit: impl FnMut(&mut Option<Box<Flag>>),
+        mut visit: impl FnMut(u64, &mut Option<Box<Flag>>),
     ) -> Result<Vec<OrderedByWait<'w>>, Violation> {
         let (kind, mut offset, mut dependences) = (current.access.kind, run.start, Vec::new());
         let must_be_written = kind.reads() && !self.allocation.is_written;
@@ -99,7 +99,7 @@ impl Shadow {
                 self.spans.remove(&start);
             } else {
                 span.since_write.add(current);
-                visit(&mut span.flag);
+                visit(start, &mut span.flag);
             }
         }
         if kind == AccessKind::Write {

@@ -59,6 +59,8 @@ faults! {
     lane_assertion(data, signals) { assert!(load(data.tile::<8>(0)).lt(3), "a \"{{quoted}}\" text"); } => "a \"{quoted}\" text";
     panicking(data, signals) { data[0] = if data[1] == 1 { panic!("gave up") } else { 0 }; } => "gave up";
     deadline(data, signals) { wait(signals.at(1), 3); } => "timed out";
+    late_lane(data, signals) { watch_all(data.tile::<8>(0), Until::Holds(Comparison::Lt), 3 - iota::<i32, 8>() / 3, Acquire); } => "compared with 2 and last saw 3";
+    no_lane(data, signals) { watch_any(data.tile::<8>(1), Until::Bits(4), 4, Relaxed); } => "compared with 4 and last saw 1";
 }
 
 #[iris_kernel]

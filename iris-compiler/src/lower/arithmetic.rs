@@ -6,7 +6,7 @@ use inkwell::{FloatPredicate, IntPredicate};
 use super::emit::instruction;
 use super::vector::width_of;
 use super::{Emitter, Val, ok, reject};
-use crate::ir::{BinaryOp, Comparison, Scalar, UnaryOp};
+use crate::ir::{BinaryOp, Comparison, Scalar, UnaryOp, Until};
 
 impl<'c> Emitter<'c> {
     pub fn unary(&self, op: UnaryOp, scalar: Scalar, x: Val<'c>) -> Val<'c> {
@@ -162,6 +162,17 @@ impl<'c> Emitter<'c> {
             self.fcmp(float, self.widen(scalar, x), self.widen(scalar, y))
         } else {
             self.icmp(if scalar.is_signed() { signed } else { unsigned }, x, y)
+        }
+    }
+
+    /// The compiled form of [`Until::is_met`].
+    pub fn is_met(&self, until: Until, scalar: Scalar, seen: Val<'c>, value: Val<'c>) -> Val<'c> {
+        let width = 8 * scalar.bytes();
+        match until {
+            Until::Holds(comparison) => self.compare(comparison, scalar, seen, value),
+            Until::Reached => self.eq(self.lshr(self.sub(seen, value), width - 1), 0),
+            Until::Bits(mask) => self.eq(self.and(self.xor(seen, value), mask & u64::MAX >> (64 - width)), 0),
+            _ => reject(format!("a wait until {until:?}")),
         }
     }
 

@@ -59,6 +59,16 @@ impl<'c> Atomic<'c> {
         Self { address, element, action, ordering, scope: Scope::System, wants_result }
     }
 
+    /// One lane's part of a load or a store of a vector.
+    pub fn of_lane(self, e: &Emitter<'c>, lane: u32) -> Self {
+        let action = if let Action::Store(vector) = self.action {
+            Action::Store(e.lane(vector, lane))
+        } else {
+            self.action
+        };
+        Self { address: e.offset(self.address, self.element, e.u64(lane.into())), action, ..self }
+    }
+
     /// Builds LLVM's instruction, with system scope. Returns the old value, or for a store the new one.
     pub fn emit(self, e: &Emitter<'c>) -> Val<'c> {
         self.emit_in(e, SYSTEM_SCOPE)

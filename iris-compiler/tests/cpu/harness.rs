@@ -135,7 +135,7 @@ impl Sketch {
     pub fn wait(&mut self, address: Value, value: Value) -> Value {
         let timeout = self.fault_site(Cause::Timeout);
         self.value(
-            Op::Wait { address, until: Comparison::Ge, value, scope: Scope::System, timeout },
+            Op::Wait { address, until: Comparison::Ge.into(), value, scope: Scope::System, timeout },
             Scalar::U64,
         )
     }

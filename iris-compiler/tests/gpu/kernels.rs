@@ -72,7 +72,10 @@ impl Sketch {
 
     pub fn wait_for(&mut self, address: Value, value: Value) -> Value {
         let (timeout, ty) = (self.fault_site(Cause::Timeout), self.scalar_of(value));
-        self.value(Op::Wait { address, until: Comparison::Ge, value, scope: Scope::System, timeout }, ty)
+        self.value(
+            Op::Wait { address, until: Comparison::Ge.into(), value, scope: Scope::System, timeout },
+            ty,
+        )
     }
 
     /// Runs `body` for each number from 1 to `count`, carrying values that start as `inits`.

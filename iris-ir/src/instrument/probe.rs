@@ -204,6 +204,7 @@ impl Prober<'_> {
                 let element = self.builder.scalar_of(value);
                 return Some((Operation::Wait, Some(Access { element, base: address, lanes: None })));
             }
+            Op::Poll { access, .. } => return Some((Operation::Wait, Some(access))),
             _ => return None,
         };
         self.remote.contains(&access.base).then_some((operation, Some(access)))

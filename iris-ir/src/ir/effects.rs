@@ -22,7 +22,7 @@ pub struct Effects {
     pub faults: bool,
     /// It may end the program.
     pub exits: bool,
-    /// It may wait for another program: a `Wait`, or the end of a round of a spin loop.
+    /// It may wait for another program: a `Wait`, a `Poll`, or the end of a round of a spin loop.
     pub waits: bool,
     /// No other operation with an effect may move across it.
     pub is_pinned: bool,
@@ -104,7 +104,9 @@ impl Op {
             | Op::Bitcast(_)
             | Op::Select { .. } => arithmetic(Cost::Trivial),
             Op::Iota(_) | Op::Within { .. } => Effects { class: Class::Position, cost: Cost::Cheap, ..none },
-            Op::Permute { .. } | Op::Reduce { .. } => Effects { class: Class::CrossLane, ..none },
+            Op::Permute { .. } | Op::Repack { .. } | Op::Reduce { .. } => {
+                Effects { class: Class::CrossLane, ..none }
+            }
             Op::Dot(dot) => Effects {
                 class: Class::CrossLane,
                 reads: dot
@@ -130,6 +132,12 @@ impl Op {
             Op::Wait { .. } => {
                 Effects { reads: Some(Region::Polled), ordering: Some(Ordering::Acquire), ..waiting }
             }
+            Op::Poll { access, ordering, .. } => Effects {
+                reads: Some(Region::Access(access)),
+                ordering: Some(ordering),
+                waits: true,
+                ..pinned
+            },
             Op::Spin { step: SpinStep::Repeat(_), .. } => Effects { is_unique: true, ..waiting },
             Op::Spin { .. } | Op::Loop { .. } => Effects { is_unique: true, ..pinned },
             Op::Check { .. } => Effects { faults: true, exits: true, ..none },

@@ -8,6 +8,7 @@
 //!   Faults are separate operations.
 //! * Operations with [`Effects`] complete in order, for the whole tile, and any two addresses may alias.
 
+mod bounds;
 mod builder;
 mod cache;
 mod dot;
@@ -20,12 +21,14 @@ mod pipeline;
 mod text;
 mod traverse;
 mod types;
+mod until;
 mod verify;
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use itertools::Itertools;
 
+pub use bounds::LaunchBounds;
 pub use builder::Builder;
 pub use cache::{LoadCache, ParseCacheError, StoreCache};
 pub use dot::{Dot, Factor, Source};
@@ -38,6 +41,7 @@ pub use pipeline::{Matrix, Slot, WHOLE_FETCH_ALIGNMENT, WHOLE_FETCH_SPAN};
 pub use text::ParseError;
 pub use traverse::{contains, copies, instructions, reachable, walk};
 pub use types::{Constant, Scalar, Shape, Type};
+pub use until::{Quorum, Until};
 pub use verify::{VerifyError, verify, verify_lowerable};
 
 /// One instantiation of a kernel function.
@@ -51,6 +55,8 @@ pub struct Kernel {
     pub params: Vec<Value>,
     /// What the host has established about the arguments. Only a [fast variant](crate::passes::fast_variant) has any.
     pub facts: Vec<Fact>,
+    /// What it asks of a GPU's blocks.
+    pub bounds: LaunchBounds,
     /// What each program runs.
     pub body: Block,
     /// Indexed by [`Value`].

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use strum::{Display, EnumDiscriminants, EnumString};
 
 use super::{Access, AtomicOp, Block, FaultId, Label, Live, LoadCache, Ordering, Scalar, Scope, Shape};
-use super::{Constant, Dot, Matrix, Slot, StoreCache, Value};
+use super::{Constant, Dot, Matrix, Quorum, Slot, StoreCache, Until, Value};
 
 /// What an instruction does. The types of its results are in the kernel's value table.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, EnumDiscriminants)]
@@ -74,6 +74,12 @@ pub enum Op {
         from: Shape,
         by: Permutation,
     },
+    /// The bytes of a `from`-shaped tile of numbers, row by row and little-endian, as the result's numbers and shape.
+    /// Both tiles have the same size, of at most [`MAX_REPACKED_BYTES`](crate::abi::MAX_REPACKED_BYTES).
+    Repack {
+        tile: Value,
+        from: Shape,
+    },
     /// Combines live lanes: all into a scalar, or those along an axis into a 1-D tile. Along `Axis::Cols`
     /// the result has a lane for each row. Elements are numbers other than 16-bit floats.
     Reduce {
@@ -105,15 +111,28 @@ pub enum Op {
         ordering: Ordering,
         scope: Scope,
     },
-    /// Polls the 32- or 64-bit integer at `address` until the comparison with `value` holds, then acquires and
+    /// Polls the 32- or 64-bit integer at `address` until it passes the test against `value`, then acquires and
     /// returns the integer. On an abort the program ends with the fault `timeout`. It also does at the deadline, if
     /// that fault's cause [has one](super::Cause::has_deadline).
     Wait {
         address: Value,
-        until: Comparison,
+        until: Until,
         value: Value,
         scope: Scope,
         timeout: FaultId,
+    },
+    /// Reads a tile of 32- or 64-bit integers atomically, at system scope, until all its live lanes, or any, pass the
+    /// test against their lanes of `value`. A lane that has passed may be read again. `ordering` is `Relaxed` or
+    /// `Acquire`.
+    ///
+    /// The results are the tile as last read, and a scalar `bool`: whether it gave up, as a `Wait` with a deadline
+    /// would have. It records no fault, so the code after it chooses the details of one.
+    Poll {
+        access: Access,
+        quorum: Quorum,
+        until: Until,
+        value: Value,
+        ordering: Ordering,
     },
     /// Bookkeeping that gives a deadline to the spin loop `repeated`, which only another program can end.
     Spin {
@@ -447,6 +466,7 @@ impl Op {
             | Op::Cast(a)
             | Op::Bitcast(a)
             | Op::Permute { tile: a, .. }
+            | Op::Repack { tile: a, .. }
             | Op::If { condition: a, .. }
             | Op::Fused { independent: a, .. } => visit(a),
             Op::Translate { address: a, rank: b }
@@ -466,7 +486,7 @@ impl Op {
             }
             Op::Dot(dot) => dot.for_each_operand_mut(&mut visit),
             Op::Load { access, .. } | Op::Fetch { access, .. } => access.for_each_operand_mut(&mut visit),
-            Op::Store { access, value, .. } => {
+            Op::Store { access, value, .. } | Op::Poll { access, value, .. } => {
                 access.for_each_operand_mut(&mut visit);
                 visit(value);
             }

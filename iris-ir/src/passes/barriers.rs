@@ -3,7 +3,7 @@
 //! The pass relies on two promises of the GPU lowering:
 //!
 //! * One thread, the leader, makes every scalar access. Which thread holds a lane depends only on the tile's shape.
-//! * The lowering itself emits a barrier before each release, and after each acquire, wait, `Await` or `Drain`.
+//! * The lowering itself emits a barrier before each release, and after each acquire, wait, `Poll`, `Await` or `Drain`.
 //!
 //! Each barrier goes just before the access that needs it, which gives the fewest barriers in straight-line code.
 //! A conflict between a loop and the code before it gets one barrier in front of the loop, not one in every round.
@@ -114,7 +114,7 @@ fn begins_with_barrier(op: &Op) -> bool {
 }
 
 fn ends_with_barrier(op: &Op) -> bool {
-    op.effects().ordering.is_some_and(Ordering::acquires)
+    op.effects().ordering.is_some_and(Ordering::acquires) || matches!(op, Op::Poll { .. })
 }
 
 /// For each label, the accesses that are pending at the branches to it.

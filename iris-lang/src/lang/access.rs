@@ -86,6 +86,13 @@ impl StagedPlace {
         (Access { element, base, lanes }, Type { scalar: element, shape: lanes.map(|lanes| lanes.shape) })
     }
 
+    /// Describes the access to the lanes that [`select`](Self::select) gives. Also returns the extent of what it reads.
+    pub fn selected(self, recorder: &mut Recorder, operand: Option<Extent>) -> (Access, Option<Extent>) {
+        let (selection, base) = (self.select(recorder, operand), self.address(recorder));
+        let extent = recorder.loaded(selection);
+        (self.access(recorder, base, extent).0, extent)
+    }
+
     /// Loads the selected lanes. The others are dead, unless the place has a fill value.
     pub fn read(self, recorder: &mut Recorder, selection: Staged) -> Staged {
         let (base, extent) = (self.address(recorder), recorder.loaded(selection));

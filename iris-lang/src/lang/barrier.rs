@@ -2,52 +2,58 @@
 
 use iris_base::name_ranks;
 use iris_ir::abi::MAX_RANKS;
+use iris_ir::ir::Cause;
 use iris_macros::{builtin, primitive};
 
-use super::signal::{Deadline, poll};
+use super::check::check;
+use super::poll::{Wait, try_poll};
 use super::{
-    Comparison, Description, Rank, Relaxed, Release, Scope, Symmetric, atomic, program_counts, rank,
+    Comparison, Description, Rank, Relaxed, Release, Scope, Symmetric, Tile, atomic, fence, load,
+    program_counts, select, sum,
 };
 use crate::stage::{record, staged};
 
 /// A barrier for all programs of all ranks of a host. `Context::kernel_barrier` allocates it.
 ///
-/// It can be used any number of times, in any number of launches.
+/// It can be used any number of times, in any number of launches, and over links that lack atomics.
 #[derive(Clone, Copy, Debug)]
 pub struct Barrier {
-    data: Symmetric<u64>,
+    data: Symmetric<u32>,
 }
 
 record!([] Barrier { data });
 
 impl Barrier {
-    /// Two words, which alternate between rounds. In each round every rank adds its [`mark`] to one of them. They wrap
-    /// around, so they need no reset. With a single word, a rank that is one round ahead would release its next writes
-    /// to a slow rank, and the race checker would miss races between the two.
-    const RANKS_ARRIVED: usize = 0;
-    /// The words from here on are this rank's own, so they avoid the cache line that peers write.
-    const PROGRAMS_ARRIVED: usize = 16;
-    const ROUNDS_DONE: usize = 17;
-    /// The sum of all ranks' marks.
-    const ALL_MARKS: usize = 18;
+    /// The first words are this rank's own, so they avoid the cache lines that peers write.
+    const PROGRAMS_ARRIVED: usize = 0;
+    const ROUNDS_DONE: usize = 1;
+    /// This rank's place in the list.
+    const OWN_PLACE: usize = 2;
+    /// Two rows of flags, which alternate between rounds. Each rank writes the round's number to its own flag on every
+    /// rank. With a single row, a rank that is one round ahead would release its next writes to a slow rank, and the race
+    /// checker would miss races between the two.
+    const FLAGS: usize = 32;
     /// The list of the host's ranks, which takes all the remaining words.
-    const RANKS: usize = 32;
+    const RANKS: usize = Self::FLAGS + 2 * MAX_RANKS;
 }
 
 /// The most words that a barrier needs.
 pub const BARRIER_WORDS: usize = Barrier::RANKS + MAX_RANKS;
 
-/// The initial words of a barrier among `ranks`.
-pub fn barrier_initial_words(ranks: &[Rank]) -> Vec<u64> {
-    let ranks = ranks.iter().map(|rank| rank.index() as u64);
-    let mut words = [0; Barrier::RANKS];
-    words[Barrier::ALL_MARKS] = ranks.clone().map(mark).sum();
-    words.into_iter().chain(ranks).collect()
+/// How many flags are polled at once: one for each thread of a warp.
+const FLAGS_AT_ONCE: usize = 32;
+
+/// The initial words that rank `own` has for a barrier among `ranks`.
+pub fn barrier_initial_words(ranks: &[Rank], own: Rank) -> Vec<u32> {
+    let mut words = vec![0; Barrier::RANKS];
+    words[Barrier::OWN_PLACE] = ranks.iter().take_while(|&&rank| rank != own).count() as u32;
+    words.extend(ranks.iter().map(|rank| rank.index() as u32));
+    words
 }
 
 /// The barrier in `words`, which must start as [`barrier_initial_words`] on every rank.
 #[inline]
-pub fn barrier(words: Symmetric<u64>) -> Barrier {
+pub fn barrier(words: Symmetric<u32>) -> Barrier {
     Barrier { data: words }
 }
 
@@ -62,43 +68,55 @@ impl Barrier {
         let (x, y, z) = program_counts();
         let rounds_done = atomic(self.data.at(Self::ROUNDS_DONE)).scope(Scope::Device).ordering(Relaxed);
         let programs_arrived = atomic(self.data.at(Self::PROGRAMS_ARRIVED)).scope(Scope::Device);
+        let ranks = self.data.slice(Self::RANKS..self.data.len());
 
-        let round = rounds_done.load() + 1;
-        let ranks_arrived = self.data.at(Self::RANKS_ARRIVED + round as usize % 2);
-        if programs_arrived.fetch_add(1) + 1 == (x * y * z) as u64 {
+        let round = rounds_done.load().wrapping_add(1);
+        let row = Self::FLAGS + round as usize % 2 * MAX_RANKS;
+        let flags = self.data.slice(row..row + ranks.len());
+        if x * y * z == 1 || programs_arrived.fetch_add(1) as usize + 1 == x * y * z {
             programs_arrived.ordering(Relaxed).store(0);
             rounds_done.store(round);
-            for place in Self::RANKS..self.data.len() {
-                let theirs = ranks_arrived.on(Rank::new(self.data[place] as usize));
-                theirs.window.base.require_atomics("Barrier::wait");
-                atomic(theirs).ordering(Release).fetch_add(mark(rank().index() as u64));
+            let own_flag = flags.at(self.data[Self::OWN_PLACE] as usize);
+            fence(Release, Scope::System);
+            for place in 0..ranks.len() {
+                atomic(own_flag.on(Rank::new(ranks[place] as usize))).ordering(Relaxed).store(round);
             }
         }
-        // The word cannot pass this value before the program has seen it: no rank can be two rounds ahead.
-        let complete = ((round + 1) >> 1).wrapping_mul(self.data[Self::ALL_MARKS]);
-        poll(ranks_arrived, complete, Comparison::Eq, NAMES_LATE_RANKS);
+        // A flag keeps this value until the program has seen it: no rank can be two rounds ahead.
+        for first in (0..flags.len()).step_by(FLAGS_AT_ONCE) {
+            let (seen, gave_up) =
+                try_poll(flags.tile::<FLAGS_AT_ONCE>(first), round, comptime!(Wait::new(Comparison::Eq)));
+            if gave_up {
+                let mut late = 0_u64;
+                for at in (first..flags.len()).step_by(FLAGS_AT_ONCE) {
+                    let now = atomic(flags.tile::<FLAGS_AT_ONCE>(at)).ordering(Relaxed).load();
+                    let is_late = select(at == first, seen, now).ne(round);
+                    late += sum(marks(load(ranks.tile::<FLAGS_AT_ONCE>(at))).mask(is_late));
+                }
+                check(true, late as usize, 0_usize, RANKS_ARE_LATE);
+            }
+        }
     }
 }
 
 /// The low bits of a sum of marks count its ranks.
-const COUNT_BITS: u64 = MAX_RANKS.ilog2() as u64 + 1;
+const COUNT_BITS: u32 = MAX_RANKS.ilog2() + 1;
 
 /// Above the count, each rank below this has a bit of its own. The numbers of higher ranks are summed above those bits.
-const RANKS_WITH_A_BIT: u64 = 32;
+const RANKS_WITH_A_BIT: u32 = 32;
 
-const NAMES_LATE_RANKS: Deadline =
-    Deadline::Described(Description { name: "barrier", describe: name_late_ranks });
+const RANKS_ARE_LATE: Cause =
+    Cause::DescribedTimeout(Description { name: "barrier", describe: name_late_ranks });
 
-/// The number that a rank adds when it arrives. Marks differ, so after a timeout the amount that is missing from the
-/// barrier's word identifies the late ranks. A barrier that succeeds pays nothing for this.
+/// A number for each rank. A fault has room for only two numbers, so it gives the sum of the late ranks' marks.
 #[builtin]
-fn mark(rank: u64) -> u64 {
-    let identity = if rank < RANKS_WITH_A_BIT { 1_u64 << rank } else { rank << RANKS_WITH_A_BIT };
+fn marks<const N: usize>(ranks: Tile<u32, N>) -> Tile<u64, N> {
+    let own_bit = Tile::<u64, N>::splat(1) << (ranks % RANKS_WITH_A_BIT);
+    let identity = select(ranks.lt(RANKS_WITH_A_BIT), own_bit, ranks.cast::<u64>() << RANKS_WITH_A_BIT);
     (identity << COUNT_BITS) + 1
 }
 
-fn name_late_ranks([seen, complete]: [u64; 2]) -> String {
-    let lacking = complete.wrapping_sub(seen);
+fn name_late_ranks([lacking, _]: [u64; 2]) -> String {
     let (count, identities) = (lacking as usize % (1 << COUNT_BITS), lacking >> COUNT_BITS);
     let mut late: Vec<_> =
         (0..RANKS_WITH_A_BIT as usize).filter(|rank| identities >> rank & 1 != 0).collect();
@@ -123,12 +141,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn what_a_word_lacks_names_the_late_ranks() {
-        let named = |late: &[u64]| {
-            // The word has just wrapped around.
-            let (complete, lacking) = (5_u64, late.iter().copied().map(mark).sum());
-            name_late_ranks([complete.wrapping_sub(lacking), complete])
-                .replace(" did not reach the barrier", "")
+    fn a_sum_of_marks_names_the_late_ranks() {
+        let named = |late: &[u32]| {
+            let lacking = late.iter().map(|&rank| sum(marks(Tile::<u32, 1>::splat(rank)))).sum();
+            name_late_ranks([lacking, 0]).replace(" did not reach the barrier", "")
         };
         assert_eq!(named(&[0]), "rank 0");
         assert_eq!(named(&[16_383]), "rank 16383");

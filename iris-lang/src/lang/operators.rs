@@ -144,10 +144,10 @@ macro_rules! comparisons {
 comparisons!(eq Eq "==", ne Ne "!=", lt Lt "<", le Le "<=", gt Gt ">", ge Ge ">=",);
 
 /// [`holds`] for some element type.
-pub(super) type CompareFn = fn(Comparison, u128, u128) -> bool;
+type CompareFn = fn(Comparison, u128, u128) -> bool;
 
 /// Compares two elements, given their bits.
-pub(super) fn holds<T: Element>(comparison: Comparison, left: u128, right: u128) -> bool {
+fn holds<T: Element>(comparison: Comparison, left: u128, right: u128) -> bool {
     comparison.holds(T::from_raw(left), T::from_raw(right))
 }
 

@@ -1,22 +1,16 @@
 //! Signals and waits. A wait takes the signal that it waited for, so none is left over for a later launch.
 
-use std::panic::Location;
-use std::sync::atomic::Ordering;
-
-use iris_compiler::host::Backoff;
-use iris_ir::ir::{Cause, Description, Op};
-use iris_macros::{builtin, primitive};
+use iris_ir::ir::{Cause, Quorum, Until};
+use iris_macros::builtin;
 
 use super::check::check;
-use super::lanewise::output;
-use super::markers::{Plain, Readable, Translatable, Writable};
-use super::memory::AnyPlace;
-use super::operators::{CompareFn, holds};
+use super::markers::{LoadOrdering, Plain, Readable, Translatable, Writable};
+use super::poll::{Deadline, Wait, poll};
 use super::{
-    AtomicInteger, Comparison, Element, Operand, Place, Rank, Release, Scope, Symmetric, View, atomic, put,
+    AtomicInteger, Broadcast, Comparison, Element, Operand, Place, Rank, Release, Symmetric, Tile, View,
+    atomic, put,
 };
-use crate::reference::{self, AnyOperand, Program, spin};
-use crate::stage::{record, staged};
+use crate::stage::record;
 
 /// Counters in the symmetric heap that ranks raise for each other. `Context::signals` allocates them, as zeros.
 #[derive(Clone, Copy, Debug)]
@@ -105,7 +99,7 @@ pub fn wait_without_deadline(signal: Signal, count: u64) {
 fn take(signal: Signal, count: u64, #[comptime] deadline: Deadline) {
     let word = signal.data.at(0);
     loop {
-        let seen = poll(word, count, Comparison::Ge, deadline);
+        let seen = poll(word, count, comptime!(Wait { deadline, ..Wait::new(Comparison::Ge) }));
         if atomic(word).take(seen, seen - count) == seen {
             break;
         }
@@ -136,7 +130,7 @@ pub fn watch<T: AtomicInteger, Home>(
     #[comptime] comparison: Comparison,
     value: T,
 ) -> T {
-    poll(place, value, comparison, Deadline::Usual)
+    poll(place, value, comptime!(Wait::new(comparison)))
 }
 
 /// As [`watch`], with no deadline and no warning. The wait still ends if the world fails.
@@ -146,63 +140,33 @@ pub fn watch_without_deadline<T: AtomicInteger, Home>(
     #[comptime] comparison: Comparison,
     value: T,
 ) -> T {
-    poll(place, value, comparison, Deadline::None)
+    poll(place, value, comptime!(Wait { deadline: Deadline::None, ..Wait::new(comparison) }))
 }
 
-/// Whether a wait faults after `IRIS_TIMEOUT`, and with which message.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Deadline {
-    Usual,
-    /// The usual deadline, with a message of the wait's own.
-    Described(Description),
-    None,
+/// Waits until an element, or each live lane of a tile, passes the test `until` against `value`, and returns what it
+/// read. With [`Acquire`](super::Acquire) it acquires, once for all the lanes. With [`Relaxed`](super::Relaxed) it orders
+/// no other memory. Past the deadline, the program faults.
+///
+/// All the lanes are polled at once, so waiting for many flags takes no longer than for one. A lane may be read again
+/// after it has passed, so it must keep passing until the wait is over.
+#[builtin]
+pub fn watch_all<V: Operand<Element: AtomicInteger>, Home, Order: LoadOrdering>(
+    place: Place<V, Home, Plain, impl Operand<Element = usize>>,
+    #[comptime] until: Until,
+    value: impl Broadcast<V>,
+    _: Order,
+) -> V {
+    poll(place, value, comptime!(Wait::new(until).ordered(Order::ORDERING)))
 }
 
-#[primitive]
-pub(super) fn poll<T: AtomicInteger, Home>(
-    place: Place<T, Home>,
-    value: T,
-    until: Comparison,
-    deadline: Deadline,
-) -> T {
-    output!(poll_element(place.erased(), &value, until, deadline, holds::<T>))
-}
-
-#[track_caller]
-fn poll_element(
-    seen: &mut dyn AnyOperand,
-    place: AnyPlace<'_>,
-    value: &dyn AnyOperand,
-    until: Comparison,
-    deadline: Deadline,
-    holds: CompareFn,
-) {
-    let cause = || match deadline {
-        Deadline::Usual => Cause::Timeout,
-        Deadline::Described(description) => Cause::DescribedTimeout(description),
-        Deadline::None => Cause::WaitAborted,
-    };
-    staged!(|recorder, place, value| {
-        let (address, timeout) = (place.address(recorder), recorder.builder.fault_site(cause()));
-        let op = Op::Wait { address, until, value: value.data, scope: Scope::System, timeout };
-        recorder.builder.value(op, place.element)
-    });
-    let (cell, value) = (place.cells()(0), value.lane(0).unwrap_or_default());
-    let (program, caller) = (Program::current(), Location::caller());
-    let (load, element) = (|| cell.load(Ordering::Acquire) as u64, (cell.address as u64, cell.bytes as u64));
-    let satisfies = |bits: u64| holds(until, bits.into(), value);
-    let is_done = || {
-        let newest = load();
-        let ended = satisfies(newest)
-            .then(|| program.observer().end_wait(element, &load, &satisfies, caller))
-            .flatten();
-        seen.set_lane(0, Some(ended.unwrap_or(newest).into()));
-        ended.is_some()
-    };
-    let backoff = Backoff::new(deadline != Deadline::None);
-    // SAFETY: a running program's environment points at its rank's status.
-    if !unsafe { backoff.wait_until(program.environment(), is_done) } {
-        reference::exit_with_fault(cause(), [seen.lane(0).unwrap_or_default() as u64, value as u64]);
-    }
-    spin::note_read(seen);
+/// As [`watch_all`], but one live lane that passes is enough. Test the result to learn which lanes did. Only those have
+/// been acquired.
+#[builtin]
+pub fn watch_any<T: AtomicInteger, const R: usize, const C: usize, Home, Order: LoadOrdering>(
+    place: Place<Tile<T, R, C>, Home, Plain, impl Operand<Element = usize>>,
+    #[comptime] until: Until,
+    value: impl Broadcast<Tile<T, R, C>>,
+    _: Order,
+) -> Tile<T, R, C> {
+    poll(place, value, comptime!(Wait { quorum: Quorum::Any, ..Wait::new(until).ordered(Order::ORDERING) }))
 }

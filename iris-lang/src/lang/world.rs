@@ -2,9 +2,10 @@
 
 use std::fmt;
 
-use iris_ir::ir::{Op, Query, Scalar, Type};
+use iris_ir::ir::{Cause, Op, Query, Scalar, Type};
 use iris_macros::{builtin, primitive};
 
+use super::check::check;
 use super::program::query;
 use crate::reference::{AnyOperand, Program};
 use crate::stage::{Computed, LoopRange, Parameter, WordReader, WordWriter, staged};
@@ -54,6 +55,21 @@ pub fn is_on_this_host(rank: Rank) -> bool {
 pub(super) fn reach(rank: usize) -> usize {
     staged!(|recorder, rank| recorder.builder.value(Op::Reach(rank.data), Scalar::U64));
     Program::current().environment().peers.get(rank).map_or(0, |peer| peer.reach())
+}
+
+/// Whether atomic updates and signals work on the memory of `peer`, a rank of this host. Over a link that lacks them,
+/// such as PCIe between two GPUs, they fault. Atomic loads and stores, packets and watches work over any link.
+#[builtin]
+pub fn has_atomics(peer: Rank) -> bool {
+    check(peer.index() >= reach(peer.index()), peer.index(), 0_usize, Cause::RankOutOfRange);
+    !lacks_atomics(peer.index())
+}
+
+/// Host memory supports every atomic operation.
+#[primitive]
+fn lacks_atomics(rank: usize) -> bool {
+    staged!(|recorder, rank| recorder.builder.value(Op::LacksAtomics(rank.data), Scalar::Bool));
+    false
 }
 
 /// The rank after this one, in a ring.

@@ -164,6 +164,12 @@ impl IntoNode for () {
     }
 }
 
+impl IntoNode for Node {
+    fn into_node(self, _: &Recorder) -> Node {
+        self
+    }
+}
+
 impl<T: Into<Staged>> IntoNode for T {
     fn into_node(self, recorder: &Recorder) -> Node {
         recorder.pack(self.into())

@@ -95,7 +95,11 @@ pub(crate) fn record_kernel(
         non_negative: HashSet::new(),
     }));
     let _staging = StagingGuard(IS_STAGING.replace(true));
-    let outcome = panic::catch_unwind(AssertUnwindSafe(call_kernel));
+    let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
+        call_kernel();
+        with_recorder(|recorder| recorder.builder.kernel.check_bounds())
+            .unwrap_or_else(|cause| refuse(cause));
+    }));
     let recorder = RECORDER.take().expect("nothing else removes the recorder");
     let location = recorder.builder.kernel.locations[recorder.builder.location.index()].clone();
     outcome.map(|()| recorder).map_err(|payload| (location, panic_message(&*payload)))

@@ -99,7 +99,7 @@ impl<'a> Dependences<'a> {
             op => {
                 let Some(&result) = inst.results.first() else { return };
                 self.depend(Dependence::Value(result), op.operands().into_iter().map(Dependence::Value));
-                if matches!(op, Op::Atomic { .. } | Op::Load { .. } | Op::Wait { .. }) {
+                if matches!(op, Op::Atomic { .. } | Op::Load { .. } | Op::Wait { .. } | Op::Poll { .. }) {
                     self.reads.insert(result, op);
                 }
             }
@@ -163,7 +163,7 @@ impl<'a> Dependences<'a> {
     }
 
     fn is_wait(&self, value: Value) -> bool {
-        matches!(self.reads.get(&value), Some(Op::Wait { .. }))
+        matches!(self.reads.get(&value), Some(Op::Wait { .. } | Op::Poll { .. }))
     }
 
     /// Whether `op` is a compare-and-swap that expects either its own previous `result` or the result of a wait.
@@ -235,7 +235,9 @@ fn digest(builder: &mut Builder, read: &Inst) -> Value {
     }
     let tile = builder.cast(value, Scalar::U64);
     match read.op {
-        Op::Atomic { access, .. } | Op::Load { access, .. } if let Some(lanes) = access.lanes => {
+        Op::Atomic { access, .. } | Op::Load { access, .. } | Op::Poll { access, .. }
+            if let Some(lanes) = access.lanes =>
+        {
             let (reduction, shape, live) = (Reduction::Sum, lanes.shape, lanes.live);
             builder.value(Op::Reduce { reduction, along: None, tile, shape, live }, Scalar::U64)
         }

@@ -33,6 +33,8 @@ const SHADOWED: &[&str] = &[
     "ln", "load", "log", "max", "min", "next_rank", "previous_rank", "program_count", "program_counts", "program_id",
     "program_ids", "put", "put_signal", "rand", "rank", "ranks", "rsqrt", "scatter", "select", "signal_add",
     "signal_set", "sqrt", "store", "sum", "tanh", "test", "wait", "wait_until", "watch", "world_size",
+    "has_atomics", "limit_registers", "packets_for", "set_threads", "store_packets", "watch_all", "watch_any",
+    "watch_packets",
 ];
 
 fn is_in(names: &[&str], name: &Ident) -> bool {

@@ -21,7 +21,7 @@ pub struct SignalBuffer {
 ///
 /// Launches that take it run one after another, in the order in which they were queued, whichever streams they are on.
 pub struct KernelBarrier {
-    words: Buffer<u64>,
+    words: Buffer<u32>,
     launches: Arc<Sequence>,
 }
 
@@ -36,8 +36,8 @@ impl Context {
     /// A barrier of this host's ranks for use inside kernels. Collective.
     #[track_caller]
     pub fn kernel_barrier(&self) -> Result<KernelBarrier> {
-        let initial = raw::barrier_initial_words(self.host_ranks());
-        let fill = |words: &Buffer<u64>| words.slice(..initial.len())?.copy_from_slice(&initial);
+        let initial = raw::barrier_initial_words(self.host_ranks(), self.rank());
+        let fill = |words: &Buffer<u32>| words.slice(..initial.len())?.copy_from_slice(&initial);
         let words = self.allocate("kernel_barrier", raw::BARRIER_WORDS.into(), fill)?;
         Ok(KernelBarrier { words: words.slice(..initial.len())?.into_scratch(), launches: Arc::default() })
     }

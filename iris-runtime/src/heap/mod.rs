@@ -31,7 +31,7 @@ const MAX_RELEASES: usize = MAX_PAYLOAD / size_of::<u64>();
 /// The bytes at the start of each region that are Iris's own. Offsets count from their end, and the heap's size
 /// leaves them out. A whole page, so that the heap starts on one.
 const RESERVED: u64 = 4096;
-const _: () = assert!(raw::BARRIER_WORDS * size_of::<u64>() <= RESERVED as usize);
+const _: () = assert!(raw::BARRIER_WORDS * size_of::<u32>() <= RESERVED as usize);
 
 /// One rank's view of its host's heaps. It lives as long as the context or any of its buffers.
 pub(crate) struct Heap {
@@ -97,7 +97,7 @@ impl Heap {
         if let Some(observer) = device.observer() {
             let extent = |region: &Region| region.address()..region.address() + RESERVED + capacity;
             observer.set_heaps(regions.iter().map(|region| region.as_ref().map_or(0..0, extent)));
-            let allocation = Allocation::of::<u64>("stream barrier", None, Location::caller());
+            let allocation = Allocation::of::<u32>("stream barrier", None, Location::caller());
             observer.allocate(address, RESERVED, allocation.written());
         }
         // SAFETY: the device is new, so nothing is queued. Only a symmetric view uses the regions, and it comes from a

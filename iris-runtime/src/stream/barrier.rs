@@ -43,7 +43,8 @@ impl StreamBarrier {
         heaps: Arc<Heaps>,
     ) -> Result<(Arc<Self>, Stream)> {
         let ranks: Vec<_> = world.host_ranks().iter().copied().map(Rank::new).collect();
-        let (words, address) = (raw::barrier_initial_words(&ranks), heaps.of(world.rank()).address());
+        let words = raw::barrier_initial_words(&ranks, Rank::new(world.rank()));
+        let address = heaps.of(world.rank()).address();
         let barrier = Arc::new(Self {
             _heaps: heaps,
             address,

@@ -81,7 +81,10 @@ fn stale_lanes(barrier: extern "C" fn(&Thread, u32), warp: Warp) -> usize {
         k.effect(Op::Store { access: tile, value, cache: StoreCache::Default });
         k.effect(Op::Atomic { access: flag, op: AtomicOp::Store(value), ordering: Ordering::Release, scope });
         let timeout = k.fault_site(Cause::Timeout);
-        k.value(Op::Wait { address: reply.base, until: Comparison::Eq, value, scope, timeout }, Scalar::U32);
+        k.value(
+            Op::Wait { address: reply.base, until: Comparison::Eq.into(), value, scope, timeout },
+            Scalar::U32,
+        );
     });
     STALE.take().unwrap()
 }

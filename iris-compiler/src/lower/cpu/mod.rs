@@ -108,6 +108,7 @@ impl<'c> Backend<'c> for Cpu<'_, 'c> {
                 fused::lower(&self.planner, shape, independent, body, results)
             }
             Op::Permute { tile, from, by } => Permuted { tile, from, by }.lower(scratch, results[0]),
+            Op::Repack { tile, from } => scratch.copy_bytes(tile, from, results[0]),
             Op::Reduce { reduction, along: None, tile, shape, live } => {
                 let reduce = || reduce::lower(Reducer::new(cx, reduction, tile), scratch, shape, live);
                 // The result is already known if the group that computed the tile has reduced it too.
@@ -128,6 +129,9 @@ impl<'c> Backend<'c> for Cpu<'_, 'c> {
             Op::Fence { ordering, .. } => self.sync.fence(ordering),
             Op::Wait { address, until, value, timeout, .. } => {
                 return Some(self.sync.wait(address, until, value, timeout));
+            }
+            Op::Poll { access, quorum, until, value, .. } => {
+                cx.define(results[1], self.sync.poll(access, quorum, until, value, results[0]))
             }
             Op::Spin { repeated, step } => self.sync.spin(repeated, step),
             Op::Clock => return Some(self.sync.clock()),

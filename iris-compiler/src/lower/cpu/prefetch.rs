@@ -61,7 +61,8 @@ impl Neighbours {
     pub fn new(body: &[Inst]) -> Self {
         let blocks = instructions(body).flat_map(|inst| inst.op.blocks()).map(Vec::as_slice).chain([body]);
         // Near a wait or an atomic a peer may still be writing, and fetching early would take its lines away.
-        let meets_peers = |inst: &Inst| matches!(inst.op, Op::Wait { .. } | Op::Atomic { .. });
+        let meets_peers =
+            |inst: &Inst| matches!(inst.op, Op::Wait { .. } | Op::Poll { .. } | Op::Atomic { .. });
         let mut found = HashMap::new();
         for block in blocks.filter(|block| !block.iter().any(meets_peers)) {
             for (position, inst) in block.iter().enumerate() {

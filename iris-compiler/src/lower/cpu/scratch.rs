@@ -61,6 +61,13 @@ impl<'a, 'c> Scratch<'a, 'c> {
         sweep.everywhere(e, |chunk| chunk.write(e, self.slot(tile), element, cx.scalar(scalar)));
     }
 
+    /// Writes the lanes of `source`, a tile of `shape`, to the slot of `tile`, whatever that tile's type.
+    pub fn copy_bytes(&self, source: Value, shape: Shape, tile: Value) {
+        let (e, element) = (self.cx.e, self.cx.element_of(source));
+        let sweep = Sweep::new(e, shape, [element], 4);
+        sweep.everywhere(e, |chunk| chunk.write(e, self.slot(tile), element, self.read(source, chunk)));
+    }
+
     /// Assigns each `(tile, source)`, as if all the sources were read before any tile is written.
     pub fn assign_in_parallel(&self, moves: &[(Value, Value)]) {
         let (cx, e, offset) = (self.cx, self.cx.e, |tile| self.slots.offset(tile));

@@ -12,13 +12,13 @@ use super::scratch::Scratch;
 use super::sweep::each_row;
 use crate::host::{Backoff, Services};
 use crate::ir::{
-    Access, Addressing, AtomicOp, Comparison, FaultId, Label, Lanes, Op, Ordering, Scalar, SpinStep, Value,
+    Access, Addressing, AtomicOp, FaultId, Label, Lanes, Op, Ordering, Quorum, Scalar, SpinStep, Until, Value,
 };
 use crate::lower::atomic::{self, Action, Atomic, SYSTEM_SCOPE};
 use crate::lower::flow::Join;
 use crate::lower::memory::Variable;
 use crate::lower::spin::Spin;
-use crate::lower::{Emitter, Program, Val};
+use crate::lower::{Emitter, Program, Val, reject};
 
 /// Lowers the operations that order memory or call the host.
 pub struct Synchronizer<'a, 'c> {
@@ -85,9 +85,23 @@ impl<'a, 'c> Synchronizer<'a, 'c> {
             }
         };
         self.drain_stores(ordering);
-        let Some(Lanes { shape, addressing, live }) = access.lanes else {
+        if access.lanes.is_none() {
             return Some(apply(base, &|value| cx.scalar(value)));
-        };
+        }
+        self.each_live_lane(access, result, apply);
+        None
+    }
+
+    /// Calls `visit` with the address of each live lane, and with a function that gives a value's element in that lane.
+    /// What it returns is the lane of `result`.
+    fn each_live_lane(
+        &self,
+        Access { element, base, lanes }: Access,
+        result: Option<Value>,
+        visit: impl FnOnce(Val<'c>, &dyn Fn(Value) -> Val<'c>) -> Val<'c>,
+    ) {
+        let (e, cx) = (self.e, self.cx);
+        let Lanes { shape, addressing, live } = lanes.unwrap_or_else(|| reject("the lanes of a scalar"));
         each_row(e, shape, cx.scalar(live.rows), |row| {
             e.for_range(e.u64(0), cx.scalar(live.cols), 1, |col| {
                 let lane = e.add(e.mul(row, shape.cols), col);
@@ -101,23 +115,51 @@ impl<'a, 'c> Synchronizer<'a, 'c> {
                         Addressing::Rows { stride } => e.add(e.mul(row, cx.scalar(stride)), col),
                         Addressing::Indexed { indices } => operand(indices),
                     };
-                    let old = apply(e.offset(base, element, index), &operand);
-                    result.map(|result| e.store(in_slot(result), old, element.bytes()));
+                    let found = visit(e.offset(cx.scalar(base), element, index), &operand);
+                    result.map(|result| e.store(in_slot(result), found, element.bytes()));
                 });
             });
         });
-        None
     }
 
-    /// The compiled form of [`Backoff::wait_until`]. Returns the value that ended the wait.
-    pub fn wait(&self, address: Value, until: Comparison, value: Value, timeout: FaultId) -> Val<'c> {
+    /// Returns the value that ended the wait.
+    pub fn wait(&self, address: Value, until: Until, value: Value, timeout: FaultId) -> Val<'c> {
         let (e, cx, element, wanted) = (self.e, self.cx, self.cx.element_of(value), self.cx.scalar(value));
         let mut done = Join::new(e, "waited");
-        let mut poll = || {
+        let last_seen = self.keep_polling(cx.kernel.faults[timeout.index()].cause.has_deadline(), || {
             let seen = Atomic::new(cx.scalar(address), element, Action::Load, Ordering::Acquire).emit(e);
-            e.leave_if(e.compare(until, element, seen, wanted), || done.arrive(e, &[seen]));
+            e.leave_if(e.is_met(until, element, seen, wanted), || done.arrive(e, &[seen]));
             seen
-        };
+        });
+        self.give_up(timeout, [last_seen, wanted].map(|bits| e.resize(bits, 64)));
+        self.end_wait(&done)
+    }
+
+    /// Leaves in `result` the lanes that it read last, and returns whether it gave up. An acquiring load costs no more
+    /// than a relaxed one, so it always acquires.
+    pub fn poll(&self, access: Access, quorum: Quorum, until: Until, value: Value, result: Value) -> Val<'c> {
+        let (e, element) = (self.e, access.element);
+        let (mut done, is_over) = (Join::new(e, "polled"), Variable::zeroed(e, e.int(1)));
+        let gave_up = self.keep_polling(true, || {
+            is_over.set(e, e.bool(quorum == Quorum::All));
+            self.each_live_lane(access, Some(result), |address, operand| {
+                let seen = Atomic::new(address, element, Action::Load, Ordering::Acquire).emit(e);
+                let (so_far, passes) = (is_over.get(e), e.is_met(until, element, seen, operand(value)));
+                is_over
+                    .set(e, if quorum == Quorum::All { e.and(so_far, passes) } else { e.or(so_far, passes) });
+                seen
+            });
+            e.leave_if(is_over.get(e), || done.arrive(e, &[e.bool(false)]));
+            e.bool(true)
+        });
+        done.arrive(e, &[gave_up]);
+        self.end_wait(&done)
+    }
+
+    /// The compiled form of [`Backoff::wait_until`]. `poll` jumps away once the wait is over, so the code after this runs
+    /// only if the wait gives up. Returns what the last `poll` did.
+    fn keep_polling(&self, has_deadline: bool, mut poll: impl FnMut() -> Val<'c>) -> Val<'c> {
+        let e = self.e;
         e.repeat([e.u32(iris_base::Pace::MEMORY.spins)], |[spins]| {
             poll();
             e.intrinsic("llvm.x86.sse2.pause", &[]);
@@ -125,20 +167,24 @@ impl<'a, 'c> Synchronizer<'a, 'c> {
             ([spins], e.likely(e.ne(spins, 0)))
         });
 
-        let has_deadline = cx.kernel.faults[timeout.index()].cause.has_deadline();
-        let backoff = self.scratch.temporary(Scalar::U64, 1);
+        let (backoff, mut last) = (self.scratch.temporary(Scalar::U64, 1), e.bool(false));
         e.store(backoff, e.u64(Backoff::new(has_deadline).state), 8);
-        let [last_seen] = e.repeat([wanted], |_| {
-            let may_continue = self.call_service(offset_of!(Services, pause), 8, &[backoff, cx.env]);
-            ([poll()], e.resize(may_continue, 1))
+        e.repeat([], |[]| {
+            let may_continue = self.call_service(offset_of!(Services, pause), 8, &[backoff, self.cx.env]);
+            last = poll();
+            ([], e.resize(may_continue, 1))
         });
-        self.give_up(timeout, [last_seen, wanted].map(|bits| e.resize(bits, 64)));
-        let [seen] = done.enter(e);
-        if cx.kernel.contains(|op| *op == Op::Clock) {
+        last
+    }
+
+    /// Continues in `done`, and returns the value that arrives there.
+    fn end_wait(&self, done: &Join<'c>) -> Val<'c> {
+        let [outcome] = done.enter(self.e);
+        if self.cx.kernel.contains(|op| *op == Op::Clock) {
             // Without this the CPU could read the clock ahead of the load, and the wait would seem to end too early.
-            e.intrinsic("llvm.x86.sse2.lfence", &[]);
+            self.e.intrinsic("llvm.x86.sse2.lfence", &[]);
         }
-        seen
+        outcome
     }
 
     pub fn spin(&mut self, repeated: Label, step: SpinStep) {

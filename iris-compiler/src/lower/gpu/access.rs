@@ -6,7 +6,8 @@
 use super::plan::WIDE_BYTES;
 use super::primitives::{Primitives, word};
 use super::tiles::{Distribution, Round, Tiles};
-use crate::ir::{Access, Addressing, Lanes, LoadCache, Scalar, StoreCache, Value};
+use crate::ir::{Access, Addressing, Lanes, LoadCache, Ordering, Scalar, Scope, StoreCache, Value};
+use crate::lower::atomic::{Action, Atomic};
 use crate::lower::vector::width_of;
 use crate::lower::{Emitter, Program, Val};
 
@@ -164,6 +165,43 @@ impl<'a, 'c> Pieces<'a, 'c> {
                 }
             }
         }
+    }
+
+    /// Makes the atomic load or store `action` on each live lane, and returns the chunk that a load reads. A relaxed
+    /// piece that is whole takes one access.
+    pub fn atomic(&self, action: Action<'c>, ordering: Ordering, scope: Scope) -> Val<'c> {
+        let (&Self { e, primitives, element, lanes, .. }, is_load) = (self, matches!(action, Action::Load));
+        let zeros = e.vector(e.ty(element), lanes).const_zero();
+        let access = |(&(address, coverage), first): (&(Val<'c>, Coverage<'c>), u32)| {
+            let action = match action {
+                Action::Store(chunk) => Action::Store(e.pick(chunk, first..first + lanes)),
+                load => load,
+            };
+            let piece = Atomic { scope, ..Atomic::new(address, element, action, ordering) };
+            let one = |lane, into| {
+                let found = primitives.atomic(piece.of_lane(e, lane));
+                if is_load { e.insert(into, lane, found) } else { into }
+            };
+            let whole = || match (lanes, ordering) {
+                (2.., Ordering::Relaxed) => primitives.atomic_vector(e, piece, lanes),
+                _ => (0..lanes).fold(zeros, |into, lane| one(lane, into)),
+            };
+            let by_lanes = |live| {
+                (0..lanes).fold(zeros, |into, lane| {
+                    let is_live = e.ne(e.and(live, 1 << lane), 0);
+                    e.choose(is_live, |is_live| [if is_live { one(lane, into) } else { into }])[0]
+                })
+            };
+            match coverage {
+                Coverage::Whole(None) => whole(),
+                Coverage::Whole(Some(live)) => e.or_zero(live, zeros.get_type(), whole),
+                Coverage::Lanes(live) if ordering != Ordering::Relaxed => by_lanes(live),
+                Coverage::Lanes(live) => e
+                    .choose(self.is_whole(address, live), |all| [if all { whole() } else { by_lanes(live) }])
+                    [0],
+            }
+        };
+        e.concatenate(&Vec::from_iter(self.pieces.iter().zip((0..).step_by(lanes as usize)).map(access)))
     }
 
     fn bytes(&self) -> u32 {

@@ -77,6 +77,11 @@ impl<'a, 'c> Amd<'a, 'c> {
             // Without this, LLVM would copy the accumulator into and out of AGPRs in every iteration.
             e.set_attribute("amdgpu-agpr-alloc", "0");
         }
+        if let Some(registers) = plan.registers {
+            // Where a GPU has AGPRs, LLVM doubles this number and shares the sum between the two kinds.
+            let vgprs = if plan.features.has_agprs { registers / 2 } else { registers };
+            e.set_attribute("amdgpu-num-vgpr", &vgprs.to_string());
+        }
         e.set_attribute("uniform-work-group-size", "true");
         UNUSED_INPUTS.iter().for_each(|input| amd.mark_unused(input));
         amd

@@ -5,11 +5,11 @@
 
 use inkwell::AtomicRMWBinOp as Update;
 
-use super::access::TileAccess;
+use super::access::{Pieces, TileAccess};
 use super::block::ThreadBlock;
 use super::entry;
 use super::tiles::Tiles;
-use crate::ir::{Access, AtomicOp, Ordering, Scalar, Scope, Value};
+use crate::ir::{Access, AtomicOp, Op, Ordering, Scalar, Scope, Value};
 use crate::lower::atomic::{Action, Atomic};
 use crate::lower::{Program, Val};
 
@@ -22,7 +22,19 @@ pub struct Order<'a, 'c> {
 }
 
 impl<'c> Order<'_, 'c> {
-    pub fn fence(self) {
+    /// A release fence covers only the later writes of the thread that made it. The first thread makes all scalar ones,
+    /// so its fence is enough unless the kernel also writes tiles atomically.
+    pub fn program_fence(self, cx: &Program<'_, 'c>) {
+        let writes_lanes = |op: &Op| matches!(*op, Op::Atomic { access, op, .. } if access.lanes.is_some() && op != AtomicOp::Load);
+        if self.ordering != Ordering::Release || cx.kernel.contains(writes_lanes) {
+            return self.fence();
+        }
+        self.barrier_before();
+        self.block.once(|| self.block.primitives.fence(self.ordering, self.scope));
+    }
+
+    /// A fence in every thread.
+    fn fence(self) {
         self.barrier_before();
         self.block.primitives.fence(self.ordering, self.scope);
         self.barrier_after();
@@ -73,6 +85,11 @@ impl<'c> Order<'_, 'c> {
         }
         tiles.for_rounds(&tiles.blocked(lanes.shape), |round| {
             let read = |value| tiles.read(value, round);
+            if let AtomicOp::Load | AtomicOp::Store(_) = op {
+                let pieces = Pieces::new(tiles, access, round, false, &read);
+                let found = pieces.atomic(Action::new(op, element, read), ordering, scope);
+                return result.into_iter().for_each(|result| tiles.write(result, round, found));
+            }
             let live = round.live(cx, lanes.live, read(lanes.live.mask));
             let mut olds = e.vector(e.ty(element), round.width).const_zero();
             for (address, lane) in access.addresses(cx, round, 1, &read).into_iter().zip(0..) {

@@ -93,6 +93,19 @@ impl<'a, 'c> ThreadBlock<'a, 'c> {
         })
     }
 
+    /// A barrier that tells every thread whether `condition` holds for any of them.
+    pub fn any(&self, condition: Val<'c>) -> Val<'c> {
+        self.primitives.vote_any(&|| condition).unwrap_or_else(|| {
+            let (e, slot) = (self.e, self.shared.mailbox(self.e, 1));
+            let set = |truth| _ = e.store(slot, e.stored(Scalar::Bool, e.bool(truth)), 1);
+            self.once(|| set(false));
+            self.barrier();
+            e.if_then(e.unlikely(condition), || set(true));
+            self.barrier();
+            e.load_scalar(Scalar::Bool, slot)
+        })
+    }
+
     /// Passes a scalar or a short vector through `shuffle`, one `i32` at a time.
     pub fn by_words(&self, element: Scalar, value: Val<'c>, shuffle: impl Fn(Val<'c>) -> Val<'c>) -> Val<'c> {
         let (e, value) = (self.e, self.e.stored(element, value));

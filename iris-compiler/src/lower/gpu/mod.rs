@@ -50,7 +50,7 @@ pub use pipeline::schedule;
 use plan::KernelPlan;
 use primitives::{Primitives, begin_kernel, word};
 use tiles::Tiles;
-use wait::Waits;
+use wait::{Polled, Waits};
 
 /// The most private memory that a thread may have. It is a little under what every target allows.
 const MAX_PRIVATE_BYTES: usize = 120 << 10;
@@ -142,6 +142,7 @@ impl<'c> Backend<'c> for Gpu<'_, 'c> {
                 }
             }
             Op::Permute { tile, from, by } => permute::lower(tiles, tile, from, by, result?),
+            Op::Repack { tile, from } => permute::repack(tiles, tile, from, result?),
             Op::Dot(ref dot) => {
                 Product::new(block, tiles.layouts, dot).lower(tiles, self.stages.as_ref(), inst.results[0])
             }
@@ -180,9 +181,13 @@ impl<'c> Backend<'c> for Gpu<'_, 'c> {
                     (None, order) => return order.scalar_atomic(cx, access, op, result.is_some()),
                 }
             }
-            Op::Fence { ordering, scope } => Order { block, ordering, scope }.fence(),
+            Op::Fence { ordering, scope } => Order { block, ordering, scope }.program_fence(cx),
             Op::Wait { address, until, value, scope, timeout } => {
                 return Some(self.waits.wait(address, until, value, scope, timeout));
+            }
+            Op::Poll { access, quorum, until, value, ordering } => {
+                let polled = Polled { access: TileAccess::of(access)?, quorum, until, value, ordering };
+                cx.define(inst.results[1], self.waits.poll_lanes(tiles, polled, inst.results[0]))
             }
             Op::Spin { repeated, step } => self.waits.spin(repeated, step),
             Op::Barrier => block.barrier(),

@@ -19,6 +19,9 @@ use crate::matrix::{MatrixInstruction, MatrixLoad};
 /// LLVM's `ptx_kernel`.
 const CALLING_CONVENTION: u32 = 71;
 
+/// The registers that the threads of one block can have together.
+const BLOCK_REGISTERS: u32 = 64 << 10;
+
 pub struct Nvidia<'a, 'c> {
     pub(super) e: &'a Emitter<'c>,
     plan: &'a KernelPlan,
@@ -51,6 +54,9 @@ impl<'a, 'c> Nvidia<'a, 'c> {
         if plan.producer_threads == 0 && (plan.is_heavy() || plan.waits || plan.accumulator_lanes() > 0) {
             // Without this, ptxas would spill registers to fit one more block.
             e.set_attribute("nvvm.minctasm", if is_light_matmul(kernel, plan) { "2" } else { "1" });
+        }
+        if let Some(registers) = plan.registers {
+            e.set_attribute("nvvm.maxnreg", &registers.min(BLOCK_REGISTERS / plan.threads).to_string());
         }
         Self { e, plan, sm, shared: SharedMemory::new(e) }
     }
@@ -193,6 +199,24 @@ impl<'c> Primitives<'c> for Nvidia<'_, 'c> {
         let text = format!("{opcode}.{ordering}.{}.global.{operation} {places};", scope_name(scope));
         let args = [&[address], &operands[..]].concat();
         e.asm(&text, &classes, has_result.then_some(ty), &args)
+    }
+
+    /// PTX's memory model treats a vector access as one access of each element.
+    fn atomic_vector(&self, e: &Emitter<'c>, atomic: Atomic<'c>, lanes: u32) -> Val<'c> {
+        let (bits, scope) = (8 * atomic.element.bytes(), scope_name(atomic.scope));
+        let (suffix, class) = (format!("relaxed.{scope}.global.v{lanes}.b{bits}"), register_class(bits));
+        let list = |first| (first..first + lanes).map(|index| format!("${index}")).join(", ");
+        if let Action::Store(vector) = atomic.action {
+            let constraints = [vec!["l"], vec![class; lanes as usize]].concat();
+            let args = [vec![atomic.address], e.lanes(vector)].concat();
+            e.asm(&format!("st.{suffix} [$0], {{{}}};", list(1)), &constraints, None, &args);
+            return vector;
+        }
+        let output = format!("={class}");
+        let constraints = [vec![output.as_str(); lanes as usize], vec!["l"]].concat();
+        let tuple = e.context.struct_type(&vec![e.int(bits); lanes as usize], false);
+        let text = format!("ld.{suffix} {{{}}}, [${lanes}];", list(0));
+        self.vector_of(e.asm(&text, &constraints, Some(tuple.into()), &[atomic.address]), e.int(bits), lanes)
     }
 
     fn adds_atomically(&self, half: Scalar) -> bool {

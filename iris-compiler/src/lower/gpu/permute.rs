@@ -1,10 +1,11 @@
-//! Lowers broadcasts, transposes and slices, and the changes of layout that the layout pass inserts.
+//! Lowers broadcasts, transposes, slices and repacking, and the changes of layout that the layout pass inserts.
 //!
 //! Most of them move bits of a position, and so are a [`Conversion`]. The rest go lane by lane through shared memory, as
 //! do tiles that are too large for registers.
 
 use super::chunk::{ChunkArray, pack};
 use super::convert::{ANYWHERE, Conversion};
+use super::shared_memory::MAX_MESSAGE_BYTES;
 use super::tiles::{Distribution, Round, Tiles};
 use crate::ir::{Permutation, Shape, Value};
 use crate::layout::{COLS, Layout, ROWS, extent, transposed};
@@ -82,6 +83,30 @@ pub fn lower(tiles: &Tiles<'_, '_>, tile: Value, from: Shape, by: Permutation, r
             tiles.define(result, &conversion.run(block, &tiles.share(tile, from, Layout::default)))
         }
         None => lane_by_lane(tiles, (tile, source), by, (result, target)),
+    }
+}
+
+/// Writes the source to shared memory in the order of its lanes, and reads the same bytes as the result's lanes.
+pub fn repack(tiles: &Tiles<'_, '_>, tile: Value, from: Shape, result: Value) {
+    let &Tiles { e, cx, block, .. } = tiles;
+    let source = &if cx.is_tile(tile) { tiles.distribution(tile) } else { tiles.blocked(from) };
+    let bytes = from.lanes() * cx.element_of(tile).bytes();
+    let is_message = bytes <= MAX_MESSAGE_BYTES;
+    let start = if is_message { block.shared.mailbox(e, bytes) } else { block.shared.window(e, bytes) };
+    let chunks = |value, width| ChunkArray { start, element: cx.element_of(value), width };
+    let place = |Round { shape, width, row, col, .. }| e.udiv(e.add(e.mul(row, shape.cols), col), width);
+    tiles.for_rounds(source, |round| {
+        let write = || chunks(tile, round.width).set(e, place(round), tiles.read(tile, round));
+        e.if_then(round.exists.unwrap_or(e.bool(true)), write);
+    });
+    block.barrier();
+    tiles.for_rounds(&tiles.distribution(result), |round| {
+        // A chunk of padding may hold anything, so it reads the first one.
+        let place = round.exists.map_or(place(round), |exists| e.select(exists, place(round), 0));
+        tiles.write(result, round, chunks(result, round.width).get(e, place));
+    });
+    if !is_message {
+        block.barrier();
     }
 }
 

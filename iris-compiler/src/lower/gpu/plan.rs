@@ -8,7 +8,7 @@ use super::dot::ProductPlan;
 use super::hopper::{self, WARPGROUP};
 use crate::Target;
 use crate::features::Features;
-use crate::ir::{Axis, Class, Inst, Kernel, Op, Scalar, Shape, instructions};
+use crate::ir::{AtomicOp, Axis, Class, Inst, Kernel, Op, Scalar, Shape, instructions};
 use crate::layout::{COLS, Layout, ROW_SHIFT, bits_for, col_bits, row_bits};
 use crate::lower::program::{access_of, stride_of};
 use crate::lower::reject;
@@ -31,11 +31,13 @@ pub struct KernelPlan {
     /// The GPU whose instructions and limits apply. For simt, it is the one that simt stands for.
     pub gpu: Target,
     pub features: Features,
-    /// A power of two: whole warps, or one thread for a kernel with no tiles.
+    /// A power of two: whole warps, or one thread for a kernel that has no tiles and asks for no more.
     pub threads: u32,
     /// The threads that the block has besides, only to fill the stages of pipelines.
     pub producer_threads: u32,
     pub warp: u32,
+    /// The most registers that the kernel allows each thread.
+    pub registers: Option<u32>,
     /// Whether the kernel waits on peers. It then runs few blocks, so it gives up occupancy to avoid spills.
     pub waits: bool,
     pub products: ProductPlan,
@@ -57,12 +59,24 @@ impl KernelPlan {
                 reduced.insert(shape);
             }
         }
-        let (warp, waits) = (features.warp.width(), kernel.contains(|op| matches!(op, Op::Wait { .. })));
+        let (warp, waits) =
+            (features.warp.width(), kernel.contains(|op| matches!(op, Op::Wait { .. } | Op::Poll { .. })));
         let products = ProductPlan::new(kernel);
         let producer_threads = hopper::producers(kernel).next().map_or(0, |_| WARPGROUP);
-        let mut plan =
-            Self { gpu, features, threads: 1, producer_threads, warp, waits, products, widths, reduced };
-        plan.threads = plan.choose_threads(kernel);
+        let registers = kernel.bounds.registers;
+        let mut plan = Self {
+            gpu,
+            features,
+            threads: 1,
+            producer_threads,
+            warp,
+            registers,
+            waits,
+            products,
+            widths,
+            reduced,
+        };
+        plan.threads = kernel.bounds.threads.unwrap_or_else(|| plan.choose_threads(kernel));
         plan
     }
 
@@ -182,6 +196,12 @@ fn choose_widths(kernel: &Kernel, inst: &Inst, widths: &mut HashMap<Shape, u32>)
         (_, Class::Lanewise(shape), Some(access)) if stride_of(access).is_some() => {
             want(shape, WIDE_BYTES / access.element.bytes())
         }
+        (Op::Poll { .. } | Op::Atomic { op: AtomicOp::Load | AtomicOp::Store(_), .. }, _, Some(access))
+            if let (Some(shape), Some(_)) = (access.shape(), stride_of(access)) =>
+        {
+            want(shape, WIDE_BYTES / access.element.bytes())
+        }
+        (Op::Repack { tile, from }, ..) => want(*from, WIDE_BYTES / kernel.type_of(*tile).scalar.bytes()),
         (Op::Dot(dot), ..) => want(dot.shape().laid_out(), WIDE_BYTES / Scalar::F32.bytes()),
         (Op::Take(slot), ..) => want(slot.shape, WIDE_BYTES / slot.element.bytes()),
         (Op::Fused { shape, .. } | Op::Reduce { shape, .. } | Op::Permute { from: shape, .. }, ..) => {

@@ -81,6 +81,12 @@ pub trait Primitives<'c> {
     /// Returns the old value. The result must not be used unless the operation wants it.
     fn atomic(&self, atomic: Atomic<'c>) -> Val<'c>;
 
+    /// Makes a relaxed load or store of `lanes` adjacent integers, at an address that is aligned to all their bytes. Each
+    /// is atomic by itself. The value and the result are vectors.
+    fn atomic_vector(&self, e: &Emitter<'c>, atomic: Atomic<'c>, lanes: u32) -> Val<'c> {
+        e.gather(&Vec::from_iter((0..lanes).map(|lane| self.atomic(atomic.of_lane(e, lane)))))
+    }
+
     /// Whether [`Primitives::atomic`] can add this 16-bit float.
     fn adds_atomically(&self, half: Scalar) -> bool;
 

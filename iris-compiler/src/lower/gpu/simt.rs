@@ -136,6 +136,11 @@ impl<'c> Primitives<'c> for Simt<'_, 'c> {
         atomic.emit(self.e)
     }
 
+    fn atomic_vector(&self, e: &Emitter<'c>, atomic: Atomic<'c>, lanes: u32) -> Val<'c> {
+        self.check_alignment(atomic.address, lanes * atomic.element.bytes());
+        e.gather(&Vec::from_iter((0..lanes).map(|lane| atomic.of_lane(e, lane).emit(e))))
+    }
+
     /// Never, so that tests run the compare-and-swap loop that older GPUs need.
     fn adds_atomically(&self, _: Scalar) -> bool {
         false

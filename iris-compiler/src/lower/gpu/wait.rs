@@ -1,15 +1,19 @@
-//! Waits and spin loops, with their deadlines. One thread polls or checks, so that the whole block gives up together.
+//! Waits and spin loops, with their deadlines. The whole block gives up together: one thread polls a scalar or checks
+//! a loop, and after a wait for a tile the threads vote.
 
 use std::collections::HashMap;
 use std::mem::offset_of;
 
+use super::access::{Pieces, TileAccess};
 use super::block::ThreadBlock;
 use super::primitives::Primitives;
+use super::tiles::{Batch, Tiles};
 use crate::abi::{Environment, HOST_CLOCK_SLACK_NS, LONG_WAIT_NS, Status, WARNING_NS};
 use crate::host::Stall;
-use crate::ir::{Comparison, FaultId, Label, Ordering, Scalar, Scope, SpinStep, Value};
+use crate::ir::{FaultId, Label, Ordering, Quorum, Scalar, Scope, SpinStep, Until, Value};
 use crate::lower::atomic::{Action, Atomic};
 use crate::lower::flow::Join;
+use crate::lower::memory::Variable;
 use crate::lower::spin::Spin;
 use crate::lower::{Emitter, Program, Val};
 
@@ -18,6 +22,16 @@ const POLLS_PER_CHECK: u64 = 64;
 
 /// The `host_start` of a wait that has not read the host's clock yet.
 const NOT_READ: u64 = u64::MAX;
+
+/// The operands of an `Op::Poll`.
+#[derive(Clone, Copy)]
+pub struct Polled {
+    pub access: TileAccess,
+    pub quorum: Quorum,
+    pub until: Until,
+    pub value: Value,
+    pub ordering: Ordering,
+}
 
 pub struct Waits<'a, 'c> {
     e: &'a Emitter<'c>,
@@ -41,37 +55,82 @@ impl<'a, 'c> Waits<'a, 'c> {
     pub fn wait(
         &self,
         address: Value,
-        until: Comparison,
+        until: Until,
         value: Value,
         scope: Scope,
         timeout: FaultId,
     ) -> Val<'c> {
         let (e, cx, element, value) = (self.e, self.cx, self.cx.element_of(value), self.cx.scalar(value));
-        let ordering =
-            if self.primitives.polls_with_acquire() { Ordering::Acquire } else { Ordering::Relaxed };
-        let load = Atomic { scope, ..Atomic::new(cx.scalar(address), element, Action::Load, ordering) };
-        let is_done = |seen| e.compare(until, element, seen, value);
+        let is_done = |seen| e.is_met(until, element, seen, value);
         let has_deadline = cx.kernel.faults[timeout.index()].cause.has_deadline();
-        let seen = self.block.broadcast(element, || self.poll(load, is_done, has_deadline));
+        let seen = self.block.broadcast(element, || {
+            self.poll(Ordering::Acquire, scope, has_deadline, |ordering, is_last| {
+                let load =
+                    Atomic { scope, ..Atomic::new(cx.scalar(address), element, Action::Load, ordering) };
+                let seen = self.primitives.atomic(load);
+                (seen, e.or(is_done(seen), is_last))
+            })
+        });
         let (gave_up, details) = (e.not(is_done(seen)), [seen, value].map(|bits| e.resize(bits, 64)));
         self.give_up_if(gave_up, timeout, details);
         seen
+    }
+
+    /// Each thread polls its own lanes. A wait for all of them needs one vote, at its end, and a wait for any needs one
+    /// after each poll. Leaves in `result` the lanes that were read last, and returns whether the block gave up.
+    pub fn poll_lanes(&self, tiles: &Tiles<'_, 'c>, polled: Polled, result: Value) -> Val<'c> {
+        let (e, Polled { access: access @ TileAccess { element, lanes, .. }, until, value, .. }) =
+            (self.e, polled);
+        // One lane decides: a late one in a wait for all, and one that has passed in a wait for any.
+        let (needs_all, has_decider) = (polled.quorum == Quorum::All, Variable::zeroed(e, e.int(1)));
+        let found = self.poll(polled.ordering, Scope::System, true, |ordering, is_last| {
+            has_decider.set(e, e.bool(false));
+            tiles.for_batches(&tiles.blocked(lanes.shape), Batch::Several, |rounds| {
+                // All the loads come before the first test, so that they are in flight together.
+                let load = |&round| {
+                    let pieces = Pieces::new(tiles, access, round, false, &|value| tiles.read(value, round));
+                    pieces.atomic(Action::Load, ordering, Scope::System)
+                };
+                for (&round, seen) in rounds.iter().zip(Vec::from_iter(rounds.iter().map(load))) {
+                    let is_live = round.live(self.cx, lanes.live, tiles.read(lanes.live.mask, round));
+                    let has_passed = e.is_met(until, element, seen, tiles.read(value, round));
+                    let decides = e.and(is_live, if needs_all { e.not(has_passed) } else { has_passed });
+                    has_decider.set(e, e.or(has_decider.get(e), e.any(decides)));
+                    tiles.write(result, round, seen);
+                }
+            });
+            let found = has_decider.get(e);
+            (
+                found,
+                if needs_all { e.or(e.not(found), is_last) } else { self.block.any(e.or(found, is_last)) },
+            )
+        });
+        let found = self.block.any(found);
+        if needs_all { found } else { e.not(found) }
     }
 
     fn give_up_if(&self, condition: Val<'c>, timeout: FaultId, details: [Val<'c>; 2]) {
         self.cx.exit_if(condition, || self.block.once(|| self.cx.record_fault(timeout, details)));
     }
 
-    /// Repeats `load`. Returns the first value that `is_done`, or the last one after a deadline, an abort or a fault.
-    fn poll(&self, load: Atomic<'c>, is_done: impl Fn(Val<'c>) -> Val<'c>, has_deadline: bool) -> Val<'c> {
+    /// Repeats `read` until it says that the wait is over, and returns its last outcome. `read` takes the ordering for its
+    /// loads, and whether it must be the last because of a deadline, an abort or a fault.
+    fn poll(
+        &self,
+        ordering: Ordering,
+        scope: Scope,
+        has_deadline: bool,
+        read: impl FnOnce(Ordering, Val<'c>) -> (Val<'c>, Val<'c>),
+    ) -> Val<'c> {
         let (e, primitives) = (self.e, self.primitives);
+        let of_loads = if primitives.polls_with_acquire() { ordering } else { Ordering::Relaxed };
         let (mut head, done) = (Join::new(e, "poll"), e.block("polled"));
         head.arrive(e, &[e.u64(0), e.u64(0), e.u64(NOT_READ), e.bool(false)]);
         let [polls, start, host_start, is_last] = head.enter(e);
 
         // A peer may signal and then leave, so the address is read once more after an abort.
-        let seen = primitives.atomic(load);
-        e.leave_if(e.or(is_done(seen), is_last), || e.jump(done));
+        let (outcome, is_over) = read(of_loads, is_last);
+        e.leave_if(is_over, || e.jump(done));
         primitives.back_off(e.resize(polls, 32));
         let polls = e.add(polls, 1);
         let [start, host_start, is_last] =
@@ -87,10 +146,10 @@ impl<'a, 'c> Waits<'a, 'c> {
         head.arrive(e, &[polls, start, host_start, is_last]);
 
         e.enter(done);
-        if load.ordering == Ordering::Relaxed {
-            primitives.fence(Ordering::Acquire, load.scope);
+        if of_loads != ordering {
+            primitives.fence(ordering, scope);
         }
-        seen
+        outcome
     }
 
     pub fn spin(&mut self, repeated: Label, step: SpinStep) {

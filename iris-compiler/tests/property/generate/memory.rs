@@ -164,7 +164,8 @@ impl Generator {
             until = self.random.pick(&[Eq, Ge]);
         }
         let timeout = self.builder.fault_site(Cause::Timeout);
-        let wait = Op::Wait { address: access.base, until, value: awaited.value, scope, timeout };
+        let wait =
+            Op::Wait { address: access.base, until: until.into(), value: awaited.value, scope, timeout };
         Some(Variable { value: self.builder.value(wait, ty), ty, live: None })
     }
 

@@ -249,7 +249,7 @@ impl Generator {
             }
             5 | 6 => {
                 let (value, timeout) = (self.number(0u32), self.builder.fault_site(Cause::Timeout));
-                self.builder.value(Op::Wait { address: words, until: Ge, value, scope, timeout }, U64);
+                self.builder.value(Op::Wait { address: words, until: Ge.into(), value, scope, timeout }, U64);
             }
             7 | 8 => {
                 let (access, op) =

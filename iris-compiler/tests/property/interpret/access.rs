@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use iris_compiler::ir::{Access, Addressing, AtomicOp, BinaryOp, Inst, Op, Ordering, Scalar};
+use iris_compiler::ir::{Access, Addressing, AtomicOp, BinaryOp, Inst, Op, Ordering, Quorum, Scalar};
 
 use super::lane::{Known, Lane};
 use super::memory::Thread;
@@ -31,7 +31,7 @@ impl Interpreter<'_> {
                     Access { element: self.kernel.type_of(value).scalar, base: address, lanes: None };
                 let seen = self.ordered(Ordering::Acquire, |this| this.update(access, AtomicOp::Load))?;
                 let details = [self.sure(seen[0])?, self.scalar(value)?];
-                if !number::compare(until, access.element, details[0].into(), details[1].into()) {
+                if !number::is_met(until, access.element, details[0].into(), details[1].into()) {
                     if self.program != self.grid.map(|count| count - 1) {
                         return Err("a timeout, after which other programs may not run".into());
                     }
@@ -39,6 +39,21 @@ impl Interpreter<'_> {
                     return Ok(Flow::Return);
                 }
                 seen
+            }
+            Op::Poll { access, quorum, until, value, .. } => {
+                // It ends with a barrier, whatever its ordering.
+                let seen = self.ordered(Ordering::Acquire, |this| this.update(access, AtomicOp::Load))?;
+                let mut passed = Vec::new();
+                for Place { index, .. } in self.places(access)? {
+                    let [seen, value] =
+                        [self.sure(seen[index as usize])?, self.sure(self.lane(value, index))?];
+                    passed.push(number::is_met(until, access.element, seen.into(), value.into()));
+                }
+                if if quorum == Quorum::All { passed.contains(&false) } else { !passed.contains(&true) } {
+                    return Err("a poll that gives up".into());
+                }
+                self.assign(&inst.results, vec![seen, vec![Lane::exactly(false)]]);
+                return Ok(Flow::Next);
             }
             Op::Clock => return Err("a reading of the clock".into()),
             ref op => self.queued(op)?,

@@ -1,7 +1,7 @@
 //! What each operation does to one lane, in Rust's own types. It shares no code with the compiler's evaluator.
 
 use half::{bf16, f16};
-use iris_compiler::ir::{BinaryOp, Comparison, Scalar, UnaryOp};
+use iris_compiler::ir::{BinaryOp, Comparison, Scalar, UnaryOp, Until};
 use iris_compiler::math;
 
 use crate::rounding::{nearest, sticky};
@@ -164,4 +164,15 @@ pub fn extremes(scalar: Scalar) -> [u128; 2] {
         return [f64::NEG_INFINITY, f64::INFINITY].map(|value| from_f64(scalar, value));
     }
     with_integer!(scalar, T => [T::MIN as u128, T::MAX as u128])
+}
+
+/// Whether a wait is over.
+pub fn is_met(until: Until, scalar: Scalar, seen: u128, value: u128) -> bool {
+    match (until, scalar.bytes()) {
+        (Until::Holds(comparison), _) => compare(comparison, scalar, seen, value),
+        (Until::Reached, 4) => (seen as i32).wrapping_sub(value as i32) >= 0,
+        (Until::Reached, _) => (seen as i64).wrapping_sub(value as i64) >= 0,
+        (Until::Bits(mask), _) => seen as u64 & mask == value as u64 & mask,
+        (other, _) => panic!("the interpreter lacks {other:?}"),
+    }
 }

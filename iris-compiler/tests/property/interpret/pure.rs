@@ -47,6 +47,14 @@ impl Interpreter<'_> {
                     Lane::unspecified(scalar)
                 };
             }
+            Op::Repack { tile, .. } => {
+                let (size, from) = (scalar.bytes(), type_of(tile).bytes());
+                return (index * size..(index + 1) * size).rev().fold(Lane::exactly(0_u8), |high, byte| {
+                    let source = self.lane(tile, byte / from);
+                    let bits = high.bits << 8 | source.bits >> (byte % from * 8) & 0xff;
+                    Lane { bits, ..high }.unless(source.known != Known::Exactly)
+                });
+            }
             Op::Query(Query::ProgramId(axis)) => self.program[usize::from(axis)].into(),
             Op::Query(Query::ProgramCount(axis)) => self.grid[usize::from(axis)].into(),
             Op::Query(Query::Rank) => RANK.into(),

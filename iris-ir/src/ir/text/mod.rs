@@ -30,7 +30,7 @@ mod print;
 
 use std::fmt::Debug;
 
-use super::Op;
+use super::{Op, Until};
 
 pub use cursor::ParseError;
 pub(super) use print::Names;
@@ -46,6 +46,11 @@ fn keyword(variant: &impl Debug) -> String {
         word.push(letter.to_ascii_lowercase());
     }
     word
+}
+
+/// The word for the test of a wait, such as `ge`, `reached` or `bits(255)`.
+fn until_keyword(until: Until) -> String {
+    if let Until::Holds(comparison) = until { keyword(&comparison) } else { keyword(&until) }
 }
 
 /// The one of `choices` whose [`keyword`] is `word`.

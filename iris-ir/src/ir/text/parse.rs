@@ -13,7 +13,7 @@ use crate::ir::{
 use crate::ir::{
     Factor, Fault, Inst, Kernel, Label, Lanes, Live, Location, Op, ParseCacheError, Permutation,
 };
-use crate::ir::{Matrix, Query, Reduction, Scalar, Scope, Shape, Slot, Source, SpinStep, Type, Value};
+use crate::ir::{Matrix, Query, Reduction, Scalar, Scope, Shape, Slot, Source, SpinStep, Type, Until, Value};
 
 /// How deep blocks may nest. The parser recurses, and deeper text could overflow the stack.
 const MAX_DEPTH: usize = 200;
@@ -113,7 +113,16 @@ impl<'a> Parser<'a> {
             if self.text.eat("}") {
                 return Ok(block);
             }
-            if depth == 0 && block.is_empty() && self.text.eat("assume") {
+            let is_header = depth == 0 && block.is_empty();
+            if is_header && self.text.eat("threads") {
+                self.builder.kernel.bounds.threads = Some(self.number("")?);
+                continue;
+            }
+            if is_header && self.text.eat("registers") {
+                self.builder.kernel.bounds.registers = Some(self.number("")?);
+                continue;
+            }
+            if is_header && self.text.eat("assume") {
                 let find = |token: &str| self.builder.kernel.param_of(*self.values.get(token)?);
                 let fact = facts::parse(&mut self.text, find)?;
                 self.builder.kernel.facts.push(fact);
@@ -184,6 +193,7 @@ impl<'a> Parser<'a> {
             Ok(Opcode::Iota) => Op::Iota(self.text.word("", "`rows` or `cols`")?),
             Ok(Opcode::Within) => Op::Within { rows: self.value("")?, cols: self.value("x")? },
             Ok(Opcode::Permute) => self.permute()?,
+            Ok(Opcode::Repack) => Op::Repack { tile: self.value("")?, from: self.shape("of")? },
             Ok(Opcode::Reduce) => {
                 let (reduction, tile) = (self.text.one_of(".", REDUCTIONS)?, self.value("")?);
                 let shape = self.shape("of")?;
@@ -211,10 +221,17 @@ impl<'a> Parser<'a> {
             },
             Ok(Opcode::Wait) => {
                 let (scope, address) = (self.text.one_of(".", SCOPES)?, self.value("at")?);
-                let (until, value) = (self.text.one_of("until", COMPARISONS)?, self.value("")?);
+                let (until, value) = (self.until()?, self.value("")?);
                 let cause = if self.text.eat("else") { self.cause("")? } else { Cause::Timeout };
                 Op::Wait { address, until, value, scope, timeout: self.builder.fault_site(cause) }
             }
+            Ok(Opcode::Poll) => Op::Poll {
+                ordering: self.text.word(".", "an ordering")?,
+                quorum: self.text.word("", "`all` or `any`")?,
+                access: self.access("")?,
+                until: self.until()?,
+                value: self.value("")?,
+            },
             Ok(Opcode::Spin) => {
                 let mut step = self.text.word(".", "a step of a spin loop")?;
                 // The number only pairs up the steps of one loop, so it need not be that loop's label here.
@@ -320,6 +337,17 @@ impl<'a> Parser<'a> {
         op.for_each_operand_mut(&mut |operand| *operand = operands.remove(0));
         let access = self.access(if op == AtomicOp::Load { "" } else { "on" })?;
         Ok(Op::Atomic { access, op, ordering, scope })
+    }
+
+    fn until(&mut self) -> Parsed<Until> {
+        self.text.expect("until")?;
+        if self.text.eat("bits (") {
+            let mask = self.text.word("", "a 64-bit number")?;
+            return self.text.expect(")").map(|()| Until::Bits(mask));
+        }
+        let token = self.text.token("");
+        let until = named(token, COMPARISONS).map(Until::Holds).or(named(token, [Until::Reached]));
+        until.ok_or_else(|| self.text.unexpected(token, "one of eq, ne, lt, le, gt, ge, reached, bits"))
     }
 
     // The methods below that take a `phrase` expect it first. It may be empty.

@@ -5,7 +5,7 @@ use std::fmt::{self, Display, Formatter};
 
 use itertools::Itertools;
 
-use super::{escaped, facts, implied_terminator, keyword, second_block_keyword};
+use super::{escaped, facts, implied_terminator, keyword, second_block_keyword, until_keyword};
 use crate::ir::op::Opcode;
 use crate::ir::{
     Access, Addressing, AtomicOp, Cause, Constant, Dot, Factor, Fault, FaultId, Inst, Kernel, Label, Live,
@@ -26,6 +26,9 @@ impl Display for Kernel {
             write!(f, "  // {location}")?;
         }
         writeln!(f)?;
+        for (word, count) in [("threads", self.bounds.threads), ("registers", self.bounds.registers)] {
+            count.map_or(Ok(()), |count| writeln!(f, "    {word} {count}"))?;
+        }
         for fact in &self.facts {
             writeln!(f, "    assume {}", facts::print(fact, |param| names.value(self.params[param.0])))?;
         }
@@ -168,6 +171,7 @@ impl<'a> Names<'a> {
                 let from = if self.is_exact && is_scalar { format!(" of {from}") } else { String::new() };
                 format!("permute {}[{offset} + {row_step} * row + {col_step} * col]{from}", v(tile))
             }
+            Op::Repack { tile, from } => format!("repack {} of {from}", v(tile)),
             Op::Reduce { reduction, along, tile, shape, live } => {
                 let along = along.map(|axis| format!(" along {axis}")).unwrap_or_default();
                 format!(
@@ -196,10 +200,18 @@ impl<'a> Names<'a> {
             }
             Op::Fence { ordering, scope } => format!("fence.{ordering}.{}", keyword(scope)),
             Op::Wait { address, until, value, scope, timeout } => {
-                let (scope, until) = (keyword(scope), keyword(until));
+                let (scope, until) = (keyword(scope), until_keyword(*until));
                 let cause = self.cause(*timeout).filter(|cause| self.is_exact && **cause != Cause::Timeout);
                 let cause = cause.map(|cause| format!(" else {}", cause_text(cause))).unwrap_or_default();
                 format!("wait.{scope} at {} until {until} {}{cause}", v(address), v(value))
+            }
+            Op::Poll { access, quorum, until, value, ordering } => {
+                format!(
+                    "poll.{ordering} {quorum} {} until {} {}",
+                    self.access(access),
+                    until_keyword(*until),
+                    v(value)
+                )
             }
             Op::Spin { repeated, step } => call(&format!("spin.{step} #{}", repeated.0)),
             Op::Check { failed, fault } => format!("stop if {} with {}", v(failed), self.fault(fault)),

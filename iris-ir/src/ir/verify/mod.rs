@@ -140,6 +140,7 @@ impl<'a> Verifier<'a> {
                 "fact {number} has a wrong parameter, or a number out of range"
             );
         }
+        kernel.check_bounds()?;
         self.block(&kernel.body, &[])
     }
 

@@ -1,6 +1,7 @@
 //! The types that each operation takes and gives.
 
 use super::{Checked, Verifier, check_shape, ensure};
+use crate::abi::MAX_REPACKED_BYTES;
 use crate::ir::Scalar::{Bool, Ptr, U64};
 use crate::ir::{Access, Addressing, AtomicOp, Axis, BinaryOp, Fault, FaultId, Inst, Live, Op, Ordering};
 use crate::ir::{Dot, Factor, Query, Scalar, Shape, Source, SpinStep, Type, UnaryOp, Value};
@@ -8,7 +9,17 @@ use crate::ir::{Dot, Factor, Query, Scalar, Shape, Source, SpinStep, Type, Unary
 impl Verifier<'_> {
     /// Checks the types of the operands and the results. The caller has checked that they are all in the value table.
     pub(super) fn check_types(&self, inst: &Inst) -> Checked {
-        if let Some(ty) = self.result_type(inst)? {
+        if let Op::Poll { access, value, ordering, .. } = inst.op {
+            let ty = self.access(access)?;
+            ensure!(
+                is_word(ty.scalar) && ty.shape.is_some(),
+                "it polls a tile of 32- or 64-bit integers, not a {ty}"
+            );
+            ensure!(!ordering.releases(), "a poll cannot release");
+            self.expect(value, ty.scalar, ty.shape)?;
+            let results = inst.results.iter().map(|&result| self.kernel.type_of(result));
+            ensure!(results.eq([ty, Bool.into()]), "its results must be a {ty} and a bool");
+        } else if let Some(ty) = self.result_type(inst)? {
             ensure!(self.only_result(inst)? == ty, "its result must be a {ty}");
         } else {
             // The results of an operation with blocks are checked where those blocks pass them.
@@ -40,6 +51,16 @@ impl Verifier<'_> {
                 check_shape(from)?;
                 ensure!(result.shape.is_some(), "its result must be a tile");
                 self.expect(tile, result.scalar, Some(from)).map(|()| Some(result))
+            }
+            Op::Repack { tile, from } => {
+                let (result, source) = (self.only_result(inst)?, self.kernel.type_of(tile).scalar);
+                check_shape(from)?;
+                ensure!(source.is_number() && result.scalar.is_number(), "only numbers can be repacked");
+                let bytes = from.lanes() * source.bytes();
+                let fits = result.shape.is_some_and(|shape| shape.lanes() * result.scalar.bytes() == bytes);
+                ensure!(fits, "its result must be a tile of {bytes} bytes");
+                ensure!(bytes as usize <= MAX_REPACKED_BYTES, "{bytes} bytes are over {MAX_REPACKED_BYTES}");
+                self.expect(tile, source, Some(from)).map(|()| Some(result))
             }
             Op::Reduce { along, tile, shape, live, .. } => {
                 let scalar = self.only_result(inst)?.scalar;

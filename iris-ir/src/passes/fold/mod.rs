@@ -45,6 +45,7 @@ impl<'a> Folder<'a> {
             name: source.name.clone(),
             specialization: source.specialization.clone(),
             facts: source.facts.clone(),
+            bounds: source.bounds,
             locations: source.locations.clone(),
             faults: source.faults.clone(),
             labels: source.labels,

@@ -90,7 +90,7 @@ fn of_result(
 ) -> Option<(Origin, Layout)> {
     match inst.op {
         _ if rules.broadcast_loads.contains(&inst.results[0]) => None,
-        Op::Load { access, .. } | Op::Atomic { access, .. } => {
+        Op::Load { access, .. } | Op::Atomic { access, .. } | Op::Poll { access, .. } => {
             Some((Origin::Access, rules.plan.blocked(access.shape()?)))
         }
         Op::Dot(dot) => Some((Origin::Product, Tiling::new(&dot, rules.plan).result_layout())),

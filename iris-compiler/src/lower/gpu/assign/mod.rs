@@ -65,9 +65,10 @@ impl Rules<'_> {
         let known = |value: &Value| layouts.get(value).cloned();
         match inst.op {
             Op::Load { .. } if self.broadcast_loads.contains(&inst.results[0]) => known(&inst.results[0]),
-            Op::Load { access, .. } | Op::Store { access, .. } | Op::Atomic { access, .. } => {
-                Some(self.plan.blocked(access.shape()?))
-            }
+            Op::Load { access, .. }
+            | Op::Store { access, .. }
+            | Op::Atomic { access, .. }
+            | Op::Poll { access, .. } => Some(self.plan.blocked(access.shape()?)),
             Op::Report { lanes: Some((shape, _)), .. } | Op::Reduce { shape, .. } => {
                 Some(inst.op.operands().iter().find_map(known).unwrap_or_else(|| self.plan.blocked(shape)))
             }
