@@ -33,6 +33,8 @@ mistakes! {
     no_fence: fences, r"fence\.acq_rel\.sys; =>";
     a_fence_for_the_gpu_alone: fences, r"fence\.acq_rel\.sys => fence.acq_rel.gpu";
 
+    packets_are_right: packets;
+
     the_product_is_right: product on 80;
     no_barrier_in_a_product: product on 80, r"bar\.sync\s+0; =>";
     no_wait_for_copies: product on 80, r"cp\.async\.wait_group \d+; =>";
@@ -128,6 +130,22 @@ fn fences(ctx: &Context) -> Result<bool> {
     trade(ctx, |[src, inbox, kept, flag]| {
         trade_by_fence::launch(ctx, 1, src, inbox, kept, flag, ctx.next_rank())
     })
+}
+
+/// In each round a rank gives its peer a tile as packets, in one of two slots.
+#[iris_kernel]
+fn trade_packets(src: View<u32>, words: Symmetric<u64>, kept: View<u32>, peer: Rank) {
+    let packets = words.packets::<u32>(2 * TILE);
+    for round in 0..ROUNDS {
+        let (slot, flag) = (round % 2 * TILE, round as u32 + 1);
+        packets.on(peer).store(slot, load(src.tile::<TILE>(round * TILE)), flag);
+        store(kept.tile::<TILE>(round * TILE), packets.watch::<TILE>(slot, flag));
+    }
+}
+
+fn packets(ctx: &Context) -> Result<bool> {
+    let words = ctx.zeros(packets_for::<u32>(2 * TILE))?;
+    trade(ctx, |[src, _, kept, _]| trade_packets::launch(ctx, 1, src, &words, kept, ctx.next_rank()))
 }
 
 /// The library's matmul, of small integers so that its sums are exact.

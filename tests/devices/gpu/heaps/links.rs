@@ -16,6 +16,7 @@ for_each_vendor!(
 // These run only for CUDA, because the virtual GPU executes only PTX.
 for_each_vendor!(@module cuda_only_needs_cargo Cuda
     an_update_across_a_link_without_atomics_is_named
+    barriers_need_no_atomics
     updates_within_a_gpu_need_no_link
     a_view_chosen_at_run_time_keeps_its_owner
     a_hidden_link_with_atomics_carries_updates
@@ -86,13 +87,38 @@ fn an_update_across_a_link_without_atomics_is_named(child: Child) {
         ("`compare_exchange`", |ctx| lock_word::launch(ctx, 1, &ctx.zeros(4)?, ctx.next_rank())),
         ("`signal_add`", |ctx| notify::launch(ctx, 1, &ctx.signals(1)?, ctx.next_rank(), true)),
         ("`signal_set`", |ctx| notify::launch(ctx, 1, &ctx.signals(1)?, ctx.next_rank(), false)),
-        ("`Barrier::wait`", |ctx| ctx.default_stream().barrier()),
     ];
     without_atomics(child).run(|settings| {
         for (name, update) in updates {
             let outcome = run_ranks_with(settings.clone(), 2, |ctx| update(ctx).and_then(|()| ctx.barrier()));
             assert_fails(outcome, &[&format!("{name} cannot update the memory of rank"), "NVLink"]);
         }
+        Ok(())
+    });
+}
+
+/// Each program gives its cell to the next rank, and after the barrier sums the cells that its own rank has got.
+#[iris_kernel]
+fn trade_cells(cells: Symmetric<u32>, totals: View<u32>, barrier: Barrier) {
+    for round in 1..=3 {
+        store(cells.at(program_id()).on(next_rank()), round);
+        barrier.wait();
+        totals[program_id()] += sum(load(cells.tile::<2>(0)));
+        barrier.wait();
+    }
+}
+
+fn barriers_need_no_atomics(child: Child) {
+    without_atomics(child).run(|settings| {
+        let results = run_ranks_with(settings, 2, |ctx| {
+            let (cells, totals, inbox) = (ctx.zeros::<u32>(2)?, ctx.zeros::<u32>(2)?, ctx.zeros::<u32>(2)?);
+            trade_cells::launch(ctx, Grid::cooperative(2), &cells, &totals, &ctx.kernel_barrier()?)?;
+            ctx.put(&totals, &inbox, ctx.next_rank())?;
+            ctx.default_stream().barrier()?;
+            let got = inbox.to_vec()?;
+            ctx.barrier().map(|()| got)
+        })?;
+        assert_eq!(results, [[12; 2]; 2]);
         Ok(())
     });
 }
