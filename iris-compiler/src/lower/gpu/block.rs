@@ -64,7 +64,12 @@ impl<'a, 'c> ThreadBlock<'a, 'c> {
         if self.plan.threads == 1 {
             return compute();
         }
-        self.broadcast_through(self.shared.mailbox(self.e, element.bytes()), element, compute)
+        let value = self.broadcast_through(self.shared.mailbox(self.e, element.bytes()), element, compute);
+        if self.plan.products.dots.is_empty() {
+            return value;
+        }
+        // Products need the vector registers, so the value and all that follows from it go to the warp's scalar ones.
+        self.by_words(element, value, |word| self.primitives.first_lane(self.primitives.opaque(word)))
     }
 
     fn broadcast_through(

@@ -189,7 +189,13 @@ impl<'a, 'c> Tiles<'a, 'c> {
         let (e, plan, &Distribution { shape, ref layout, width, .. }) =
             (self.e, self.block.plan, distribution);
         let is_epilogue = plan.products.has_shape(shape) && *layout == plan.blocked(shape);
-        let thread = if is_epilogue { self.block.unhoisted().thread } else { self.block.thread };
+        // A kernel that multiplies and waits loops over its products, and they need the registers.
+        let is_between_products = plan.waits && !plan.products.dots.is_empty();
+        let thread = if is_epilogue || is_between_products {
+            self.block.unhoisted().thread
+        } else {
+            self.block.thread
+        };
         let first = apply(e, &layout.threads, thread);
         if distribution.in_registers {
             let rounds = distribution.live_rounds().map(|index| distribution.unrolled_round(e, first, index));
