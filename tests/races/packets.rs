@@ -38,12 +38,12 @@ fn data_is_published_only_by_a_packet() {
 
 #[iris_kernel]
 fn send(slot: Symmetric<u64>, flag: u32) {
-    slot.packets::<f32>(8).on(next_rank()).store(0, Tile::<f32, 8>::splat(1.0), flag); // @send
+    slot.packets::<f32>(8).on(next_rank()).store(0, Tile::<f32, 8>::splat(1.0), flag); // @packet_sent
 }
 
 #[iris_kernel]
 fn receive(slot: Symmetric<u64>, flag: u32) {
-    slot.packets::<f32>(8).watch::<8>(0, flag); // @receive
+    slot.packets::<f32>(8).watch::<8>(0, flag); // @packet_read
 }
 
 #[iris_kernel]
@@ -53,7 +53,7 @@ fn receive_plainly(slot: Symmetric<u64>, out: View<u64>) {
 
 #[test]
 fn a_packet_is_read_by_a_plain_load() {
-    check(2, &["written as a packet by rank 0, program 0, at <send>", "at <peek>"], |t| {
+    check(2, &["written as a packet by rank 0, program 0, at <packet_sent>", "at <peek>"], |t| {
         let (slot, out) = (t.zeros::<u64>(8)?, t.zeros::<u64>(1)?);
         t.stagger();
         match (t.is(0), t.is_mended) {
@@ -79,8 +79,8 @@ fn read_count(counter: Symmetric<u32>, out: View<u32>) {
 #[test]
 fn a_slot_is_reused_before_the_reader_has_replied() {
     let expected = [
-        "written as a packet by rank 0, program 0, at <send>",
-        "read as a packet by rank 1, program 0, at <receive>",
+        "written as a packet by rank 0, program 0, at <packet_sent>",
+        "read as a packet by rank 1, program 0, at <packet_read>",
         "The new packet could replace the old one before it is read",
     ];
     check(3, &expected, |t| {

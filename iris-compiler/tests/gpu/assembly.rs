@@ -243,7 +243,7 @@ fn after<'a>(bytes: &'a [u8], pattern: &[u8]) -> impl Iterator<Item = &'a [u8]> 
 }
 
 /// Each number that has this key in a code object's notes, which are MessagePack.
-fn notes(code: &[u8], key: &str) -> Vec<u32> {
+pub fn notes(code: &[u8], key: &str) -> Vec<u32> {
     let number = |bytes: &[u8]| match *bytes {
         [small @ ..0x80, ..] | [0xcc, small, ..] => small.into(),
         [0xcd, high, low, ..] => u16::from_be_bytes([high, low]).into(),

@@ -11,6 +11,7 @@ mod instructions;
 mod kernels;
 mod layouts;
 mod machine;
+mod packets;
 mod products;
 mod ring;
 mod synchronization;

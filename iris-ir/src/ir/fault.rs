@@ -138,7 +138,7 @@ impl Cause {
             Self::LinkWithoutAtomics(operation) => format!(
                 "`{operation}` cannot update the memory of rank {first}: the link between the GPUs is not known to \
                  carry atomics, so an update could be lost. Pick GPUs that NVLink or xGMI joins (`iris info` shows the \
-                 links), or use put, get and copy with `ctx.barrier()`"
+                 links), or use packets, a barrier, or flags that have one writer"
             ),
             Self::SignalOutOfRange => format!("signal slot {first} is out of range for {second} slots"),
             Self::Overrun => {

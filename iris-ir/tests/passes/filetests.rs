@@ -187,6 +187,7 @@ fn outline(block: &Block) -> String {
             Op::Atomic { .. } => "atomic".into(),
             Op::Fence { .. } => "fence".into(),
             Op::Wait { .. } => "wait".into(),
+            Op::Poll { .. } => "poll".into(),
             Op::Clock => "clock".into(),
             Op::Check { .. } => "check".into(),
             Op::Report { .. } => "report".into(),

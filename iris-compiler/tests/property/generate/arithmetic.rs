@@ -1,8 +1,9 @@
 //! Random pure operations.
 
+use iris_compiler::abi::MAX_REPACKED_BYTES;
 use iris_compiler::ir::BinaryOp::*;
 use iris_compiler::ir::Comparison::{self, Eq, Ge, Gt, Le, Lt, Ne};
-use iris_compiler::ir::Scalar::{Bool, F32, I32, U8, U64};
+use iris_compiler::ir::Scalar::{Bool, F32, I16, I32, U8, U32, U64, U128};
 use iris_compiler::ir::UnaryOp::*;
 use iris_compiler::ir::{Axis, Cause, Constant, Op, Permutation, Reduction, Shape, Type, Value};
 
@@ -140,6 +141,23 @@ impl Generator {
         let kept = along.map(|axis| Shape::line(if axis == Axis::Cols { shape.rows } else { shape.cols }));
         let (ty, live) = (Type { scalar, shape: kept }, source.live.unwrap());
         let value = self.builder.value(Op::Reduce { reduction, along, tile, shape, live }, ty);
+        self.whole(value, ty)
+    }
+
+    /// The bytes of a tile as integers of another size.
+    pub(super) fn repack(&mut self) -> Variable {
+        let (source, from) = self.any_tile();
+        let bytes = from.lanes() * source.ty.scalar.bytes();
+        if source.ty.scalar == Bool || bytes as usize > MAX_REPACKED_BYTES {
+            return source;
+        }
+        let fitting = [U8, I16, U32, U64, U128].into_iter().filter(|it| bytes.is_multiple_of(it.bytes()));
+        let scalar = self.random.pick(&Vec::from_iter(fitting));
+        let lanes = bytes / scalar.bytes();
+        let has_pairs = lanes.is_multiple_of(2) && self.random.percent(50);
+        let shape = if has_pairs { Shape { rows: lanes / 2, cols: 2 } } else { Shape::line(lanes) };
+        let (tile, ty) = (self.fill(source).value, Type { scalar, shape: Some(shape) });
+        let value = self.builder.value(Op::Repack { tile, from }, ty);
         self.whole(value, ty)
     }
 

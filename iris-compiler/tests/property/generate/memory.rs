@@ -7,7 +7,7 @@ use iris_compiler::ir::Scalar::*;
 use iris_compiler::ir::{
     Access, Addressing, AtomicOp, Cause, Lanes, Live, LoadCache, Op, Query, Scalar, Scope,
 };
-use iris_compiler::ir::{Shape, StoreCache, Type, Value};
+use iris_compiler::ir::{Quorum, Shape, StoreCache, Type, Until, Value};
 
 use super::arithmetic::COMPARISONS;
 use super::{Generator, Variable};
@@ -167,6 +167,19 @@ impl Generator {
         let wait =
             Op::Wait { address: access.base, until: until.into(), value: awaited.value, scope, timeout };
         Some(Variable { value: self.builder.value(wait, ty), ty, live: None })
+    }
+
+    /// Polls a tile for what it holds already, so that every live lane passes.
+    pub(super) fn poll(&mut self, shape: Shape) -> Variable {
+        let ty = Type { scalar: self.random.pick(&WORDS), shape: Some(shape) };
+        let access = self.access(ty);
+        let value = self.builder.value(Op::Load { access, cache: LoadCache::Default }, ty);
+        let until = self.random.pick(&[Until::Holds(Ge), Until::Reached, Until::Bits(u64::MAX << 20)]);
+        let quorum = self.random.pick(&[Quorum::All, Quorum::All, Quorum::Any]);
+        let ordering = self.random.pick(&[Relaxed, Acquire]);
+        let results @ [seen, _] = [ty, Bool.into()].map(|ty| self.builder.kernel.new_value(ty));
+        self.builder.push(Op::Poll { access, quorum, until, value, ordering }, results.into());
+        Variable { value: seen, ty, live: access.lanes.map(|lanes| lanes.live) }
     }
 
     /// Adds a view that is selected from two others. Returns a comparison or a difference of addresses, because those
