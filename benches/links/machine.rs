@@ -1,6 +1,5 @@
 //! Runs the cases on virtual GPUs. Each world gets a process, because a process chooses its driver and its GPUs once.
 
-use std::ffi::CStr;
 use std::num::NonZeroUsize;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -10,13 +9,11 @@ use std::{env, thread};
 use iris::log::LevelFilter;
 use iris::prelude::*;
 use iris::{DeviceKind, Settings, run_ranks_with};
-use libloading::Library;
 use serde::{Deserialize, Serialize};
 
 use crate::Result;
 use crate::cases::{Case, Family};
-
-const DRIVER: &str = "libcuda.so";
+use crate::tracer::Tracer;
 
 /// The virtual GPU's `Summary` of a case, which documents the fields, and the number of wrong elements.
 #[derive(Deserialize, Serialize)]
@@ -54,7 +51,7 @@ pub fn measure(worlds: &[(Family, usize)], seed: u64) -> Result<Vec<Vec<Measurem
         return Err(format!("there is no {}: run this through `cargo bench`", library.display()).into());
     }
     let folder = tempfile::tempdir()?;
-    std::os::unix::fs::symlink(library, folder.path().join(DRIVER))?;
+    std::os::unix::fs::symlink(library, folder.path().join("libcuda.so"))?;
 
     let mut outcomes: Vec<_> = worlds.iter().map(|_| Ok(Vec::new())).collect();
     let mut jobs: Vec<_> = worlds.iter().zip(&mut outcomes).collect();
@@ -132,34 +129,4 @@ fn run_case(
     let summary = is_first.then(|| tracer.end());
     ctx.barrier()?;
     Ok((call.count_wrong(round)?, summary))
-}
-
-/// The two calls that the virtual GPU has beside those of a driver. Both end the process if they fail.
-struct Tracer {
-    start: extern "C" fn() -> u32,
-    end: unsafe extern "C" fn(*mut u8, usize) -> u32,
-}
-
-impl Tracer {
-    fn open() -> Result<Self> {
-        // SAFETY: the library has no initialisers, it is never closed, and these are the signatures of its functions.
-        unsafe {
-            let library = std::mem::ManuallyDrop::new(Library::new(DRIVER)?);
-            Ok(Self {
-                start: *library.get(b"virtualGpuStartTrace")?,
-                end: *library.get(b"virtualGpuEndTrace")?,
-            })
-        }
-    }
-
-    fn start(&self) {
-        (self.start)();
-    }
-
-    fn end(&self) -> String {
-        let mut json = [0; 1024];
-        // SAFETY: the buffer has the given length.
-        unsafe { (self.end)(json.as_mut_ptr(), json.len()) };
-        CStr::from_bytes_until_nul(&json).expect("the text ends with a zero").to_string_lossy().into()
-    }
 }

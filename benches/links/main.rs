@@ -9,6 +9,8 @@ mod machine;
 mod model;
 mod report;
 mod targets;
+#[path = "../../tests/devices/gpu/tracer.rs"]
+mod tracer;
 
 use std::process::ExitCode;
 
@@ -30,7 +32,7 @@ struct Options {
     #[arg(long, value_delimiter = ',', default_value = "2,4,8", value_parser = clap::value_parser!(u8).range(2..=16))]
     gpus: Vec<u8>,
     /// The sizes of a collective's whole array
-    #[arg(long, value_delimiter = ',', default_value = "256,32KiB,1MiB,8MiB", value_parser = calls::parse_size)]
+    #[arg(long, value_delimiter = ',', default_value = "256,32KiB,1MiB,4MiB", value_parser = calls::parse_size)]
     sizes: Vec<usize>,
     /// Decides the order of the virtual GPUs' threads and blocks
     #[arg(long, default_value_t = 0)]

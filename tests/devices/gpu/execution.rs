@@ -6,11 +6,12 @@ use iris::prelude::*;
 use iris::{Result, init_with, run_ranks_with};
 use serde_json::{Value, json};
 
+use super::tracer::Tracer;
 use crate::support::{Child, DRIVER, assert_says};
 
 for_each_vendor!(@module cuda_only_needs_cargo Cuda
     threads_on_one_card threads_on_several_cards processes_on_one_card processes_on_several_cards
-    a_put_is_counted_on_its_link);
+    a_put_is_counted_on_its_link a_trace_follows_streams_and_events);
 
 on_a_card!(threads_on_one_card, processes_on_one_card);
 
@@ -70,6 +71,35 @@ fn a_put_is_counted_on_its_link(child: Child) {
     assert_eq!(find("_send")["links"], json!([{ "from": 1, "to": 0, "bytes": 4 * LENGTH }]));
     assert_eq!(find("_send")["system_fences"], 0);
     assert!(find("reduce")["system_fences"].as_u64() > Some(0), "{text}");
+}
+
+fn a_trace_follows_streams_and_events(child: Child) {
+    child.run(|settings| {
+        let (ctx, tracer) = (init_with(settings)?, Tracer::open().unwrap());
+        let (streams, src) = ([ctx.new_stream()?, ctx.new_stream()?], ctx.ones::<f32>(8)?);
+        let copies = [ctx.zeros::<f32>(8)?, ctx.zeros(8)?];
+        let launch = |on: usize| send::launch::<8>(&streams[on], 1, &src, &copies[on], ctx.rank());
+        let launches_in_series = |work: &dyn Fn() -> Result<()>| -> Result<Value> {
+            ctx.synchronize()?;
+            tracer.start();
+            work()?;
+            ctx.synchronize()?;
+            Ok(tracer.end().parse::<Value>().unwrap()["depth"]["launches"].take())
+        };
+        assert_eq!(launches_in_series(&|| [0, 0, 1].into_iter().try_for_each(launch))?, 2);
+
+        let event = std::cell::OnceCell::new();
+        let joined = || {
+            launch(0)?;
+            let recorded = streams[0].record()?;
+            streams[1].wait(event.get_or_init(|| recorded))?;
+            launch(1)
+        };
+        assert_eq!(launches_in_series(&joined)?, 2);
+        // The event is now one from before the trace.
+        assert_eq!(launches_in_series(&joined)?, 1);
+        Ok(())
+    });
 }
 
 #[test]

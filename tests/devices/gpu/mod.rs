@@ -40,4 +40,5 @@ mod launches;
 mod library;
 mod mistakes;
 mod start;
+mod tracer;
 mod waiting;
