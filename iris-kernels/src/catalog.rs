@@ -11,11 +11,13 @@ use iris::{DeviceKind, Result};
 use crate::collective::barrier::{agree, group_barrier};
 use crate::collective::exchange_kernels::{Pattern, set_routes};
 use crate::collective::local_exchange::CopyKernel;
-use crate::collective::loops::ReduceConfig;
 use crate::collective::multi_host::kernels::{flag_outliers, fold, widen};
-use crate::collective::reduce_kernels::{Delivery, all_reduce_two_shot, reduce_direct, reduce_one_shot};
+use crate::collective::packet_kernels::reduce_packets;
+use crate::collective::reduce_kernels::{Delivery, reduce_direct, reduce_one_shot, reduce_two_shot};
+use crate::collective::reduce_loops::ReduceConfig;
 use crate::collective::ring_kernels::{all_reduce_atomic, all_reduce_ring};
 use crate::collective::total::Accumulation;
+use crate::collective::tuning::{self, Hardware};
 use crate::collective::{ReduceOp, Reducible};
 use crate::matmul::tiling::{HUGE, Tiling, with_tile};
 use crate::matmul::{Split, Style, gather, matmul, ring, shallow};
@@ -56,7 +58,15 @@ impl Variant {
     }
 
     fn config(self) -> ReduceConfig {
-        ReduceConfig { op: self.op, is_pair: self.is_pair, store: self.store }
+        ReduceConfig { op: self.op, is_pair: self.is_pair, style: self.loops() }
+    }
+
+    fn hardware(self) -> Hardware {
+        Hardware::of(self.device())
+    }
+
+    fn loops(self) -> tuning::Style {
+        tuning::Style { hardware: self.hardware(), store: self.store }
     }
 
     fn tiling(self) -> Tiling {
@@ -78,19 +88,22 @@ pub fn for_numbers<T: Reducible>() -> Vec<NamedKernel> {
         ("copy_block", |v| block::copy_block::kernel::<T, 32, 32>(v.load, v.store)),
         ("all_reduce", |v| reduce_direct::kernel::<T>(Delivery::ToAll, v.config())),
         ("all_reduce_one_shot", |v| reduce_one_shot::kernel::<T>(v.config())),
-        ("all_reduce_two_shot", |v| all_reduce_two_shot::kernel::<T>(v.config())),
-        ("all_reduce_ring", |v| all_reduce_ring::kernel::<T>(v.op)),
-        ("all_reduce_atomic", |v| all_reduce_atomic::kernel::<T>(v.op)),
+        ("all_reduce_two_shot", |v| reduce_two_shot::kernel::<T>(Delivery::ToAll, v.config())),
+        ("reduce_two_shot", |v| reduce_two_shot::kernel::<T>(Delivery::ToRoot, v.config())),
+        ("reduce_packets", |v| reduce_packets::kernel::<T>(v.op)),
+        ("all_reduce_ring", |v| all_reduce_ring::kernel::<T>(v.op, v.loops())),
+        ("all_reduce_atomic", |v| all_reduce_atomic::kernel::<T>(v.op, v.loops())),
         ("reduce_scatter", |v| reduce_direct::kernel::<T>(Delivery::Scattered, v.config())),
         ("reduce", |v| reduce_direct::kernel::<T>(Delivery::ToRoot, v.config())),
-        ("all_gather", |v| CopyKernel::Exchange(Pattern::Regular).instantiate(T::DTYPE, v.store)),
-        ("all_to_all", |v| CopyKernel::Exchange(Pattern::Regular).instantiate(T::DTYPE, v.store)),
-        ("broadcast", |v| CopyKernel::Exchange(Pattern::Regular).instantiate(T::DTYPE, v.store)),
-        ("exchange_short", |v| CopyKernel::ShortExchange.instantiate(T::DTYPE, v.store)),
-        ("all_to_all_v", |v| CopyKernel::Exchange(Pattern::Table).instantiate(T::DTYPE, v.store)),
+        ("all_gather", |v| CopyKernel::for_blocks(v.hardware())[0].instantiate(T::DTYPE, v.loops())),
+        ("all_to_all", |v| CopyKernel::for_blocks(v.hardware())[0].instantiate(T::DTYPE, v.loops())),
+        ("broadcast", |v| CopyKernel::for_broadcast(v.hardware())[0].instantiate(T::DTYPE, v.loops())),
+        ("exchange_packets", |v| CopyKernel::ExchangePackets.instantiate(T::DTYPE, v.loops())),
+        ("exchange_short", |v| CopyKernel::ShortExchange.instantiate(T::DTYPE, v.loops())),
+        ("all_to_all_v", |v| CopyKernel::Exchange(Pattern::Table).instantiate(T::DTYPE, v.loops())),
         ("set_routes", |_| set_routes::kernel()),
-        ("send_receive", |v| CopyKernel::Transfer.instantiate(T::DTYPE, v.store)),
-        ("copy_words", |v| CopyKernel::WithinRank.instantiate(T::DTYPE, v.store)),
+        ("send_receive", |v| CopyKernel::Transfer.instantiate(T::DTYPE, v.loops())),
+        ("copy_words", |v| CopyKernel::WithinRank.instantiate(T::DTYPE, v.loops())),
         ("widen", |v| widen::kernel::<T>(Accumulation::new(v.op, T::DTYPE))),
         ("fold", |v| fold::kernel::<T>(Accumulation::new(v.op, T::DTYPE))),
         ("flag_outliers", |_| flag_outliers::kernel::<T>()),

@@ -88,12 +88,12 @@ impl LocalGroup {
 
 #[iris_kernel(level = "trace", skip(members))]
 pub(crate) fn group_barrier(members: Members) {
-    Channel::open(members).barrier(CallWord::BARRIER.0);
+    Channel::open(members, members.has_links()).barrier(CallWord::BARRIER.0);
 }
 
 #[iris_kernel(level = "trace", skip(members))]
 pub(crate) fn agree(members: Members, call: u64, numbers: Numbers, payload_0: u64, payload_1: u64) {
-    let channel = Channel::open(members);
+    let channel = Channel::open(members, members.has_links());
     let own = channel.scratch::<u64>(members.index, MAX_NUMBERS);
     own[0] = numbers.a;
     own[1] = numbers.b;
@@ -111,11 +111,10 @@ pub(crate) fn agree(members: Members, call: u64, numbers: Numbers, payload_0: u6
         copy(own.tile::<MAX_NUMBERS>(0), outbox.tile::<MAX_NUMBERS>(0));
         outbox[MAX_NUMBERS] = payload_0;
         outbox[MAX_NUMBERS + 1] = payload_1;
-        channel.post(member, call);
     }
+    channel.barrier(call);
     for step in 1..members.size {
         let member = members.after(step);
-        channel.expect(member, call);
         let theirs = channel.inbox::<u64>(member, MAX_NUMBERS + 2);
         channel.payload(member)[0] = theirs[MAX_NUMBERS];
         channel.payload(member)[1] = theirs[MAX_NUMBERS + 1];

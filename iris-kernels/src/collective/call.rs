@@ -3,12 +3,12 @@
 //! | Bits | In a call | In one of the numbers of [`Group::agree`](super::Group::agree) |
 //! |---|---|---|
 //! | 0..36 | the count | the value |
-//! | 36..38 | the algorithm, or [`IS_RECEIVING`] and [`IS_IN_PLACE`] | 36..48: a hash of the call's name and the label |
+//! | 36..38 | the algorithm; or [`IS_RECEIVING`] or [`IS_SMALL`], and [`IS_IN_PLACE`] | 36..48: a hash of the call's name and the label |
 //! | 38 | [`IS_DIRECT`] | |
 //! | 39..44 | the [`DType`] | |
 //! | 44..49 | the [`Kind`], and a reduction's [`ReduceOp`] | 48: [`IS_HASHED`] |
-//! | 49 | zero | [`IS_NUMBER`] |
-//! | 50..64 | the root; in a fault's details, the caller's rank | in a fault's details, the caller's rank |
+//! | 49..63 | the root; in a fault's details, the caller's rank | in a fault's details, the caller's rank |
+//! | 63 | zero; in a post, the [`PHASE`] | [`IS_NUMBER`] |
 
 use std::fmt;
 
@@ -26,19 +26,24 @@ pub(super) struct CallWord(pub u64);
 const DETAIL: u32 = 36;
 const DTYPE: u32 = 39;
 const KIND: u32 = 44;
-const RANK: u32 = 50;
+const RANK: u32 = 49;
+const RANK_MASK: u64 = !PHASE >> RANK << RANK;
 const _: () = assert!(DType::ALL.len() <= 1 << (KIND - DTYPE));
 
 /// The most elements in one call.
 pub(super) const MAX_COUNT: usize = (1 << DETAIL) - 1;
 /// This word describes the receiving side of a transfer.
 pub(super) const IS_RECEIVING: u64 = 1 << DETAIL;
+/// The call has chosen its kernel for small data. Members that have set different protocols may differ in that.
+pub(super) const IS_SMALL: u64 = 1 << DETAIL;
 pub(super) const IS_IN_PLACE: u64 = 2 << DETAIL;
-/// Peers read the caller's buffer directly, and not a copy in the workspace.
+/// Peers access the caller's memory directly, and not a copy in the workspace.
 pub(super) const IS_DIRECT: u64 = 4 << DETAIL;
 /// Only in a fault's details, for a call that has a root: the count's field holds the root.
-const SHOWS_ROOT: u64 = 1 << DETAIL;
-const IS_NUMBER: u64 = 1 << 49;
+const SHOWS_ROOT: u64 = 2 << DETAIL;
+/// Only in a post: tells it from the one before it in the same [slot](super::channel).
+pub(super) const PHASE: u64 = 1 << 63;
+const IS_NUMBER: u64 = 1 << 63;
 /// The number is larger than [`MAX_COUNT`], so the word holds its hash.
 const IS_HASHED: u64 = 1 << 48;
 const LABEL_MASK: u64 = (IS_HASHED >> DETAIL) - 1;
@@ -71,7 +76,7 @@ pub(super) enum Kind {
 
 const FIRST_REDUCTION: usize = Kind::AllReduce as usize;
 const REDUCTIONS: usize = Kind::ReduceScatter as usize + 1 - FIRST_REDUCTION;
-const _: () = assert!(FIRST_REDUCTION + REDUCTIONS * ReduceOp::ALL.len() <= (IS_NUMBER >> KIND) as usize);
+const _: () = assert!(FIRST_REDUCTION + REDUCTIONS * ReduceOp::ALL.len() <= 1 << (RANK - KIND));
 
 impl CallWord {
     pub const BARRIER: Self = Self((Kind::Barrier as u64) << KIND);
@@ -178,17 +183,16 @@ impl fmt::Display for CallWord {
 /// the calls differ only in their roots, the root moves to the count's bits.
 #[iris_fn]
 pub(super) fn fault_detail(call: u64, other: u64, rank: Rank) -> u64 {
-    const BELOW_RANK: u64 = (1 << RANK) - 1;
     let with_root = call & !(MAX_COUNT as u64) | SHOWS_ROOT | call >> RANK;
-    let kept = if (call ^ other) & BELOW_RANK == 0 && call != other { with_root } else { call };
-    kept & BELOW_RANK | (rank.index() as u64) << RANK
+    let kept = if (call ^ other) & !RANK_MASK == 0 && call != other { with_root } else { call };
+    kept & !RANK_MASK | (rank.index() as u64) << RANK
 }
 
 fn describe_disagreement(mut details: [u64; 2]) -> String {
-    details.sort();
-    let [rank, other_rank] = details.map(|detail| detail >> RANK);
+    details.sort_by_key(|detail| detail & RANK_MASK);
+    let [rank, other_rank] = details.map(|detail| (detail & RANK_MASK) >> RANK);
     let [call, other_call] = details.map(|detail| CallWord(detail).text(None).unwrap_or(UNKNOWN_CALL.into()));
-    if call == other_call && (details[0] ^ details[1]) & IS_DIRECT != 0 {
+    if call == other_call && (details[0] ^ details[1]) & (IS_DIRECT | IS_SMALL) != 0 {
         return format!(
             "ranks disagree: in {call}, ranks {rank} and {other_rank} have set different protocols on the group"
         );

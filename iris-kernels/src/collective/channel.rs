@@ -2,12 +2,16 @@
 //!
 //! Program `p` of each member uses *channel* `p`, and never waits for another program of its own grid. A channel has one
 //! *link* for each member, and each link counts its own rounds. In a *round* the two ends each *post*: they write their
-//! call word, any data and the round's number to a slot in the other's workspace. Then each waits for the other's post.
+//! call word to a slot in the other's workspace. Then each waits for the other's post. Every word has one writer, so a
+//! link between two GPUs need not carry atomics.
 //!
 //! Rounds alternate between two slots. A member that has seen its peer's post for one round knows that the peer has
-//! finished with the round before, so that round's slot is free.
+//! finished with the round before, so that round's slot is free. A slot thus holds either the awaited post or the one
+//! from two rounds ago, and one bit, the *phase*, tells them apart.
 //!
-//! Every call starts with a round on channel 0, whatever its algorithm and grid, so members that disagree find out.
+//! A round is usually *fenced*: its post releases all that the program has written, such as data in the peer's slot. A
+//! round of [packets](super::packets) has no fence. Its post looks the same, and every call starts with a round on
+//! channel 0, so members that disagree find out whatever their protocols and grids.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -15,83 +19,89 @@ use iris::lang::fault_if;
 use iris::prelude::*;
 
 use super::Members;
-use super::call::{CallWord, DISAGREEMENT, IS_DIRECT, fault_detail};
-use super::members::TABLE_WORDS;
-use super::tuning::Tuning;
+use super::call::{CallWord, DISAGREEMENT, IS_DIRECT, PHASE, fault_detail};
+use super::loops::window;
+use super::workspace::{LINE, LINK, channel_start, counter_words, data_slot_words, slot_number};
 
-/// Words that different ranks write are kept this many bytes apart, because processors fetch cache lines in pairs.
-const LINE: usize = 128;
+/// Data of up to this many bytes is stored at the start of a slot, so it arrives in the same cache line as the post. If
+/// it came after the post, a masked vector access to it would touch a second line.
+const INLINE: usize = 56;
+/// The word of a slot that holds the post.
+const POST: usize = INLINE / 8;
 
-/// Data of up to this many bytes is stored at the start of a slot, so it arrives in the same cache line as the round's
-/// number. If it came after the number, a masked vector access to it would touch a second line.
-const INLINE: usize = 48;
+/// The words of a link's notes.
+const PROGRESS: usize = 0;
+const PAYLOAD: usize = 1;
 
-/// The words of a slot that hold the round's number and the call word.
-const ROUND: usize = INLINE / 8;
-const CALL: usize = ROUND + 1;
+const HAS_PHASE: Until = Until::Bits(PHASE);
 
-/// A link is a header and two slots. The header's first word counts the rounds that have started.
-const LINK_HEADER_WORDS: usize = LINE / 8;
-const PROGRESS: usize = 1;
-/// The only word of a header that peers write. It is used only in a member's link with itself.
-const DOORBELL: usize = 2;
-const PAYLOAD: usize = 3;
+/// How many members' posts one wait covers.
+const POSTS_AT_ONCE: usize = 32;
+
+const PIPELINE_STEPS: usize = 8;
+/// Below this, a round's fence takes longer than its data.
+const MIN_PIPELINE_STEP_BYTES: usize = 32 << 10;
+
+// A link's counter has three bits. The upper two count its rounds. The lowest counts only the fenced rounds, and picks
+// the slot for their data: only a fenced post tells the peer that this member has read the data before.
+const ROUND: u64 = 2;
+const FENCED_ROUND: u64 = 1;
+const COUNTER_MASK: u64 = 7;
 
 #[iris_fn]
-fn slot_words(capacity: usize) -> usize {
-    (LINE + capacity) / 8
+fn after_fenced_round(counter: u64) -> u64 {
+    ((counter + ROUND) ^ FENCED_ROUND) & COUNTER_MASK
 }
 
-/// The word at which link `number` starts. A workspace has the members' table, and then each channel's `size` links.
+/// The word of a link that holds the post of the round that `counter` has reached.
 #[iris_fn]
-fn link_start(size: usize, capacity: usize, number: usize) -> usize {
-    (size * TABLE_WORDS).next_multiple_of(LINE / 8) + number * (LINK_HEADER_WORDS + 2 * slot_words(capacity))
+fn post_word(counter: u64) -> usize {
+    LINE + (counter / ROUND % 2) as usize * LINE + POST
 }
 
-pub(super) fn workspace_bytes(size: usize, Tuning { channels, capacity, .. }: Tuning) -> usize {
-    8 * link_start(size, capacity, channels * size)
+/// That post's phase. A new workspace is zeroed, so the first two rounds set the bit.
+#[iris_fn]
+fn phase(counter: u64) -> u64 {
+    ((counter + ROUND) / (2 * ROUND) % 2) * PHASE
 }
 
 /// If program 0 of `member` waits for this rank in [`Members::barrier`], returns that barrier's call word.
 ///
 /// # Safety
-/// `workspace` is this rank's, for a group of this `size` and `capacity`, in memory that the host can read.
-pub(super) unsafe fn awaited_barrier(
-    workspace: *mut u64,
-    size: usize,
-    capacity: usize,
-    member: usize,
-) -> Option<u64> {
-    let link = link_start(size, capacity, member);
+/// `workspace` is this rank's, for a group of this `size`, in memory that the host can read.
+pub(super) unsafe fn awaited_barrier(workspace: *mut u64, size: usize, member: usize) -> Option<u64> {
     // SAFETY: each index is within the first channel. Kernels write whole words.
     let word = |index| unsafe { AtomicU64::from_ptr(workspace.add(index)) }.load(Ordering::Acquire);
-    let round = word(link) + 1;
-    let slot = link + LINK_HEADER_WORDS + (round & 1) as usize * slot_words(capacity);
-    (word(slot + ROUND) == round)
-        .then(|| word(slot + CALL))
-        .filter(|&call| CallWord(call).is_kernel_barrier())
+    let start = channel_start(size, 0);
+    let next = after_fenced_round(word(start + member));
+    let post = word(start + counter_words(size) + member * LINK + post_word(next));
+    (post & PHASE == phase(next)).then_some(post & !PHASE).filter(|&call| CallWord(call).is_kernel_barrier())
 }
 
 /// One program's links with the same program of the other members.
 #[derive(Clone, Copy)]
 pub(super) struct Channel {
     pub members: Members,
-    /// The word of the workspace at which the links start.
-    start: usize,
-    slot_words: usize,
+    pub number: usize,
+    /// The words of the workspace at which the counters and the links start.
+    counters: usize,
+    links: usize,
+    /// See [`Hardware::has_links`](super::tuning::Hardware::has_links). Where it is comptime, a kernel gets only the
+    /// code for its device.
+    has_links: bool,
 }
 
 #[iris_fn]
 impl Channel {
     #[track_caller]
-    pub fn open(members: Members) -> Self {
-        Self::of_program(members, program_id())
+    pub fn open(members: Members, has_links: bool) -> Self {
+        Self::of_program(members, program_id(), has_links)
     }
 
     #[track_caller]
-    pub fn of_program(members: Members, program: usize) -> Self {
-        let start = link_start(members.size, members.capacity, program * members.size);
-        Self { members, start, slot_words: slot_words(members.capacity) }
+    pub fn of_program(members: Members, number: usize, has_links: bool) -> Self {
+        let counters = channel_start(members.size, number);
+        Self { members, number, counters, links: counters + counter_words(members.size), has_links }
     }
 
     /// How many elements one round carries to one peer.
@@ -111,78 +121,134 @@ impl Channel {
 
     /// How many programs share `len` elements. It must match `Tuning::programs`, which sizes the grid.
     pub fn programs_for<T: Element>(self, len: usize) -> usize {
-        ((len * size_of::<T>()) >> self.members.grain).clamp(1, self.members.max_programs)
+        ((len * size_of::<T>()) >> self.members.grain()).clamp(1, self.members.max_programs)
     }
 
-    /// Runs one round, with no data, with every other member.
+    /// How many elements of its `share` a program handles in each round, if they cross two links in turn and all members
+    /// but a root take a [part](part_beside_root). The first and the last round use only some links, so there are
+    /// several.
+    pub fn pipeline_step<T: Element>(self, share: usize) -> usize {
+        let step = share.div_ceil(PIPELINE_STEPS).max(MIN_PIPELINE_STEP_BYTES / size_of::<T>());
+        step.min((self.members.size - 1) * self.capacity::<T>())
+    }
+
+    /// The peer that this program serves at `step`, which counts from 1 to below the group's size. Each program starts
+    /// with another peer, so that all links are busy at once.
+    pub fn peer(self, step: usize) -> usize {
+        if !self.has_links {
+            return self.members.after(step);
+        }
+        let peers = (self.members.size - 1).max(1);
+        let shifted = step + (self.number as u32 % peers as u32) as usize;
+        self.members.after(if shifted > peers { shifted - peers } else { shifted })
+    }
+
+    /// Runs one round with every other member.
     #[track_caller]
     pub fn barrier(self, call: u64) {
+        self.post_to_all(call);
+        self.expect_all(call);
+    }
+
+    /// Starts a round with every other member, behind a single fence.
+    #[track_caller]
+    pub fn post_to_all(self, call: u64) {
+        self.release();
         for step in 1..self.members.size {
             self.post(self.members.after(step), call);
         }
-        for step in 1..self.members.size {
-            self.expect(self.members.after(self.members.size - step), call);
-        }
     }
 
-    /// Ends a round with every other member. It faults unless they are all in `call`, but lets them differ in
-    /// [`IS_DIRECT`]. Returns whether that flag is the same on all, so every member gets the same answer.
+    /// Makes all that this program has written visible to the members that receive its next posts.
+    #[track_caller]
+    pub fn release(self) {
+        fence(Release, Scope::System);
+    }
+
+    /// Starts a fenced round with `member`. A [`release`](Self::release) must come first.
+    #[track_caller]
+    pub fn post(self, member: usize, call: u64) {
+        self.start_round(member, after_fenced_round(self.counter(member)), call);
+    }
+
+    /// Starts a round with `member` that orders no memory.
+    #[track_caller]
+    pub fn post_unfenced(self, member: usize, call: u64) {
+        self.start_round(member, (self.counter(member) + ROUND) & COUNTER_MASK, call);
+    }
+
+    #[track_caller]
+    fn start_round(self, member: usize, counter: u64, call: u64) {
+        let (words, rank) = (self.members.words(), self.members.rank(member));
+        let post = words.on(rank).at(self.link(self.members.index) + post_word(counter));
+        words[self.counters + member] = counter;
+        atomic(post).ordering(Relaxed).store(call | phase(counter));
+    }
+
+    /// Ends a round with every other member, and faults unless they are all in `call`.
+    #[track_caller]
+    pub fn expect_all(self, call: u64) {
+        self.differences(call, 0);
+    }
+
+    /// As [`expect_all`](Self::expect_all), but members may differ in [`IS_DIRECT`]. Returns whether that flag is the
+    /// same on all, so every member gets the same answer.
     #[track_caller]
     pub fn agree_on_protocol(self, call: u64) -> bool {
-        let mut differences = 0_u64;
-        for step in 1..self.members.size {
-            let member = self.members.after(self.members.size - step);
-            let theirs = self.receive(member);
-            self.require((theirs ^ call) & !IS_DIRECT == 0, call & !IS_DIRECT, member, theirs & !IS_DIRECT);
-            differences |= theirs ^ call;
-        }
-        differences == 0
+        self.differences(call, IS_DIRECT) == 0
     }
 
-    /// Wakes `member`, which may be waiting in [`first_to_post`](Self::first_to_post) for the post just made.
+    /// Ends a round with every other member. Returns the bits in which any post differs from `call`, and faults unless
+    /// they are `allowed`.
     #[track_caller]
-    pub fn ring_doorbell(self, member: usize) {
-        let doorbell = self.members.table().on(self.members.rank(member)).at(self.link(member) + DOORBELL);
-        atomic(doorbell).ordering(Release).fetch_add(1);
+    fn differences(self, call: u64, allowed: u64) -> u64 {
+        let members = self.members;
+        if self.has_links && members.size > 2 && self.all_post(call) {
+            return 0;
+        }
+        let mut differences = 0_u64;
+        for step in 1..members.size {
+            let member = members.after(members.size - step);
+            let theirs = self.receive(member);
+            self.require((theirs ^ call) & !allowed == 0, call & !allowed, member, theirs & !allowed);
+            differences |= theirs ^ call;
+        }
+        differences
+    }
+
+    /// Waits for all the peers' posts together, since each poll is a trip to a GPU's L2 cache. Returns whether they
+    /// are all `call`.
+    #[track_caller]
+    fn all_post(self, call: u64) -> bool {
+        let (members, words, mut all_agree) = (self.members, self.members.words().local(), true);
+        for first in (0..members.size).step_by(POSTS_AT_ONCE) {
+            let counters = load(window(words, (self.counters, members.size)).tile::<POSTS_AT_ONCE>(first));
+            let senders = iota::<usize, POSTS_AT_ONCE>() + first;
+            // These two lines are `post_word` and `phase`, for a tile.
+            let slots = senders * LINK + (counters / ROUND % 2).cast::<usize>() * LINE + (LINE + POST);
+            let phases = (counters + ROUND) / (2 * ROUND) % 2 * PHASE;
+            let posts = words.indexed(slots + self.links).mask(senders.ne(members.index));
+            all_agree &= !any((watch_all(posts, HAS_PHASE, phases, Acquire) ^ phases).ne(call));
+        }
+        all_agree
     }
 
     /// Waits until one of two members has posted in its current round, and returns that member.
     #[track_caller]
     pub fn first_to_post(self, preferred: usize, other: usize) -> usize {
-        let doorbell = self.members.table().at(self.link(self.members.index) + DOORBELL);
-        loop {
-            let rung = atomic(doorbell).load();
-            if self.has_posted(preferred) {
-                break preferred;
-            }
-            if self.has_posted(other) {
-                break other;
-            }
-            watch(doorbell, Comparison::Ge, rung + 1);
-        }
-    }
-
-    #[track_caller]
-    fn has_posted(self, member: usize) -> bool {
-        let round = self.rounds(member);
-        atomic(self.members.table().at(self.slot(member, round) + ROUND)).load() >= round
+        let (is_preferred, a, b) = (iota::<u32, 2>().eq(0), self.counter(preferred), self.counter(other));
+        let posts =
+            select(is_preferred, self.link(preferred) + post_word(a), self.link(other) + post_word(b));
+        let phases = select(is_preferred, phase(a), phase(b));
+        let seen = watch_any(self.members.words().local().indexed(posts), HAS_PHASE, phases, Relaxed);
+        if any(is_preferred & (seen & PHASE).eq(phases)) { preferred } else { other }
     }
 
     /// Room in `member`'s workspace for `len` elements, which the next [`post`](Self::post) delivers.
     #[track_caller]
     pub fn outbox<T: Element>(self, member: usize, len: usize) -> View<T> {
-        let slot = self.slot(self.members.index, self.rounds(member) + 1);
-        self.data::<T>(slot, len).on(self.members.rank(member))
-    }
-
-    /// Starts a round with `member`. Once it has received the post, it sees all that this program wrote before.
-    #[track_caller]
-    pub fn post(self, member: usize, call: u64) {
-        let (words, round) = (self.members.table(), self.rounds(member) + 1);
-        let (theirs, slot) = (words.on(self.members.rank(member)), self.slot(self.members.index, round));
-        words[self.link(member)] = round;
-        theirs[slot + CALL] = call;
-        atomic(theirs.at(slot + ROUND)).store(round);
+        self.data::<T>(self.members.index, self.counter(member) ^ FENCED_ROUND, len)
+            .on(self.members.rank(member))
     }
 
     /// Ends the round with `member`, and faults unless it is in the same call.
@@ -195,10 +261,13 @@ impl Channel {
     /// Ends the round with `member`: waits for its post, and returns its call word.
     #[track_caller]
     pub fn receive(self, member: usize) -> u64 {
-        let (words, round) = (self.members.table(), self.rounds(member));
-        let slot = self.slot(member, round);
-        watch(words.at(slot + ROUND), Comparison::Ge, round);
-        words[slot + CALL]
+        let counter = self.counter(member);
+        watch_all(
+            self.members.words().at(self.link(member) + post_word(counter)),
+            HAS_PHASE,
+            phase(counter),
+            Acquire,
+        ) & !PHASE
     }
 
     /// Unless `agree` holds, faults with this member's call and that of `member`.
@@ -213,50 +282,55 @@ impl Channel {
     /// The `len` elements that `member` delivered in the round that has just ended.
     #[track_caller]
     pub fn inbox<T: Element>(self, member: usize, len: usize) -> View<T> {
-        self.data::<T>(self.slot(member, self.rounds(member)), len).local()
+        self.data::<T>(member, self.counter(member), len).local()
     }
 
     /// Room for `len` elements in a slot of `owner`'s link with itself, which no round uses.
     #[track_caller]
     pub fn scratch<T: Element>(self, owner: usize, len: usize) -> View<T> {
-        self.data::<T>(self.slot(owner, 0), len).on(self.members.rank(owner))
+        self.data::<T>(owner, 0, len).on(self.members.rank(owner))
     }
 
     /// One word in which this program keeps how far its transfer with `member` has come, or must go.
     #[track_caller]
     pub fn progress(self, member: usize) -> View<u64> {
-        let at = self.link(member) + PROGRESS;
-        self.members.table().local().slice(at..at + 1)
+        window(self.members.words().local(), (self.link(member) + PROGRESS, 1))
     }
 
     /// The two words that `member` sent with the latest `agree`.
     #[track_caller]
     pub fn payload(self, member: usize) -> View<u64> {
-        let at = self.link(member) + PAYLOAD;
-        self.members.table().local().slice(at..at + 2)
+        window(self.members.words().local(), (self.link(member) + PAYLOAD, 2))
+    }
+
+    /// The word that holds the flag of this channel's latest round of packets.
+    #[track_caller]
+    pub fn packet_flag(self) -> View<u64> {
+        window(self.members.words().local(), (self.counters + self.members.size, 1))
     }
 
     fn link(self, member: usize) -> usize {
-        self.start + member * (LINK_HEADER_WORDS + 2 * self.slot_words)
+        self.links + member * LINK
     }
 
-    /// How many rounds with `member` have started. The count is kept on the device, so that a captured graph can
-    /// replay.
+    /// The counter of the link with `member`. It is kept on the device, so that a captured graph can replay.
     #[track_caller]
-    fn rounds(self, member: usize) -> u64 {
-        self.members.table()[self.link(member)]
+    fn counter(self, member: usize) -> u64 {
+        self.members.words()[self.counters + member]
     }
 
-    /// The word at which the slot for `sender`'s post starts. It is the same in every workspace.
-    fn slot(self, sender: usize, round: u64) -> usize {
-        self.link(sender) + LINK_HEADER_WORDS + (round & 1) as usize * self.slot_words
-    }
-
+    /// Room for `len` elements from `sender`, in the round that `counter` has reached.
     #[track_caller]
-    fn data<T: Element>(self, slot: usize, len: usize) -> Symmetric<T> {
-        let skipped = if len * size_of::<T>() <= INLINE { 0 } else { LINE };
-        let start = (slot * 8 + skipped) / size_of::<T>();
-        self.members.workspace.reinterpret::<T>().slice(start..start + len)
+    fn data<T: Element>(self, sender: usize, counter: u64, len: usize) -> Symmetric<T> {
+        let (members, parity) = (self.members, (counter & FENCED_ROUND) as usize);
+        let word = if len * size_of::<T>() <= INLINE {
+            self.link(sender) + LINE + parity * LINE
+        } else {
+            let slot = slot_number(members.size, self.number, sender, parity);
+            members.data_start + slot * data_slot_words(members.capacity)
+        };
+        let start = word * 8 / size_of::<T>();
+        members.workspace.reinterpret::<T>().slice(start..start + len)
     }
 }
 
@@ -268,4 +342,17 @@ pub(super) fn part<T: Element>(len: usize, parts: usize, index: usize) -> (usize
     let each = even.next_multiple_of(64 / size_of::<T>());
     let start = (index * each).min(len);
     (start, each.min(len - start))
+}
+
+/// The part of `len` elements that `member` handles, if all members but `root` take one. Data then enters and leaves
+/// each member, the root included, only once.
+#[iris_fn]
+pub(super) fn part_beside_root<T: Element>(
+    len: usize,
+    size: usize,
+    root: usize,
+    member: usize,
+) -> (usize, usize) {
+    let (start, len) = part::<T>(len, size - 1, if member > root { member - 1 } else { member });
+    (start, if member == root { 0 } else { len })
 }

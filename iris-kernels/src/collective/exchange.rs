@@ -91,8 +91,7 @@ impl Group {
         let in_place = is_in_place("all_gather", src, dst, self.index() * count)?;
         let (local, call) = (&self.local, CallWord::new(Kind::AllGather, src.dtype, count));
         let Some(multi_host) = &self.multi_host else {
-            let is_direct = local.sends_directly("all_gather", src, count, local.size - 1);
-            return local.exchange_blocks([src, dst], count, 0, call.direct_if(is_direct), in_place);
+            return local.exchange_blocks("all_gather", [src, dst], count, 0, call, in_place);
         };
         local.copy(src, dst.slice(self.index() * count..(self.index() + 1) * count))?;
         multi_host.start(local, call)?.pipeline(Collective::AllGather, None, dst, count)
@@ -104,8 +103,7 @@ impl Group {
         let (local, in_place) = (&self.local, is_in_place("all_to_all", src, dst, 0)?);
         let call = CallWord::new(Kind::AllToAll, src.dtype, count).with_flag(IS_IN_PLACE, in_place);
         let Some(multi_host) = &self.multi_host else {
-            let is_direct = !in_place && local.sends_directly("all_to_all", src, count, local.size - 1);
-            return local.exchange_blocks([src, dst], count, count, call.direct_if(is_direct), in_place);
+            return local.exchange_blocks("all_to_all", [src, dst], count, count, call, in_place);
         };
         let counts = vec![count; self.size()];
         multi_host.start(local, call)?.all_to_all([src, dst], blocks(&counts, &counts).collect(), false)

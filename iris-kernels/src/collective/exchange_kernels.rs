@@ -1,4 +1,4 @@
-//! The kernels of the collectives that only move data.
+//! The kernels that move data along routes: `all_to_all_v`, and on `cpu` also `all_gather`, `all_to_all` and `broadcast`.
 //!
 //! Each sender chooses its protocol. With the direct one, it posts an offset in its heap, the receiver copies from there,
 //! and a second round tells the sender that its buffer is free. Otherwise each round carries a chunk through the workspace.
@@ -10,8 +10,9 @@ use iris::prelude::*;
 use super::Members;
 use super::call::{IS_DIRECT, IS_RECEIVING};
 use super::channel::{Channel, part};
-use super::loops::{copy_all, copy_both, window};
-use super::members::TABLE_WORDS;
+use super::loops::{copy_all, copy_both, shape_block, window};
+use super::tuning::{Hardware, Style};
+use super::workspace::{ROUTE, route_start};
 
 /// As a [`Route::member`]: the route is unused, or under [`Pattern::Regular`] it is for all members.
 pub(super) const NOBODY: usize = usize::MAX;
@@ -75,13 +76,13 @@ pub(super) fn exchange_short<W: Element>(
     route: Route,
     copies_own: bool,
 ) {
-    let channel = Channel::open(members);
+    let channel = Channel::open(members, false);
     for step in 1..members.size {
         let member = members.after(step);
         let block = window(src, (member * route.send_start, route.send_len));
         copy_short(block, channel.outbox::<W>(member, block.len()));
-        channel.post(member, route.posted);
     }
+    channel.post_to_all(route.posted);
     if copies_own {
         let block = window(src, (members.index * route.send_start, route.send_len));
         copy_short(block, window(dst, (members.index * route.receive_start, block.len())));
@@ -116,9 +117,10 @@ pub(super) fn exchange<W: Element>(
     regular: Route,
     copies_own: bool,
     #[comptime] pattern: Pattern,
-    #[comptime] cache: StoreCache,
+    #[comptime] style: Style,
 ) {
-    let channel = Channel::open(members);
+    shape_block::<W>();
+    let channel = Channel::open(members, comptime!(style.hardware.has_links()));
     let capacity = channel.capacity::<W>();
     let own = route_to(members, members.index, regular, pattern);
     let (own_start, own_len) = channel.share::<W>(own.send_len);
@@ -128,27 +130,36 @@ pub(super) fn exchange<W: Element>(
     let mut done = 0;
     loop {
         for step in 1..members.size {
-            let member = members.after(step);
-            let route = route_to(members, member, regular, pattern);
+            let route = route_to(members, channel.peer(step), regular, pattern);
             if is_in_round::<W>(channel, route, done) {
-                offer(channel, src, src_offset, route, done);
+                offer(channel, src, src_offset, route, done, style);
+            }
+        }
+        channel.release();
+        for step in 1..members.size {
+            let route = route_to(members, members.after(step), regular, pattern);
+            if is_in_round::<W>(channel, route, done) {
+                channel.post(route.member, route.posted);
             }
         }
         let mut needed = 0;
         for step in 1..members.size {
-            let member = members.after(members.size - step);
+            let member = channel.peer(members.size - step);
             let route = route_to(members, member, regular, pattern);
             if is_in_round::<W>(channel, route, done) {
                 let side = comptime!(if pattern == Pattern::Regular { 0 } else { IS_RECEIVING });
                 let (from, to, end) = accept(channel, heap, dst, route, route.awaited ^ side, done);
-                // Copy some of the own share in the same loop: two memory streams run faster together, and the
-                // chunk that was just sent is still in the cache.
-                if !from.is_empty() && from.len() <= own_len - own_done {
+                // A processor copies some of the own share in the same loop: two memory streams run faster
+                // together, and the chunk that was just sent is still in the cache.
+                if comptime!(style.hardware != Hardware::Gpu)
+                    && !from.is_empty()
+                    && from.len() <= own_len - own_done
+                {
                     let own = own_part(src, dst, own, own_start + own_done, from.len());
-                    copy_both((from, to), own, cache);
+                    copy_both((from, to), own, style.store);
                     own_done += from.len();
                 } else {
-                    copy_all(from, to, cache);
+                    copy_all(from, to, style);
                 }
                 channel.progress(member)[0] = end as u64;
                 needed = needed.max(end);
@@ -163,11 +174,11 @@ pub(super) fn exchange<W: Element>(
     }
     if own_done < own_len {
         let (from, to) = own_part(src, dst, own, own_start + own_done, own_len - own_done);
-        copy_all(from, to, cache);
+        copy_all(from, to, style);
     }
 }
 
-/// Starts the round of `route` that begins `done` elements into this program's share.
+/// Writes what the next post delivers in the round of `route` that begins `done` elements into this program's share.
 #[iris_fn]
 pub(super) fn offer<W: Element>(
     channel: Channel,
@@ -175,18 +186,18 @@ pub(super) fn offer<W: Element>(
     src_offset: usize,
     route: Route,
     done: usize,
+    #[comptime] style: Style,
 ) {
     let (start, len) = channel.share::<W>(route.send_len);
     if route.posted & IS_DIRECT == 0 {
         let chunk = chunk_of(window(src, (route.send_start + start, len)), done, channel.capacity::<W>());
-        copy_all(chunk, channel.outbox::<W>(route.member, chunk.len()), StoreCache::Default);
+        copy_all(chunk, channel.outbox::<W>(route.member, chunk.len()), comptime!(style.cached()));
     } else if done == 0 {
         channel.outbox::<usize>(route.member, 1)[0] = src_offset + route.send_start + start;
     }
-    channel.post(route.member, route.posted);
 }
 
-/// Ends the round that [`offer`] started, in which the member must post `expected`. Returns the source and the
+/// Ends the round that [`offer`] prepared, in which the member must post `expected`. Returns the source and the
 /// destination of what is to be copied now, and the value of `done` at which the route's rounds end.
 #[iris_fn]
 pub(super) fn accept<W: Element>(
@@ -218,9 +229,10 @@ pub(super) fn accept<W: Element>(
 
 /// A copy within one rank.
 #[iris_kernel(level = "trace")]
-pub(super) fn copy_words<W: Element>(src: View<W>, dst: View<W>, #[comptime] cache: StoreCache) {
+pub(super) fn copy_words<W: Element>(src: View<W>, dst: View<W>, #[comptime] style: Style) {
+    shape_block::<W>();
     let share = part::<W>(src.len(), program_count(), program_id());
-    copy_all(window(src, share), window(dst, share), cache);
+    copy_all(window(src, share), window(dst, share), style);
 }
 
 /// The source and the destination of `len` elements of the route from this member to itself.
@@ -280,12 +292,12 @@ fn route_to(members: Members, member: usize, regular: Route, #[comptime] pattern
             let row = row_of(members, member);
             Route {
                 member,
-                send_start: row[1] as usize,
-                send_len: row[2] as usize,
-                receive_start: row[3] as usize,
-                receive_len: row[4] as usize,
-                posted: row[5],
-                awaited: row[6],
+                send_start: row[0] as usize,
+                send_len: row[1] as usize,
+                receive_start: row[2] as usize,
+                receive_len: row[3] as usize,
+                posted: row[4],
+                awaited: row[5],
             }
         }
     }
@@ -293,7 +305,7 @@ fn route_to(members: Members, member: usize, regular: Route, #[comptime] pattern
 
 #[iris_fn]
 fn row_of(members: Members, member: usize) -> View<u64> {
-    window(members.table().local(), (member * TABLE_WORDS, TABLE_WORDS))
+    window(members.words().local(), (route_start(members.size, member), ROUTE))
 }
 
 /// Writes up to four routes to the table. They are arguments, because a copy from the host would wait for the stream.
@@ -309,11 +321,11 @@ pub(crate) fn set_routes(members: Members, first: Route, second: Route, third: R
 fn set_route(members: Members, route: Route) {
     if route.member != NOBODY {
         let row = row_of(members, route.member);
-        row[1] = route.send_start as u64;
-        row[2] = route.send_len as u64;
-        row[3] = route.receive_start as u64;
-        row[4] = route.receive_len as u64;
-        row[5] = route.posted;
-        row[6] = route.awaited;
+        row[0] = route.send_start as u64;
+        row[1] = route.send_len as u64;
+        row[2] = route.receive_start as u64;
+        row[3] = route.receive_len as u64;
+        row[4] = route.posted;
+        row[5] = route.awaited;
     }
 }

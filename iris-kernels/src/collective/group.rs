@@ -10,11 +10,11 @@ use iris::log::{History, Origin, Source, entry, line};
 use iris::prelude::*;
 
 use super::Members;
-use super::channel::workspace_bytes;
 use super::lists::check_lists;
 use super::local::LocalGroup;
 use super::multi_host::{MultiHost, Topology};
 use super::tuning::Tuning;
+use super::workspace::Layout;
 use crate::error::{bad_arguments, bail, ensure};
 
 /// Makes [`Group`]s. Each method allocates in the symmetric heap, so every rank of the world must call it.
@@ -56,7 +56,7 @@ pub struct Group {
 pub enum Protocol {
     /// Peers read and write symmetric buffers where they are, between two rounds of signals.
     Direct,
-    /// Each round carries a chunk through the group's workspace.
+    /// Each round carries a chunk through the group's workspace. Between GPUs, small data carries its own flags.
     Staged,
 }
 
@@ -83,7 +83,8 @@ impl Groups for Context {
         let tuning = Tuning::new(self.device(), local_ranks.len(), programs.into_iter().min().unwrap_or(1));
 
         // Allocations are symmetric, so every rank allocates the most that any rank needs.
-        let needs = [workspace_bytes(local_ranks.len(), tuning), topology.staging_bytes()];
+        let needs =
+            [Layout::new(local_ranks.len(), &tuning).end * size_of::<u64>(), topology.staging_bytes()];
         let needs = self.all_gather_named("group", needs)?;
         let [bytes, staging] = [0, 1].map(|which| needs.iter().map(|need| need[which]).max().unwrap_or(0));
         let workspace = self.zeros::<u128>(bytes / size_of::<u128>())?.into_scratch();

@@ -13,8 +13,12 @@ use super::exchange_kernels::{
     Pattern, Route, SHORT_BYTES, copy_words, exchange, exchange_short, set_routes,
 };
 use super::local::LocalGroup;
+use super::loops::EVERYONE;
+use super::packet_kernels::exchange_packets;
+use super::push_kernels::{Blocks, broadcast_in_shards, exchange_by_stores};
 use super::span::DynSpan;
 use super::transfer_kernel::transfer;
+use super::tuning::{Hardware, Style};
 
 /// Calls a kernel's `launch` or `kernel` with the type of the words in which elements of `dtype` are moved. Words have at
 /// most four bytes, so that three instantiations serve all element types.
@@ -39,17 +43,39 @@ fn words(span: DynSpan, count: usize) -> usize {
 pub(crate) enum CopyKernel {
     Exchange(Pattern),
     ShortExchange,
+    ExchangeByStores,
+    ExchangePackets,
+    BroadcastInShards,
     Transfer,
     WithinRank,
 }
 
 impl CopyKernel {
-    pub fn instantiate(self, dtype: DType, store: StoreCache) -> Result<&'static Kernel> {
+    /// The kernels of `all_gather` and `all_to_all`. The first is the one for large data.
+    pub fn for_blocks(hardware: Hardware) -> &'static [Self] {
+        match hardware.has_links() {
+            true => &[Self::ExchangeByStores, Self::ExchangePackets],
+            false => &[Self::Exchange(Pattern::Regular), Self::ShortExchange],
+        }
+    }
+
+    /// The same for `broadcast`.
+    pub fn for_broadcast(hardware: Hardware) -> &'static [Self] {
+        match hardware.has_links() {
+            true => &[Self::BroadcastInShards, Self::ExchangeByStores],
+            false => Self::for_blocks(hardware),
+        }
+    }
+
+    pub fn instantiate(self, dtype: DType, style: Style) -> Result<&'static Kernel> {
         match self {
-            Self::Exchange(pattern) => with_word!(dtype, exchange::kernel(pattern, store)),
+            Self::Exchange(pattern) => with_word!(dtype, exchange::kernel(pattern, style)),
             Self::ShortExchange => with_word!(dtype, exchange_short::kernel()),
-            Self::Transfer => with_word!(dtype, transfer::kernel(store)),
-            Self::WithinRank => with_word!(dtype, copy_words::kernel(store)),
+            Self::ExchangeByStores => with_word!(dtype, exchange_by_stores::kernel(style)),
+            Self::ExchangePackets => with_word!(dtype, exchange_packets::kernel()),
+            Self::BroadcastInShards => with_word!(dtype, broadcast_in_shards::kernel(style)),
+            Self::Transfer => with_word!(dtype, transfer::kernel(style)),
+            Self::WithinRank => with_word!(dtype, copy_words::kernel(style)),
         }
     }
 }
@@ -93,8 +119,8 @@ impl LocalGroup {
         let bytes = if src.overlaps(dst) { 0 } else { src.bytes.len() };
         // An empty grid runs nothing, but a bundle still gets the kernel.
         let grid = if bytes == 0 { 0 } else { self.tuning.programs(bytes) };
-        let cache = self.tuning.store(bytes);
-        with_word!(src.dtype, copy_words::launch(&self.stream, grid, src.typed(), dst.typed(), cache))
+        let style = self.tuning.style(bytes);
+        with_word!(src.dtype, copy_words::launch(&self.stream, grid, src.typed(), dst.typed(), style))
     }
 
     /// An `all_gather` or an `all_to_all`, whose blocks have `count` elements. The block for member `i` starts at element
@@ -103,16 +129,51 @@ impl LocalGroup {
     #[track_caller]
     pub(super) fn exchange_blocks(
         &self,
+        operation: &str,
         [src, dst]: [DynSpan; 2],
         count: usize,
         src_stride: usize,
         call: CallWord,
         in_place: bool,
     ) -> Result<()> {
-        let (send_start, len) = (words(src, src_stride), words(src, count));
-        let route =
-            Route { send_start, send_len: len, receive_start: len, receive_len: len, ..Route::UNUSED };
-        self.launch_regular([src, dst], count, call, route, !in_place)
+        self.bundle_copies(src.dtype, CopyKernel::for_blocks(self.tuning.hardware))?;
+        self.calls.count(Peers::All, call.0);
+        // In place, an `all_to_all` would overwrite blocks that have not been sent yet.
+        let may_be_direct = !in_place || src_stride == 0;
+        let (stride, len, bytes) = (words(src, src_stride), words(src, count), src.bytes_of(count));
+        if !self.tuning.hardware.has_links() {
+            let is_direct = may_be_direct && self.sends_directly(operation, src, count, self.size - 1);
+            let route = Route {
+                send_start: stride,
+                send_len: len,
+                receive_start: len,
+                receive_len: len,
+                ..Route::UNUSED
+            };
+            return self.launch_regular([src, dst], count, call.direct_if(is_direct), route, !in_place);
+        }
+        let is_direct = may_be_direct && self.sends_directly(operation, dst, count, self.size - 1);
+        let call = self.sized(call, bytes).direct_if(is_direct).0;
+        let stream = &self.stream;
+        if self.sends_packets(bytes) {
+            let (grid, slots) = (self.tuning.packet_programs(bytes), self.packet_slots());
+            return with_word!(
+                src.dtype,
+                exchange_packets::launch(
+                    stream,
+                    grid,
+                    self,
+                    slots,
+                    call,
+                    src.typed(),
+                    stride,
+                    dst.typed(),
+                    len
+                )
+            );
+        }
+        let blocks = Blocks { count: len, stride, sender: EVERYONE, copies_own: !in_place };
+        self.launch_stores([src, dst], bytes, call, dst, blocks, false)
     }
 
     /// `blocks` has, for each member, the elements that go to it and those that come from it.
@@ -150,12 +211,22 @@ impl LocalGroup {
     #[track_caller]
     pub(super) fn broadcast(&self, src: DynSpan, dst: DynSpan, root: usize, root_rank: Rank) -> Result<()> {
         let (count, is_root) = (dst.len(), root == self.index);
-        let is_direct = is_root && self.sends_directly("broadcast", src, count, self.size - 1);
         let call = CallWord::new(Kind::Broadcast, dst.dtype, count).with_root(root_rank);
-        let (send_len, receive_len) = if is_root { (words(dst, count), 0) } else { (0, words(dst, count)) };
-        let route = Route { member: root, send_len, receive_len, ..Route::UNUSED };
+        self.bundle_copies(dst.dtype, CopyKernel::for_broadcast(self.tuning.hardware))?;
+        self.calls.count(Peers::All, call.0);
+        let (len, bytes, peers) = (words(dst, count), dst.bytes.len(), self.size - 1);
         let copies_own = is_root && !src.overlaps(dst);
-        self.launch_regular([src, dst], count, call.direct_if(is_direct), route, copies_own)
+        if !self.tuning.hardware.has_links() {
+            let is_direct = is_root && self.sends_directly("broadcast", src, count, peers);
+            let (send_len, receive_len) = if is_root { (len, 0) } else { (0, len) };
+            let route = Route { member: root, send_len, receive_len, ..Route::UNUSED };
+            return self.launch_regular([src, dst], count, call.direct_if(is_direct), route, copies_own);
+        }
+        let in_shards = peers > 1 && !self.is_small(bytes, peers);
+        let shared = if is_root && in_shards { src } else { dst };
+        let call = self.sized(call, bytes).direct_if(self.sends_directly("broadcast", shared, count, peers));
+        let blocks = Blocks { count: len, stride: 0, sender: root, copies_own };
+        self.launch_stores([src, dst], bytes, call.0, shared, blocks, in_shards)
     }
 
     /// Launches the transfers with one or two other members on `stream`. If there are two, the first one sends and the
@@ -188,7 +259,7 @@ impl LocalGroup {
         let grid = if is_cooperative { Grid::cooperative(programs) } else { Grid::from(programs) };
         let (first, is_first_long) = plan(first);
         let (second, is_second_long) = second.map_or((Route::UNUSED, false), plan);
-        let (offset, cache) = (words(src, src.offset().unwrap_or(0)), tuning.store(dst.bytes.len()));
+        let (offset, style) = (words(src, src.offset().unwrap_or(0)), tuning.style(dst.bytes.len()));
         with_word!(
             src.dtype,
             transfer::launch(
@@ -204,15 +275,51 @@ impl LocalGroup {
                 is_first_long,
                 second,
                 is_second_long,
-                cache,
+                style,
             )
         )
     }
 
-    /// Whether each of `peers` is to read its `count` elements directly from `src`.
+    /// Whether each of `peers` is to access its `count` elements directly in `span`.
     #[inline]
-    pub(super) fn sends_directly(&self, operation: &str, src: DynSpan, count: usize, peers: usize) -> bool {
-        self.chooses_direct(operation, src.offset().is_some(), src.bytes_of(count), peers)
+    pub(super) fn sends_directly(&self, operation: &str, span: DynSpan, count: usize, peers: usize) -> bool {
+        self.chooses_direct(operation, span.offset().is_some(), span.bytes_of(count), peers)
+    }
+
+    /// Launches one of the kernels that store into their peers, for blocks of `bytes`. If `call` is direct, the peers
+    /// access `shared`.
+    #[track_caller]
+    fn launch_stores(
+        &self,
+        [src, dst]: [DynSpan; 2],
+        bytes: usize,
+        call: u64,
+        shared: DynSpan,
+        blocks: Blocks,
+        in_shards: bool,
+    ) -> Result<()> {
+        let (stream, heap, offset) = (&self.stream, &self.heap, words(shared, shared.offset().unwrap_or(0)));
+        let (grid, style) = (self.tuning.programs(bytes), self.tuning.style(bytes));
+        macro_rules! launch {
+            ($kernel:ident) => {
+                with_word!(
+                    dst.dtype,
+                    $kernel::launch(
+                        stream,
+                        grid,
+                        self,
+                        call,
+                        heap,
+                        offset,
+                        src.typed(),
+                        dst.typed(),
+                        blocks,
+                        style
+                    )
+                )
+            };
+        }
+        if in_shards { launch!(broadcast_in_shards) } else { launch!(exchange_by_stores) }
     }
 
     /// Launches an exchange by [`Pattern::Regular`], of blocks of `count` elements.
@@ -227,8 +334,6 @@ impl LocalGroup {
         copies_own: bool,
     ) -> Result<()> {
         let route = Route { posted: call.0, awaited: call.0 & !IS_DIRECT, ..route };
-        self.calls.count(Peers::All, route.awaited);
-        self.bundle_copies(src.dtype, &[CopyKernel::ShortExchange, CopyKernel::Exchange(Pattern::Regular)])?;
         let (stream, bytes) = (&self.stream, src.bytes_of(count));
         if bytes > SHORT_BYTES || !self.is_small(bytes, self.size - 1) {
             return self.launch_exchange([src, dst], bytes, Pattern::Regular, route, copies_own);
@@ -249,7 +354,7 @@ impl LocalGroup {
         route: Route,
         copies_own: bool,
     ) -> Result<()> {
-        let (grid, cache) = (self.tuning.programs(longest), self.tuning.store(dst.bytes.len()));
+        let (grid, style) = (self.tuning.programs(longest), self.tuning.style(dst.bytes.len()));
         let offset = words(src, src.offset().unwrap_or(0));
         with_word!(
             src.dtype,
@@ -264,7 +369,7 @@ impl LocalGroup {
                 route,
                 copies_own,
                 pattern,
-                cache,
+                style,
             )
         )
     }
@@ -273,20 +378,16 @@ impl LocalGroup {
     /// that spans hosts.
     #[inline]
     pub(super) fn bundle_copies(&self, dtype: DType, kernels: &[CopyKernel]) -> Result<()> {
-        use CopyKernel::{Exchange, ShortExchange, WithinRank};
+        use CopyKernel::{Exchange, WithinRank};
         self.stream.include_kernels(|bundle| {
             let mut kernels = kernels.to_vec();
             if network::IS_AVAILABLE {
                 bundle.extend([agree::kernel()?, set_routes::kernel()?]);
-                kernels.extend([
-                    ShortExchange,
-                    Exchange(Pattern::Regular),
-                    Exchange(Pattern::Table),
-                    WithinRank,
-                ]);
+                kernels.extend(CopyKernel::for_broadcast(self.tuning.hardware));
+                kernels.extend([Exchange(Pattern::Table), WithinRank]);
             }
-            for (kernel, store) in itertools::iproduct!(kernels, self.tuning.stores()) {
-                bundle.push(kernel.instantiate(dtype, store)?);
+            for (kernel, style) in itertools::iproduct!(kernels, self.tuning.styles()) {
+                bundle.push(kernel.instantiate(dtype, style)?);
             }
             Ok(())
         })

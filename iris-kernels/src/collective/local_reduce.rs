@@ -12,14 +12,15 @@ use super::Algorithm::{self, Atomic, OneShot, Ring, TwoShot};
 use super::call::{CallWord, Kind};
 use super::local::{LocalGroup, protocol_name};
 use super::local_exchange::CopyKernel;
-use super::loops::ReduceConfig;
 use super::multi_host::kernels::TotalKernels;
-use super::reduce_kernels::{Delivery, Shares, all_reduce_two_shot, reduce_direct, reduce_one_shot};
+use super::packet_kernels::reduce_packets;
+use super::reduce_kernels::{Delivery, Shares, reduce_direct, reduce_one_shot, reduce_two_shot};
+use super::reduce_loops::ReduceConfig;
 use super::ring_kernels::{all_reduce_atomic, all_reduce_ring};
 use super::span::DynSpan;
 use super::total::Accumulation;
 use super::{Protocol, ReduceOp, Reducible};
-use KernelChoice::{Direct, Staged};
+use KernelChoice::{Direct, Packets, Staged};
 
 /// The arguments of one reduction, with their element type erased.
 #[derive(Clone, Copy)]
@@ -57,7 +58,19 @@ impl<'a> Reduction<'a> {
 #[derive(Clone, Copy)]
 pub(super) enum KernelChoice {
     Direct(Delivery),
-    Staged(Algorithm),
+    Staged(Algorithm, Delivery),
+    Packets,
+}
+
+impl KernelChoice {
+    /// Replaces two shots through the workspace by one, where that is no worse.
+    #[inline]
+    fn under(self, config: ReduceConfig) -> Self {
+        match self {
+            Staged(TwoShot, delivery) if !delivery.is_staged_in_shards(config) => Staged(OneShot, delivery),
+            _ => self,
+        }
+    }
 }
 
 /// What a launch needs besides its [`Reduction`].
@@ -92,10 +105,15 @@ impl<T: Reducible, const ALL_ALGORITHMS: bool> ReduceKernels for KernelsFor<T, A
     fn instantiate(&self, kernel: KernelChoice, config: ReduceConfig) -> Result<&'static Kernel> {
         match kernel {
             Direct(delivery) => reduce_direct::kernel::<T>(delivery, config),
-            Staged(Ring) if const { ALL_ALGORITHMS } => all_reduce_ring::kernel::<T>(config.op),
-            Staged(Atomic) if const { ALL_ALGORITHMS } => all_reduce_atomic::kernel::<T>(config.op),
-            Staged(TwoShot) => all_reduce_two_shot::kernel::<T>(config),
-            Staged(_) => reduce_one_shot::kernel::<T>(config),
+            Staged(Ring, _) if const { ALL_ALGORITHMS } => {
+                all_reduce_ring::kernel::<T>(config.op, config.style.cached())
+            }
+            Staged(Atomic, _) if const { ALL_ALGORITHMS } => {
+                all_reduce_atomic::kernel::<T>(config.op, config.style.cached())
+            }
+            Packets => reduce_packets::kernel::<T>(config.op),
+            Staged(TwoShot, delivery) => reduce_two_shot::kernel::<T>(delivery, config),
+            Staged(..) => reduce_one_shot::kernel::<T>(config),
         }
     }
 
@@ -111,14 +129,52 @@ impl<T: Reducible, const ALL_ALGORITHMS: bool> ReduceKernels for KernelsFor<T, A
                     config,
                 )
             }
-            Staged(Ring) if const { ALL_ALGORITHMS } => {
-                all_reduce_ring::launch::<T>(stream, grid, local, call, src, dst, config.op)
+            Staged(Ring, _) if const { ALL_ALGORITHMS } => all_reduce_ring::launch::<T>(
+                stream,
+                grid,
+                local,
+                call,
+                src,
+                dst,
+                config.op,
+                config.style.cached(),
+            ),
+            Staged(Atomic, _) if const { ALL_ALGORITHMS } => all_reduce_atomic::launch::<T>(
+                stream,
+                grid,
+                local,
+                call,
+                src,
+                dst,
+                config.op,
+                config.style.cached(),
+            ),
+            Packets => {
+                let slots = local.packet_slots();
+                reduce_packets::launch::<T>(
+                    stream,
+                    grid,
+                    local,
+                    slots,
+                    call,
+                    src,
+                    shares.stride,
+                    dst,
+                    config.op,
+                )
             }
-            Staged(Atomic) if const { ALL_ALGORITHMS } => {
-                all_reduce_atomic::launch::<T>(stream, grid, local, call, src, dst, config.op)
-            }
-            Staged(TwoShot) => all_reduce_two_shot::launch::<T>(stream, grid, local, call, src, dst, config),
-            Staged(_) => reduce_one_shot::launch::<T>(stream, grid, local, call, src, dst, shares, config),
+            Staged(TwoShot, delivery) => reduce_two_shot::launch::<T>(
+                stream,
+                grid,
+                local,
+                call,
+                src,
+                dst,
+                shares.root,
+                delivery,
+                config,
+            ),
+            Staged(..) => reduce_one_shot::launch::<T>(stream, grid, local, call, src, dst, shares, config),
         }
     }
 
@@ -135,29 +191,42 @@ impl LocalGroup {
         let is_direct = algorithm == TwoShot && self.protocol != Some(Protocol::Staged) && is_symmetric;
         let (bytes, protocol) = (job.src.bytes.len(), protocol_name(is_direct));
         line!(DEBUG, self.stream, Collective, "all_reduce of {bytes} bytes: {algorithm:?}, {protocol}");
-        self.launch_reduction(job, call, Shares::whole(job.src.len()), Delivery::ToAll, algorithm, is_direct)
+        let kernel = match algorithm {
+            _ if is_direct => Direct(Delivery::ToAll),
+            OneShot if self.tuning.fits_packets(bytes) => Packets,
+            _ => Staged(algorithm, Delivery::ToAll),
+        };
+        self.launch_reduction(job, call, Shares::whole(job.src.len()), kernel, Delivery::ToAll, algorithm)
     }
 
     #[inline]
     #[track_caller]
     pub(super) fn reduce_scatter(&self, job: &Reduction, call: CallWord) -> Result<()> {
-        let count = job.dst.len();
-        let is_direct = self.sends_directly("reduce_scatter", job.src, count, self.size - 1);
+        let (count, bytes) = (job.dst.len(), job.dst.bytes.len());
+        let kernel = match self.sends_directly("reduce_scatter", job.src, count, self.size - 1) {
+            true => Direct(Delivery::Scattered),
+            false if self.sends_packets(bytes) => Packets,
+            false => Staged(OneShot, Delivery::Scattered),
+        };
         let shares = Shares { stride: count, ..Shares::whole(count) };
-        self.launch_reduction(job, call, shares, Delivery::Scattered, OneShot, is_direct)
+        self.launch_reduction(job, self.sized(call, bytes), shares, kernel, Delivery::Scattered, OneShot)
     }
 
     /// Reduces into the `dst` of the member at index `root`, whose rank is `root_rank`.
     #[track_caller]
     pub(super) fn reduce(&self, job: &Reduction, root: usize, root_rank: Rank) -> Result<()> {
         let is_symmetric = job.src.offset().is_some() && (root != self.index || job.dst.offset().is_some());
-        let is_direct = self.chooses_direct("reduce", is_symmetric, job.src.bytes.len(), self.size - 1);
-        let call = job.call(Kind::Reduce, job.src.len()).with_root(root_rank);
+        let (bytes, peers) = (job.src.bytes.len(), self.size - 1);
+        let kernel = match self.chooses_direct("reduce", is_symmetric, bytes, peers) {
+            true => Direct(Delivery::ToRoot),
+            false => Staged(if self.is_small(bytes, peers) { OneShot } else { TwoShot }, Delivery::ToRoot),
+        };
+        let call = self.sized(job.call(Kind::Reduce, job.src.len()).with_root(root_rank), bytes);
         let shares = Shares { root, ..Shares::whole(job.src.len()) };
-        self.launch_reduction(job, call, shares, Delivery::ToRoot, OneShot, is_direct)
+        self.launch_reduction(job, call, shares, kernel, Delivery::ToRoot, OneShot)
     }
 
-    /// Launches the direct kernel for `delivery`, or else the staged kernel of `algorithm`.
+    /// Launches `kernel`. `delivery` and `algorithm` tell which other kernels a bundle needs.
     #[inline]
     #[track_caller]
     fn launch_reduction(
@@ -165,24 +234,27 @@ impl LocalGroup {
         job: &Reduction,
         call: CallWord,
         shares: Shares,
+        kernel: KernelChoice,
         delivery: Delivery,
         algorithm: Algorithm,
-        is_direct: bool,
     ) -> Result<()> {
         self.stream.include_kernels(|bundle| self.bundle_reduction(bundle, job, delivery, algorithm))?;
-        let kernel = match algorithm {
-            _ if self.size == 1 => return self.copy(job.src, job.dst),
-            _ if is_direct => Direct(delivery),
-            // Between two members, two shots through the workspace move as much data as one shot.
-            TwoShot if self.size == 2 => Staged(OneShot),
-            _ => Staged(algorithm),
-        };
+        if self.size == 1 {
+            return self.copy(job.src, job.dst);
+        }
         self.calls.count(Peers::All, call.0);
-        let (bytes, call) = (job.src.bytes_of(shares.count), call.direct_if(is_direct).0);
+        let (bytes, call) = (job.src.bytes_of(shares.count), call.direct_if(matches!(kernel, Direct(_))).0);
         let config =
-            ReduceConfig { op: job.method.op, is_pair: self.size == 2, store: self.tuning.store(bytes) };
-        let grid = self.tuning.programs(bytes);
-        job.kernels.launch(self, job, &ReduceLaunch { kernel, grid, call, shares, config })
+            ReduceConfig { op: job.method.op, is_pair: self.size == 2, style: self.tuning.style(bytes) };
+        let grid = match kernel {
+            Packets => self.tuning.packet_programs(bytes),
+            _ => self.tuning.programs(bytes),
+        };
+        job.kernels.launch(
+            self,
+            job,
+            &ReduceLaunch { kernel: kernel.under(config), grid, call, shares, config },
+        )
     }
 
     /// Adds every kernel that this call could launch with other counts, buffers, members or hosts.
@@ -202,13 +274,14 @@ impl LocalGroup {
                 self.bundle_reduction(bundle, &Reduction::of_flags(job.src), Delivery::ToRoot, OneShot)?;
             }
         }
-        for ((job, delivery, algorithm), store, is_pair) in
-            itertools::iproduct!(reductions, self.tuning.stores(), [false, true])
+        for ((job, delivery, algorithm), style, is_pair) in
+            itertools::iproduct!(reductions, self.tuning.styles(), [false, true])
         {
-            let config = ReduceConfig { op: job.method.op, is_pair, store };
-            let for_large_data = if delivery == Delivery::ToAll && !is_pair { TwoShot } else { algorithm };
-            for kernel in [Staged(OneShot), Staged(for_large_data), Staged(algorithm), Direct(delivery)] {
-                bundle.push(job.kernels.instantiate(kernel, config)?);
+            let config = ReduceConfig { op: job.method.op, is_pair, style };
+            let staged = [OneShot, TwoShot, algorithm].map(|algorithm| Staged(algorithm, delivery));
+            let packets = (style.hardware.has_links() && delivery != Delivery::ToRoot).then_some(Packets);
+            for kernel in itertools::chain!(staged, [Direct(delivery)], packets) {
+                bundle.push(job.kernels.instantiate(kernel.under(config), config)?);
             }
         }
         self.bundle_copies(job.src.dtype, &[CopyKernel::WithinRank])

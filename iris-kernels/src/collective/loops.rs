@@ -1,28 +1,25 @@
-//! The loops that the collectives' kernels share: copy a view, and reduce one view of each member.
+//! What the collectives' kernels share: the shape of their blocks, the loops that copy, and one view for each member.
 
 use iris::prelude::*;
 
 use super::channel::Channel;
-use super::total::{Accumulation, finish, merge, total_of};
-use super::{ReduceOp, Reducible};
+use super::tuning::{Hardware, Style};
 
-/// The lanes of a tile. With this many, a running total fits a processor's L1 cache, and a few dozen programs on a GPU
-/// keep enough bytes in flight to fill its links.
+/// The lanes of a tile. With this many, a running total fits a processor's L1 cache, or a few registers of each thread
+/// on a GPU.
 pub(super) const BLOCK: usize = 4096;
 
-/// What a reduction's kernel is compiled for.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct ReduceConfig {
-    pub op: ReduceOp,
-    /// The group has two members, so the kernel needs no loop over the members.
-    pub is_pair: bool,
-    pub store: StoreCache,
-}
+/// With this many registers for each thread, a block of 512 threads leaves half of a multiprocessor to other kernels.
+pub(super) const MAX_REGISTERS: usize = 64;
 
-impl ReduceConfig {
-    pub fn with_default_store(self) -> Self {
-        Self { store: StoreCache::Default, ..self }
-    }
+/// In place of a member's index: all members.
+pub(super) const EVERYONE: usize = usize::MAX;
+
+/// Sets the size of a GPU's block, for a kernel whose elements are `T`.
+#[iris_fn]
+pub(super) fn shape_block<T: Element>() {
+    set_threads(comptime!(if size_of::<T>() < 8 { 512 } else { 1024 }));
+    limit_registers(MAX_REGISTERS);
 }
 
 /// The `len` elements of `view` from `start` on.
@@ -32,11 +29,23 @@ pub(super) fn window<T: Element>(view: View<T>, (start, len): (usize, usize)) ->
     view.slice(start..start + len)
 }
 
+/// On a GPU each thread has 64 bytes in flight, whatever the element, which a load across a link needs.
 #[iris_fn]
 #[track_caller]
-pub(super) fn copy_all<T: Element>(src: View<T>, dst: View<T>, #[comptime] cache: StoreCache) {
-    for at in (0..src.len()).step_by(BLOCK) {
-        store(dst.tile::<BLOCK>(at).cache(cache), load(src.tile::<BLOCK>(at)));
+pub(super) fn copy_all<T: Element>(src: View<T>, dst: View<T>, #[comptime] style: Style) {
+    match comptime!((style.hardware, size_of::<T>())) {
+        (Hardware::Gpu, 1) => copy_tiles::<T, 32_768>(src, dst, style.store),
+        (Hardware::Gpu, 2) => copy_tiles::<T, 16_384>(src, dst, style.store),
+        (Hardware::Gpu, 4 | 8) => copy_tiles::<T, 8192>(src, dst, style.store),
+        _ => copy_tiles::<T, BLOCK>(src, dst, style.store),
+    }
+}
+
+#[iris_fn]
+#[track_caller]
+fn copy_tiles<T: Element, const N: usize>(src: View<T>, dst: View<T>, #[comptime] cache: StoreCache) {
+    for at in (0..src.len()).step_by(N) {
+        store(dst.tile::<N>(at).cache(cache), load(src.tile::<N>(at)));
     }
 }
 
@@ -114,40 +123,5 @@ impl<T: Element> Views<T> for PeerBuffers<T> {
             self.channel.inbox::<usize>(member, 2)[self.which]
         };
         window(self.heap.on(members.rank(member)), (offset + self.start, self.len))
-    }
-}
-
-/// Reduces the `parts` of two or more members, in the members' order. Writes the result to this member's view of
-/// `results`, or if `is_for_all` to every member's.
-#[iris_fn]
-pub(super) fn reduce_all<T: Reducible>(
-    channel: Channel,
-    parts: impl Views<T>,
-    results: impl Views<T>,
-    #[comptime] is_for_all: bool,
-    #[comptime] config: ReduceConfig,
-) {
-    let (members, first, second) = (channel.members, parts.of(0), parts.of(1));
-    let (own, next) = (results.of(members.index), results.of(members.after(1)));
-    let method = comptime!(Accumulation::new(config.op, T::DTYPE));
-    for at in (0..first.len()).step_by(BLOCK) {
-        let (a, b) = (load(first.tile::<BLOCK>(at)), load(second.tile::<BLOCK>(at)));
-        let mut total = merge(total_of(a, method), total_of(b, method), method);
-        if !config.is_pair {
-            for member in 2..members.size {
-                let part = load(parts.of(member).tile::<BLOCK>(at));
-                total = merge(total, total_of(part, method), method);
-            }
-        }
-        let result = finish(total, if config.is_pair { 2 } else { members.size }, method).cast::<T>();
-        store(own.tile::<BLOCK>(at).cache(config.store), result);
-        if is_for_all {
-            store(next.tile::<BLOCK>(at).cache(config.store), result);
-            if !config.is_pair {
-                for step in 2..members.size {
-                    store(results.of(members.after(step)).tile::<BLOCK>(at).cache(config.store), result);
-                }
-            }
-        }
     }
 }

@@ -20,7 +20,7 @@
 //! your own can do the same: it takes [`Members`], for which the host passes `&group`.
 
 // A call is checked in `exchange`, `reduce` or `barrier`. Then `local_*` launches its kernel or, if the group spans hosts,
-// `multi_host` combines such kernels with messages. The kernels communicate through `channel`.
+// `multi_host` combines such kernels with messages. The kernels communicate through `channel` and `packets`.
 mod arguments;
 mod average;
 pub(crate) mod barrier;
@@ -34,16 +34,21 @@ mod lists;
 mod local;
 pub(crate) mod local_exchange;
 mod local_reduce;
-pub(crate) mod loops;
+mod loops;
 mod members;
 pub(crate) mod multi_host;
+pub(crate) mod packet_kernels;
+mod packets;
+mod push_kernels;
 mod reduce;
 pub(crate) mod reduce_kernels;
+pub(crate) mod reduce_loops;
 pub(crate) mod ring_kernels;
 mod span;
 pub(crate) mod total;
 mod transfer_kernel;
 pub(crate) mod tuning;
+mod workspace;
 
 pub use combine::{Accumulator, ReduceOp, Reducible};
 pub use group::{Group, Groups, Protocol};

@@ -23,7 +23,8 @@ pub enum Algorithm {
     /// Shards pass from each member to the next, so data crosses only the links of a ring.
     Ring,
     /// Members combine their values into each shard's owner with atomic operations, in any order. All get the same
-    /// bits, but for floats those may differ from run to run. It takes no 128-bit integers.
+    /// bits, but for floats those may differ from run to run. It takes no 128-bit integers. If a link between two
+    /// members carries no atomics, all members run `TwoShot` in its place.
     Atomic,
 }
 

@@ -2,9 +2,13 @@
 
 use iris::prelude::*;
 
+use super::call::IS_DIRECT;
 use super::channel::{Channel, part};
 use super::loops::{BLOCK, copy_all, window};
+use super::reduce_kernels::{open, shards_to_all};
+use super::reduce_loops::ReduceConfig;
 use super::total::{Accumulation, Totals, finish, merge, total_of, totals_in};
+use super::tuning::Style;
 use super::{Members, ReduceOp, Reducible};
 
 /// Each shard goes round the ring twice: once as a running total, and once as the result.
@@ -15,8 +19,9 @@ pub(crate) fn all_reduce_ring<T: Reducible>(
     src: View<T>,
     dst: View<T>,
     #[comptime] op: ReduceOp,
+    #[comptime] style: Style,
 ) {
-    let (channel, size) = (Channel::open(members), members.size);
+    let (channel, size) = (open::<T>(members, style), members.size);
     let method = comptime!(Accumulation::new(op, T::DTYPE));
     let width = comptime!(method.width());
     let (next, previous) = (members.after(1), members.after(size - 1));
@@ -49,10 +54,10 @@ pub(crate) fn all_reduce_ring<T: Reducible>(
         }
         for hop in 1..size {
             let passed = window(to, part::<T>(len, size, members.after((size + 2 - hop) % size)));
-            copy_all(passed, channel.outbox::<T>(next, passed.len()), StoreCache::Default);
+            copy_all(passed, channel.outbox::<T>(next, passed.len()), style);
             sync_with_neighbours(channel, call);
             let taken = window(to, part::<T>(len, size, members.after(size + 1 - hop)));
-            copy_all(channel.inbox::<T>(previous, taken.len()), taken, StoreCache::Default);
+            copy_all(channel.inbox::<T>(previous, taken.len()), taken, style);
         }
     }
 }
@@ -61,6 +66,7 @@ pub(crate) fn all_reduce_ring<T: Reducible>(
 fn sync_with_neighbours(channel: Channel, call: u64) {
     let members = channel.members;
     let (next, previous) = (members.after(1), members.after(members.size - 1));
+    channel.release();
     channel.post(next, call);
     if previous != next {
         channel.post(previous, call);
@@ -70,6 +76,7 @@ fn sync_with_neighbours(channel: Channel, call: u64) {
 }
 
 /// Each member keeps the running total of one shard, into which the others combine their values in any order.
+/// If any link between two members carries no atomics, all run the two-shot algorithm, whose order is as good as any.
 #[iris_kernel(level = "trace", skip(members, call))]
 pub(crate) fn all_reduce_atomic<T: Reducible>(
     members: Members,
@@ -77,11 +84,16 @@ pub(crate) fn all_reduce_atomic<T: Reducible>(
     src: View<T>,
     dst: View<T>,
     #[comptime] op: ReduceOp,
+    #[comptime] style: Style,
 ) {
-    let (channel, size) = (Channel::open(members), members.size);
+    let (channel, size) = (open::<T>(members, style), members.size);
     let method = comptime!(Accumulation::new(op, T::DTYPE));
     let width = comptime!(method.width());
     let (mut start, mut left) = channel.share::<T>(src.len());
+    let mut can_update = true;
+    for step in 1..size {
+        can_update &= has_atomics(members.rank(members.after(step)));
+    }
     loop {
         let len = left.min(size * (channel.capacity::<T::Accumulator>() / width));
         let (from, to) = (window(src, (start, len)), window(dst, (start, len)));
@@ -90,10 +102,16 @@ pub(crate) fn all_reduce_atomic<T: Reducible>(
         for at in (0..own.len()).step_by(BLOCK) {
             totals.write(at, total_of(load(own.tile::<BLOCK>(at)), method), method);
         }
-        channel.barrier(call);
+        let offer = if can_update { call | IS_DIRECT } else { call };
+        channel.post_to_all(offer);
+        let all_can_update = channel.agree_on_protocol(offer) && can_update;
+        if comptime!(style.hardware.has_links()) && !all_can_update {
+            shards_to_all(channel, call, src, dst, comptime!(ReduceConfig { op, is_pair: false, style }));
+            return;
+        }
         for step in 1..size {
-            let shard = window(from, part::<T>(len, size, members.after(step)));
-            let totals = totals_kept_by::<T>(channel, members.after(step), shard.len(), method);
+            let shard = window(from, part::<T>(len, size, channel.peer(step)));
+            let totals = totals_kept_by::<T>(channel, channel.peer(step), shard.len(), method);
             for at in (0..shard.len()).step_by(BLOCK) {
                 totals.merge_atomically(at, total_of(load(shard.tile::<BLOCK>(at)), method), method);
             }

@@ -6,7 +6,8 @@ use super::Members;
 use super::call::IS_RECEIVING;
 use super::channel::Channel;
 use super::exchange_kernels::{NOBODY, Route, accept, offer, takes_part};
-use super::loops::copy_all;
+use super::loops::{copy_all, shape_block};
+use super::tuning::Style;
 
 /// Moves data along one or two routes. Neither route waits for the other, because one peer may make its call only after
 /// the other's has ended. A route is *long* if it may take more than one round.
@@ -23,15 +24,16 @@ pub(super) fn transfer<W: Element>(
     is_first_long: bool,
     second: Route,
     is_second_long: bool,
-    #[comptime] cache: StoreCache,
+    #[comptime] style: Style,
 ) {
-    let channel = Channel::open(Members { grain, ..members });
+    shape_block::<W>();
+    let channel = Channel::open(Members { tuning: grain, ..members }, false);
     // The members whose routes have not ended, or `NOBODY`.
     let (mut next, mut other) = (NOBODY, NOBODY);
     for turn in 0..2 {
         let (route, is_long) = if turn == 0 { (first, is_first_long) } else { (second, is_second_long) };
         if takes_part::<W>(channel, route) {
-            start_round(channel, src, src_offset, route, 0, is_long);
+            start_round(channel, src, src_offset, route, 0, style);
             // A short route's member needs nothing more from this rank, so that route is served last.
             if is_long || next == NOBODY {
                 (next, other) = (route.member, next);
@@ -44,13 +46,12 @@ pub(super) fn transfer<W: Element>(
         if other != NOBODY && is_first_long && is_second_long && channel.first_to_post(other, next) == other {
             (next, other) = (other, next);
         }
-        let (route, is_long) =
-            if next == first.member { (first, is_first_long) } else { (second, is_second_long) };
+        let route = if next == first.member { first } else { second };
         let done = channel.progress(next)[0] as usize;
         let (from, to, end) = accept(channel, heap, dst, route, route.awaited ^ IS_RECEIVING, done);
-        copy_all(from, to, cache);
+        copy_all(from, to, style);
         if done + channel.capacity::<W>() < end {
-            start_round(channel, src, src_offset, route, done + channel.capacity::<W>(), is_long);
+            start_round(channel, src, src_offset, route, done + channel.capacity::<W>(), style);
         } else {
             (next, other) = (other, NOBODY);
         }
@@ -64,11 +65,10 @@ fn start_round<W: Element>(
     src_offset: usize,
     route: Route,
     done: usize,
-    is_long: bool,
+    #[comptime] style: Style,
 ) {
     channel.progress(route.member)[0] = done as u64;
-    offer(channel, src, src_offset, route, done);
-    if is_long {
-        channel.ring_doorbell(route.member);
-    }
+    offer(channel, src, src_offset, route, done, style);
+    channel.release();
+    channel.post(route.member, route.posted);
 }

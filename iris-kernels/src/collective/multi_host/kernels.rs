@@ -7,7 +7,7 @@ use iris::{DType, Result};
 use super::Session;
 use crate::collective::channel::part;
 use crate::collective::local_reduce::{KernelsFor, ReduceKernels, Reduction};
-use crate::collective::loops::{BLOCK, window};
+use crate::collective::loops::{BLOCK, shape_block, window};
 use crate::collective::span::DynSpan;
 use crate::collective::total::{Accumulation, finish, merge, total_of, totals_in};
 use crate::collective::{Accumulator, Reducible};
@@ -91,6 +91,7 @@ pub(crate) fn widen<T: Reducible>(
     totals: View<T::Accumulator>,
     #[comptime] method: Accumulation,
 ) {
+    shape_block::<T>();
     let share = part::<T>(src.len(), program_count(), program_id());
     let (src, totals) = (window(src, share), totals_in(totals, method).of_elements(share));
     for at in (0..src.len()).step_by(BLOCK) {
@@ -108,6 +109,7 @@ pub(crate) fn fold<T: Reducible>(
     members: usize,
     #[comptime] method: Accumulation,
 ) {
+    shape_block::<T>();
     let share = part::<T>(first.len() / comptime!(method.width()), program_count(), program_id());
     let (own, results) = (totals_in(first, method).of_elements(share), window(results, share));
     let next = totals_in(window(others, (0, first.len())), method).of_elements(share);
@@ -130,6 +132,7 @@ pub(crate) fn flag_outliers<T: Reducible>(
     greatest: T::Accumulator,
     flags: View<u32>,
 ) {
+    shape_block::<T>();
     let (src, mut is_found) = (window(src, part::<T>(src.len(), program_count(), program_id())), false);
     for at in (0..src.len()).step_by(BLOCK) {
         let values = load(src.tile::<BLOCK>(at)).cast::<T::Accumulator>();

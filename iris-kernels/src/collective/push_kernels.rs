@@ -1,0 +1,215 @@
+//! The kernels of `all_gather`, `all_to_all` and `broadcast` on GPUs, for data that does not go as packets.
+//!
+//! They store into their peers, because a store does not wait for the link as a load does. With the direct protocol, a
+//! first round sends the peers the offset of this member's buffer, and a second tells them that all has been written.
+//! If any member has a foreign buffer, all go through the workspace.
+
+use iris::Result;
+use iris::kernel::{Argument, Binding, Queue, record};
+use iris::prelude::*;
+
+use super::Members;
+use super::call::IS_DIRECT;
+use super::channel::{Channel, part_beside_root};
+use super::loops::{BLOCK, EVERYONE, Outboxes, PeerBuffers, Views, copy_all, shape_block, window};
+use super::tuning::Style;
+
+/// A program moves on to the next peer after this many bytes, so that it keeps all links busy.
+const TURN_BYTES: usize = 32 << 10;
+
+/// Which blocks go where. Lengths count words.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Blocks {
+    pub count: usize,
+    /// Member `i` gets the block of `src` that starts at `i * stride`.
+    pub stride: usize,
+    /// The only member that sends, or [`EVERYONE`]. Then `dst` has a block from each.
+    pub sender: usize,
+    /// Whether this member must copy the block that it sends to itself.
+    pub copies_own: bool,
+}
+
+record!([] Blocks { count, stride, sender, copies_own });
+
+// SAFETY: the value is only numbers, so it holds no view that could outlive its launch.
+unsafe impl Argument<Blocks> for Blocks {
+    #[inline]
+    fn bind(&self, _: &impl Queue, _: Binding) -> Result<Blocks> {
+        Ok(*self)
+    }
+}
+
+#[iris_fn]
+impl Blocks {
+    fn sends(self, member: usize) -> bool {
+        self.sender == EVERYONE || self.sender == member
+    }
+
+    /// Where the block from `member` starts in `dst`.
+    fn start_of(self, member: usize) -> usize {
+        if self.sender == EVERYONE { member * self.count } else { 0 }
+    }
+}
+
+/// Each member that sends writes one block to every other. `offset` is where `dst` is in the heap, if `call` is direct.
+#[iris_kernel(level = "trace", skip(members, call, heap))]
+#[allow(clippy::too_many_arguments)]
+pub(super) fn exchange_by_stores<W: Element>(
+    members: Members,
+    call: u64,
+    heap: Symmetric<u128>,
+    offset: usize,
+    src: View<W>,
+    dst: View<W>,
+    blocks: Blocks,
+    #[comptime] style: Style,
+) {
+    shape_block::<W>();
+    let channel = Channel::open(members, true);
+    let ((first, share), sends) = (channel.share::<W>(blocks.count), blocks.sends(members.index));
+    let is_direct = share_offsets(channel, call, offset);
+    let turn = if is_direct { TURN_BYTES / size_of::<W>() } else { channel.capacity::<W>() };
+    let (heap, mut start, mut left) = (heap.reinterpret::<W>(), first, share);
+    loop {
+        let len = left.min(turn);
+        let target = blocks.start_of(members.index) + start;
+        for step in 1..if sends { members.size } else { 1 } {
+            let member = channel.peer(step);
+            let to = if is_direct {
+                PeerBuffers { channel, heap, which: 0, own_offset: offset, start: target, len }.of(member)
+            } else {
+                channel.outbox::<W>(member, len)
+            };
+            copy_all(window(src, (member * blocks.stride + start, len)), to, style);
+        }
+        if !is_direct {
+            // A member that started with the direct protocol has sent no data, so all repeat the round.
+            channel.post_to_all(call & !IS_DIRECT);
+            if !channel.agree_on_protocol(call & !IS_DIRECT) {
+                continue;
+            }
+        }
+        for member in 0..members.size {
+            let is_own = member == members.index;
+            if blocks.sends(member) && (if is_own { blocks.copies_own } else { !is_direct }) {
+                let from = if is_own {
+                    window(src, (member * blocks.stride + start, len))
+                } else {
+                    channel.inbox::<W>(member, len)
+                };
+                copy_all(from, window(dst, (blocks.start_of(member) + start, len)), style);
+            }
+        }
+        (start, left) = (start + len, left - len);
+        if left == 0 {
+            break;
+        }
+    }
+    if is_direct {
+        channel.barrier(call);
+    }
+}
+
+/// A broadcast in which the root sends its data only once. Each other member takes one shard from it, and passes that
+/// shard on to the rest. If `call` is direct, `offset` is where the root's `src` or another member's `dst` is.
+#[iris_kernel(level = "trace", skip(members, call, heap))]
+#[allow(clippy::too_many_arguments)]
+pub(super) fn broadcast_in_shards<W: Element>(
+    members: Members,
+    call: u64,
+    heap: Symmetric<u128>,
+    offset: usize,
+    src: View<W>,
+    dst: View<W>,
+    blocks: Blocks,
+    #[comptime] style: Style,
+) {
+    shape_block::<W>();
+    let (channel, root) = (Channel::open(members, true), blocks.sender);
+    let (first, share) = channel.share::<W>(blocks.count);
+    let is_direct = share_offsets(channel, call, offset);
+    if is_direct {
+        let (skipped, len) = part_beside_root::<W>(share, members.size, root, members.index);
+        let (heap, start) = (heap.reinterpret::<W>(), first + skipped);
+        let buffers = PeerBuffers { channel, heap, which: 0, own_offset: offset, start, len };
+        pass_on(channel, buffers.of(root), buffers, root);
+    } else {
+        relay(channel, call & !IS_DIRECT, src, dst, root, style);
+    }
+    if blocks.copies_own {
+        copy_all(window(src, (first, share)), window(dst, (first, share)), style);
+    }
+    if is_direct {
+        channel.barrier(call);
+    }
+}
+
+/// If `call` is direct, sends `offset` to all peers in a round. Returns whether all members use the direct protocol.
+#[iris_fn]
+fn share_offsets(channel: Channel, call: u64, offset: usize) -> bool {
+    if call & IS_DIRECT == 0 {
+        return false;
+    }
+    for step in 1..channel.members.size {
+        channel.outbox::<usize>(channel.members.after(step), 2)[0] = offset;
+    }
+    channel.post_to_all(call);
+    channel.agree_on_protocol(call)
+}
+
+/// [`broadcast_in_shards()`] through the workspace. In each round the root sends the shards of one chunk, while the
+/// others pass on those of the chunk before.
+#[iris_fn]
+fn relay<W: Element>(
+    channel: Channel,
+    call: u64,
+    src: View<W>,
+    dst: View<W>,
+    root: usize,
+    #[comptime] style: Style,
+) {
+    let (members, size) = (channel.members, channel.members.size);
+    let (mut start, mut left) = channel.share::<W>(dst.len());
+    let (step_len, mut earlier) = (channel.pipeline_step::<W>(left), dst.slice(0..0));
+    loop {
+        let len = left.min(step_len);
+        if members.index == root {
+            for step in 1..size {
+                let member = channel.peer(step);
+                let shard = window(window(src, (start, len)), part_beside_root::<W>(len, size, root, member));
+                copy_all(shard, channel.outbox::<W>(member, shard.len()), style);
+            }
+        } else {
+            let own = window(earlier, part_beside_root::<W>(earlier.len(), size, root, members.index));
+            pass_on(channel, channel.inbox::<W>(root, own.len()), Outboxes { channel, own }, root);
+        }
+        channel.post_to_all(call);
+        if !channel.agree_on_protocol(call) {
+            continue;
+        }
+        for step in 1..if members.index == root { 1 } else { size } {
+            let member = members.after(step);
+            let shard = window(earlier, part_beside_root::<W>(earlier.len(), size, root, member));
+            copy_all(channel.inbox::<W>(member, shard.len()), shard, style);
+        }
+        if len == 0 {
+            break;
+        }
+        earlier = window(dst, (start, len));
+        (start, left) = (start + len, left - len);
+    }
+}
+
+/// Copies `shard` to the target of every member but `root`.
+#[iris_fn]
+fn pass_on<W: Element>(channel: Channel, shard: View<W>, targets: impl Views<W>, root: usize) {
+    for at in (0..shard.len()).step_by(BLOCK) {
+        let tile = load(shard.tile::<BLOCK>(at));
+        for step in 0..channel.members.size {
+            let member = if step == 0 { channel.members.index } else { channel.peer(step) };
+            if member != root {
+                store(targets.of(member).tile::<BLOCK>(at), tile);
+            }
+        }
+    }
+}
