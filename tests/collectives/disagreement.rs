@@ -115,6 +115,41 @@ fn on_the_operation() {
     );
 }
 
+/// `cpu` sends no packets, so this runs on `reference` unless the environment names a device.
+#[test]
+fn when_one_sends_packets() {
+    let small: Side = |f| f.all_reduce(8, SUM);
+    let others: [(Side, &str); 7] = [
+        (|f| f.all_reduce(7, SUM), "(7, Sum"),
+        (|f| f.all_reduce(100, SUM), "(100, Sum"),
+        (|f| f.all_reduce(409_600, SUM), "(409600, Sum"),
+        (|f| f.group.all_gather(&f.floats.slice(..2)?, &f.more.slice(..6)?), "all_gather::<f32>(2)"),
+        (|f| f.group.barrier(), "group.barrier()"),
+        (|f| meet::launch(f.ctx, 1, &f.group), "members.barrier()"),
+        (|f| f.group.send(&f.integers, Rank::new(0)), "send::<i32>(8)"),
+    ];
+    for (other, call) in others {
+        check_on(Some(DeviceKind::Reference), 3, [small, other], &["all_reduce::<f32>(8, Sum", call]);
+    }
+}
+
+/// With foreign buffers neither rank is direct, but only one would send packets.
+#[test]
+fn on_a_protocol_that_rules_out_packets() {
+    let settings = settings().unwrap();
+    let device = settings.device.filter(|device| device.is_gpu()).unwrap_or(DeviceKind::Reference);
+    let world = iris::run_ranks_with(settings.with_device(device), 2, |ctx| {
+        let (mut group, data) = (ctx.world_group()?, ctx.zeros::<f32>(2)?);
+        // SAFETY: the buffer outlives the barrier below.
+        let foreign = unsafe { ctx.foreign(data.as_ptr(), 2) };
+        group.set_protocol([None, Some(Protocol::Direct)][ctx.rank().index()]);
+        group.all_to_all(&foreign, &foreign)?;
+        ctx.barrier()
+    });
+    let error = world.unwrap_err().to_string();
+    assert!(error.contains("(1, in place), ranks 0 and 1 have set different protocols"), "{error}");
+}
+
 #[test]
 fn on_the_two_ends_of_a_transfer() {
     let send: Side = |f| f.group.send(&f.floats, f.ctx.next_rank());

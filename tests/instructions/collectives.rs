@@ -1,75 +1,103 @@
-//! The collectives' kernels pass the vendors' assemblers and linkers, with no spills.
+//! A collective's block takes at most 64 registers a thread, spills nothing, and moves 16 bytes at a time.
 
 use std::fs;
+use std::process::Command;
 
+use iris::Result;
 use iris::compiler::{Sm, Target};
+use iris::kernel::Kernel;
+use iris::kernels::catalog::{Variant, for_numbers};
 use iris::prelude::*;
-use iris::{DeviceKind, Result, Settings};
 
-use crate::assembly::{Listing, Stack, assemble};
+use crate::assembly::Listing;
 
-/// The name and the assembly of each kernel, from the artifacts of a run that launches them all.
-fn kernels(target: Target, file: &str) -> Result<Vec<(String, String)>> {
-    let folder = tempfile::tempdir().unwrap();
-    let mut settings = Settings::from_env()?;
-    (settings.device, settings.heap_size) = (Some(DeviceKind::Reference), 64 << 20);
-    settings.log_level = iris::log::LevelFilter::WARN;
-    (settings.kernel_artifacts_dir, settings.dump_targets) = (Some(folder.path().into()), vec![target]);
-    iris::run_ranks_with(settings, 3, |ctx| {
-        let (group, data) = (ctx.world_group()?, ctx.zeros::<bf16>(3)?);
-        for algorithm in [Algorithm::OneShot, Algorithm::TwoShot, Algorithm::Ring, Algorithm::Atomic] {
-            group.all_reduce_with(&data, &data, ReduceOp::Sum, algorithm)?;
+const MAX_REGISTERS: u32 = 64;
+
+/// The catalog's kernels that are no collectives, or that only `cpu` launches.
+const OTHERS: [&str; 5] = ["put", "get", "copy", "copy_block", "exchange_short"];
+
+/// The kernels that move no bulk data.
+const SMALL: [&str; 3] = ["barrier", "agree", "set_routes"];
+
+/// The collectives' kernels for `T`, each once.
+fn kernels<T: Reducible>(target: Target, op: ReduceOp) -> Result<Vec<(&'static str, &'static Kernel)>> {
+    let mut kernels: Vec<(_, &Kernel)> = Vec::new();
+    for (name, instantiate) in for_numbers::<T>().into_iter().filter(|(name, _)| !OTHERS.contains(name)) {
+        for is_pair in [false, true] {
+            let kernel = instantiate(Variant { op, is_pair, ..Variant::usual(target) })?;
+            if !kernels.iter().any(|(_, known)| std::ptr::eq(*known, kernel)) {
+                kernels.push((name, kernel));
+            }
         }
-        // SAFETY: the buffer outlives the barrier below.
-        let foreign = unsafe { ctx.foreign(data.as_ptr(), 3) };
-        group.all_reduce_with(&foreign, &foreign, ReduceOp::Sum, Algorithm::TwoShot)?;
-        group.all_to_all_v(&data, &[1; 3], &data, &[1; 3])?;
-        group.all_to_all(&data, &data)?;
-        group.send_receive(&data.slice(..1)?, ctx.next_rank(), &data.slice(1..2)?, ctx.previous_rank())?;
-        group.agree::<f32>("nothing", &[])?;
-        ctx.barrier()
-    })?;
-    let kernels = fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap());
-    let read = |kernel: fs::DirEntry| {
-        let text = fs::read_to_string(kernel.path().join(target.name()).join(file)).ok()?;
-        Some((kernel.file_name().into_string().unwrap(), text))
-    };
-    let kernels: Vec<_> = kernels.filter_map(read).collect();
-    assert_eq!(kernels.len(), 10);
+    }
     Ok(kernels)
 }
 
-fn check_width(name: &str, text: &str) {
-    if name.contains("reduce")
-        || name.contains("transfer")
-        || (name.contains("exchange") && !name.contains("short"))
-    {
-        for is_store in [false, true] {
-            let listing = Listing::parse(text);
-            assert!(
-                listing.transfers().any(|it| it.bytes == 16 && it.is_store == is_store),
-                "{name}:\n{text}"
-            );
+fn number_after(text: &str, label: &str) -> u32 {
+    let rest = text.split_once(label).unwrap_or_else(|| panic!("no `{label}` in {text}")).1;
+    rest.split_whitespace().next().unwrap().parse().unwrap()
+}
+
+/// The registers and the bytes of stack that each thread takes, and the assembly.
+fn resources(kernel: &Kernel, target: Target) -> (u32, u32, Listing) {
+    if let Target::Amd(_) = target {
+        let listing = Listing::new(kernel.ir(), target);
+        let [registers, stack] =
+            [".vgpr_count:", ".private_segment_fixed_size:"].map(|it| number_after(&listing.to_string(), it));
+        return (registers, stack, listing);
+    }
+    let (folder, ptx) =
+        (tempfile::tempdir().unwrap(), crate::common::compiler().compile(kernel.ir(), target).unwrap().code);
+    fs::write(folder.path().join("kernel.ptx"), &ptx).unwrap();
+    let mut ptxas = Command::new("ptxas");
+    let output =
+        ptxas.current_dir(&folder).args(["-v", "-arch", target.name(), "kernel.ptx"]).output().unwrap();
+    let report = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{report}");
+    let frame = report.lines().find(|line| line.contains("bytes stack frame")).unwrap();
+    (number_after(&report, "Used"), number_after(frame, ""), Listing::parse(&String::from_utf8_lossy(&ptx)))
+}
+
+/// Checks all the kernels before it fails.
+fn check<T: Reducible>(target: Target, op: ReduceOp) -> Result<()> {
+    let mut failures = Vec::new();
+    for (name, kernel) in kernels::<T>(target, op)? {
+        let (registers, stack, listing) = resources(kernel, target);
+        let has_wide = |is_store| listing.transfers().any(|it| it.bytes == 16 && it.is_store == is_store);
+        let is_wide = SMALL.contains(&name) || has_wide(false) && (has_wide(true) || name == "flag_outliers");
+        let line = format!(
+            "{}: {registers} registers, {stack} bytes of stack, wide: {is_wide}",
+            kernel.ir().title()
+        );
+        println!("{line}");
+        if registers > MAX_REGISTERS || stack > 0 || !is_wide {
+            failures.push(line);
         }
     }
+    assert!(failures.is_empty(), "on {target}:\n{}", failures.join("\n"));
+    Ok(())
 }
+
+const H100: Target = Target::Nvidia(Sm::Sm90);
 
 #[test]
 #[ignore = "needs half a minute of compiling"]
 fn they_move_sixteen_bytes_at_a_time_in_registers_on_amd() -> Result<()> {
-    for (name, text) in kernels("gfx942".parse().unwrap(), "asm.s")? {
-        assert!(text.contains(".private_segment_fixed_size: 0\n"), "{name}:\n{text}");
-        check_width(&name, &text);
-    }
-    Ok(())
+    check::<bf16>("gfx942".parse().unwrap(), ReduceOp::Sum)
 }
 
 #[test]
 #[ignore = "needs ptxas"]
 fn they_move_sixteen_bytes_at_a_time_in_registers_on_nvidia() -> Result<()> {
-    for (name, ptx) in kernels(Target::Nvidia(Sm::Sm90), "asm.ptx")? {
-        assemble(ptx.as_bytes(), Target::Nvidia(Sm::Sm90), Stack::Forbidden);
-        check_width(&name, &ptx);
-    }
-    Ok(())
+    check::<bf16>(H100, ReduceOp::Sum)
+}
+
+#[test]
+#[ignore = "needs ptxas and minutes; run on request"]
+fn so_they_do_for_other_types_and_operations() -> Result<()> {
+    check::<f32>(H100, ReduceOp::Sum)?;
+    check::<f32>(H100, ReduceOp::Average)?;
+    check::<bf16>(H100, ReduceOp::Average)?;
+    check::<i8>(H100, ReduceOp::Max)?;
+    check::<f64>(H100, ReduceOp::Sum)
 }
