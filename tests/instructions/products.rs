@@ -3,7 +3,10 @@
 use iris::Result;
 use iris::compiler::{Gfx, Sm, Target};
 use iris::kernel::Kernel;
+use iris::kernels::catalog::{Variant, for_factors};
 use iris::prelude::*;
+use iris_ir::ir::{Op, Ordering, instructions};
+use itertools::Itertools;
 
 use crate::assembly::Listing;
 
@@ -70,6 +73,42 @@ fn hopper_multiplies_with_wgmma_and_loads_with_tma() -> Result<()> {
         "{listing}"
     );
     assert_eq!([count(&listing, "mma.sync"), count(&listing, "ldmatrix")], [0, 0], "{listing}");
+    Ok(())
+}
+
+/// The library's kernel `name`, for a large product of `bf16` on a GPU.
+fn fused(name: &str) -> Result<&'static Kernel> {
+    let (_, instantiate) = for_factors::<bf16, bf16>().into_iter().find(|it| it.0 == name).expect(name);
+    instantiate(Variant::usual(Target::Nvidia(Sm::Sm90)))
+}
+
+#[test]
+fn the_fused_products_keep_hoppers_producers() -> Result<()> {
+    for name in ["matmul_all_reduce", "all_gather_matmul"] {
+        let listing = Listing::new(fused(name)?.fast_ir(), Target::Nvidia(Sm::Sm90));
+        assert!(
+            count(&listing, "cp.async.bulk.tensor") > 0 && count(&listing, "cp.async.wait_group 2") == 0,
+            "{name}"
+        );
+    }
+    Ok(())
+}
+
+/// A release waits for the program's earlier stores. So the one that reports a partial sum must come after the next
+/// tile's product, and a result must leave for the peers after the release that frees its slots.
+#[test]
+fn a_fused_sum_releases_its_stores_only_after_the_next_product() -> Result<()> {
+    let kernel = fused("matmul_all_reduce")?.ir();
+    let steps = instructions(&kernel.body).filter_map(|inst| match inst.op {
+        Op::Dot(_) => Some("product"),
+        Op::Store { value, .. } if kernel.is_tile(value) => Some("store"),
+        Op::Fence { .. } => Some("free the slots"),
+        Op::Atomic { ordering: Ordering::Release, .. } => Some("report"),
+        _ => None,
+    });
+    // The first three are every round of the loop, the next two are only an owner's, and the last follows the loop.
+    let expected = ["product", "report", "store", "free the slots", "store", "report"];
+    assert_eq!(Vec::from_iter(steps.dedup()), expected);
     Ok(())
 }
 

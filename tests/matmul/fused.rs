@@ -156,15 +156,29 @@ fn every_world_multiplies_a_ragged_shape_on_every_device(ctx: &Context) -> Resul
     check::<f32>(ctx, &[[127, 257, 65]], true)
 }
 
-/// Each program has more sums to send than it has slots.
-#[iris::test(ranks = 3, devices = [reference])]
+/// Each member owns 11 tiles, and its inbox has room for 5.
+#[iris::test(ranks = 6, devices = [reference])]
 fn slots_are_used_again(ctx: &Context) -> Result<()> {
-    check_sums(ctx, [2, 1300, 3])
+    check_sums(ctx, [1, 4200, 6])
+}
+
+/// Each member owns 44 tiles, and its inbox has room for 10.
+#[iris::test(ranks = 3, devices = [simt32])]
+fn slots_are_used_again_by_blocks_of_threads(ctx: &Context) -> Result<()> {
+    check_sums(ctx, [1, 8400, 3])
+}
+
+/// A slot for each member leaves one row of slots, so every round waits for the one before.
+#[test]
+fn a_group_may_have_as_many_members_as_the_inbox_has_slots() -> Result<()> {
+    on_threads(17, 1, |ctx| check_sums(ctx, [1, 9000, 17]))
 }
 
 #[test]
 fn large_slots_are_used_again() -> Result<()> {
-    on_threads(3, 1, |ctx| check_sums(ctx, [1, 7000, 3]))
+    on_threads(3, 1, |ctx| check_sums(ctx, [1, 9000, 3]))?;
+    // With no bias, a pair has a path of its own.
+    on_threads(2, 2, |ctx| check::<f32>(ctx, &[[2, 9000, 4]], false))
 }
 
 fn check_sums(ctx: &Context, shape: [usize; 3]) -> Result<()> {
@@ -172,6 +186,52 @@ fn check_sums(ctx: &Context, shape: [usize; 3]) -> Result<()> {
     let case = Case::new::<f32>(ctx, &group, shape, true);
     case.all_reduce::<f32>(&workspace)?;
     case.reduce_scatter::<f32>(Split::Columns, &workspace)?;
+    ctx.barrier()
+}
+
+/// With two columns of tiles, the rows of `a` are copied, and they are more than the group's workspace holds at once.
+#[iris::test(ranks = 3, devices = [reference, simt32])]
+fn gathered_rows_take_turns_in_the_groups_workspace(ctx: &Context) -> Result<()> {
+    check_gathers::<f32>(ctx, [400, 65, 70])
+}
+
+/// On a GPU the group's workspace has at most 127 slots, and these rows need 130.
+#[iris::test(ranks = 2)]
+fn gathered_rows_take_turns_on_a_gpu(ctx: &Context) -> Result<()> {
+    check_gathers::<f32>(ctx, [8300, 65, 2])
+}
+
+/// The workspace holds two of these rows, and not a tile's worth.
+#[iris::test(ranks = 2, devices = [simt32])]
+fn long_rows_are_gathered_a_few_at_a_time(ctx: &Context) -> Result<()> {
+    let group = ctx.world_group()?;
+    Case::new::<bf16>(ctx, &group, [3, 65, 8000], false).gather_factor::<bf16>(Split::Rows)?;
+    ctx.barrier()
+}
+
+#[iris::test(ranks = 2, devices = [simt32], timeout = "10m")]
+#[ignore = "needs a minute; run on request"]
+fn rows_that_outgrow_the_workspace_are_read_where_they_are(ctx: &Context) -> Result<()> {
+    check_gathers::<bf16>(ctx, [2, 65, 34000])
+}
+
+fn check_gathers<T: Factor>(ctx: &Context, shape: [usize; 3]) -> Result<()> {
+    let group = ctx.world_group()?;
+    let case = Case::new::<T>(ctx, &group, shape, true);
+    case.gather_factor::<T>(Split::Rows)?;
+    case.gather_factor::<T>(Split::Columns)?;
+    ctx.barrier()
+}
+
+/// The members decide each for itself whether to copy `a`. Here only the first does.
+#[iris::test(ranks = 3, devices = [reference, cpu])]
+fn members_of_a_gather_may_differ_in_the_columns_of_b(ctx: &Context) -> Result<()> {
+    let (group, own) = (ctx.world_group()?, ctx.rank().index());
+    let (a, cols) = (ctx.full([2, 3], own as f32)?, [70, 5, 0][own]);
+    let (b, out) =
+        (ctx.ones::<f32>([3, 70])?.block(.., ..cols)?, ctx.zeros::<f32>([6, 70])?.block(.., ..cols)?);
+    group.all_gather_matmul(&a, &b, None, &out, Split::Rows)?;
+    assert_eq!(out.to_vec()?, Vec::from_iter((0..6 * cols).map(|index| (index / cols / 2 * 3) as f32)));
     ctx.barrier()
 }
 

@@ -6,4 +6,5 @@ mod fused;
 mod host;
 mod local;
 mod misuse;
+mod rounding;
 mod threads;

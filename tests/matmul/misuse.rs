@@ -136,6 +136,18 @@ fn ranks_that_disagree_hear_both_sides() {
 }
 
 #[test]
+fn ranks_must_agree_on_the_type_of_partial_sums() {
+    check_disagreement(
+        |ctx, group, _, [x, _]| {
+            let choice = [PartialSums::F32, PartialSums::Rounded][group.index()];
+            let workspace = MatmulWorkspace::new(ctx)?.with_partial_sums(choice);
+            group.matmul_all_reduce(&x, &x, None, &ctx.zeros::<bf16>([4, 4])?, &workspace)
+        },
+        &["matmul_all_reduce with rounded partial sums"],
+    );
+}
+
+#[test]
 fn a_member_of_a_gather_with_no_bias_is_refused_if_no_one_bias_fits() {
     check_disagreement_of(
         3,

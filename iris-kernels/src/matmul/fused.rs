@@ -10,10 +10,11 @@ use iris::{DType, Result};
 use super::bias::bias_payload;
 use super::gather::{all_gather_columns_matmul, all_gather_rows_matmul, matmul_all_gather};
 use super::operands::{Operands, bias_or_empty, size};
-use super::ring::{matmul_all_reduce, matmul_reduce_scatter};
 use super::shallow::{self, Posting, sum_of_posted};
+use super::staged::{Staging, all_gather_staged_matmul};
+use super::sum::{matmul_all_reduce, matmul_reduce_scatter};
 use super::tiling::{Tiling, with_tile};
-use super::{MatmulWorkspace, Style, bundle, multiply, tiles};
+use super::{MatmulWorkspace, PartialSums, Style, bundle, multiply, tiles};
 use crate::collective::Group;
 
 /// Which way a matrix is cut into one share for each member. [`Group::share`] gives the range of this member's share.
@@ -42,8 +43,8 @@ impl Split {
 
 /// Matrix products, fused with a collective so that each tile travels as soon as it is computed.
 ///
-/// Each adds `bias`, if there is one, once to every row. Sums are kept in `f32`, between members too, and rounded
-/// once. Any matrix may be a block of a larger one, but `out` must not overlap the others.
+/// Each adds `bias`, if there is one, once to every row. Sums are kept in `f32`, and rounded once unless
+/// [`PartialSums`] says otherwise. Any matrix may be a block of a larger one, but `out` must not overlap the others.
 ///
 /// On every member, a matrix that holds a share has the size of the first member's share. If the whole does not divide
 /// evenly, the last members have spare rows or columns, which are neither read nor written.
@@ -96,7 +97,7 @@ impl Group {
 
     /// Sets each member's `out` to the product of the matrix whose shares are the members' `a`, and its own `b`.
     ///
-    /// Members must give the same `a`, whose shares are read where they are. They may differ in the columns of `b`.
+    /// Members must give the same `a`. They may differ in the columns of `b`.
     ///
     /// A member that gives `None` for `bias` takes the others'. It is an error if theirs differ, or do not fit its columns.
     #[entry(module = Collective, fields(replica_groups = self.replica_groups()))]
@@ -116,10 +117,13 @@ impl Group {
         operands.require(operands.a, part, &self.explain_share([rows, depth], split))?;
         operands.check_bias_and_overlap()?;
         let (stream, heap) = (self.stream(), &self.local.heap);
-        bundle::include_product(stream, bias.is_some(), &|tiling, style| match split {
+        let direct = |tiling, style| match split {
             Split::Rows => with_tile!(tiling, all_gather_rows_matmul::kernel(style)),
             Split::Columns => with_tile!(tiling, all_gather_columns_matmul::kernel(style)),
-        })?;
+        };
+        let staged =
+            |tiling, style| with_tile!(with_links tiling, all_gather_staged_matmul::kernel(split, style));
+        bundle::include_gather(stream, bias.is_some(), &direct, &staged)?;
         let bias = &bias_or_empty(bias, out)?;
         let numbers = [
             ("rows", rows),
@@ -133,7 +137,16 @@ impl Group {
         let tiling = Tiling::choose(stream.device(), stream.threads(), [part[0], cols], shares);
         let grid = [tiling.tiles([part[0], cols]), shares];
         let style = Style::for_result(stream, out, !bias.is_empty());
-        if split == Split::Rows {
+        // A lone column of tiles reads each element of `a` only once, even with no copy.
+        let needs_copy = style.has_links && self.size() > 1 && cols > tiling.size()[1];
+        let staging = if needs_copy { Staging::new(&self.local.scratch()?, tiling, depth)? } else { None };
+        if let Some(staging) = &staging {
+            staging.clear(stream)?;
+            let grid = self.local.tuning.resident_programs;
+            with_tile!(with_links tiling, all_gather_staged_matmul::launch(
+                stream, grid, self, staging, a, b, bias, heap, out, split, style,
+            ))?;
+        } else if split == Split::Rows {
             with_tile!(
                 tiling,
                 all_gather_rows_matmul::launch(stream, grid, self, a, b, bias, heap, out, style)
@@ -206,9 +219,13 @@ impl Group {
     ) -> Result<()> {
         operands.check_bias_and_overlap()?;
         let (stream, heap, whole @ [rows, cols]) = (self.stream(), &self.local.heap, operands.product()?);
-        bundle::include_sum::<T, U>(stream, bias.is_some(), &|tiling, style| match const { SCATTERS } {
-            true => with_tile!(tiling, matmul_reduce_scatter::kernel(split, style)),
-            false => with_tile!(tiling, matmul_all_reduce::kernel(style)),
+        let partial_sums = workspace.partial_sums::<U>();
+        bundle::include_sum::<T, U>(stream, bias.is_some(), &|tiling, style| {
+            let style = Style { partial_sums, ..style };
+            match const { SCATTERS } {
+                true => with_tile!(tiling, matmul_reduce_scatter::kernel(split, style)),
+                false => with_tile!(tiling, matmul_all_reduce::kernel(style)),
+            }
         })?;
         let bias = &bias_or_empty(bias, out)?;
 
@@ -225,7 +242,13 @@ impl Group {
         ];
         let of_kind: &[_] = if SCATTERS { &[("split axis", split.axis())] } else { &of_out };
         let numbers = [&[("rows", rows), ("columns", cols)], of_kind, &of_both].concat();
-        let agree = || self.agree_with_payload(operands.operation, U::DTYPE, &numbers, bias_payload(bias));
+        // An all-reduce has no number left for this choice, so the call's name carries it.
+        let name = match (partial_sums, SCATTERS) {
+            (PartialSums::F32, _) => operands.operation,
+            (PartialSums::Rounded, true) => "matmul_reduce_scatter with rounded partial sums",
+            (PartialSums::Rounded, false) => "matmul_all_reduce with rounded partial sums",
+        };
+        let agree = || self.agree_with_payload(name, U::DTYPE, &numbers, bias_payload(bias));
         // If a peer has ordered the other group's call after this one, that call never ends. So compare before waiting.
         if ticket.follows_another_group {
             agree()?;
@@ -238,8 +261,8 @@ impl Group {
         let posting = shallow::post(stream, workspace, a, b)?;
         agree()?;
 
-        // All members of a ring must choose the same tiling, so use the workspace's programs, which are the same on all.
-        let (programs, shares) = (workspace.programs(), if SCATTERS { self.size() } else { 1 });
+        // All members must choose the same tiling, so use the workspace's programs, which are the same on all.
+        let (programs, shares) = (workspace.programs, if SCATTERS { self.size() } else { 1 });
         let tiling = Tiling::choose(stream.device(), programs, size(out), shares);
         let style = Style::for_result(stream, out, false);
         if posting == Posting::Posted {
@@ -251,17 +274,20 @@ impl Group {
                 stream, tiling.tiles(size(out)), self, workspace, rows, cols, top, left, heap, out, !SCATTERS, style,
             ))?;
         }
-        let grid = (tiling.tiles(size(out)) * shares).div_ceil(self.size()).min(programs);
-        let style = Style { has_posted: posting == Posting::Posted, ..style };
+        let grid = (tiling.tiles(size(out)) * shares).min(programs);
+        let slots = workspace.rows_of_slots::<U>(tiling, self.size());
+        let style = Style { has_posted: posting == Posting::Posted, partial_sums, ..style };
         if const { SCATTERS } {
             with_tile!(
                 tiling,
-                matmul_reduce_scatter::launch(stream, grid, self, workspace, a, b, heap, out, split, style)
+                matmul_reduce_scatter::launch(
+                    stream, grid, self, workspace, slots, a, b, heap, out, split, style
+                )
             )?;
         } else {
             with_tile!(
                 tiling,
-                matmul_all_reduce::launch(stream, grid, self, workspace, a, b, heap, out, style)
+                matmul_all_reduce::launch(stream, grid, self, workspace, slots, a, b, heap, out, style)
             )?;
         }
         // Peers may still be writing to this member's `out`, or reading what it has posted.

@@ -1,4 +1,7 @@
-//! The products that gather a factor or the result. None of their programs waits for another.
+//! The products that gather a factor or the result with no copy in between. None of their programs waits for another.
+//!
+//! Those that gather `a` read it again for each column of tiles. Where that would cost link traffic,
+//! [`staged`](super::staged) takes their place.
 
 use iris::prelude::*;
 
@@ -81,7 +84,7 @@ pub(crate) fn all_gather_columns_matmul<
 
 /// Adds the bias, rounds and stores. Each branch has its own store, so that the compiler fuses all three into one loop.
 #[iris_fn]
-fn store_sum<U: Factor, const M: usize, const N: usize>(
+pub(super) fn store_sum<U: Factor, const M: usize, const N: usize>(
     out: Matrix<U>,
     row: usize,
     col: usize,

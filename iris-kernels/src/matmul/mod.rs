@@ -4,10 +4,13 @@ mod bias;
 mod bundle;
 mod fused;
 pub(crate) mod gather;
+mod inbox;
 mod operands;
 mod order;
-pub(crate) mod ring;
 pub(crate) mod shallow;
+pub(crate) mod staged;
+pub(crate) mod sum;
+mod tickets;
 mod tiles;
 pub(crate) mod tiling;
 mod workspace;
@@ -22,7 +25,7 @@ use operands::{Operands, bias_or_empty, size};
 pub use tiles::{matmul, product};
 pub use tiling::Style;
 use tiling::{Tiling, with_tile};
-pub use workspace::MatmulWorkspace;
+pub use workspace::{MatmulWorkspace, PartialSums};
 
 /// Multiplies matrices on one rank, on a context or a stream.
 pub trait Matmul: Queue + Sized {

@@ -4,14 +4,14 @@
 //! workspace, and computes its share of the result from all members' factors. The total arithmetic stays the same.
 //!
 //! Members may differ in depth, so no host knows whether all of them have posted. A member that has posted launches both
-//! [`sum_of_posted()`] and the ring's kernel. Each reads the members' depths, and exactly one of them does the work.
+//! [`sum_of_posted()`] and the kernel that sends partial sums. Each reads the members' depths, and exactly one of them does the work.
 
 use iris::Result;
 use iris::prelude::*;
 
 use super::bias::biases;
+use super::inbox::Workspace;
 use super::operands::size;
-use super::ring::Ring;
 use super::tiles::{add_product, corner, write_result};
 use super::{MatmulWorkspace, Style};
 use crate::collective::Members;
@@ -63,16 +63,16 @@ pub(super) fn post<T: Factor>(
 }
 
 #[iris_kernel]
-pub(crate) fn post_depth(ring: Ring, depth: usize) {
-    store(ring.depth.at(0), depth);
+pub(crate) fn post_depth(workspace: Workspace, depth: usize) {
+    store(workspace.depth.at(0), depth);
 }
 
 /// Copies `factor` to the workspace from element `start` on, with no gaps between its rows.
 #[iris_kernel]
-pub(crate) fn post_factor<T: Factor>(ring: Ring, factor: Matrix<T>, start: usize) {
+pub(crate) fn post_factor<T: Factor>(workspace: Workspace, factor: Matrix<T>, start: usize) {
     let across = factor.cols().div_ceil(COLS);
     let (row, col) = (program_id() / across * ROWS, program_id() % across * COLS);
-    let posted = posted_matrix::<T>(ring, start, factor.rows(), factor.cols());
+    let posted = posted_matrix::<T>(workspace, start, factor.rows(), factor.cols());
     copy(
         factor.tile::<ROWS, COLS>(row, col),
         posted.tile::<ROWS, COLS>(row, col).cache(StoreCache::WriteBack),
@@ -84,7 +84,7 @@ pub(crate) fn post_factor<T: Factor>(ring: Ring, factor: Matrix<T>, start: usize
 #[allow(clippy::too_many_arguments)]
 pub(crate) fn sum_of_posted<T: Factor, U: Factor, const M: usize, const N: usize, const K: usize>(
     members: Members,
-    ring: Ring,
+    workspace: Workspace,
     rows: usize,
     cols: usize,
     top: usize,
@@ -94,16 +94,16 @@ pub(crate) fn sum_of_posted<T: Factor, U: Factor, const M: usize, const N: usize
     is_for_all: bool,
     #[comptime] style: Style,
 ) {
-    if !have_all_posted(members, ring) {
+    if !have_all_posted(members, workspace) {
         return;
     }
     let (row, col) = corner::<M, N>(program_id(), out.rows(), out.cols(), style);
     let mut sum = Tile::<f32, M, N>::splat(0.0);
     for member in 0..members.size() {
         let peer = members.rank(member);
-        let depth = load(ring.depth.at(0).on(peer));
-        let a = posted_matrix::<T>(ring, 0, rows, depth).on(peer).block(top..top + out.rows(), 0..depth);
-        let b = posted_matrix::<T>(ring, rows * depth, depth, cols)
+        let depth = load(workspace.depth.at(0).on(peer));
+        let a = posted_matrix::<T>(workspace, 0, rows, depth).on(peer).block(top..top + out.rows(), 0..depth);
+        let b = posted_matrix::<T>(workspace, rows * depth, depth, cols)
             .on(peer)
             .block(0..depth, left..left + out.cols());
         sum = add_product::<T, M, N, K>(sum, a, b, row, col);
@@ -116,9 +116,9 @@ pub(crate) fn sum_of_posted<T: Factor, U: Factor, const M: usize, const N: usize
 }
 
 #[iris_fn]
-pub(super) fn have_all_posted(members: Members, ring: Ring) -> bool {
+pub(super) fn have_all_posted(members: Members, workspace: Workspace) -> bool {
     for member in 0..members.size() {
-        if load(ring.depth.at(0).on(members.rank(member))) == NOT_POSTED {
+        if load(workspace.depth.at(0).on(members.rank(member))) == NOT_POSTED {
             return false;
         }
     }
@@ -126,6 +126,11 @@ pub(super) fn have_all_posted(members: Members, ring: Ring) -> bool {
 }
 
 #[iris_fn]
-fn posted_matrix<T: Factor>(ring: Ring, start: usize, rows: usize, cols: usize) -> SymmetricMatrix<T> {
-    ring.factors.reinterpret::<T>().slice(start..start + rows * cols).matrix(rows, cols)
+fn posted_matrix<T: Factor>(
+    workspace: Workspace,
+    start: usize,
+    rows: usize,
+    cols: usize,
+) -> SymmetricMatrix<T> {
+    workspace.factors.reinterpret::<T>().slice(start..start + rows * cols).matrix(rows, cols)
 }

@@ -5,6 +5,8 @@ use iris::compiler::{Gpu, Sm};
 use iris::kernel::Queue;
 use iris::prelude::*;
 
+use super::PartialSums;
+
 /// From this size on, cached stores of a result on `cpu` would only evict the factors.
 const STREAMING_BYTES: usize = 8 << 20;
 
@@ -19,8 +21,12 @@ pub struct Style {
     /// How many rows of tiles form a band. Programs work through one band after another.
     pub(crate) band: usize,
     pub(crate) store: StoreCache,
-    /// Whether this member has posted its factors for a shallow sum, in which case the ring may have nothing to do.
+    /// Whether this member has posted its factors for a shallow sum, in which case no partial sums may be needed.
     pub(crate) has_posted: bool,
+    /// Whether a peer's memory is behind a link, and not in the same caches. `reference` and `simt` say so too, so that
+    /// they test what a GPU runs.
+    pub(crate) has_links: bool,
+    pub(crate) partial_sums: PartialSums,
 }
 
 impl Style {
@@ -30,6 +36,8 @@ impl Style {
         Self {
             has_bias,
             has_posted: false,
+            has_links: !is_cpu,
+            partial_sums: PartialSums::F32,
             // On `cpu` a core works along a row of tiles, so that it reuses the pages that it has just touched.
             band: if is_cpu { 1 } else { 8 },
             store: match (is_cpu, bytes >= STREAMING_BYTES) {
@@ -51,7 +59,7 @@ impl Style {
 pub(crate) enum Tiling {
     /// The accumulator and a packed tile of `b` together fill half of a core's L2 cache.
     Cpu,
-    /// The same on all GPUs, because the members of a ring must agree on it.
+    /// The same on all GPUs, because the members of a sum must agree on it.
     Gpu,
     /// Twice as wide, so that it loads a quarter less for each sum. The accumulator takes half of a thread's registers,
     /// which leaves too few for the fused products.
@@ -125,11 +133,18 @@ fn has_room_for_wide_tiles(gpu: Gpu) -> bool {
 
 /// Calls a kernel's `launch` or `kernel` with the generic arguments `<T, U, M, N, K>`, where `T` and `U` are in scope and
 /// `tiling` gives the tile size. rustc compiles the kernel once for each arm, so only `on_one_rank` has the arm for
-/// [`Tiling::WideGpu`], and `on_host` leaves out all the GPUs' arms.
+/// [`Tiling::WideGpu`], `on_host` leaves out the GPUs' arms, and `with_links` leaves out that of `cpu`.
 macro_rules! with_tile {
     (on_host $tiling:expr, $($function:ident)::+($($argument:tt)*)) => {
         match $tiling {
             Tiling::Cpu => $($function)::+::<T, U, 256, 256, 128>($($argument)*),
+            _ => $($function)::+::<T, U, 64, 64, 32>($($argument)*),
+        }
+    };
+    (with_links $tiling:expr, $($function:ident)::+($($argument:tt)*)) => {
+        match $tiling {
+            Tiling::Gpu if const { size_of::<T>() == 4 } => $($function)::+::<T, U, 128, 128, 16>($($argument)*),
+            Tiling::Gpu => $($function)::+::<T, U, 128, 128, 64>($($argument)*),
             _ => $($function)::+::<T, U, 64, 64, 32>($($argument)*),
         }
     };
@@ -141,9 +156,8 @@ macro_rules! with_tile {
     };
     ($tiling:expr, $($function:ident)::+($($argument:tt)*)) => {
         match $tiling {
-            Tiling::Gpu if const { size_of::<T>() == 4 } => $($function)::+::<T, U, 128, 128, 16>($($argument)*),
-            Tiling::Gpu => $($function)::+::<T, U, 128, 128, 64>($($argument)*),
-            tiling => with_tile!(on_host tiling, $($function)::+($($argument)*)),
+            Tiling::Cpu => with_tile!(on_host Tiling::Cpu, $($function)::+($($argument)*)),
+            tiling => with_tile!(with_links tiling, $($function)::+($($argument)*)),
         }
     };
 }
