@@ -10,8 +10,8 @@ pub use iris_runtime::*;
 /// What a program that writes and launches kernels needs: `use iris::prelude::*;`.
 pub mod prelude {
     pub use iris_kernels::{
-        Algorithm, Caching, Group, Groups, Matmul, MatmulWorkspace, Members, Protocol, ReduceOp, Reducible,
-        Split, Transfers,
+        Algorithm, Caching, Group, Groups, Matmul, MatmulWorkspace, Members, PartialSums, Protocol, ReduceOp,
+        Reducible, Split, Transfers,
     };
     pub use iris_runtime::prelude::*;
 }

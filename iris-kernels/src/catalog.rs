@@ -20,7 +20,7 @@ use crate::collective::total::Accumulation;
 use crate::collective::tuning::{self, Hardware};
 use crate::collective::{ReduceOp, Reducible};
 use crate::matmul::tiling::{HUGE, Tiling, with_tile};
-use crate::matmul::{Split, Style, gather, matmul, ring, shallow};
+use crate::matmul::{PartialSums, Split, Style, gather, matmul, shallow, staged, sum};
 use crate::transfer::{block, copy, get, put, with_block};
 
 /// A kernel's name, and the function that instantiates it.
@@ -124,11 +124,24 @@ pub fn for_factors<T: Factor, U: Factor>() -> Vec<NamedKernel> {
             let tiling = v.tiling().widened::<T>(v.device(), v.target.gpu(), HUGE);
             with_tile!(on_one_rank tiling, matmul::kernel(v.style()))
         }),
-        ("matmul_all_reduce", tiled!(ring::matmul_all_reduce)),
-        ("matmul_reduce_scatter", tiled!(ring::matmul_reduce_scatter, Split::Rows)),
-        ("matmul_reduce_scatter_columns", tiled!(ring::matmul_reduce_scatter, Split::Columns)),
-        ("all_gather_matmul", tiled!(gather::all_gather_rows_matmul)),
-        ("all_gather_columns_matmul", tiled!(gather::all_gather_columns_matmul)),
+        ("matmul_all_reduce", tiled!(sum::matmul_all_reduce)),
+        ("matmul_reduce_scatter", tiled!(sum::matmul_reduce_scatter, Split::Rows)),
+        ("matmul_reduce_scatter_columns", tiled!(sum::matmul_reduce_scatter, Split::Columns)),
+        ("matmul_all_reduce_rounded", |v| {
+            let style = Style { partial_sums: PartialSums::Rounded, ..v.style() };
+            with_tile!(v.tiling(), sum::matmul_all_reduce::kernel(style))
+        }),
+        ("all_gather_matmul", |v| match v.style().has_links {
+            true => staged_gather::<T, U>(v, Split::Rows),
+            false => with_tile!(v.tiling(), gather::all_gather_rows_matmul::kernel(v.style())),
+        }),
+        ("all_gather_columns_matmul", |v| match v.style().has_links {
+            true => staged_gather::<T, U>(v, Split::Columns),
+            false => with_tile!(v.tiling(), gather::all_gather_columns_matmul::kernel(v.style())),
+        }),
+        ("all_gather_matmul_direct", tiled!(gather::all_gather_rows_matmul)),
+        ("all_gather_columns_matmul_direct", tiled!(gather::all_gather_columns_matmul)),
+        ("matmul_clear_counters", |_| staged::clear_counters::kernel()),
         ("matmul_all_gather", tiled!(gather::matmul_all_gather)),
         ("matmul_post_depth", |_| shallow::post_depth::kernel()),
         ("matmul_post_factor", |_| shallow::post_factor::kernel::<T>()),
@@ -137,4 +150,8 @@ pub fn for_factors<T: Factor, U: Factor>() -> Vec<NamedKernel> {
             |v| with_tile!(on_host v.tiling(), shallow::sum_of_posted::kernel(v.style())),
         ),
     ]
+}
+
+fn staged_gather<T: Factor, U: Factor>(variant: Variant, split: Split) -> Result<&'static Kernel> {
+    with_tile!(with_links variant.tiling(), staged::all_gather_staged_matmul::kernel(split, variant.style()))
 }

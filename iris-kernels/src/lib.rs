@@ -11,5 +11,5 @@ pub mod matmul;
 pub mod transfer;
 
 pub use collective::{Algorithm, Group, Groups, Members, Protocol, ReduceOp, Reducible};
-pub use matmul::{Matmul, MatmulWorkspace, Split};
+pub use matmul::{Matmul, MatmulWorkspace, PartialSums, Split};
 pub use transfer::{Caching, Transfers};
