@@ -48,7 +48,7 @@ impl Family {
                 for &product in Product::VARIANTS {
                     let depth = if product == Product::AllGatherMatmul { 128 } else { 64 };
                     let shape = [1024_usize.next_multiple_of(128 * gpus), 1024, depth];
-                    let forms = [Form::Fused, Form::Separate];
+                    let forms = product.fused_forms().iter().copied().chain([Form::Separate]);
                     operations.extend(forms.map(|form| Operation::Product(product, form, shape)));
                 }
             }

@@ -25,7 +25,7 @@ pub fn missed(row: &Row, rows: &[Row]) -> Vec<String> {
     match row.case.operation {
         Operation::Collective(layout, _) => judge_collective(&mut missed, layout, row, rows),
         Operation::Product(_, Form::Separate, _) => {}
-        Operation::Product(product, ..) => judge_product(&mut missed, product, row, rows),
+        Operation::Product(product, form, _) => judge_product(&mut missed, product, form, row, rows),
     }
     missed.0
 }
@@ -60,6 +60,10 @@ fn judge_collective(missed: &mut Misses, layout: Layout, row: &Row, rows: &[Row]
     let phased = measured.phased_link_bytes as f64 / bound;
     missed.at_most("phased bytes over the bound", phased, MAX_OVER_BOUND + FILL_BYTES / bound);
 
+    // These have one or two peers, whatever the world.
+    if matches!(layout.collective, Send | SendReceive) {
+        return;
+    }
     // Two GPUs have no third to pass data on, so they may need fewer fences than any larger world.
     let is_smaller_world = |other: &&Row| {
         (other.case.name(), other.case.variant(), other.case.bytes())
@@ -72,11 +76,15 @@ fn judge_collective(missed: &mut Misses, layout: Layout, row: &Row, rows: &[Row]
     }
 }
 
-fn judge_product(missed: &mut Misses, product: Product, row: &Row, rows: &[Row]) {
+fn judge_product(missed: &mut Misses, product: Product, form: Form, row: &Row, rows: &[Row]) {
     let Row { case, measured, .. } = row;
     missed.at_most("share of the stores that stall a product", measured.stalling_share(), MAX_STALLING_SHARE);
     if !product.is_sum() {
         missed.at_most("bytes over the bound", measured.link_bytes as f64 / case.bound(), FLAGS_ALLOWANCE);
+        return;
+    }
+    // Partial sums in `f32` are the default, and take twice the bytes for their precision.
+    if form != Form::Rounded {
         return;
     }
     let is_separate = |other: &&Row| {

@@ -22,12 +22,18 @@ impl Product {
     pub fn is_sum(self) -> bool {
         matches!(self, Self::MatmulAllReduce | Self::MatmulReduceScatter)
     }
+
+    pub fn fused_forms(self) -> &'static [Form] {
+        if self.is_sum() { &[Form::Fused, Form::Rounded] } else { &[Form::Fused] }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, strum::Display)]
 #[strum(serialize_all = "snake_case")]
 pub enum Form {
     Fused,
+    /// A fused sum whose partial sums travel as `bf16`.
+    Rounded,
     /// `matmul` and a collective.
     Separate,
 }
@@ -55,7 +61,8 @@ impl<'a> ProductCall<'a> {
             Product::MatmulAllGather => (share, [share, n], m),
         };
         let (a, b, out) = (ctx.empty([a_rows, k])?, ctx.empty([k, n])?, ctx.empty([out_rows, n])?);
-        let workspace = MatmulWorkspace::new(ctx)?;
+        let partial_sums = if form == Form::Rounded { PartialSums::Rounded } else { PartialSums::F32 };
+        let workspace = MatmulWorkspace::new(ctx)?.with_partial_sums(partial_sums);
         Ok(Self { ctx, product, form, a, b, out, between: ctx.empty(between)?, workspace })
     }
 

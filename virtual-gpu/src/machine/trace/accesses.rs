@@ -12,7 +12,7 @@ use crate::ptx::{Access, Collective, Instruction, Strength, Warpgroup};
 /// What the trace keeps for one block.
 pub struct BlockTrace {
     pub(super) grid_blocks: u64,
-    /// The bytes that it has moved over links, in each stage.
+    /// The bytes that it has moved over links, in each phase.
     pub(super) moved_bytes: Vec<u64>,
     /// How often a thread that multiplies matrices has waited for the stores to peers.
     pub stalls: u32,

@@ -49,8 +49,8 @@ pub struct Summary {
     pub depth: Depth,
     /// The bytes on the busiest link. The repeated polls of a wait count once.
     pub link_bytes: u64,
-    /// The sum, over the phases of the work, of the bytes on each phase's busiest link. It equals `link_bytes` if no link
-    /// has to wait for another. A phase ends at a launch, at a system fence, and when a GPU has moved 1 MiB.
+    /// How long the transfers take, in the bytes that a link could move meanwhile. It equals `link_bytes` if the busiest
+    /// link never waits for another. Launches and system fences cut the work into phases, which do not overlap.
     pub phased_link_bytes: u64,
     /// The bytes that all GPUs stored to their peers.
     pub stored_bytes: u64,
@@ -70,7 +70,7 @@ pub struct Trace {
     /// The fields that need no reduction over links or GPUs.
     totals: Summary,
     writes: StrongWrites,
-    /// Bytes by stage, by window within the stage, and by link. GPU `g` sends on link `2g` and receives on `2g + 1`.
+    /// Bytes by phase, by window within the phase, and by link. GPU `g` sends on link `2g` and receives on `2g + 1`.
     phases: Vec<Vec<Vec<u64>>>,
     gpus: Vec<Products>,
 }
@@ -89,14 +89,11 @@ impl Trace {
     }
 
     pub fn summary(self) -> Summary {
-        let (mut links, mut phased_link_bytes) = (Vec::<u64>::new(), 0);
-        for phase in self.phases.iter().flatten() {
-            phased_link_bytes += phase.iter().max().unwrap_or(&0);
-            phase.iter().enumerate().for_each(|(link, bytes)| *grown(&mut links, link) += bytes);
-        }
+        let mut links = Vec::new();
+        self.phases.iter().flatten().for_each(|window| add(&mut links, window));
         Summary {
             link_bytes: links.into_iter().max().unwrap_or(0),
-            phased_link_bytes,
+            phased_link_bytes: self.phases.iter().map(|windows| duration(windows)).sum(),
             matrix_flops: self.gpus.iter().map(|gpu| gpu.flops).max().unwrap_or(0),
             crossings_before_product: self.gpus.iter().filter_map(|gpu| gpu.fewest_crossings).max(),
             ..self.totals
@@ -105,15 +102,33 @@ impl Trace {
 
     /// Counts a transfer that `block` starts at `depth`.
     fn transfer(&mut self, block: &mut BlockTrace, depth: Depth, [from, to]: [usize; 2], bytes: usize) {
-        let stage = (depth.launches + depth.system_fences) as usize;
+        let phase = (depth.launches + depth.system_fences) as usize;
         // The blocks of a grid are taken to move their bytes at the same pace.
-        let moved = grown(&mut block.moved_bytes, stage);
+        let moved = grown(&mut block.moved_bytes, phase);
         let window = (*moved * block.grid_blocks / WINDOW_BYTES) as usize;
         *moved += bytes as u64;
-        let links = grown(grown(&mut self.phases, stage), window);
+        let links = grown(grown(&mut self.phases, phase), window);
         *grown(links, 2 * from) += bytes as u64;
         *grown(links, 2 * to + 1) += bytes as u64;
     }
+}
+
+fn add(links: &mut Vec<u64>, window: &[u64]) {
+    window.iter().enumerate().for_each(|(link, bytes)| *grown(links, link) += bytes);
+}
+
+/// How long a phase takes, in the bytes that a link could move meanwhile. A window starts once no link has more than
+/// [`WINDOW_BYTES`] of the earlier ones left, and the phase ends once all links are idle.
+fn duration(windows: &[Vec<u64>]) -> u64 {
+    let (mut backlog, mut elapsed) = (Vec::new(), 0);
+    let longest = |backlog: &[u64]| backlog.iter().copied().max().unwrap_or(0);
+    for window in windows {
+        let wait = longest(&backlog).saturating_sub(WINDOW_BYTES);
+        backlog.iter_mut().for_each(|bytes| *bytes = bytes.saturating_sub(wait));
+        add(&mut backlog, window);
+        elapsed += wait;
+    }
+    elapsed + longest(&backlog)
 }
 
 /// Item number `index`, after adding default items if there are too few.
@@ -123,4 +138,20 @@ fn grown<T: Default>(items: &mut Vec<T>, index: usize) -> &mut T {
         items.resize_with(index + 1, T::default);
     }
     &mut items[index]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn links_overlap_only_within_what_is_in_flight() {
+        let windows = |loads: &[[u64; 2]]| {
+            duration(&Vec::from_iter(loads.iter().map(|links| links.map(|it| it * WINDOW_BYTES).to_vec())))
+                / WINDOW_BYTES
+        };
+        assert_eq!(windows(&[[1, 1]; 4]), 4);
+        assert_eq!(windows(&[[1, 0], [0, 1]].repeat(4)), 4);
+        assert_eq!(windows(&[[4, 0], [0, 4]]), 7);
+    }
 }
