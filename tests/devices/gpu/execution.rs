@@ -70,7 +70,8 @@ fn a_put_is_counted_on_its_link(child: Child) {
     };
     assert_eq!(find("_send")["links"], json!([{ "from": 1, "to": 0, "bytes": 4 * LENGTH }]));
     assert_eq!(find("_send")["system_fences"], 0);
-    assert!(find("reduce")["system_fences"].as_u64() > Some(0), "{text}");
+    assert_eq!(find("reduce_packets")["system_fences"], 0);
+    assert!(launches.iter().any(|launch| launch["system_fences"].as_u64() > Some(0)), "{text}");
 }
 
 fn a_trace_follows_streams_and_events(child: Child) {

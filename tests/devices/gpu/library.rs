@@ -1,4 +1,4 @@
-//! Every call of the library, replayed from a graph.
+//! Every call of the library, replayed from a graph and over links that carry no atomics.
 
 use std::time::Duration;
 
@@ -9,12 +9,13 @@ use strum::VariantArray;
 use super::graph::Graph;
 use crate::calls::Call;
 use crate::calls::collective::{Collective, CollectiveCall, Home, Layout};
-use crate::calls::product::{Form, Product, ProductCall};
+use crate::calls::product::{Product, ProductCall};
 use crate::support::Child;
 
 for_each_vendor!(@module cuda_only_needs_cargo Cuda
     collectives_replay_from_graphs
     products_replay_from_graphs
+    every_call_works_without_atomics
 );
 
 on_a_card!(collectives_replay_from_graphs, products_replay_from_graphs);
@@ -46,6 +47,17 @@ fn products_replay_from_graphs(child: Child) {
     run(child, |ctx| for_each_product(ctx, check_replays));
 }
 
+/// The virtual GPU ends the process at an update that its link cannot carry.
+fn every_call_works_without_atomics(child: Child) {
+    let check: Check = |ctx, group, call, name| {
+        (0..2).try_for_each(|round| check_round(ctx, call, name, round, || call.queue(group)))
+    };
+    run(child.set("VIRTUAL_GPU_GPUS", RANKS).set("VIRTUAL_GPU_ATOMICS", 0), |ctx| {
+        for_each_collective(ctx, check)?;
+        for_each_product(ctx, check)
+    });
+}
+
 fn for_each_collective(ctx: &Context, check: Check) -> Result<()> {
     let mut group = ctx.world_group()?;
     for (bytes, protocol) in [(SMALL, None), (LARGE, Some(Protocol::Direct)), (LARGE, Some(Protocol::Staged))]
@@ -72,8 +84,10 @@ fn for_each_collective(ctx: &Context, check: Check) -> Result<()> {
 fn for_each_product(ctx: &Context, check: Check) -> Result<()> {
     let group = ctx.world_group()?;
     for &product in Product::VARIANTS {
-        let call = ProductCall::new(ctx, product, Form::Fused, [RANKS * 72, 136, 40])?;
-        check(ctx, &group, &call, &format!("{product:?}"))?;
+        for &form in product.fused_forms() {
+            let call = ProductCall::new(ctx, product, form, [RANKS * 72, 136, 40])?;
+            check(ctx, &group, &call, &format!("{product:?}, {form}"))?;
+        }
     }
     Ok(())
 }

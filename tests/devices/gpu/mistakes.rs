@@ -1,21 +1,34 @@
 //! The virtual GPU can fail. Each check passes on Iris's PTX. Once one mistake is planted in it, the check gives a
-//! wrong result or the virtual GPU stops the kernel. The compiler's tests do the same for the rest of Hopper's waits
-//! and fences.
+//! wrong result, or a kernel faults or is stopped. The compiler's tests do the same for the rest of Hopper's waits and
+//! fences.
 
 use iris::prelude::*;
 use iris::{Result, run_ranks_with};
 
+use crate::calls::Call;
+use crate::calls::collective::{Collective, CollectiveCall, Home, Layout};
+use crate::calls::product::{Form, Product, ProductCall};
 use crate::support::Child;
 
-/// Each line is a test: the check, the card if it is not an H100, and the edit of the PTX that must break it.
+/// Each line is a test: the check, the card if it is not an H100, the kernel to edit if not all, and the edit of the PTX
+/// that must break it.
 macro_rules! mistakes {
-    ($($test:ident: $check:ident $(on $capability:literal)? $(, $edit:literal)?;)*) => {
+    ($($test:ident: $check:ident $(on $capability:literal)? $(in $kernel:literal)? $(, $edit:expr)?;)*) => {
         for_each_vendor!(@module cuda_only_needs_cargo Cuda $($test)*);
         $(fn $test(child: Child) {
-            run(child$(.set("VIRTUAL_GPU_CAPABILITY", $capability))?, $check, concat!($($edit)?));
+            let child = child$(.set("VIRTUAL_GPU_CAPABILITY", $capability))?$(.set("VIRTUAL_GPU_REWRITE_IN", $kernel))?;
+            run(child, $check, [$($edit,)? ""][0]);
         })*
     };
 }
+
+/// Narrows each fence and each release to the block, where it does nothing for a peer.
+const NO_FENCE: &str = r"\.(acq_rel|release)\.sys => .${1}.cta";
+const NO_ACQUIRE: &str = r"ld\.acquire\.sys => ld.relaxed.sys";
+/// A wait masks the flags out of a line's two packets, and then compares each.
+const NO_FLAG_TEST: &str = r"(-4294967296;\s+(?:\.loc.*\s+)*)setp\.ne\.b64\s+(%p\d+),.*\s+(?:\.loc.*\s+)*setp\.ne\.b64\s+(%p\d+),.* => $1 mov.pred $2, 0; mov.pred $3, 0;";
+/// Copies the flag of a line's first packet into its second, as if the line were loaded atomically.
+const ONE_FLAG_FOR_TWO: &str = r"ld\.relaxed\.sys\.global\.v2\.b64\s+\{(%rd\d+), (%rd\d+)\}.*; => $0 { .reg .b32 %half<4>; mov.b64 {%half0, %half1}, $1; mov.b64 {%half2, %half3}, $2; mov.b64 $2, {%half2, %half1}; }";
 
 mistakes! {
     signals_are_right: signals;
@@ -34,6 +47,24 @@ mistakes! {
     a_fence_for_the_gpu_alone: fences, r"fence\.acq_rel\.sys => fence.acq_rel.gpu";
 
     packets_are_right: packets;
+    no_test_of_a_packets_flag: packets, NO_FLAG_TEST;
+    one_flag_for_two_packets: packets, ONE_FLAG_FOR_TWO;
+
+    small_sums_are_right: small_sums;
+    no_test_of_a_flag_in_small_sums: small_sums, NO_FLAG_TEST;
+    one_flag_for_two_packets_in_small_sums: small_sums, ONE_FLAG_FOR_TWO;
+
+    direct_sums_are_right: direct_sums;
+    no_fence_in_direct_sums: direct_sums, NO_FENCE;
+    no_acquire_in_direct_sums: direct_sums, NO_ACQUIRE;
+
+    staged_sums_are_right: staged_sums;
+    no_fence_in_staged_sums: staged_sums, NO_FENCE;
+    no_acquire_in_staged_sums: staged_sums, NO_ACQUIRE;
+
+    the_fused_sum_is_right: fused_sum;
+    no_fence_in_a_fused_sum: fused_sum in "kernel_matmul", NO_FENCE;
+    no_acquire_in_a_fused_sum: fused_sum in "kernel_matmul", NO_ACQUIRE;
 
     the_product_is_right: product on 80;
     no_barrier_in_a_product: product on 80, r"bar\.sync\s+0; =>";
@@ -58,7 +89,15 @@ fn run(child: Child, is_right: fn(&Context) -> Result<bool>, edit: &str) {
     let child = if edit.is_empty() { child } else { child.may_stop() };
     child.set("VIRTUAL_GPU_GPUS", 2).set("VIRTUAL_GPU_REWRITE", edit).run(|settings| {
         let outcomes =
-            run_ranks_with(settings, 2, |ctx| is_right(ctx).and_then(|right| ctx.barrier().map(|()| right)))?;
+            run_ranks_with(settings, 2, |ctx| is_right(ctx).and_then(|right| ctx.barrier().map(|()| right)));
+        // In a collective, a stale offset or header can end in one of Iris's own errors.
+        let is_fault = |error: &iris::Error| {
+            ["ranks disagree", "` faulted on"].iter().any(|it| error.to_string().contains(it))
+        };
+        if !edit.is_empty() && outcomes.as_ref().is_err_and(is_fault) {
+            return Ok(());
+        }
+        let outcomes = outcomes?;
         assert_eq!(outcomes == [true; 2], edit.is_empty(), "{outcomes:?}");
         Ok(())
     });
@@ -146,6 +185,42 @@ fn trade_packets(src: View<u32>, words: Symmetric<u64>, kept: View<u32>, peer: R
 fn packets(ctx: &Context) -> Result<bool> {
     let words = ctx.zeros(packets_for::<u32>(2 * TILE))?;
     trade(ctx, |[src, _, kept, _]| trade_packets::launch(ctx, 1, src, &words, kept, ctx.next_rank()))
+}
+
+/// Makes a call several times, with new inputs.
+fn repeat(group: &Group, call: &dyn Call) -> Result<bool> {
+    let mut wrong = 0;
+    for round in 0..4 {
+        call.prepare(round)?;
+        call.queue(group)?;
+        wrong += call.count_wrong(round)?;
+    }
+    Ok(wrong == 0)
+}
+
+fn sums(ctx: &Context, bytes: usize, protocol: Option<Protocol>) -> Result<bool> {
+    let mut group = ctx.world_group()?;
+    group.set_protocol(protocol);
+    repeat(&group, &CollectiveCall::new(ctx, Layout::new(Collective::AllReduce, 2, bytes), Home::Symmetric)?)
+}
+
+fn small_sums(ctx: &Context) -> Result<bool> {
+    sums(ctx, 8 << 10, None)
+}
+
+fn direct_sums(ctx: &Context) -> Result<bool> {
+    sums(ctx, 256 << 10, Some(Protocol::Direct))
+}
+
+fn staged_sums(ctx: &Context) -> Result<bool> {
+    sums(ctx, 256 << 10, Some(Protocol::Staged))
+}
+
+fn fused_sum(ctx: &Context) -> Result<bool> {
+    repeat(
+        &ctx.world_group()?,
+        &ProductCall::new(ctx, Product::MatmulAllReduce, Form::Fused, [128, 128, 16])?,
+    )
 }
 
 /// The library's matmul, of small integers so that its sums are exact.

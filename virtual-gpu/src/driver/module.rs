@@ -69,7 +69,8 @@ fn max_ptx_version() -> (u32, u32) {
 }
 
 fn parse(ptx: &str) -> Result<Module, String> {
-    let module = match settings::text("REWRITE") {
+    let is_chosen = |_: &String| settings::text("REWRITE_IN").is_none_or(|text| ptx.contains(&text));
+    let module = match settings::text("REWRITE").filter(is_chosen) {
         Some(rule) => {
             let (pattern, replacement) = rule.split_once(" =>").ok_or("VIRTUAL_GPU_REWRITE has no ` =>`")?;
             let pattern = Regex::new(pattern).map_err(|error| format!("VIRTUAL_GPU_REWRITE: {error}"))?;

@@ -14,6 +14,7 @@
 //! | `TRACE` | 1 prints the name of each call |
 //! | `LEAKS` | 1 checks at exit that everything was freed |
 //! | `REWRITE` | `pattern => replacement`: edits the PTX as it is loaded, to plant a mistake |
+//! | `REWRITE_IN` | a text, such as a kernel's name: only PTX that has it is edited |
 
 use std::ffi::c_int;
 use std::num::NonZeroU32;
