@@ -32,6 +32,8 @@ pub struct Features {
     pub has_nan_maximum: bool,
     /// Whether half of a thread's registers are AGPRs, which hold accumulators but are closed to other arithmetic.
     pub has_agprs: bool,
+    /// Whether the code generator keeps a value in a scalar register of the warp, once it knows that all threads have it.
+    pub has_scalar_registers: bool,
 }
 
 /// The best way to copy from device memory to shared memory.
@@ -92,6 +94,7 @@ fn nvidia(sm: Sm) -> Features {
         has_tma: sm == Sm::Sm90,
         has_nan_maximum: true,
         has_agprs: false,
+        has_scalar_registers: false,
     }
 }
 
@@ -110,6 +113,7 @@ fn amd(gfx: Gfx) -> Features {
         has_tma: false,
         has_nan_maximum: matches!(gfx, Gfx::Gfx950 | Gfx::Gfx1201),
         has_agprs: false,
+        has_scalar_registers: true,
     };
     let cdna = Features { multiprocessor_registers: 128 * KIB, has_agprs: true, ..rdna };
     match gfx {

@@ -20,6 +20,12 @@ pub trait Backend<'c> {
     /// Whether the rank has recorded a fault, counting those of every lane so far. All lanes get the same answer.
     fn has_faulted(&self) -> Val<'c>;
 
+    /// Comes before each instruction, control flow included.
+    fn before(&mut self, _inst: &Inst) {}
+
+    /// Comes after the results of an instruction, or the parameters of a loop, have been defined.
+    fn defined(&mut self, _values: &[Value]) {}
+
     /// Ends the `Pipeline` that [`Backend::instruction`] was given before its body. `is_reached` is false if no path
     /// leads here.
     fn leave_pipeline(&mut self, _is_reached: bool) {}
@@ -72,6 +78,7 @@ impl<'a, 'c> Walker<'a, 'c> {
         let (cx, e) = (self.cx, self.cx.e);
         for inst in block {
             cx.locate(inst.location);
+            self.backend.before(inst);
             if let Some(label) = inst.op.label() {
                 self.targets.insert((label, Edge::Break), (&inst.results, Join::new(e, "end")));
             }
@@ -137,6 +144,7 @@ impl<'a, 'c> Walker<'a, 'c> {
                 inst.results.iter().zip(register).for_each(|(&result, register)| cx.define(result, register));
             }
         }
+        self.backend.defined(&inst.results);
     }
 
     fn jump(&mut self, label: Label, edge: Edge, values: &[Value]) {
@@ -158,6 +166,7 @@ impl<'a, 'c> Walker<'a, 'c> {
         let tile_registers = registers.split_off(scalars.len());
         scalars.into_iter().zip(registers).for_each(|(value, register)| cx.define(value, register));
         self.backend.receive(&tiles, tile_registers);
+        self.backend.defined(defines);
         true
     }
 }

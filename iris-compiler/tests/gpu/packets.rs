@@ -86,6 +86,34 @@ fn a_kernel_gets_the_threads_and_registers_that_it_asks_for() {
     }
 }
 
+/// It holds 48 scalars of 64 bits across a wait, which would take 96 registers if each thread kept its own.
+fn many_scalars() -> Kernel {
+    let each = |line: fn(u32) -> String| String::from_iter((0..48).map(line));
+    let loads = each(|index| format!("%s{index}: u64 = load u64 at %a\n"));
+    let stores = each(|index| format!("store %s{index} to u64 at %b\n"));
+    let text = format!(
+        "kernel many_scalars(%a: ptr, %b: ptr) {{
+            threads 512
+            registers 64
+            {loads}
+            %0: u64[8], %1: bool = poll.acquire all u64[8] at %a until eq 1
+            {stores}
+        }}"
+    );
+    text.parse().unwrap()
+}
+
+#[test]
+fn scalars_take_few_of_a_threads_registers_on_amd() {
+    check_code_objects(&many_scalars(), Stack::Forbidden);
+}
+
+#[test]
+#[ignore = "needs ptxas"]
+fn scalars_take_few_of_a_threads_registers_on_nvidia() {
+    check_with_ptxas(&many_scalars(), Stack::Forbidden);
+}
+
 #[test]
 #[ignore = "needs ptxas"]
 fn packets_assemble_without_a_spill() {

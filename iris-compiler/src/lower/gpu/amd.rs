@@ -78,9 +78,10 @@ impl<'a, 'c> Amd<'a, 'c> {
             e.set_attribute("amdgpu-agpr-alloc", "0");
         }
         if let Some(registers) = plan.registers {
-            // Where a GPU has AGPRs, LLVM doubles this number and shares the sum between the two kinds.
+            // Where a GPU has AGPRs, LLVM doubles the number, and gives half of the sum to them unless told not to.
             let vgprs = if plan.features.has_agprs { registers / 2 } else { registers };
             e.set_attribute("amdgpu-num-vgpr", &vgprs.to_string());
+            e.set_attribute("amdgpu-agpr-alloc", "0");
         }
         e.set_attribute("uniform-work-group-size", "true");
         UNUSED_INPUTS.iter().for_each(|input| amd.mark_unused(input));

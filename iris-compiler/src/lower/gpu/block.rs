@@ -65,10 +65,30 @@ impl<'a, 'c> ThreadBlock<'a, 'c> {
             return compute();
         }
         let value = self.broadcast_through(self.shared.mailbox(self.e, element.bytes()), element, compute);
-        if self.plan.products.dots.is_empty() {
-            return value;
-        }
         // Products need the vector registers, so the value and all that follows from it go to the warp's scalar ones.
+        if self.plan.products.dots.is_empty() {
+            self.uniform(element, value)
+        } else {
+            self.first_lane(element, value)
+        }
+    }
+
+    /// `value`, which all threads have. If the kernel is short of registers, a target that has scalar ones is told so.
+    /// Otherwise it would treat every branch and loop that depends on the value as divergent.
+    pub fn uniform(&self, element: Scalar, value: Val<'c>) -> Val<'c> {
+        if self.saves_registers() && self.plan.features.has_scalar_registers {
+            self.first_lane(element, value)
+        } else {
+            value
+        }
+    }
+
+    /// Whether to spend shuffles on saving registers. On simt there are none to save, and each shuffle is slow.
+    pub fn saves_registers(&self) -> bool {
+        self.plan.is_short_of_registers() && !self.e.is_host()
+    }
+
+    fn first_lane(&self, element: Scalar, value: Val<'c>) -> Val<'c> {
         self.by_words(element, value, |word| self.primitives.first_lane(self.primitives.opaque(word)))
     }
 
@@ -107,7 +127,7 @@ impl<'a, 'c> ThreadBlock<'a, 'c> {
             self.barrier();
             e.if_then(e.unlikely(condition), || set(true));
             self.barrier();
-            e.load_scalar(Scalar::Bool, slot)
+            self.uniform(Scalar::Bool, e.load_scalar(Scalar::Bool, slot))
         })
     }
 

@@ -30,6 +30,7 @@ mod share;
 mod shared_memory;
 mod shared_tile;
 mod simt;
+mod stash;
 mod tiles;
 mod wait;
 
@@ -49,6 +50,7 @@ use pipeline::Stages;
 pub use pipeline::schedule;
 use plan::KernelPlan;
 use primitives::{Primitives, begin_kernel, word};
+use stash::Stash;
 use tiles::Tiles;
 use wait::{Polled, Waits};
 
@@ -76,8 +78,10 @@ pub fn lower(e: &Emitter<'_>, kernel: &Kernel, compiled: &mut Compiled) -> Resul
     let waits = Waits::new(cx, block);
 
     entry::stop_after_fault(cx, block);
+    let stash =
+        (block.saves_registers() && !plan.features.has_scalar_registers).then(|| Stash::new(cx, block));
     let mut backend =
-        Gpu { tiles, waits, roles: roles.as_ref(), stages: None, use_counts: kernel.use_counts() };
+        Gpu { tiles, waits, stash, roles: roles.as_ref(), stages: None, use_counts: kernel.use_counts() };
     lower_body(cx, &mut backend, |e| Variable::new(e, e.bool(false)));
     if kernel.contains(|op| matches!(op, Op::Fetch { .. })) {
         // A fault can end the program while copies are still on their way into its shared memory.
@@ -108,6 +112,7 @@ pub fn lower(e: &Emitter<'_>, kernel: &Kernel, compiled: &mut Compiled) -> Resul
 struct Gpu<'a, 'c> {
     tiles: &'a Tiles<'a, 'c>,
     waits: Waits<'a, 'c>,
+    stash: Option<Stash<'a, 'c>>,
     /// On Hopper, the block's split into consumers and producers.
     roles: Option<&'a Roles<'a, 'c>>,
     /// The pipeline around the current instruction.
@@ -147,7 +152,8 @@ impl<'c> Backend<'c> for Gpu<'_, 'c> {
                 Product::new(block, tiles.layouts, dot).lower(tiles, self.stages.as_ref(), inst.results[0])
             }
             Op::Reduce { reduction, along: None, tile, shape, live } => {
-                return Some(reduce::to_scalar(tiles, Reducer::new(cx, reduction, tile), shape, live));
+                let total = reduce::to_scalar(tiles, Reducer::new(cx, reduction, tile), shape, live);
+                return Some(block.uniform(cx.element_of(tile), total));
             }
             Op::Reduce { reduction, along: Some(axis), tile, shape, live } => {
                 reduce::along(tiles, Reducer::new(cx, reduction, tile), (shape, live), axis, result?)
@@ -200,6 +206,14 @@ impl<'c> Backend<'c> for Gpu<'_, 'c> {
     fn has_faulted(&self) -> Val<'c> {
         self.tiles.block.barrier();
         self.tiles.block.broadcast(Scalar::Bool, || self.waits.has_faulted(Scope::Device))
+    }
+
+    fn before(&mut self, inst: &Inst) {
+        self.stash.iter_mut().for_each(|stash| stash.fetch_for(inst));
+    }
+
+    fn defined(&mut self, values: &[Value]) {
+        self.stash.iter_mut().for_each(|stash| stash.put(values));
     }
 
     fn leave_pipeline(&mut self, is_reached: bool) {

@@ -102,6 +102,11 @@ impl KernelPlan {
         threads.clamp(self.warp, MAX_THREADS)
     }
 
+    /// Whether the kernel has asked for few registers, so that it must compute again what it could have kept.
+    pub fn is_short_of_registers(&self) -> bool {
+        self.registers.is_some() && self.threads > 1
+    }
+
     /// Whether some tile takes too many registers for full occupancy.
     pub fn is_heavy(&self) -> bool {
         self.widths.iter().any(|(shape, width)| shape.lanes() / width > USUAL_ROUNDS * self.threads)

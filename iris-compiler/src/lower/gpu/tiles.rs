@@ -191,7 +191,7 @@ impl<'a, 'c> Tiles<'a, 'c> {
         let is_epilogue = plan.products.has_shape(shape) && *layout == plan.blocked(shape);
         // A kernel that multiplies and waits loops over its products, and they need the registers.
         let is_between_products = plan.waits && !plan.products.dots.is_empty();
-        let thread = if is_epilogue || is_between_products {
+        let thread = if is_epilogue || is_between_products || plan.is_short_of_registers() {
             self.block.unhoisted().thread
         } else {
             self.block.thread

@@ -8,7 +8,9 @@ mod memory;
 mod products;
 
 use iris_compiler::ir::Scalar::*;
-use iris_compiler::ir::{BinaryOp, Builder, Cause, Live, Location, Op, Query, Scalar, Shape, Type, Value};
+use iris_compiler::ir::{
+    BinaryOp, Builder, Cause, LaunchBounds, Live, Location, Op, Query, Scalar, Shape, Type, Value,
+};
 
 use crate::case::{Case, HEAP_BYTES, Pattern, RANK, RESULTS_AT};
 use crate::random::Random;
@@ -39,6 +41,11 @@ pub fn generate(seed: u64) -> Case {
     let mut generator = Generator::new(seed, mix);
     generator.statements();
     let grid = generator.random.pick(&[[1, 1, 1], [1, 1, 1], [1, 1, 1], [3, 1, 1], [1, 2, 1], [2, 1, 2]]);
+    if generator.random.percent(30) {
+        // Any limit changes how a GPU keeps scalars, and this one forces no spill.
+        let threads = generator.random.pick(&[None, None, Some(64), Some(512)]);
+        generator.builder.kernel.bounds = LaunchBounds { threads, registers: Some(255) };
+    }
     let pattern = Pattern { seed: generator.random.0, scalars: generator.scalars.clone(), is_small: false };
     generator.finish(grid, pattern)
 }
