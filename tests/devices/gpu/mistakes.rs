@@ -16,7 +16,8 @@ macro_rules! mistakes {
     ($($test:ident: $check:ident $(on $capability:literal)? $(in $kernel:literal)? $(, $edit:expr)?;)*) => {
         for_each_vendor!(@module cuda_only_needs_cargo Cuda $($test)*);
         $(fn $test(child: Child) {
-            let child = child$(.set("VIRTUAL_GPU_CAPABILITY", $capability))?$(.set("VIRTUAL_GPU_REWRITE_IN", $kernel))?;
+            $(let child = child.set("VIRTUAL_GPU_CAPABILITY", $capability);)?
+            $(let child = child.set("VIRTUAL_GPU_REWRITE_IN", $kernel);)?
             run(child, $check, [$($edit,)? ""][0]);
         })*
     };

@@ -3,7 +3,8 @@
 //! Threads at the same instruction run together. The lowest program counter runs first, so that threads which diverged
 //! at a branch reconverge. A kernel must not rely on that lockstep, and only a memory access could reveal it. So at
 //! their first access after each synchronisation, the threads are split at random, and one part runs alone until it
-//! blocks. Any two threads can then get out of step, in either order.
+//! blocks. Any two threads can then get out of step, in either order. A traced launch is not split, since that would
+//! double its time and change none of its counts.
 
 use std::sync::Arc;
 
@@ -90,7 +91,7 @@ impl<'a> Executor<'_, 'a> {
         let others = self.warp.lowest_pc(ready & !active);
         let stop = loop {
             let instruction = &kernel.instructions[pc as usize];
-            if !self.warp.is_split && is_visible_to_others(&instruction.op) {
+            if !self.warp.is_split && self.warp.trace.is_none() && is_visible_to_others(&instruction.op) {
                 let left_behind = active & self.env.random.u32(..);
                 if left_behind != active {
                     self.warp.jump(left_behind, pc);

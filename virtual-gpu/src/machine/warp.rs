@@ -56,6 +56,16 @@ pub fn mask_of(holds: impl Fn(usize) -> bool) -> u32 {
     (0..WARP_SIZE).fold(0, |mask, lane| mask | u32::from(holds(lane)) << lane)
 }
 
+/// For each mask of four lanes, all ones in the lanes that it has.
+static QUAD_MASKS: [[u64; 4]; 16] = {
+    let (mut masks, mut index) = ([[0; 4]; 16], 0);
+    while index < 64 {
+        masks[index / 4][index % 4] = ((index / 4) as u64 >> (index % 4) & 1).wrapping_neg();
+        index += 1;
+    }
+    masks
+};
+
 impl Warp {
     pub fn new(grid: &Grid, block: [u32; 3], multiprocessor: usize, index: usize, random: &mut Rng) -> Self {
         let (kernel, launch, first) = (&grid.kernel, &grid.launch, index * WARP_SIZE);
@@ -109,9 +119,15 @@ impl Warp {
 
     #[inline]
     pub fn write(&mut self, slot: Slot, mask: u32, values: &Lanes) {
+        if mask == u32::MAX {
+            *self.register(slot) = *values;
+            return;
+        }
         // Blend with no branch, so that the loop is vectorised.
-        for (lane, (own, value)) in self.register(slot).iter_mut().zip(values).enumerate() {
-            *own ^= (*own ^ value) & (u64::from(mask) >> lane & 1).wrapping_neg();
+        let quads = self.register(slot).as_chunks_mut::<4>().0.iter_mut().zip(values.as_chunks::<4>().0);
+        for (quad, (own, values)) in quads.enumerate() {
+            let chosen = &QUAD_MASKS[(mask >> (4 * quad) & 15) as usize];
+            *own = std::array::from_fn(|lane| own[lane] ^ (own[lane] ^ values[lane]) & chosen[lane]);
         }
     }
 
