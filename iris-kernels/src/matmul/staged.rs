@@ -18,9 +18,12 @@ use super::tiling::Tiling;
 use super::{Split, Style};
 use crate::collective::Members;
 
-/// One item copies this many columns of a panel, in tiles of this many rows.
+/// One item copies this many columns of a panel.
 const PIECE_COLS: usize = 256;
-const PIECE_ROWS: usize = 64;
+
+/// It copies them in tiles of this size. The usual shapes fill those, and only full tiles have all their loads in flight.
+const COPY_ROWS: usize = 32;
+const COPY_COLS: usize = 128;
 
 const MAX_SLOTS: usize = 127;
 
@@ -141,7 +144,7 @@ pub(crate) fn all_gather_staged_matmul<
             if is_copy { (MULTIPLIED, earlier * tiles) } else { (COPIED, (earlier + 1) * pieces) };
         watch(ring.counter(kind, number).at(0), Comparison::Ge, count as u64);
         if is_copy {
-            copy_piece(members, ring, a, panel, item, split);
+            copy_piece::<T, M>(members, ring, a, panel, item, split);
             ring.count(COPIED, number);
         } else {
             let col = (item - pieces) * N;
@@ -194,7 +197,7 @@ fn locate<T: Factor>(
 
 /// Copies one piece of `panel` to its slot. With shares of columns, successive pieces come from different members.
 #[iris_fn]
-fn copy_piece<T: Factor>(
+fn copy_piece<T: Factor, const M: usize>(
     members: Members,
     ring: Ring<T>,
     a: SymmetricMatrix<T>,
@@ -212,12 +215,21 @@ fn copy_piece<T: Factor>(
     };
     let from = a.on(members.rank(member)).block(panel.top..panel.top + panel.rows, 0..cols.end - cols.start);
     let to = ring.slots.block(panel.slot..panel.slot + panel.rows, cols);
-    for row in (0..panel.rows).step_by(PIECE_ROWS) {
-        store(
-            to.tile::<PIECE_ROWS, PIECE_COLS>(row, col),
-            load(from.tile::<PIECE_ROWS, PIECE_COLS>(row, col)),
-        );
+    for col in (col..to.cols().min(col + PIECE_COLS)).step_by(COPY_COLS) {
+        copy_column(from, to, col, comptime!(M / COPY_ROWS));
     }
+}
+
+/// Copies the first `tiles` tiles of a column of them. All the loads come before the first store, so together they take one
+/// round trip.
+#[iris_fn]
+fn copy_column<T: Factor>(from: Matrix<T>, to: Matrix<T>, col: usize, #[comptime] tiles: usize) {
+    let row = comptime!((tiles - 1) * COPY_ROWS);
+    let tile = load(from.tile::<COPY_ROWS, COPY_COLS>(row, col));
+    if comptime!(tiles > 1) {
+        copy_column(from, to, col, comptime!(tiles - 1));
+    }
+    store(to.tile::<COPY_ROWS, COPY_COLS>(row, col), tile);
 }
 
 /// A tile of the product of `panel` and `b`. All full tiles come from the same two matrices, so Hopper keeps its tensor
