@@ -190,6 +190,7 @@ mod releases {
         Signal,
         Store,
         Fence,
+        Packet,
     }
 
     /// Only the last lane of a large tile faults, so on a GPU one thread faults and another releases.
@@ -207,7 +208,7 @@ mod releases {
             Mistake::Assertion => assert!(lanes.lt(1023)),
             Mistake::Overrun => put(data.tile::<1024>(0), data.tile(1), next_rank()),
         }
-        let flag = atomic(flag.on(next_rank()).at(0));
+        let (packet, flag) = (flag.on(next_rank()).tile::<1>(0), atomic(flag.on(next_rank()).at(0)));
         match case.1 {
             Announcement::Signal => signal_add(signals.at(0), 1, next_rank()),
             Announcement::Store => flag.store(1),
@@ -215,6 +216,7 @@ mod releases {
                 fence(Release, Scope::System);
                 flag.ordering(Relaxed).store(1);
             }
+            Announcement::Packet => store_packets(packet, 0, 1),
         }
     }
 
@@ -222,6 +224,7 @@ mod releases {
     fn receive(flag: Symmetric<u64>, signals: Signals, #[comptime] announcement: Announcement) {
         match announcement {
             Announcement::Signal => wait(signals.at(0), 1),
+            Announcement::Packet => _ = watch_packets(flag.tile::<1>(0), 1),
             _ => _ = watch(flag.at(0), Comparison::Eq, 1),
         }
     }
@@ -260,5 +263,6 @@ mod releases {
         no_signal_follows_an_overrun: Overrun, Signal;
         no_flag_follows_a_division_by_zero: Division, Store;
         no_fence_follows_a_failed_assertion: Assertion, Fence;
+        no_packet_follows_a_bad_index: Index, Packet;
     }
 }

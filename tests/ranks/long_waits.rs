@@ -286,6 +286,27 @@ fn a_barrier_that_times_out_names_the_late_ranks() {
     });
 }
 
+/// The barrier polls 32 flags at a time, so these ranks take two waits.
+#[test]
+fn a_barrier_of_many_ranks_names_those_that_are_late_for_its_second_round() {
+    const RANKS: usize = 35;
+    let settings = settings().with_device("cpu".parse().ok());
+    // This compiles the kernel, which the short deadline has no room for.
+    iris::run_ranks_with(settings.clone(), 1, |ctx| meet::launch(ctx, 1, &ctx.kernel_barrier()?, true))
+        .unwrap();
+    let finished = std::sync::Barrier::new(RANKS);
+    let outcome = iris::run_ranks_with(settings.with_timeout(DEADLINE), RANKS, |ctx| {
+        let outcome = ctx.kernel_barrier().and_then(|barrier| {
+            meet::launch(ctx, 1, &barrier, true)?;
+            meet::launch(ctx, 1, &barrier, ![3, 33].contains(&ctx.rank().index()))?;
+            ctx.synchronize()
+        });
+        finished.wait();
+        outcome
+    });
+    assert_refused(outcome, &["timed out: ranks 3, 33 did not reach the barrier"]);
+}
+
 #[iris::test(ranks = 1)]
 fn a_test_keeps_a_short_deadline(ctx: &Context) -> Result<()> {
     let unless_set = iris::Settings::default().with_timeout(Duration::from_secs(60)).with_env()?;
