@@ -32,6 +32,7 @@ const POST: usize = INLINE / 8;
 /// The words of a link's notes.
 const PROGRESS: usize = 0;
 const PAYLOAD: usize = 1;
+const LOCATIONS: usize = 3;
 
 const HAS_PHASE: Until = Until::Bits(PHASE);
 
@@ -301,6 +302,18 @@ impl Channel {
     #[track_caller]
     pub fn payload(self, member: usize) -> View<u64> {
         window(self.members.words().local(), (self.link(member) + PAYLOAD, 2))
+    }
+
+    /// Two words in which this program keeps where `member`'s buffers are, for the [direct](super::direct) protocol.
+    #[track_caller]
+    pub fn locations(self, member: usize) -> View<u64> {
+        window(self.members.words().local(), (self.link(member) + LOCATIONS, 2))
+    }
+
+    /// The words from member 0's [`locations`](Self::locations) to the end of the links.
+    #[track_caller]
+    pub fn all_locations(self) -> View<u64> {
+        window(self.members.words().local(), (self.links + LOCATIONS, self.members.size * LINK - LOCATIONS))
     }
 
     /// The word that holds the flag of this channel's latest round of packets.

@@ -100,28 +100,3 @@ impl<T: Element, const IS_OUTGOING: bool> Views<T> for Mailboxes<T, IS_OUTGOING>
         }
     }
 }
-
-/// The same range of each member's `src` or `dst`, where it lies in that member's heap. Each peer has just delivered
-/// the offsets of both buffers, and `which` selects one.
-#[derive(Clone, Copy)]
-pub(super) struct PeerBuffers<T> {
-    pub channel: Channel,
-    pub heap: Symmetric<T>,
-    pub which: usize,
-    pub own_offset: usize,
-    pub start: usize,
-    pub len: usize,
-}
-
-#[iris_fn]
-impl<T: Element> Views<T> for PeerBuffers<T> {
-    fn of(self, member: usize) -> View<T> {
-        let members = self.channel.members;
-        let offset = if member == members.index {
-            self.own_offset
-        } else {
-            self.channel.inbox::<usize>(member, 2)[self.which]
-        };
-        window(self.heap.on(members.rank(member)), (offset + self.start, self.len))
-    }
-}

@@ -27,6 +27,7 @@ pub(crate) mod barrier;
 mod call;
 mod channel;
 mod combine;
+mod direct;
 mod exchange;
 pub(crate) mod exchange_kernels;
 mod group;

@@ -1,8 +1,7 @@
 //! The kernels of `all_gather`, `all_to_all` and `broadcast` on GPUs, for data that does not go as packets.
 //!
-//! They store into their peers, because a store does not wait for the link as a load does. With the direct protocol, a
-//! first round sends the peers the offset of this member's buffer, and a second tells them that all has been written.
-//! If any member has a foreign buffer, all go through the workspace.
+//! They store into their peers, because a store does not wait for the link as a load does. If any member has a
+//! foreign buffer, all go through the workspace.
 
 use iris::Result;
 use iris::kernel::{Argument, Binding, Queue, record};
@@ -11,7 +10,8 @@ use iris::prelude::*;
 use super::Members;
 use super::call::IS_DIRECT;
 use super::channel::{Channel, part_beside_root};
-use super::loops::{BLOCK, EVERYONE, Outboxes, PeerBuffers, Views, copy_all, shape_block, window};
+use super::direct::{peer_buffers, share_buffers};
+use super::loops::{BLOCK, EVERYONE, Outboxes, Views, copy_all, shape_block, window};
 use super::tuning::Style;
 
 /// A program moves on to the next peer after this many bytes, so that it keeps all links busy.
@@ -67,16 +67,16 @@ pub(super) fn exchange_by_stores<W: Element>(
     shape_block::<W>();
     let channel = Channel::open(members, true);
     let ((first, share), sends) = (channel.share::<W>(blocks.count), blocks.sends(members.index));
-    let is_direct = share_offsets(channel, call, offset);
+    let is_direct = call & IS_DIRECT != 0 && share_buffers(channel, call, offset, 0);
     let turn = if is_direct { TURN_BYTES / size_of::<W>() } else { channel.capacity::<W>() };
-    let (heap, mut start, mut left) = (heap.reinterpret::<W>(), first, share);
+    let (mut start, mut left) = (first, share);
     loop {
         let len = left.min(turn);
         let target = blocks.start_of(members.index) + start;
         for step in 1..if sends { members.size } else { 1 } {
             let member = channel.peer(step);
             let to = if is_direct {
-                PeerBuffers { channel, heap, which: 0, own_offset: offset, start: target, len }.of(member)
+                peer_buffers::<W>(channel, heap, 0, (target, len)).of(member)
             } else {
                 channel.outbox::<W>(member, len)
             };
@@ -127,11 +127,10 @@ pub(super) fn broadcast_in_shards<W: Element>(
     shape_block::<W>();
     let (channel, root) = (Channel::open(members, true), blocks.sender);
     let (first, share) = channel.share::<W>(blocks.count);
-    let is_direct = share_offsets(channel, call, offset);
+    let is_direct = call & IS_DIRECT != 0 && share_buffers(channel, call, offset, 0);
     if is_direct {
         let (skipped, len) = part_beside_root::<W>(share, members.size, root, members.index);
-        let (heap, start) = (heap.reinterpret::<W>(), first + skipped);
-        let buffers = PeerBuffers { channel, heap, which: 0, own_offset: offset, start, len };
+        let buffers = peer_buffers::<W>(channel, heap, 0, (first + skipped, len));
         pass_on(channel, buffers.of(root), buffers, root);
     } else {
         relay(channel, call & !IS_DIRECT, src, dst, root, style);
@@ -142,19 +141,6 @@ pub(super) fn broadcast_in_shards<W: Element>(
     if is_direct {
         channel.barrier(call);
     }
-}
-
-/// If `call` is direct, sends `offset` to all peers in a round. Returns whether all members use the direct protocol.
-#[iris_fn]
-fn share_offsets(channel: Channel, call: u64, offset: usize) -> bool {
-    if call & IS_DIRECT == 0 {
-        return false;
-    }
-    for step in 1..channel.members.size {
-        channel.outbox::<usize>(channel.members.after(step), 2)[0] = offset;
-    }
-    channel.post_to_all(call);
-    channel.agree_on_protocol(call)
 }
 
 /// [`broadcast_in_shards()`] through the workspace. In each round the root sends the shards of one chunk, while the

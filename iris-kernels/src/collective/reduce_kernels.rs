@@ -6,7 +6,8 @@ use iris::prelude::*;
 
 use super::call::IS_DIRECT;
 use super::channel::{Channel, part, part_beside_root};
-use super::loops::{EVERYONE, Inboxes, Outboxes, PeerBuffers, Views, copy_all, shape_block, window};
+use super::direct::{peer_buffers, share_buffers};
+use super::loops::{EVERYONE, Inboxes, Outboxes, Views, copy_all, shape_block, window};
 use super::reduce_loops::{ReduceConfig, reduce_all};
 use super::tuning::Style;
 use super::{Members, Reducible};
@@ -65,9 +66,8 @@ pub(super) fn open<T: Element>(members: Members, #[comptime] style: Style) -> Ch
     Channel::open(members, comptime!(style.hardware.has_links()))
 }
 
-/// Reduces the buffers where they lie in the members' heaps. A first round sends the peers the offsets, and a second
-/// tells them that this member has finished with their buffers. If any member has a foreign buffer, and so runs a
-/// staged kernel, this kernel falls back to the same algorithm.
+/// Reduces by the [direct](super::direct) protocol. If any member has a foreign buffer, and so runs a staged kernel, this
+/// kernel falls back to the same algorithm.
 #[iris_kernel(level = "trace", skip(members, call, heap))]
 #[allow(clippy::too_many_arguments)]
 pub(crate) fn reduce_direct<T: Reducible>(
@@ -83,21 +83,7 @@ pub(crate) fn reduce_direct<T: Reducible>(
     #[comptime] config: ReduceConfig,
 ) {
     let channel = open::<T>(members, config.style);
-    for step in 1..members.size {
-        let offsets = channel.outbox::<usize>(members.after(step), 2);
-        offsets[0] = src_offset;
-        offsets[1] = dst_offset;
-    }
-    channel.post_to_all(call);
-    let (heap, (first, share)) = (heap.reinterpret::<T>(), channel.share::<T>(shares.count));
-    let (skipped, len) = if comptime!(delivery == Delivery::Scattered) {
-        (members.index * shares.stride, share)
-    } else if comptime!(delivery == Delivery::ToRoot && delivery.is_staged_in_shards(config)) {
-        part_beside_root::<T>(share, members.size, shares.root, members.index)
-    } else {
-        part::<T>(share, members.size, members.index)
-    };
-    if !channel.agree_on_protocol(call) {
+    if !share_buffers(channel, call, src_offset, dst_offset) {
         if comptime!(delivery.is_staged_in_shards(config)) {
             in_two_shots(channel, call & !IS_DIRECT, src, dst, shares.root, delivery, config);
         } else {
@@ -106,8 +92,16 @@ pub(crate) fn reduce_direct<T: Reducible>(
         return;
     }
 
-    let parts = PeerBuffers { channel, heap, which: 0, own_offset: src_offset, start: first + skipped, len };
-    let results = PeerBuffers { which: 1, own_offset: dst_offset, ..parts };
+    let (first, share) = channel.share::<T>(shares.count);
+    let (skipped, len) = if comptime!(delivery == Delivery::Scattered) {
+        (members.index * shares.stride, share)
+    } else if comptime!(delivery == Delivery::ToRoot && delivery.is_staged_in_shards(config)) {
+        part_beside_root::<T>(share, members.size, shares.root, members.index)
+    } else {
+        part::<T>(share, members.size, members.index)
+    };
+    let parts = peer_buffers::<T>(channel, heap, 0, (first + skipped, len));
+    let results = peer_buffers::<T>(channel, heap, 1, (first + skipped, len));
     match delivery {
         Delivery::ToAll => reduce_all(channel, parts, results, true, config),
         Delivery::ToRoot => reduce_all(channel, parts, results.of(shares.root), false, config),
