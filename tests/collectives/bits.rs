@@ -85,8 +85,8 @@ fn they_do_not_depend_on_the_count_position_protocol_or_buffer(ctx: &Context) ->
     ctx.barrier()
 }
 
-/// A GPU loads eight members' tiles at once, so nine members take a second, ragged batch.
-#[iris::test(ranks = 9, devices = [simt32])]
+/// A GPU loads four members' tiles at once, so five members take a second, ragged batch.
+#[iris::test(ranks = 5, devices = [simt32])]
 fn nor_on_how_many_loads_are_in_flight(ctx: &Context) -> Result<()> {
     let group = ctx.world_group()?;
     let data = ctx.from_fn(PERIOD, |index| given::<f32>(group.index(), index))?;

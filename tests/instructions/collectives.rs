@@ -23,7 +23,8 @@ const SMALL: [&str; 3] = ["barrier", "agree", "set_routes"];
 fn kernels<T: Reducible>(target: Target, op: ReduceOp) -> Result<Vec<(&'static str, &'static Kernel)>> {
     let mut kernels: Vec<(_, &Kernel)> = Vec::new();
     for (name, instantiate) in for_numbers::<T>().into_iter().filter(|(name, _)| !OTHERS.contains(name)) {
-        for is_pair in [false, true] {
+        // A pair never takes two shots through the workspace.
+        for is_pair in [false, !name.ends_with("two_shot")] {
             let kernel = instantiate(Variant { op, is_pair, ..Variant::usual(target) })?;
             if !kernels.iter().any(|(_, known)| std::ptr::eq(*known, kernel)) {
                 kernels.push((name, kernel));
@@ -38,16 +39,16 @@ fn number_after(text: &str, label: &str) -> u32 {
     rest.split_whitespace().next().unwrap().parse().unwrap()
 }
 
-/// The registers and the bytes of stack that each thread takes, and the assembly.
+/// The registers that each thread takes, how much it spills, and the assembly.
 fn resources(kernel: &Kernel, target: Target) -> (u32, u32, Listing) {
+    let code = crate::common::compiler().compile(kernel.ir(), target).unwrap().code;
     if let Target::Amd(_) = target {
-        let listing = Listing::new(kernel.ir(), target);
-        let [registers, stack] =
-            [".vgpr_count:", ".private_segment_fixed_size:"].map(|it| number_after(&listing.to_string(), it));
-        return (registers, stack, listing);
+        // The notes are MessagePack, in which a number below 128 is one byte, and any other starts with a higher one.
+        let note =
+            |key: &[u8]| code[code.windows(key.len()).position(|it| it == key).unwrap() + key.len()].into();
+        return (note(b".vgpr_count"), note(b".vgpr_spill_count"), Listing::new(kernel.ir(), target));
     }
-    let (folder, ptx) =
-        (tempfile::tempdir().unwrap(), crate::common::compiler().compile(kernel.ir(), target).unwrap().code);
+    let (folder, ptx) = (tempfile::tempdir().unwrap(), code);
     fs::write(folder.path().join("kernel.ptx"), &ptx).unwrap();
     let mut ptxas = Command::new("ptxas");
     let output =
@@ -62,15 +63,14 @@ fn resources(kernel: &Kernel, target: Target) -> (u32, u32, Listing) {
 fn check<T: Reducible>(target: Target, op: ReduceOp) -> Result<()> {
     let mut failures = Vec::new();
     for (name, kernel) in kernels::<T>(target, op)? {
-        let (registers, stack, listing) = resources(kernel, target);
+        let (registers, spilled, listing) = resources(kernel, target);
         let has_wide = |is_store| listing.transfers().any(|it| it.bytes == 16 && it.is_store == is_store);
         let is_wide = SMALL.contains(&name) || has_wide(false) && (has_wide(true) || name == "flag_outliers");
-        let line = format!(
-            "{}: {registers} registers, {stack} bytes of stack, wide: {is_wide}",
-            kernel.ir().title()
-        );
+        let line =
+            format!("{}: {registers} registers, {spilled} spilled, wide: {is_wide}", kernel.ir().title());
         println!("{line}");
-        if registers > MAX_REGISTERS || stack > 0 || !is_wide {
+        let limit = MAX_REGISTERS << u32::from(name == "all_reduce_atomic" && op != ReduceOp::Sum);
+        if registers > limit || spilled > 0 || !is_wide {
             failures.push(line);
         }
     }
@@ -94,10 +94,14 @@ fn they_move_sixteen_bytes_at_a_time_in_registers_on_nvidia() -> Result<()> {
 
 #[test]
 #[ignore = "needs ptxas and minutes; run on request"]
-fn so_they_do_for_other_types_and_operations() -> Result<()> {
-    check::<f32>(H100, ReduceOp::Sum)?;
-    check::<f32>(H100, ReduceOp::Average)?;
-    check::<bf16>(H100, ReduceOp::Average)?;
-    check::<i8>(H100, ReduceOp::Max)?;
-    check::<f64>(H100, ReduceOp::Sum)
+fn so_they_do_for_other_types_and_operations() {
+    let checks: [(fn(_, _) -> _, _); _] = [
+        (check::<f32>, ReduceOp::Sum),
+        (check::<f32>, ReduceOp::Average),
+        (check::<bf16>, ReduceOp::Average),
+        (check::<i8>, ReduceOp::Max),
+        (check::<f64>, ReduceOp::Sum),
+    ];
+    let passed = checks.map(|(check, op)| std::panic::catch_unwind(|| check(H100, op).unwrap()).is_ok());
+    assert_eq!(passed, [true; 5]);
 }

@@ -343,7 +343,7 @@ impl Channel {
             members.data_start + slot * data_slot_words(members.capacity)
         };
         let start = word * 8 / size_of::<T>();
-        members.workspace.reinterpret::<T>().slice(start..start + len)
+        window(members.workspace.reinterpret::<T>(), (start, len))
     }
 }
 
@@ -351,8 +351,12 @@ impl Channel {
 /// cache line, so the last ones may be short or empty.
 #[iris_fn]
 pub(super) fn part<T: Element>(len: usize, parts: usize, index: usize) -> (usize, usize) {
-    let even = if parts == 2 { len.div_ceil(2) } else { len.div_ceil(parts) };
-    let each = even.next_multiple_of(64 / size_of::<T>());
+    // A 64-bit division takes many of a GPU's registers. So this counts lines, or groups of lines past 2^31 of them.
+    let lines = len.div_ceil(64 / size_of::<T>());
+    let shift = if lines >> 31 == 0 { 0_u32 } else { 16 };
+    let units = ((lines + (1 << shift) - 1) >> shift) as u32;
+    let even = if parts == 2 { units.div_ceil(2) } else { units.div_ceil(parts as u32) };
+    let each = ((even as usize) << shift) * (64 / size_of::<T>());
     let start = (index * each).min(len);
     (start, each.min(len - start))
 }

@@ -32,7 +32,8 @@ pub(super) fn share_buffers(channel: Channel, call: u64, first: usize, second: u
         return false;
     }
     for step in 1..members.size {
-        let (theirs, kept) = (channel.inbox::<u64>(members.after(step), 2), channel.locations(members.after(step)));
+        let (theirs, kept) =
+            (channel.inbox::<u64>(members.after(step), 2), channel.locations(members.after(step)));
         kept[0] = theirs[0];
         kept[1] = theirs[1];
     }
@@ -59,7 +60,12 @@ pub(super) fn peer_buffers<T: Element>(
     (start, len): (usize, usize),
 ) -> PeerBuffers<T> {
     let locations = channel.all_locations();
-    PeerBuffers { heap: heap.reinterpret::<T>(), locations: locations.slice(which..locations.len()), start, len }
+    PeerBuffers {
+        heap: heap.reinterpret::<T>(),
+        locations: locations.slice(which..locations.len()),
+        start,
+        len,
+    }
 }
 
 #[iris_fn]

@@ -25,8 +25,12 @@ pub(super) fn shape_block<T: Element>() {
 /// The `len` elements of `view` from `start` on.
 #[iris_fn]
 #[track_caller]
-pub(super) fn window<T: Element>(view: View<T>, (start, len): (usize, usize)) -> View<T> {
-    view.slice(start..start + len)
+pub(super) fn window<T: Element, Home: Copy>(
+    view: View<T, Home>,
+    (start, len): (usize, usize),
+) -> View<T, Home> {
+    // In two steps, the compiler sees that the length is `len`, and so that windows of one length share their masks.
+    view.slice(start..view.len()).slice(0..len)
 }
 
 /// On a GPU each thread has 64 bytes in flight, whatever the element, which a load across a link needs.

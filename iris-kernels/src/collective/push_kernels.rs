@@ -14,7 +14,7 @@ use super::direct::{peer_buffers, share_buffers};
 use super::loops::{BLOCK, EVERYONE, Outboxes, Views, copy_all, shape_block, window};
 use super::tuning::Style;
 
-/// A program moves on to the next peer after this many bytes, so that it keeps all links busy.
+/// A program moves on to other links after this many bytes, so that it keeps them all busy.
 const TURN_BYTES: usize = 32 << 10;
 
 /// Which blocks go where. Lengths count words.
@@ -189,8 +189,11 @@ fn relay<W: Element>(
 /// Copies `shard` to the target of every member but `root`.
 #[iris_fn]
 fn pass_on<W: Element>(channel: Channel, shard: View<W>, targets: impl Views<W>, root: usize) {
-    for at in (0..shard.len()).step_by(BLOCK) {
-        let tile = load(shard.tile::<BLOCK>(at));
+    // The root's links are busy while the others load, and theirs while they store. Short turns keep both busy.
+    let even = ((TURN_BYTES / size_of::<W>()) as u32).div_ceil(channel.members.size as u32);
+    let turn = (even as usize).next_multiple_of(256).min(BLOCK);
+    for at in (0..shard.len()).step_by(turn) {
+        let tile = load(shard.slice(at..shard.len().min(at + turn)).tile::<BLOCK>(0));
         for step in 0..channel.members.size {
             let member = if step == 0 { channel.members.index } else { channel.peer(step) };
             if member != root {

@@ -3,6 +3,7 @@
 //! Every loop merges an element's values one at a time, in the members' order. That is why its bits depend neither on
 //! its position nor on the algorithm.
 
+use iris::DType;
 use iris::prelude::*;
 
 use super::channel::Channel;
@@ -28,22 +29,14 @@ impl ReduceConfig {
 
     /// How many tiles of each of two members are loaded before any is used, for elements of `bytes`.
     fn tiles_in_flight(self, bytes: usize) -> usize {
-        match (self.style.hardware, bytes) {
-            (Hardware::Gpu, 2) => 4,
-            (Hardware::Gpu, ..16) => 2,
-            _ => 1,
-        }
+        if self.style.hardware == Hardware::Gpu && bytes == 2 { 2 } else { 1 }
     }
 }
 
-/// How many members' tiles a GPU loads before it uses any. Each takes four registers of a thread, or eight if the
-/// elements have 16 bytes. The total of single bytes takes 16.
-fn members_in_flight(bytes: usize) -> usize {
-    match bytes {
-        1 => 4,
-        16 => 2,
-        _ => 8,
-    }
+/// How many members' tiles a GPU loads before it uses any. More would not fit the registers. A tile of 16-byte elements
+/// takes twice the usual number, and so does a total of single bytes, or of halves with a scaled sum.
+fn members_in_flight(dtype: DType, op: ReduceOp) -> usize {
+    if (2 * Accumulation::new(op, dtype).width()..16).contains(&dtype.bytes()) { 4 } else { 2 }
 }
 
 /// Reduces the `parts` of two or more members. Writes the result to this member's view of `results`, or if
@@ -116,7 +109,7 @@ fn reduce_in_turn<T: Reducible>(
     }
 }
 
-/// Reduces with several members' loads in flight, so that all their links are busy.
+/// Reduces with several members' loads in flight, so that their links are busy together.
 #[iris_fn]
 fn reduce_at_once<T: Reducible, const N: usize>(
     channel: Channel,
@@ -126,11 +119,11 @@ fn reduce_at_once<T: Reducible, const N: usize>(
     #[comptime] config: ReduceConfig,
 ) {
     let (members, method) = (channel.members, comptime!(Accumulation::new(config.op, T::DTYPE)));
-    let (own, batch) = (results.of(members.index), comptime!(members_in_flight(size_of::<T>())));
+    let (own, batch) = (results.of(members.index), comptime!(members_in_flight(T::DTYPE, config.op)));
     for at in (0..own.len()).step_by(N) {
         let mut total = total_of(Tile::<T, N>::splat(T::ZERO), method);
         for first in (0..members.size).step_by(batch) {
-            total = merge_members(channel, total, parts, at, first + batch - 1, batch, method);
+            total = merge_members(channel, total, parts, at, first, batch, method);
         }
         let result = finish(total, members.size, method).cast::<T>();
         if is_for_all {
@@ -142,27 +135,27 @@ fn reduce_at_once<T: Reducible, const N: usize>(
     }
 }
 
-/// Merges into `total` the tiles of the `count` members that end with `last`. The recursion makes all loads before the
-/// first merge. Member 0 replaces the total, and members past the group's end leave it as it is.
+/// Merges into `total` the tiles of `count` members from `first` on. The recursion makes all loads before the first
+/// merge. Member 0 replaces the total, and members past the group's end leave it as it is.
 #[iris_fn]
 fn merge_members<T: Reducible, const N: usize>(
     channel: Channel,
     total: Total<T::Accumulator, N>,
     parts: impl Views<T>,
     at: usize,
-    last: usize,
+    first: usize,
     #[comptime] count: usize,
     #[comptime] method: Accumulation,
 ) -> Total<T::Accumulator, N> {
+    let last = first + (count - 1);
     let exists = last < channel.members.size;
-    // Loading this member's own tile again costs less than a branch between the loads.
-    let values =
-        load(parts.of(if exists { last } else { channel.members.index }).tile::<N>(at).fill(T::ZERO));
+    // The mask also puts each load in a branch of its own, so ptxas cannot move it down between the merges.
+    let values = load(parts.of(if exists { last } else { first }).tile::<N>(at).mask(exists));
     let before =
-        if count > 1 { merge_members(channel, total, parts, at, last - 1, count - 1, method) } else { total };
-    let own = total_of(values, method);
+        if count > 1 { merge_members(channel, total, parts, at, first, count - 1, method) } else { total };
+    let own = total_of(values.fill(T::ZERO), method);
     let merged = merge(before, own, method);
-    if count > 1 { choose(exists, merged, before) } else { choose(last == 0, own, merged) }
+    if count > 1 { choose(exists, merged, before) } else { choose(first == 0, own, merged) }
 }
 
 #[iris_fn]

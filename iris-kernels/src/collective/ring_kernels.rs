@@ -4,7 +4,7 @@ use iris::prelude::*;
 
 use super::call::IS_DIRECT;
 use super::channel::{Channel, part};
-use super::loops::{BLOCK, copy_all, window};
+use super::loops::{BLOCK, MAX_REGISTERS, copy_all, shape_block, window};
 use super::reduce_kernels::{open, shards_to_all};
 use super::reduce_loops::ReduceConfig;
 use super::total::{Accumulation, Totals, finish, merge, total_of, totals_in};
@@ -86,7 +86,14 @@ pub(crate) fn all_reduce_atomic<T: Reducible>(
     #[comptime] op: ReduceOp,
     #[comptime] style: Style,
 ) {
-    let (channel, size) = (open::<T>(members, style), members.size);
+    if comptime!(op == ReduceOp::Sum && size_of::<T>() > 1) {
+        shape_block::<T>();
+    } else {
+        // A loop of compare-and-swap holds three tiles of totals, and a tile of single bytes has twice the lanes.
+        set_threads(512);
+        limit_registers(2 * MAX_REGISTERS);
+    }
+    let (channel, size) = (Channel::open(members, comptime!(style.hardware.has_links())), members.size);
     let method = comptime!(Accumulation::new(op, T::DTYPE));
     let width = comptime!(method.width());
     let (mut start, mut left) = channel.share::<T>(src.len());
