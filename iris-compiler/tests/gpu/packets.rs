@@ -79,10 +79,11 @@ fn crowded(registers: u32) -> Kernel {
 fn a_kernel_gets_the_threads_and_registers_that_it_asks_for() {
     let ptx = compiler().dump(&relay(), SM_90, Stage::Asm).unwrap();
     assert!(ptx.contains(".reqntid 512") && ptx.contains(".maxnreg 64"), "{ptx}");
+    // AMD allows twice the number.
     for target in amd() {
-        let [few, many] = [64, 255]
+        let [few, many] = [48, 255]
             .map(|limit| notes(&compiler().compile(&crowded(limit), target).unwrap().code, ".vgpr_count")[0]);
-        assert!((56..=64).contains(&few) && many > 128, "{target} takes {few} and {many}");
+        assert!((88..=96).contains(&few) && many > 128, "{target} takes {few} and {many}");
     }
 }
 

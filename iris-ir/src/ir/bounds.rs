@@ -9,7 +9,7 @@ use super::{Kernel, Op};
 pub struct LaunchBounds {
     /// The threads of a block: a power of two from 64 to 1024.
     pub threads: Option<u32>,
-    /// The most 32-bit registers of each thread, from 32 to 255.
+    /// The most 32-bit registers of each thread, from 32 to 255. On AMD it may take twice as many.
     pub registers: Option<u32>,
 }
 

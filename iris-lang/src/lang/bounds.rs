@@ -15,6 +15,7 @@ pub fn set_threads(#[comptime] threads: usize) {
 
 /// Holds each thread of this kernel to `registers` 32-bit registers on a GPU, from 32 to 255, so that other kernels have
 /// room beside it. Values that do not fit spill to memory. If it is called several times, the lowest limit counts.
+/// AMD's GPUs have twice the registers or more, so there a thread may take twice the number.
 ///
 /// It holds for the whole kernel, wherever it is called, and never changes a result. A kernel with a `dot` cannot use it.
 #[builtin]

@@ -31,6 +31,9 @@ const CALLING_CONVENTION: u32 = 91;
 /// Version 5 loads on every ROCm since 5.3; LLVM's default would need 6.3.
 const CODE_OBJECT_VERSION: u32 = 500;
 
+/// The vector registers that a thread can name.
+const MAX_VGPRS: u32 = 256;
+
 /// An accumulator stays in ordinary vector registers if it takes at most half of the 256.
 const MAX_ACCUMULATOR_VGPRS: u32 = 128;
 
@@ -77,7 +80,10 @@ impl<'a, 'c> Amd<'a, 'c> {
             // Without this, LLVM would copy the accumulator into and out of AGPRs in every iteration.
             e.set_attribute("amdgpu-agpr-alloc", "0");
         }
-        if let Some(registers) = plan.registers {
+        if let Some(asked) = plan.registers {
+            // A compute unit has at least twice the registers of NVIDIA's multiprocessor, so this is no larger a share.
+            // LLVM needs the room: it hoists constants out of loops into vector registers, and then spills them.
+            let registers = (2 * asked).min(MAX_VGPRS);
             // Where a GPU has AGPRs, LLVM doubles the number, and gives half of the sum to them unless told not to.
             let vgprs = if plan.features.has_agprs { registers / 2 } else { registers };
             e.set_attribute("amdgpu-num-vgpr", &vgprs.to_string());
