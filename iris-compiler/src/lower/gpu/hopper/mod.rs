@@ -77,8 +77,8 @@ pub fn schedule(
     (fitting >= 4).then_some(Schedule { lead: (fitting / 2).clamp(4, 5) - 2, has_producer: false })
 }
 
-/// Whether the kernel waits for its peers' results and loads them beside its own, as a fused all-reduce does. It would
-/// spill if producers took some of its registers.
+/// Whether the kernel waits for its peers' results and loads whole tiles of them beside its own. It would spill if
+/// producers took some of its registers.
 fn needs_all_registers(kernel: &Kernel) -> bool {
     kernel.contains(|op| op.effects().waits) && ProductPlan::new(kernel).loads_results
 }
