@@ -195,6 +195,26 @@ fn the_librarys_operations_are_bundled_for_every_size() {
     );
 }
 
+/// `simt` chooses between packets, one fenced round and shards, as a GPU does.
+#[test]
+#[ignore = "needs minutes; run on request"]
+fn a_gpus_protocols_are_bundled_for_every_size() {
+    for operation in ["all_reduce", "reduce_scatter", "reduce", "all_gather", "broadcast"] {
+        let folder = Folder::new();
+        let mut bundle = folder.iris("bundle --target simt32");
+        stdout_of(
+            bundle
+                .arg(env::var_os("CARGO_BIN_EXE_iris").unwrap())
+                .args(["bench", operation, "--sizes", "24"]),
+        );
+        for protocol in ["", "--protocol staged"] {
+            let mut bench =
+                folder.deployed(format!("bench {operation} -n 3 --sizes 48,6K {protocol}").trim_end());
+            stdout_of(bench.env("IRIS_DEVICE", "simt32"));
+        }
+    }
+}
+
 #[test]
 fn a_file_that_is_no_bundle_is_refused_and_kept() {
     let folder = Folder::new();

@@ -1,4 +1,5 @@
-//! A collective's block takes at most 64 registers a thread, spills nothing, and moves 16 bytes at a time.
+//! A collective's block takes at most 64 registers a thread on NVIDIA, and the same share of the registers on AMD. It
+//! spills nothing, and moves 16 bytes at a time.
 
 use std::fs;
 use std::process::Command;
@@ -70,6 +71,7 @@ fn check<T: Reducible>(target: Target, op: ReduceOp) -> Result<()> {
             format!("{}: {registers} registers, {spilled} spilled, wide: {is_wide}", kernel.ir().title());
         println!("{line}");
         let limit = MAX_REGISTERS << u32::from(name == "all_reduce_atomic" && op != ReduceOp::Sum);
+        let limit = if let Target::Amd(_) = target { 2 * limit } else { limit };
         if registers > limit || spilled > 0 || !is_wide {
             failures.push(line);
         }
