@@ -143,7 +143,8 @@ fn remedy(earlier: &Access, later: &Access, handoff: Option<&WeakHandoff>) -> St
         if writing.effect == Effect::Send {
             return format!(
                 "A packet passes between them, from {} to {}, but a packet orders only its own data. Send this data \
-                 in packets too, or follow it with a signal or a `Release` store",
+                 in packets too, or follow it with a signal or a `Release` store. A small collective is packets, \
+                 so follow it with `group.barrier()`",
                 write.site, read.site
             );
         }

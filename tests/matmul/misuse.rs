@@ -131,7 +131,7 @@ fn ranks_that_disagree_hear_both_sides() {
                 _ => group.matmul_all_reduce(&brain, &brain, None, &x, workspace),
             }
         },
-        &["exponent bits in a factor = 5", "exponent bits in a factor = 8"],
+        &["bits of precision in a factor = 11", "bits of precision in a factor = 8"],
     );
 }
 
@@ -143,7 +143,7 @@ fn ranks_must_agree_on_the_type_of_partial_sums() {
             let workspace = MatmulWorkspace::new(ctx)?.with_partial_sums(choice);
             group.matmul_all_reduce(&x, &x, None, &ctx.zeros::<bf16>([4, 4])?, &workspace)
         },
-        &["matmul_all_reduce with rounded partial sums"],
+        &["bits of precision in a partial sum = 24", "bits of precision in a partial sum = 8"],
     );
 }
 

@@ -21,6 +21,7 @@ use iris::prelude::*;
 use super::Members;
 use super::call::{CallWord, DISAGREEMENT, IS_DIRECT, PHASE, fault_detail};
 use super::loops::window;
+use super::parts::part;
 use super::workspace::{LINE, LINK, channel_start, counter_words, data_slot_words, slot_number};
 
 /// Data of up to this many bytes is stored at the start of a slot, so it arrives in the same cache line as the post. If
@@ -126,7 +127,7 @@ impl Channel {
     }
 
     /// How many elements of its `share` a program handles in each round, if they cross two links in turn and all members
-    /// but a root take a [part](part_beside_root). The first and the last round use only some links, so there are
+    /// but a root take a [part](super::parts::part_beside_root). The first and the last round use only some links, so there are
     /// several.
     pub fn pipeline_step<T: Element>(self, share: usize) -> usize {
         let step = share.div_ceil(PIPELINE_STEPS).max(MIN_PIPELINE_STEP_BYTES / size_of::<T>());
@@ -345,31 +346,4 @@ impl Channel {
         let start = word * 8 / size_of::<T>();
         window(members.workspace.reinterpret::<T>(), (start, len))
     }
-}
-
-/// The start and the length of part `index`, when `len` elements are cut into `parts`. Parts start at multiples of a
-/// cache line, so the last ones may be short or empty.
-#[iris_fn]
-pub(super) fn part<T: Element>(len: usize, parts: usize, index: usize) -> (usize, usize) {
-    // A 64-bit division takes many of a GPU's registers. So this counts lines, or groups of lines past 2^31 of them.
-    let lines = len.div_ceil(64 / size_of::<T>());
-    let shift = if lines >> 31 == 0 { 0_u32 } else { 16 };
-    let units = ((lines + (1 << shift) - 1) >> shift) as u32;
-    let even = if parts == 2 { units.div_ceil(2) } else { units.div_ceil(parts as u32) };
-    let each = ((even as usize) << shift) * (64 / size_of::<T>());
-    let start = (index * each).min(len);
-    (start, each.min(len - start))
-}
-
-/// The part of `len` elements that `member` handles, if all members but `root` take one. Data then enters and leaves
-/// each member, the root included, only once.
-#[iris_fn]
-pub(super) fn part_beside_root<T: Element>(
-    len: usize,
-    size: usize,
-    root: usize,
-    member: usize,
-) -> (usize, usize) {
-    let (start, len) = part::<T>(len, size - 1, if member > root { member - 1 } else { member });
-    (start, if member == root { 0 } else { len })
 }

@@ -3,14 +3,14 @@
 //! Each sender chooses its protocol. With the direct one, it posts an offset in its heap, the receiver copies from there,
 //! and a second round tells the sender that its buffer is free. Otherwise each round carries a chunk through the workspace.
 
-use iris::Result;
-use iris::kernel::{Argument, Binding, Queue, record};
 use iris::prelude::*;
 
 use super::Members;
 use super::call::{IS_DIRECT, IS_RECEIVING};
-use super::channel::{Channel, part};
+use super::channel::Channel;
 use super::loops::{copy_all, copy_both, shape_block, window};
+use super::numbers::record_of_numbers;
+use super::parts::part;
 use super::tuning::{Hardware, Style};
 use super::workspace::{ROUTE, route_start};
 
@@ -32,7 +32,7 @@ pub(crate) struct Route {
     pub awaited: u64,
 }
 
-record!([] Route { member, send_start, send_len, receive_start, receive_len, posted, awaited });
+record_of_numbers!(Route { member, send_start, send_len, receive_start, receive_len, posted, awaited });
 
 impl Route {
     pub const UNUSED: Self = Self {
@@ -44,14 +44,6 @@ impl Route {
         posted: 0,
         awaited: 0,
     };
-}
-
-// SAFETY: the value is only numbers, so it holds no view that could outlive its launch.
-unsafe impl Argument<Route> for Route {
-    #[inline]
-    fn bind(&self, _: &impl Queue, _: Binding) -> Result<Route> {
-        Ok(*self)
-    }
 }
 
 /// Where a launch finds its routes.

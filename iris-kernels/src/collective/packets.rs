@@ -11,12 +11,11 @@
 //! - A short round leaves the end of its slot as it was. So in the last two of every [`ERASE_PERIOD`] rounds, the sender
 //!   erases that end, long before the flags come round again.
 
-use iris::Result;
-use iris::kernel::{Argument, Binding, Queue, record};
 use iris::prelude::*;
 
 use super::Members;
 use super::channel::Channel;
+use super::numbers::record_of_numbers;
 use super::workspace::{packet_slot_words, slot_number};
 
 /// The lanes of a tile of packets' data.
@@ -31,15 +30,7 @@ pub(crate) struct PacketSlots {
     pub capacity: usize,
 }
 
-record!([] PacketSlots { start, capacity });
-
-// SAFETY: the value is only numbers, so it holds no view that could outlive its launch.
-unsafe impl Argument<PacketSlots> for PacketSlots {
-    #[inline]
-    fn bind(&self, _: &impl Queue, _: Binding) -> Result<PacketSlots> {
-        Ok(*self)
-    }
-}
+record_of_numbers!(PacketSlots { start, capacity });
 
 /// One program's round of packets with every other member.
 #[derive(Clone, Copy)]
@@ -102,6 +93,8 @@ impl PacketRound {
 #[cfg(test)]
 mod tests {
     use std::time::Duration;
+
+    use iris::Result;
 
     use super::*;
     use crate::collective::{Group, Groups, ReduceOp};

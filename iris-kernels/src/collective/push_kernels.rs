@@ -3,15 +3,15 @@
 //! They store into their peers, because a store does not wait for the link as a load does. If any member has a
 //! foreign buffer, all go through the workspace.
 
-use iris::Result;
-use iris::kernel::{Argument, Binding, Queue, record};
 use iris::prelude::*;
 
 use super::Members;
 use super::call::IS_DIRECT;
-use super::channel::{Channel, part_beside_root};
+use super::channel::Channel;
 use super::direct::{peer_buffers, share_buffers};
 use super::loops::{BLOCK, EVERYONE, Outboxes, Views, copy_all, shape_block, window};
+use super::numbers::record_of_numbers;
+use super::parts::part_beside_root;
 use super::tuning::Style;
 
 /// A program moves on to other links after this many bytes, so that it keeps them all busy.
@@ -29,15 +29,7 @@ pub(crate) struct Blocks {
     pub copies_own: bool,
 }
 
-record!([] Blocks { count, stride, sender, copies_own });
-
-// SAFETY: the value is only numbers, so it holds no view that could outlive its launch.
-unsafe impl Argument<Blocks> for Blocks {
-    #[inline]
-    fn bind(&self, _: &impl Queue, _: Binding) -> Result<Blocks> {
-        Ok(*self)
-    }
-}
+record_of_numbers!(Blocks { count, stride, sender, copies_own });
 
 #[iris_fn]
 impl Blocks {

@@ -1,13 +1,13 @@
 //! The kernels of `all_reduce`, `reduce_scatter` and `reduce`, for two members or more.
 
-use iris::Result;
-use iris::kernel::{Argument, Binding, Queue, record};
 use iris::prelude::*;
 
 use super::call::IS_DIRECT;
-use super::channel::{Channel, part, part_beside_root};
+use super::channel::Channel;
 use super::direct::{peer_buffers, share_buffers};
 use super::loops::{EVERYONE, Inboxes, Outboxes, Views, copy_all, shape_block, window};
+use super::numbers::record_of_numbers;
+use super::parts::{part, part_beside_root};
 use super::reduce_loops::{ReduceConfig, reduce_all};
 use super::tuning::Style;
 use super::{Members, Reducible};
@@ -23,20 +23,12 @@ pub(crate) struct Shares {
     pub root: usize,
 }
 
-record!([] Shares { count, stride, root });
+record_of_numbers!(Shares { count, stride, root });
 
 impl Shares {
     #[inline]
     pub fn whole(count: usize) -> Self {
         Self { count, stride: 0, root: EVERYONE }
-    }
-}
-
-// SAFETY: the value is only numbers, so it holds no view that could outlive its launch.
-unsafe impl Argument<Shares> for Shares {
-    #[inline]
-    fn bind(&self, _: &impl Queue, _: Binding) -> Result<Shares> {
-        Ok(*self)
     }
 }
 

@@ -3,8 +3,9 @@
 use iris::prelude::*;
 
 use super::call::IS_DIRECT;
-use super::channel::{Channel, part};
+use super::channel::Channel;
 use super::loops::{BLOCK, MAX_REGISTERS, copy_all, shape_block, window};
+use super::parts::part;
 use super::reduce_kernels::{open, shards_to_all};
 use super::reduce_loops::ReduceConfig;
 use super::total::{Accumulation, Totals, finish, merge, total_of, totals_in};
@@ -109,6 +110,7 @@ pub(crate) fn all_reduce_atomic<T: Reducible>(
         for at in (0..own.len()).step_by(BLOCK) {
             totals.write(at, total_of(load(own.tile::<BLOCK>(at)), method), method);
         }
+        // `IS_DIRECT` here says that all of this member's links carry atomics, so all members learn if any does not.
         let offer = if can_update { call | IS_DIRECT } else { call };
         channel.post_to_all(offer);
         let all_can_update = channel.agree_on_protocol(offer) && can_update;

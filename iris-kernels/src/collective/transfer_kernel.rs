@@ -27,6 +27,7 @@ pub(super) fn transfer<W: Element>(
     #[comptime] style: Style,
 ) {
     shape_block::<W>();
+    // A transfer has a grain of its own. It serves its peers one by one, so it needs no `HAS_LINKS`.
     let channel = Channel::open(Members { tuning: grain, ..members }, false);
     // The members whose routes have not ended, or `NOBODY`.
     let (mut next, mut other) = (NOBODY, NOBODY);

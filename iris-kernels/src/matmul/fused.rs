@@ -233,22 +233,16 @@ impl Group {
         let mut ticket = workspace.order.lock().take_ticket(self);
         let of_out =
             [("heap offset of out", out.heap_offset() as usize), ("row stride of out", out.row_stride())];
+        let sum_type = if partial_sums == PartialSums::Rounded { U::DTYPE } else { DType::F32 };
         let of_both = [
-            ("bits in a factor", 8 * size_of::<T>()),
-            // This tells `f16` from `bf16`, by a number that makes sense in an error.
-            ("exponent bits in a factor", if T::DTYPE == DType::F16 { 5 } else { 8 }),
+            ("bits of precision in a factor", precision(T::DTYPE)),
+            ("bits of precision in a partial sum", precision(sum_type)),
             ("heap offset of workspace", workspace.heap_offset()),
             ("other groups' earlier calls on the workspace", ticket.calls_of_others),
         ];
         let of_kind: &[_] = if SCATTERS { &[("split axis", split.axis())] } else { &of_out };
         let numbers = [&[("rows", rows), ("columns", cols)], of_kind, &of_both].concat();
-        // An all-reduce has no number left for this choice, so the call's name carries it.
-        let name = match (partial_sums, SCATTERS) {
-            (PartialSums::F32, _) => operands.operation,
-            (PartialSums::Rounded, true) => "matmul_reduce_scatter with rounded partial sums",
-            (PartialSums::Rounded, false) => "matmul_all_reduce with rounded partial sums",
-        };
-        let agree = || self.agree_with_payload(name, U::DTYPE, &numbers, bias_payload(bias));
+        let agree = || self.agree_with_payload(operands.operation, U::DTYPE, &numbers, bias_payload(bias));
         // If a peer has ordered the other group's call after this one, that call never ends. So compare before waiting.
         if ticket.follows_another_group {
             agree()?;
@@ -302,5 +296,14 @@ impl Group {
     fn explain_share(&self, whole: [usize; 2], split: Split) -> impl std::fmt::Display {
         let (members, lines) = (self.size(), ["rows", "columns"][split.axis()]);
         std::fmt::from_fn(move |f| write!(f, "one of {members} shares of the {lines} of {whole:?}"))
+    }
+}
+
+/// The bits of a factor's significand. They tell the types apart, by a number that makes sense in an error.
+fn precision(factor: DType) -> usize {
+    match factor {
+        DType::BF16 => bf16::MANTISSA_DIGITS as usize,
+        DType::F16 => f16::MANTISSA_DIGITS as usize,
+        _ => f32::MANTISSA_DIGITS as usize,
     }
 }

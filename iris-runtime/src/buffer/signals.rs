@@ -90,3 +90,40 @@ impl fmt::Debug for KernelBarrier {
         write!(f, "KernelBarrier at heap+{:#x}", self.words.heap_offset())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use crate::Result;
+    use crate::prelude::*;
+
+    /// Passes the barrier `rounds` times, and between two passes checks what the previous rank has stored.
+    #[iris_kernel]
+    fn pass_on(barrier: Barrier, word: Symmetric<usize>, first: usize, rounds: usize) {
+        for round in (first..first + rounds).step_by(2) {
+            word.on(next_rank())[0] = round;
+            barrier.wait();
+            assert!(word[0] == round, "the barrier let this rank through early");
+            barrier.wait();
+        }
+    }
+
+    #[iris::test(ranks = 3, devices = [reference, simt32])]
+    fn a_barriers_rounds_wrap(ctx: &Context) -> Result<()> {
+        let (barrier, word) = (ctx.kernel_barrier()?, ctx.zeros::<usize>(1)?);
+        pass_on::launch(ctx, 1, &barrier, &word, 1_usize, 10_usize)?;
+        ctx.barrier()?;
+        // Only the counter and the flags hold the last two rounds' numbers. Move those to just below the wrap.
+        let late = |word: u32| if word >= 9 { word.wrapping_sub(14) } else { word };
+        barrier.words.copy_from_slice(&Vec::from_iter(barrier.words.to_vec()?.into_iter().map(late)))?;
+        ctx.barrier()?;
+        for launch in 0..5 {
+            std::thread::sleep(Duration::from_millis(2 * u64::from(launch % 3 == ctx.rank().index())));
+            pass_on::launch(ctx, 1, &barrier, &word, 100 + launch, 2_usize)?;
+        }
+        ctx.barrier()?;
+        assert_eq!(barrier.words.to_vec()?.into_iter().max(), Some(6));
+        Ok(())
+    }
+}

@@ -5,9 +5,9 @@ use iris::prelude::*;
 use iris::{DType, Result};
 
 use super::Session;
-use crate::collective::channel::part;
 use crate::collective::local_reduce::{KernelsFor, ReduceKernels, Reduction};
 use crate::collective::loops::{BLOCK, shape_block, window};
+use crate::collective::parts::part;
 use crate::collective::span::DynSpan;
 use crate::collective::total::{Accumulation, finish, merge, total_of, totals_in};
 use crate::collective::{Accumulator, Reducible};
