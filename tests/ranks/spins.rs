@@ -191,15 +191,13 @@ fn a_spin_reads_the_clock_of_each_kind_of_gpu() -> Result<()> {
 }
 
 #[test]
-fn only_a_library_kernel_that_polls_gets_checks() -> Result<()> {
+fn no_library_kernel_needs_checks() -> Result<()> {
     use iris::kernels::catalog::{self, Variant};
     let mut variant = Variant::usual("sm_90".parse()?);
     // An atomic maximum of floats retries a compare-and-swap.
     variant.op = ReduceOp::Max;
     for (name, kernel) in [catalog::for_numbers::<f32>(), catalog::for_factors::<f32, f32>()].concat() {
-        // It polls two peers, for whichever posts first.
-        let polls = name == "send_receive";
-        assert_eq!(kernel(variant)?.ir().to_string().contains("spin."), polls, "{name}");
+        assert!(!kernel(variant)?.ir().to_string().contains("spin."), "{name}");
     }
     Ok(())
 }

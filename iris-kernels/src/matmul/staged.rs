@@ -12,7 +12,7 @@ use iris::prelude::*;
 
 use super::bias::biases;
 use super::gather::store_sum;
-use super::tickets::draw;
+use super::tickets::{draw, max_draws};
 use super::tiles::{product, share};
 use super::tiling::Tiling;
 use super::{Split, Style};
@@ -128,7 +128,7 @@ pub(crate) fn all_gather_staged_matmul<
     // Looking for another member's bias takes a load for each member, so do it for each tile only if there is one.
     let biases = biases::<U>(members, heap, b.cols());
     let has_any_bias = biases.any();
-    loop {
+    for _ in 0..max_draws(items) {
         let ticket = draw(ring.counters, items);
         if ticket >= items {
             break;

@@ -12,7 +12,7 @@ use iris::prelude::*;
 use super::bias::biases;
 use super::inbox::{Inbox, Workspace};
 use super::shallow::have_all_posted;
-use super::tickets::draw;
+use super::tickets::{draw, max_draws};
 use super::tiles::{corner, product, share, write_result};
 use super::{PartialSums, Split, Style};
 use crate::collective::Members;
@@ -81,7 +81,7 @@ fn sum_products<T: Factor, U: Factor, const M: usize, const N: usize, const K: u
 
     // The partial sum that is on its way, and that its owner has not been told of.
     let (mut sent_round, mut sent_to) = (0, NO_OWNER);
-    loop {
+    for _ in 0..max_draws(rounds * size) {
         let ticket = draw(workspace.words.local(), rounds * size);
         if ticket >= rounds * size {
             break;

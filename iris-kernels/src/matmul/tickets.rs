@@ -6,6 +6,12 @@
 
 use iris::prelude::*;
 
+/// The most tickets that one program draws. With no bound, its loop would get the checks of a spin loop.
+#[iris_fn]
+pub(super) fn max_draws(items: usize) -> usize {
+    items + 1
+}
+
 /// Draws a ticket from the counter `next[0]`, which is zero between launches. A program stops drawing at its first ticket
 /// that is not below `items`.
 ///

@@ -28,6 +28,9 @@ const NO_FENCE: &str = r"\.(acq_rel|release)\.sys => .${1}.cta";
 const NO_ACQUIRE: &str = r"ld\.acquire\.sys => ld.relaxed.sys";
 /// A wait masks the flags out of a line's two packets, and then compares each.
 const NO_FLAG_TEST: &str = r"(-4294967296;\s+(?:\.loc.*\s+)*)setp\.ne\.b64\s+(%p\d+),.*\s+(?:\.loc.*\s+)*setp\.ne\.b64\s+(%p\d+),.* => $1 mov.pred $2, 0; mov.pred $3, 0;";
+/// In the library's sums, LLVM makes that one test: of the larger of the two packets' differences from the flag.
+const NO_MERGED_FLAG_TEST: &str =
+    r"(max\.u64.*\s+(?:\.loc.*\s+)*)setp\.gt\.u64\s+(%p\d+), %rd\d+, 4294967295; => $1 mov.pred $2, 0;";
 /// Copies the flag of a line's first packet into its second, as if the line were loaded atomically.
 const ONE_FLAG_FOR_TWO: &str = r"ld\.relaxed\.sys\.global\.v2\.b64\s+\{(%rd\d+), (%rd\d+)\}.*; => $0 { .reg .b32 %half<4>; mov.b64 {%half0, %half1}, $1; mov.b64 {%half2, %half3}, $2; mov.b64 $2, {%half2, %half1}; }";
 
@@ -52,7 +55,7 @@ mistakes! {
     one_flag_for_two_packets: packets, ONE_FLAG_FOR_TWO;
 
     small_sums_are_right: small_sums;
-    no_test_of_a_flag_in_small_sums: small_sums, NO_FLAG_TEST;
+    no_test_of_a_flag_in_small_sums: small_sums, NO_MERGED_FLAG_TEST;
     one_flag_for_two_packets_in_small_sums: small_sums, ONE_FLAG_FOR_TWO;
 
     direct_sums_are_right: direct_sums;
