@@ -9,12 +9,12 @@ use itertools::Itertools;
 use super::hopper::HopperPrimitives;
 use super::plan::KernelPlan;
 use super::primitives::{Primitives, SharedMemory, axis_name, word};
-use crate::Sm;
 use crate::compiled::MAX_STATIC_SHARED_BYTES;
 use crate::ir::{Kernel, LoadCache, Op, Ordering, Scalar, Scope, StoreCache, instructions};
 use crate::lower::atomic::{Action, Atomic};
 use crate::lower::{Emitter, Ty, Val, ok, reject};
 use crate::matrix::{MatrixInstruction, MatrixLoad};
+use crate::{Sm, Target};
 
 /// LLVM's `ptx_kernel`.
 const CALLING_CONVENTION: u32 = 71;
@@ -57,6 +57,10 @@ impl<'a, 'c> Nvidia<'a, 'c> {
         }
         if let Some(registers) = plan.registers {
             e.set_attribute("nvvm.maxnreg", &registers.min(BLOCK_REGISTERS / plan.threads).to_string());
+            // For later cards LLVM keeps `f32`s in pairs, and the library's reductions then spill. Those cards run this PTX too.
+            if sm > Sm::Sm90 {
+                e.set_attribute("target-cpu", Target::Nvidia(Sm::Sm90).processor());
+            }
         }
         Self { e, plan, sm, shared: SharedMemory::new(e) }
     }
