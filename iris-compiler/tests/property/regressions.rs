@@ -10,12 +10,33 @@ use std::path::Path;
 use iris_compiler::Target;
 use iris_compiler::passes::{Model, Optimize};
 
+use crate::card::Card;
 use crate::case::{Case, field};
 use crate::interpret::{self, Quirks};
 use crate::{run_on, run_passes, watchdog};
 
 #[test]
 fn each_file_passes() {
+    for_each_file(check);
+}
+
+/// Some mistakes are ptxas's own, and only a card shows those.
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn each_file_passes_on_a_card() {
+    let card = Card::open();
+    for_each_file(|_, text| {
+        let (case, [target, _]): (Case, _) = (text.parse()?, card.targets());
+        let expected = interpret::expect(&case, Quirks::of(target))?;
+        // A file for the CPU may have programs that write the same places.
+        let ways = if case.grid == [1; 3] { &[Optimize::On, Optimize::Off][..] } else { &[] };
+        ways.iter().try_for_each(|&optimize| {
+            expected.check(&card.run(&case, target, optimize).map_err(|error| error.to_string())?, true)
+        })
+    });
+}
+
+fn for_each_file(check: impl Fn(&str, &str) -> Result<(), String>) {
     let folder = Path::new("tests/property/regressions");
     let paths: Vec<_> = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
     assert!(!paths.is_empty(), "no regression was found");

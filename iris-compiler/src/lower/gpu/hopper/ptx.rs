@@ -28,6 +28,14 @@ impl<'c> Nvidia<'_, 'c> {
         text.lines().map(|line| format!("{} {TENSOR_MAP_MARK}", line.trim())).join("\n\t")
     }
 
+    /// A copy of `word` that ptxas does not remove, as it would a `mov`.
+    ///
+    /// ptxas 12.9 and 13.0 treat the registers of a `wgmma`'s factor as free after it, even if the loop's next round needs
+    /// them again. So a `wgmma` only ever gets copies.
+    fn copy_of(&self, word: Val<'c>) -> Val<'c> {
+        self.e.asm("prmt.b32 $0, $1, 0, 0x3210;", &["=r", "r"], Some(self.e.int(32)), &[word])
+    }
+
     fn test_phase(&self, how: &str, barrier: Mbarrier<'c>, parity: Val<'c>) -> Val<'c> {
         let text = format!("mbarrier.{how}.parity.shared::cta.b64 $0, [$1], $2;");
         self.e.asm(&text, &["=b", "r", "r"], Some(self.e.int(1)), &[barrier.0, parity])
@@ -207,7 +215,7 @@ impl<'c> HopperPrimitives<'c> for Nvidia<'_, 'c> {
             let (a, transposes) = match instruction.a {
                 FactorA::Shared(a) => (input(a, "l"), format!("{a_is_transposed}, {b_is_transposed}")),
                 FactorA::Registers(words) => (
-                    format!("{{{}}}", words.map(|word| input(word, "r")).join(", ")),
+                    format!("{{{}}}", words.map(|word| input(self.copy_of(word), "r")).join(", ")),
                     b_is_transposed.to_string(),
                 ),
             };
