@@ -30,7 +30,7 @@ impl<'c> Nvidia<'_, 'c> {
 
     /// A copy of `word` that ptxas does not remove, as it would a `mov`.
     ///
-    /// ptxas 12.9 and 13.0 treat the registers of a `wgmma`'s factor as free after it, even if the loop's next round needs
+    /// ptxas 12.9 can treat the registers of a `wgmma`'s factor as free after it, even if the loop's next round needs
     /// them again. So a `wgmma` only ever gets copies.
     fn copy_of(&self, word: Val<'c>) -> Val<'c> {
         self.e.asm("prmt.b32 $0, $1, 0, 0x3210;", &["=r", "r"], Some(self.e.int(32)), &[word])
